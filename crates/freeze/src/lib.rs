@@ -1,0 +1,1 @@
+//! Captures and rebuilds one host's processes.

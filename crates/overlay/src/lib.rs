@@ -1,0 +1,1 @@
+//! Daemon to daemon: routing, tagged messages, liveness, fences and on-demand fetch.

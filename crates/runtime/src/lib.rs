@@ -1,0 +1,1 @@
+//! The launcher and the daemon: real sockets, processes and time.

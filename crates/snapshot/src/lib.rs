@@ -1,0 +1,1 @@
+//! The snapshot format on disk: write, commit, verify, list, prune.

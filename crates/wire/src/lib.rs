@@ -1,0 +1,1 @@
+//! Frames, the handshake, contact URIs and the messages between rankrun's processes.
