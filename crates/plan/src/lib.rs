@@ -1,5 +1,29 @@
 //! Host lists, hostfiles and topology in; the placement of every rank out.
+//!
+//! The launcher turns a [`Request`] into a [`Placement`], which says which host runs each rank. Each
+//! daemon then applies the job's [`Binding`] to its own [`Topology`], which says which CPUs a rank gets.
 
+mod binding;
+mod cpuset;
+mod error;
+mod host;
+mod hostfile;
+mod hwloc;
+mod pattern;
+mod placement;
 mod rank;
+mod request;
+mod sysfs;
+mod text;
+mod topology;
 
+pub use binding::{BindTo, Binding, assign_gpus};
+pub use cpuset::{CpuSet, MAX_CPUS};
+pub use error::Error;
+pub use host::{Host, HostList};
+pub use hostfile::MAX_HOSTFILE_BYTES;
+pub use pattern::compress_hosts;
+pub use placement::Placement;
 pub use rank::{HostId, MAX_HOSTS, MAX_RANKS, Rank, RankSet};
+pub use request::{MAX_PROGRAMS, MapBy, ProgramRequest, Request};
+pub use topology::Topology;
