@@ -1,1 +1,17 @@
 //! Safe wrappers for the parts of Linux that rankrun uses.
+
+pub mod family;
+pub mod file;
+pub mod interface;
+pub mod passing;
+pub mod peer;
+pub mod process;
+pub mod signal;
+pub mod terminal;
+
+use std::io;
+
+/// Turns the C convention, -1 and `errno`, into a result.
+fn checked<T: PartialEq + From<i8>>(value: T) -> io::Result<T> {
+    if value == T::from(-1) { Err(io::Error::last_os_error()) } else { Ok(value) }
+}

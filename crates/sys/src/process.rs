@@ -1,0 +1,104 @@
+//! Making processes, and what they inherit.
+
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use rustix::process::{Pid, Resource, Rlimit, Signal};
+use rustix::thread::CpuSet;
+
+use crate::checked;
+
+/// Forks. The parent gets the child's pid, and the child gets `None`.
+///
+/// Refused in a process with several threads, whose child could inherit a held lock.
+pub fn fork() -> io::Result<Option<Pid>> {
+    if std::fs::read_dir("/proc/self/task")?.count() != 1 {
+        return Err(io::Error::other("cannot fork a process that has threads"));
+    }
+    // SAFETY: this is the only thread, so the child's copy of memory is consistent.
+    checked(unsafe { libc::fork() }).map(Pid::from_raw)
+}
+
+/// Keeps the descriptors that this process inherited, other than the standard three, from its children.
+pub fn seal_inherited_descriptors() -> io::Result<()> {
+    for entry in std::fs::read_dir("/proc/self/fd")? {
+        if let Some(fd @ 3..) = entry?.file_name().to_str().and_then(|name| name.parse::<RawFd>().ok()) {
+            // SAFETY: setting a descriptor's flag touches no memory and closes nothing.
+            unsafe { libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC) };
+        }
+    }
+    Ok(())
+}
+
+/// Raises this process's limit on open files as far as it may go, and returns the old limit.
+pub fn raise_file_limit() -> Rlimit {
+    let old = rustix::process::getrlimit(Resource::Nofile);
+    // With the old limit, whatever runs out of descriptors says so itself.
+    let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: old.maximum, ..old });
+    old
+}
+
+/// The CPUs on which this process may run.
+pub fn allowed_cpus() -> io::Result<Vec<u32>> {
+    let allowed = rustix::thread::sched_getaffinity(None)?;
+    Ok((0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).map(|cpu| cpu as u32).collect())
+}
+
+/// How a child differs from its parent, beyond what [`Command`] can say. Every child starts with no
+/// signal blocked or ignored.
+#[derive(Debug, Default)]
+pub struct Setup {
+    /// Leave the parent's session, and so its terminal.
+    pub new_session: bool,
+    /// Be killed when the parent dies.
+    pub die_with_parent: bool,
+    /// The limit on open files.
+    pub file_limit: Option<Rlimit>,
+    /// The CPUs to run on; empty to keep the parent's.
+    pub cpus: Vec<u32>,
+    /// One descriptor to pass on, and its number in the child.
+    pub descriptor: Option<(OwnedFd, RawFd)>,
+}
+
+impl Setup {
+    /// Makes `command` start its process this way.
+    pub fn apply(self, command: &mut Command) {
+        let parent = rustix::process::getpid();
+        let mut cpus = CpuSet::new();
+        self.cpus
+            .iter()
+            .map(|&cpu| cpu as usize)
+            .filter(|&cpu| cpu < CpuSet::MAX_CPU)
+            .for_each(|cpu| cpus.set(cpu));
+        let in_child = move || {
+            if self.new_session {
+                rustix::process::setsid()?;
+            }
+            if self.die_with_parent {
+                rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
+                if rustix::process::getppid() != Some(parent) {
+                    return Err(io::ErrorKind::BrokenPipe.into());
+                }
+            }
+            if let Some((fd, number)) = &self.descriptor {
+                // SAFETY: the child is about to exec, and nothing in it uses `number` before then but
+                // `Command`'s error pipe, whose loss only hides why an exec failed.
+                checked(unsafe { libc::dup2(fd.as_raw_fd(), *number) })?;
+                // SAFETY: sets a flag only. `dup2` leaves it alone when both numbers are the same.
+                checked(unsafe { libc::fcntl(*number, libc::F_SETFD, 0) })?;
+            }
+            if let Some(limit) = self.file_limit {
+                rustix::process::setrlimit(Resource::Nofile, limit)?;
+            }
+            if !self.cpus.is_empty() {
+                rustix::thread::sched_setaffinity(None, &cpus)?;
+            }
+            crate::signal::reset_all();
+            Ok(())
+        };
+        // SAFETY: the closure makes system calls only. It neither allocates nor takes a lock.
+        unsafe { command.pre_exec(in_child) };
+    }
+}
