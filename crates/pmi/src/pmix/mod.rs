@@ -1,0 +1,177 @@
+//! PMIx, which Open MPI speaks: the handshake, the framing, and what each command does.
+//!
+//! Only the `v3` encoding is offered. Every client from 3.2 on has it, and with a single encoding a
+//! value can go from one rank to another as the bytes that it came in.
+
+mod code;
+mod job_data;
+mod pack;
+mod request;
+mod unpack;
+mod values;
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use plan::{Rank, RankSet};
+use serde::{Deserialize, Serialize};
+
+use self::pack::{Packer, Value};
+use self::request::{Handshake, Member, Request};
+use self::unpack::Error;
+use crate::limits::{MAX_CLEANUPS, MAX_HANDSHAKE, MAX_MESSAGE};
+use crate::output::{ClientId, Output};
+use crate::server::{Caller, Protocol, Refusal, ReplyTo, Server, Stage, Violation};
+
+/// A client index, a tag, the body's length and four bytes of padding.
+const HEADER: usize = 16;
+/// A reply up to this size is worth copying to join it to its header.
+const SMALL_REPLY: usize = 16 << 10;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Session {
+    pub rank: Rank,
+    /// For each rank, the newest tick that this client has been sent. It keeps what it is sent.
+    sent: BTreeMap<Rank, u64>,
+    /// The last rank whose values it was sent.
+    last_read: Option<Rank>,
+}
+
+/// The tag and body of the message at the start of `input`, if it is whole.
+fn frame(input: &[u8], word: fn([u8; 4]) -> u32, limit: usize) -> Result<Option<(u32, &[u8])>, Violation> {
+    let Some((header, rest)) = input.split_first_chunk::<HEADER>() else { return Ok(None) };
+    let (words, _) = header.as_chunks();
+    let (tag, length) = (word(words[1]), word(words[2]) as usize);
+    if length > limit {
+        return Err(Violation::TooLong(limit));
+    }
+    Ok(rest.get(..length).map(|body| (tag, body)))
+}
+
+impl Server {
+    /// Serves the handshake at the start of `input`, if it is whole, and returns its length.
+    pub(crate) fn serve_pmix_handshake(
+        &mut self,
+        client: ClientId,
+        input: &[u8],
+    ) -> Result<Option<usize>, Violation> {
+        // This one header is in the host's byte order, and the answer has no header at all.
+        let Some((_, body)) = frame(input, u32::from_ne_bytes, MAX_HANDSHAKE)? else { return Ok(None) };
+        let rank = self.identify(body).inspect_err(|_| {
+            self.outbox.send(client, code::status(Err(Refusal::Unsupported)).to_be_bytes().to_vec());
+        })?;
+        self.set_protocol(client, Protocol::Pmix(Session { rank, sent: BTreeMap::new(), last_read: None }));
+        self.set_stage(rank, Stage::Initialized);
+        self.send(client, [0, rank.0].map(u32::to_be_bytes).concat());
+        Ok(Some(HEADER + body.len()))
+    }
+
+    fn identify(&self, handshake: &[u8]) -> Result<Rank, Violation> {
+        let Handshake { namespace, rank } = Handshake::parse(handshake)?;
+        if namespace != self.job.namespace.as_bytes() {
+            return Err(Violation::Refused("the client belongs to another job"));
+        }
+        if !self.local.contains_key(&rank) {
+            return Err(Violation::Refused("the client's rank is not on this host"));
+        }
+        Ok(rank)
+    }
+
+    /// Serves the request at the start of `input`, if it is whole, and returns its length.
+    pub(crate) fn serve_pmix(
+        &mut self,
+        client: ClientId,
+        rank: Rank,
+        input: &[u8],
+    ) -> Result<Option<usize>, Violation> {
+        let Some((tag, body)) = frame(input, u32::from_be_bytes, MAX_MESSAGE)? else { return Ok(None) };
+        let caller = Caller { client, rank, reply_to: ReplyTo::Pmix { tag } };
+        match Request::parse(body) {
+            Ok(request) => self.pmix_request(caller, request),
+            Err(Error::Refused(refusal)) => self.answer_pmix(&caller, Err(refusal)),
+            Err(Error::Malformed(why)) => return Err(Violation::Malformed(why)),
+        }
+        Ok(Some(HEADER + body.len()))
+    }
+
+    fn pmix_request(&mut self, caller: Caller, request: Request<'_>) {
+        let outcome = match request {
+            Request::JobData => {
+                let data = self.job_data.take().unwrap_or_else(|| self.pack_job_data());
+                self.job_data = Some(data.clone());
+                return self.reply_pmix(&caller, data);
+            }
+            Request::Abort { code, message } => return self.abort(caller.rank, code, message),
+            Request::Commit(values) => {
+                let outcome = self.store.commit(caller.rank, &values);
+                self.outbox.push(Output::Committed(caller.rank));
+                self.retry_gets(caller.rank);
+                outcome
+            }
+            Request::Fence { members, collect } => match self.rank_set(&members) {
+                Ok(ranks) => return self.fence(caller, ranks, collect),
+                Err(refusal) => Err(refusal),
+            },
+            Request::Get(request) => return self.pmix_get(caller, request),
+            Request::Finalize => {
+                self.set_stage(caller.rank, Stage::Finalized);
+                Ok(())
+            }
+            // No event is ever raised, but Open MPI cannot start unless it may register for them.
+            Request::RegisterEvents => Ok(()),
+            // Clients expect no reply, and complain of one.
+            Request::DeregisterEvents => return,
+            Request::CountProcessSets => {
+                let mut reply = Packer::reply();
+                reply.infos(&[(code::PROCESS_SETS, Value::Size(0))]);
+                return self.reply_pmix(&caller, reply.finish());
+            }
+            Request::Cleanup(paths) => self.register_cleanup(&paths),
+        };
+        self.answer_pmix(&caller, outcome);
+    }
+
+    fn rank_set(&self, members: &[Member<'_>]) -> Result<RankSet, Refusal> {
+        let (mut runs, mut with_local) = (Vec::new(), false);
+        for &Member { namespace, rank } in members {
+            match rank {
+                _ if namespace != self.job.namespace.as_bytes() => return Err(Refusal::NotFound),
+                code::RANK_WILDCARD => runs.push((0, self.job.size())),
+                code::RANK_LOCAL_NODE | code::RANK_LOCAL_PEERS => with_local = true,
+                _ if rank < self.job.size() => runs.push((rank, rank + 1)),
+                _ => return Err(Refusal::Invalid),
+            }
+        }
+        if with_local {
+            runs.extend(self.local.keys().map(|rank| (rank.0, rank.0 + 1)));
+        }
+        Ok(if members.is_empty() { RankSet::all(self.job.size()) } else { runs.into() })
+    }
+
+    fn register_cleanup(&mut self, paths: &[(&str, bool)]) -> Result<(), Refusal> {
+        if paths.len() > (MAX_CLEANUPS - self.cleanups) as usize {
+            return Err(Refusal::Exhausted);
+        }
+        self.cleanups += paths.len() as u32;
+        for &(path, directory) in paths {
+            self.outbox.push(Output::Cleanup { path: path.to_owned(), directory });
+        }
+        Ok(())
+    }
+
+    /// Replies with a status and nothing else.
+    pub(crate) fn answer_pmix(&mut self, caller: &Caller, outcome: Result<(), Refusal>) {
+        self.reply_pmix(caller, Packer::with_status(outcome).finish());
+    }
+
+    fn reply_pmix(&mut self, caller: &Caller, body: Bytes) {
+        let ReplyTo::Pmix { tag } = caller.reply_to else { return };
+        let header = [caller.rank.0, tag, body.len() as u32, 0].map(u32::to_be_bytes).concat();
+        if body.len() <= SMALL_REPLY {
+            self.send(caller.client, [&header, &body[..]].concat());
+        } else {
+            self.send(caller.client, header);
+            self.send(caller.client, body);
+        }
+    }
+}
