@@ -1,0 +1,205 @@
+//! What the launcher orders and what daemons report.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use plan::{Rank, RankSet};
+use serde::{Deserialize, Serialize};
+
+use crate::{Contact, DaemonId};
+
+/// From the launcher to daemons.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Order {
+    /// The payload is the next piece of a program. An empty one ends it.
+    Ship {
+        /// Its index.
+        program: usize,
+    },
+    /// Start the ranks.
+    Go(Go),
+    /// The payload is the next piece of stdin. An empty one ends it.
+    Input,
+    /// This much more of the daemon's output has been written out.
+    Credit(u32),
+    /// Others wait for this stream's line to end: send its next piece, with or without credit.
+    Continue(Stream),
+    /// The caller's terminal now has these rows and columns.
+    Resize(u16, u16),
+    /// Send this signal to the ranks.
+    Signal(i32),
+    /// Report the ranks that are dead or dying at this moment, then [`Report::Counted`].
+    Census,
+    /// Say which ranks have not joined this round of the fence over these ranks.
+    Inquire(RankSet, u64),
+    /// Report every rank's call stacks.
+    Stacks,
+    /// For the root: time a round trip to every daemon.
+    Ping,
+    /// Ask every process to end, and report [`Report::Vacant`] when all have.
+    Terminate,
+    /// The ranks are done. Let their children finish writing, briefly, then do as for `Kill`.
+    Finish,
+    /// Kill every process, remove the job's files, and report [`Report::Swept`] and [`Report::Drained`].
+    Kill,
+}
+
+/// What the hosts can know only once all are up.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Go {
+    /// The address of rank 0's host.
+    pub master_address: IpAddr,
+    /// A free port there.
+    pub master_port: u16,
+    /// Whether MPI's TCP transport has to be kept off networks that lead nowhere.
+    pub steer: bool,
+}
+
+/// From a daemon to the launcher.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Report {
+    /// Something that `-v` shows.
+    Step(String),
+    /// This daemon is not up yet, for this reason, and is being tried again.
+    Retrying(DaemonId, Problem),
+    /// This daemon cannot be started.
+    Unreachable(DaemonId, Problem),
+    /// The sender is up.
+    Ready(Ready),
+    /// This child has been silent for so long.
+    Silent(DaemonId, Duration),
+    /// This child was silent, and is heard again.
+    Heard(DaemonId),
+    /// This daemon is lost, for this reason.
+    Lost(DaemonId, String),
+    /// The sender cannot do its part.
+    Failed(Problem),
+    /// The round trip to this daemon took so long.
+    Pong(DaemonId, Duration),
+    /// One more piece of a program is written.
+    Shipped,
+    /// These ranks run, with these pids.
+    Started(Vec<(Rank, u32)>),
+    /// The payload is the next piece of a stream. An empty one ends it.
+    Output(Stream),
+    /// Every reader here has taken this much of stdin, in all. `None` once no reader is left.
+    InputTaken(Option<u64>),
+    /// A rank ended, or asked to end the job. The payload is the end of its stderr.
+    Exited(Exit),
+    /// Every rank that was dying at the census has been reported.
+    Counted,
+    /// Ranks have waited so long in this round of the fence over these ranks.
+    Stalled(RankSet, u64, Duration),
+    /// The answer to [`Order::Inquire`]: its fence, then the ranks here that have not joined.
+    Missing(RankSet, u64, RankSet),
+    /// The answer to [`Order::Stacks`]: each rank's threads, or why they cannot be read.
+    Stacks(Vec<(Rank, Result<Vec<Thread>, String>)>),
+    /// No process of the job is left here.
+    Vacant,
+    /// The job's processes and files are gone, but for these pids, which could not be killed.
+    Swept(Vec<u32>),
+    /// All output has been sent.
+    Drained,
+}
+
+/// From a daemon that cannot ssh to its child, to the root, which may.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct StartRequest {
+    /// The daemon to start.
+    pub daemon: DaemonId,
+    /// Whom it is to dial.
+    pub parent: Contact,
+}
+
+/// What a daemon found on its host.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Ready {
+    /// Its address on the path that works.
+    pub address: IpAddr,
+    /// All its addresses but loopback's.
+    pub addresses: Vec<IpAddr>,
+    /// Whether it has a bridge for containers or virtual machines.
+    pub has_bridge: bool,
+    /// The port that it holds for PyTorch, if it serves rank 0.
+    pub master_port: Option<u16>,
+    /// Why its ranks cannot start.
+    pub problem: Option<Problem>,
+    /// The rest, for a job without programs.
+    pub facts: Option<Facts>,
+}
+
+/// What `doctor` shows of a host.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Facts {
+    /// The interface on the path that works.
+    pub interface: String,
+    /// The kernel's release and the CPU's architecture.
+    pub kernel: String,
+    /// The cores that a job may use.
+    pub cores: usize,
+    /// The hard limit on open files.
+    pub file_limit: Option<u64>,
+    /// What would hinder a job there.
+    pub problems: Vec<Problem>,
+}
+
+/// Why something failed. Hosts that report equal ones share a message.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Problem {
+    /// The exit status that it gives the launcher.
+    pub status: u8,
+    /// What failed, to be followed by where: `cannot start ./solver`.
+    pub what: String,
+    /// Why. Lines after the first give details.
+    pub why: String,
+    /// What to do about it; may be empty.
+    pub help: String,
+}
+
+/// Stdout or stderr.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Channel {
+    /// Descriptor 1.
+    Stdout,
+    /// Descriptor 2.
+    Stderr,
+}
+
+/// One rank's stdout or stderr.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Stream(pub Rank, pub Channel);
+
+/// The end of a rank.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Exit {
+    /// Which.
+    pub rank: Rank,
+    /// How.
+    pub ending: Ending,
+    /// Whether it was still well at its host's census, so that it cannot have caused the first failure.
+    pub late: bool,
+    /// Whether it had begun to use MPI and not finalized.
+    pub unfinalized: bool,
+}
+
+/// How a rank ended.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Ending {
+    /// It exited with this status.
+    Status(u8),
+    /// This signal killed it.
+    Signal(i32),
+    /// SIGKILL killed it, and the kernel has killed a process for memory since the job began.
+    OutOfMemory,
+    /// It asked to end the job with this code and these words. It may still run.
+    Abort(i32, String),
+}
+
+/// The call stack of one thread of a rank, or of a process below it.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Thread {
+    /// The name of its process.
+    pub process: String,
+    /// Its functions, innermost first.
+    pub frames: Vec<String>,
+}

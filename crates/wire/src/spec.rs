@@ -1,0 +1,204 @@
+//! What every daemon is told about its job when it starts.
+
+use std::ffi::OsString;
+use std::fmt;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use ipnet::IpNet;
+use plan::{Binding, HostId, Placement, Rank};
+use serde::{Deserialize, Serialize};
+
+use crate::{Contact, DaemonId, Identity};
+
+/// Environment variables. A later one wins over an earlier one of its name.
+pub type Variables = Vec<(OsString, OsString)>;
+
+/// The first thing that a daemon reads. It comes on standard input, so the key is in no command line.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Bootstrap {
+    /// Who the daemon is.
+    pub identity: Identity,
+    /// Whom it dials; nobody, for the root.
+    pub parent: Option<Contact>,
+    /// The job.
+    pub spec: Spec,
+}
+
+/// A job, placed and ready to start.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Spec {
+    /// Tells this job from all others.
+    pub id: String,
+    /// What people call it.
+    pub name: String,
+    /// Where every rank runs.
+    pub placement: Placement,
+    /// The host that is the launcher's own, if that has ranks.
+    pub home: Option<HostId>,
+    /// The hosts that are the launcher's own under another name, and so need no ssh.
+    pub aliases: Vec<HostId>,
+    /// The name of the launcher's host.
+    pub head: String,
+    /// What the ranks run. Without programs, daemons only describe their hosts.
+    pub programs: Vec<Program>,
+    /// The caller's variables that every rank gets.
+    pub environment: Variables,
+    /// The caller's umask.
+    pub umask: u32,
+    /// The rows and columns of the caller's stdout and stderr, where they are terminals.
+    pub terminals: [Option<(u16, u16)>; 2],
+    /// The rankrun that launched the job, known where a daemon has to be found or sent.
+    pub build: Option<Build>,
+    /// The user's choices.
+    pub settings: Settings,
+}
+
+impl Spec {
+    /// How many daemons the job has: one for each host, and a root even if its host has no ranks.
+    pub fn daemons(&self) -> u32 {
+        self.placement.hosts().len() as u32 + u32::from(self.home.is_none())
+    }
+
+    /// The daemon that serves `host`.
+    pub fn daemon_on(&self, host: HostId) -> DaemonId {
+        match self.home {
+            Some(home) if host == home => DaemonId::ROOT,
+            Some(home) if host > home => DaemonId(host.0),
+            _ => DaemonId(host.0 + 1),
+        }
+    }
+
+    /// The daemon that serves `rank`.
+    pub fn daemon_of(&self, rank: Rank) -> DaemonId {
+        self.daemon_on(self.placement.host_of(rank))
+    }
+
+    /// The host that `daemon` serves; none, for a root without ranks.
+    pub fn host_of(&self, daemon: DaemonId) -> Option<HostId> {
+        match self.home {
+            home if daemon == DaemonId::ROOT => home,
+            Some(home) if daemon.0 > home.0 => Some(HostId(daemon.0)),
+            _ => Some(HostId(daemon.0 - 1)),
+        }
+    }
+
+    /// The name of the host on which `daemon` runs.
+    pub fn host_name(&self, daemon: DaemonId) -> &str {
+        self.host_of(daemon).map_or(&self.head, |host| &self.placement.host(host).name)
+    }
+}
+
+/// One of a job's programs.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Program {
+    /// The program, as the user named it.
+    pub path: OsString,
+    /// Its arguments.
+    pub arguments: Vec<OsString>,
+    /// What `-x` sets, which wins over all else.
+    pub environment: Variables,
+    /// Where it runs.
+    pub directory: PathBuf,
+}
+
+/// One build of rankrun.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Build {
+    /// What `rankrun --build-id` prints.
+    pub id: String,
+    /// Where the launcher's is, in case the hosts share that file system.
+    pub path: PathBuf,
+}
+
+/// The options that daemons act on.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Settings {
+    /// How ranks are bound to CPUs.
+    pub binding: Binding,
+    /// How many GPUs each rank sees, if they are shared out.
+    pub gpus_per_rank: Option<u32>,
+    /// Who reads the launcher's stdin.
+    pub readers: Readers,
+    /// How fences travel.
+    pub fence: FenceAlgorithm,
+    /// Whether MPI libraries are spared the search for hardware that is not there.
+    pub tune: bool,
+    /// Whether the launcher sends the programs.
+    pub ship: bool,
+    /// The remote shell and its options.
+    pub ssh: Vec<String>,
+    /// The one network to use.
+    pub network: Option<Network>,
+    /// Where daemons may listen.
+    pub ports: Option<RangeInclusive<u16>>,
+    /// The most children that a daemon has.
+    pub fanout: u32,
+    /// How long hosts may take to come up, if the user said.
+    pub start_timeout: Option<Duration>,
+    /// The silence after which a host counts as lost.
+    pub host_timeout: Duration,
+}
+
+impl Settings {
+    /// How long hosts may take to come up.
+    pub fn start_limit(&self) -> Duration {
+        self.start_timeout.unwrap_or(Duration::from_secs(60))
+    }
+
+    /// How long a host that refuses ssh, or has no address yet, is tried again. Unless the user expects a
+    /// wait this is short, because a misspelt name looks the same.
+    pub fn retry_limit(&self) -> Duration {
+        self.start_timeout.unwrap_or(Duration::from_secs(10))
+    }
+}
+
+/// The ranks that read the launcher's stdin.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Readers {
+    /// None of them.
+    Nobody,
+    /// This one.
+    One(Rank),
+    /// Each gets all of it.
+    All,
+}
+
+impl Readers {
+    /// Whether `rank` is one.
+    pub fn includes(self, rank: Rank) -> bool {
+        self == Self::All || self == Self::One(rank)
+    }
+}
+
+/// How the hosts of a fence exchange their contributions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum FenceAlgorithm {
+    /// By host count and size.
+    Auto,
+    /// In to a root, then out again.
+    Tree,
+    /// From neighbour to neighbour.
+    Ring,
+    /// Over doubling distances.
+    Bruck,
+}
+
+/// A network, as `--network` names it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Network {
+    /// By its addresses.
+    Subnet(IpNet),
+    /// By the interface that every host has on it.
+    Interface(String),
+}
+
+impl fmt::Display for Network {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Subnet(subnet) => subnet.fmt(f),
+            Self::Interface(name) => name.fmt(f),
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! Frames, contacts and the handshake, against well-formed and hostile bytes.
+
+use bytes::BytesMut;
+use proptest::collection::{btree_set, vec};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use rankrun_wire::*;
+
+fn seeded() -> ProptestConfig {
+    ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() }
+}
+
+prop_compose! {
+    fn frame()(
+        kind in prop::sample::select(vec![Kind::Message, Kind::Registered, Kind::Heartbeat, Kind::Fallback]),
+        (epoch, sender, sequence, tag, bulk, excluding) in any::<(u32, u32, u64, u16, bool, bool)>(),
+        listed in btree_set(any::<u32>(), 0..5),
+        body in vec(any::<u8>(), 0..40),
+        payload in vec(any::<u8>(), 0..200),
+    ) -> Frame {
+        let listed = listed.into_iter().map(DaemonId).collect();
+        let audience = if excluding { Audience::AllBut(listed) } else { Audience::Only(listed) };
+        let lane = if bulk { Lane::Bulk } else { Lane::Control };
+        let message = Message { tag: Tag(tag), lane, body: body.into(), payload: payload.into() };
+        Frame { kind, epoch: Epoch(epoch), sender: DaemonId(sender), sequence, audience, message }
+    }
+}
+
+fn decode_all(bytes: &[u8], piece: usize) -> Result<Vec<Frame>, Error> {
+    let (mut decoder, mut frames) = (Decoder::default(), Vec::new());
+    for piece in bytes.chunks(piece) {
+        decoder.buffer().extend_from_slice(piece);
+        while let Some(frame) = decoder.next_frame()? {
+            frames.push(frame);
+        }
+    }
+    Ok(frames)
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn frames_survive_any_splitting(frames in vec(frame(), 0..5), piece in 1..100usize) {
+        let bytes: Vec<u8> = frames.iter().flat_map(Frame::to_vec).collect();
+        prop_assert_eq!(decode_all(&bytes, piece).unwrap(), frames);
+    }
+
+    #[test]
+    fn a_damaged_frame_never_yields_more_than_was_sent(frame in frame(), at: prop::sample::Index, byte: u8) {
+        let mut bytes = frame.to_vec();
+        *at.get_mut(&mut bytes) = byte;
+        let decoded = decode_all(&bytes, 7).unwrap_or_default();
+        prop_assert!(decoded.iter().map(|frame| frame.to_vec().len()).sum::<usize>() <= bytes.len());
+    }
+
+    #[test]
+    fn a_damaged_body_is_refused_or_is_another_report(at: prop::sample::Index, byte: u8) {
+        let mut body = encode(&Report::Stalled(plan::RankSet::all(9), 3, Default::default())).to_vec();
+        *at.get_mut(&mut body) = byte;
+        if let Ok(report) = decode::<Report>(&body) {
+            prop_assert!(decode::<Report>(&encode(&report)).is_ok());
+        }
+    }
+
+    #[test]
+    fn a_contact_reads_back(daemon: u32, addresses in vec(any::<(std::net::IpAddr, u16)>(), 0..40)) {
+        let contact = Contact::new(DaemonId(daemon), addresses.into_iter().map(Into::into));
+        prop_assert_eq!(contact.to_string().parse::<Contact>().unwrap(), contact);
+    }
+
+    #[test]
+    fn text_that_parses_as_a_contact_is_stable(text in r"rankrun://[0-9x]{0,3}@?([0-9.:\[\],]{0,12}|1\.2\.3\.4:5,?){0,3}") {
+        if let Ok(contact) = text.parse::<Contact>() {
+            prop_assert_eq!(contact.to_string().parse::<Contact>().unwrap(), contact);
+        }
+    }
+}
+
+#[test]
+fn a_bad_header_is_refused_before_its_body_comes() {
+    let good = Frame::new(Epoch(0), DaemonId(1), Audience::ALL, Message::default()).to_vec();
+    let with = |at: usize, bytes: &[u8]| {
+        let mut frame = good.clone();
+        frame[at..at + bytes.len()].copy_from_slice(bytes);
+        decode_all(&frame, 64).unwrap_err()
+    };
+    assert!(matches!(with(0, b"GET "), Error::Malformed(_)));
+    assert!(matches!(with(4, &[2, 0]), Error::Version(2)));
+    for length_field in [28, 32, 36] {
+        assert!(matches!(with(length_field, &[0xff; 4]), Error::Oversized(_)));
+    }
+}
+
+fn identity(daemon: u32, epoch: u32, key: u8) -> Identity {
+    Identity { daemon: DaemonId(daemon), epoch: Epoch(epoch), key: JobKey([key; 32]) }
+}
+
+fn link() -> (Cipher, Cipher) {
+    let (greeting, caller) = identity(2, 0, 7).call(DaemonId(1)).unwrap();
+    let (who, answer, callee) = identity(1, 0, 7).answer(&greeting).unwrap();
+    assert_eq!(who, DaemonId(2));
+    (caller.finish(&answer).unwrap(), callee)
+}
+
+fn sealed(cipher: &mut Cipher, plain: &[u8]) -> Vec<u8> {
+    let mut record = Vec::new();
+    cipher.seal(plain, &mut record).unwrap();
+    record
+}
+
+#[test]
+fn a_link_hides_its_bytes_and_opens_whole_records_only() {
+    let (mut caller, mut callee) = link();
+    let (first, second) = (sealed(&mut caller, b"a secret"), sealed(&mut caller, &[1; MAX_RECORD]));
+    assert!(!first.windows(6).any(|window| window == b"secret"));
+    let (bytes, mut plain) = ([&first[..], &second].concat(), BytesMut::new());
+    assert_eq!(callee.open(&bytes[..bytes.len() - 1], &mut plain).unwrap(), first.len());
+    assert_eq!(&plain[..], b"a secret");
+    assert_eq!(callee.open(&second, &mut plain).unwrap(), MAX_RECORD + SEAL_BYTES);
+    assert!(callee.open(&first, &mut plain).is_err(), "a repeated record opened");
+}
+
+#[test]
+fn only_the_called_daemon_of_this_attempt_at_this_job_answers() {
+    let (greeting, _) = identity(2, 0, 7).call(DaemonId(1)).unwrap();
+    for wrong in [identity(3, 0, 7), identity(1, 1, 7), identity(1, 0, 8)] {
+        assert!(matches!(wrong.answer(&greeting), Err(Error::Stranger)));
+    }
+}
+
+#[test]
+fn a_replayed_conversation_does_not_open() {
+    let (greeting, caller) = identity(2, 0, 7).call(DaemonId(1)).unwrap();
+    let (_, answer, _) = identity(1, 0, 7).answer(&greeting).unwrap();
+    let first_record = sealed(&mut caller.finish(&answer).unwrap(), b"");
+    let (_, _, mut replayed_to) = identity(1, 0, 7).answer(&greeting).unwrap();
+    assert!(replayed_to.open(&first_record, &mut BytesMut::new()).is_err());
+}
