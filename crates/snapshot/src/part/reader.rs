@@ -1,0 +1,114 @@
+//! Reads one host's part, handing out no byte that has not passed its checksum.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+
+use super::transfer::{Buffer, DataFile, in_parallel};
+use super::{BLOCK, Chunk, Compression, Index, MAX_CHUNK, PartSummary, Place, length_of, path_of};
+use crate::error::{At, Error};
+use crate::seal;
+
+/// A part whose index and records have been verified. Blobs are verified as they are read.
+#[derive(Debug)]
+pub struct PartReader {
+    path: PathBuf,
+    file: DataFile,
+    index: Index,
+}
+
+impl PartReader {
+    /// Opens the part that the manifest of the snapshot in this directory describes as `summary`.
+    pub fn open(snapshot: &Path, summary: &PartSummary) -> Result<Self, Error> {
+        let path = path_of(snapshot, summary.host);
+        let file = match File::open(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                Err(Error::damaged(&path, "it is missing"))
+            }
+            file => file.at("open", &path),
+        }?;
+        let bytes = file.metadata().at("read", &path)?.len();
+        if bytes != summary.bytes {
+            return Err(Error::damaged(&path, format!("it has {bytes} bytes instead of {}", summary.bytes)));
+        }
+        let (index, digest) = seal::read(&file, &path)?;
+        if digest != summary.digest {
+            return Err(Error::damaged(&path, "it belongs to another snapshot"));
+        }
+        Ok(Self { file: DataFile::new(file, &path, File::options().read(true)), path, index })
+    }
+
+    /// A record stored by [`put_bytes`](crate::PartWriter::put_bytes).
+    pub fn bytes(&self, name: &str) -> Result<&[u8], Error> {
+        self.index.records.get(name).map(|bytes| bytes.as_slice()).ok_or_else(|| self.lacks(name))
+    }
+
+    /// A record stored by [`put`](crate::PartWriter::put).
+    pub fn get<T: DeserializeOwned>(&self, name: &str) -> Result<T, Error> {
+        rmp_serde::from_slice(self.bytes(name)?)
+            .map_err(|why| Error::damaged(&self.path, format!("its record {name} cannot be decoded: {why}")))
+    }
+
+    /// How many bytes reading every blob delivers.
+    pub fn blob_bytes(&self) -> u64 {
+        self.index.blobs.values().flatten().map(|chunk| length_of(&chunk.extents)).sum()
+    }
+
+    /// Gives `sink` each stored extent of a blob with its offset, in any order and from several threads.
+    /// `progress` is told of each further batch of bytes that is done.
+    pub fn read_blob(
+        &self,
+        name: &str,
+        sink: impl Fn(u64, &[u8]) -> io::Result<()> + Sync,
+        progress: &mut dyn FnMut(u64),
+    ) -> Result<(), Error> {
+        let chunks = self.index.blobs.get(name).ok_or_else(|| self.lacks(name))?;
+        let deliver = |chunk: &Chunk, buffers: &mut [Buffer; 2]| {
+            let mut rest = self.load(name, chunk, buffers)?;
+            for extent in &chunk.extents {
+                let bytes;
+                (bytes, rest) = rest.split_at(extent.end.saturating_sub(extent.start) as usize);
+                sink(extent.start, bytes).map_err(|source| Error::Copy { blob: name.to_owned(), source })?;
+            }
+            Ok(())
+        };
+        in_parallel(chunks, deliver, |chunk, ()| progress(length_of(&chunk.extents)))
+    }
+
+    /// Reads every blob, to find damage.
+    pub fn verify(&self) -> Result<(), Error> {
+        self.index.blobs.keys().try_for_each(|name| self.read_blob(name, |_, _| Ok(()), &mut |_| {}))
+    }
+
+    /// Returns exactly as many bytes as the chunk's extents cover.
+    fn load<'b>(&self, blob: &str, chunk: &Chunk, buffers: &'b mut [Buffer; 2]) -> Result<&'b [u8], Error> {
+        let Place::Here(offset) = chunk.place;
+        let damaged = |why| Error::damaged(&self.path, format!("the chunk of {blob} at byte {offset} {why}"));
+        let (stored, length) = (chunk.stored as usize, length_of(&chunk.extents));
+        if stored > MAX_CHUNK || length > MAX_CHUNK as u64 {
+            return Err(damaged("is too large"));
+        }
+
+        let [padded, plain] = buffers.each_mut().map(Buffer::aligned);
+        let padded = &mut padded[..stored.next_multiple_of(BLOCK)];
+        self.file.transfer(|file| file.read_exact_at(padded, offset)).at("read", &self.path)?;
+        if crc32fast::hash(padded) != chunk.crc32 {
+            return Err(damaged("does not match its checksum"));
+        }
+        let bytes = match chunk.compression {
+            Compression::None => &padded[..stored],
+            Compression::Lz4 => {
+                let unpacked = lz4_flex::decompress_into(&padded[..stored], plain);
+                &plain[..unpacked.map_err(|_| damaged("cannot be decompressed"))?]
+            }
+        };
+        if bytes.len() as u64 == length { Ok(bytes) } else { Err(damaged("has the wrong length")) }
+    }
+
+    fn lacks(&self, name: &str) -> Error {
+        Error::damaged(&self.path, format!("it has nothing named {name}"))
+    }
+}

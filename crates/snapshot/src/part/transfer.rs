@@ -1,0 +1,95 @@
+//! Moves chunks at the disk's speed: past the page cache, and several at a time.
+//!
+//! Each worker takes a chunk through all its stages. While one waits for the disk the others copy and
+//! checksum, which overlaps the stages without any queue between them.
+
+use std::fs::{File, OpenOptions};
+use std::io;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc;
+use std::thread;
+
+use rustix::fs::OFlags;
+use rustix::io::Errno;
+
+use super::{BLOCK, MAX_CHUNK};
+use crate::error::Error;
+
+/// With two buffers each, the workers use 32 MiB with compression and 16 MiB without.
+const WORKERS: usize = 4;
+
+/// A file with a second descriptor for direct I/O, where the file system has it.
+#[derive(Debug)]
+pub(super) struct DataFile {
+    pub buffered: File,
+    direct: Option<File>,
+}
+
+impl DataFile {
+    pub fn new(buffered: File, path: &Path, access: &mut OpenOptions) -> Self {
+        let direct = access.custom_flags(OFlags::DIRECT.bits() as i32).open(path).ok();
+        Self { buffered, direct }
+    }
+
+    /// Some file systems accept `O_DIRECT` and then reject the transfer, or want a coarser alignment.
+    pub fn transfer(&self, mut operation: impl FnMut(&File) -> io::Result<()>) -> io::Result<()> {
+        match self.direct.as_ref().map(&mut operation) {
+            Some(Err(error)) if Errno::from_io_error(&error) == Some(Errno::INVAL) => {
+                operation(&self.buffered)
+            }
+            Some(outcome) => outcome,
+            None => operation(&self.buffered),
+        }
+    }
+}
+
+/// Room for one chunk, aligned for direct I/O. Pages that are never touched cost nothing.
+pub(super) struct Buffer(Vec<u8>);
+
+impl Buffer {
+    fn new() -> Self {
+        Self(vec![0; lz4_flex::block::get_maximum_output_size(MAX_CHUNK) + 2 * BLOCK])
+    }
+
+    pub fn aligned(&mut self) -> &mut [u8] {
+        let skip = self.0.as_ptr().addr().wrapping_neg() % BLOCK;
+        &mut self.0[skip..]
+    }
+}
+
+/// Runs `work` on every task, and `done` on this thread as each finishes. The first error stops the rest.
+/// No thread outlives the call.
+pub(super) fn in_parallel<T: Sync, R: Send>(
+    tasks: &[T],
+    work: impl Fn(&T, &mut [Buffer; 2]) -> Result<R, Error> + Sync,
+    mut done: impl FnMut(&T, R),
+) -> Result<(), Error> {
+    let next = AtomicUsize::new(0);
+    let (sender, results) = mpsc::sync_channel(WORKERS);
+    thread::scope(|scope| {
+        for _ in 0..WORKERS.min(tasks.len()) {
+            let (sender, next, work) = (sender.clone(), &next, &work);
+            let worker = move || {
+                let mut buffers = [Buffer::new(), Buffer::new()];
+                while let Some(task) = tasks.get(next.fetch_add(1, Ordering::Relaxed)) {
+                    if sender.send((task, work(task, &mut buffers))).is_err() {
+                        break;
+                    }
+                }
+            };
+            if thread::Builder::new().spawn_scoped(scope, worker).is_err() {
+                break;
+            }
+        }
+        drop(sender);
+        results.into_iter().try_for_each(|(task, result)| result.map(|result| done(task, result)))?;
+
+        // Tasks are left only if a limit on processes let no worker start.
+        let left = tasks.get(next.load(Ordering::Relaxed)..).unwrap_or_default();
+        left.iter().try_for_each(|task| {
+            work(task, &mut [Buffer::new(), Buffer::new()]).map(|result| done(task, result))
+        })
+    })
+}
