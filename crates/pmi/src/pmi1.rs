@@ -81,7 +81,7 @@ impl Server {
             return if input.len() < limit { Ok(None) } else { Err(Violation::TooLong(limit)) };
         };
         let line = Line(input[..end].trim_ascii_end());
-        if session.spawn.is_some() || line.word("mcmd").is_some_and(|_| line.0.starts_with(b"mcmd")) {
+        if session.spawn.is_some() || line.0.starts_with(b"mcmd=") {
             session.spawn = self.spawn_line(client, session.spawn.unwrap_or_default(), &line);
             self.set_protocol(client, Protocol::Pmi1(session));
         } else {

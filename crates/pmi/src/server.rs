@@ -17,6 +17,8 @@ use crate::{pmi1, pmix};
 
 /// Room for connections that have yet to say who they are, beyond what the ranks may have.
 const SPARE_CLIENTS: usize = 64;
+/// The buffer of a message up to this size is kept for the next one.
+const KEPT_BUFFER: usize = 4 << 20;
 
 /// The PMIx, PMI-1 and PMI-2 server for one host's ranks.
 ///
@@ -176,12 +178,17 @@ impl Server {
             self.serve(client, bytes).map(|used| unread.extend_from_slice(&bytes[used..]))
         } else {
             unread.extend_from_slice(bytes);
-            self.serve(client, &unread).map(|used| unread.advance(used))
+            self.serve(client, &unread).map(|used| match used {
+                _ if used < unread.len() => unread.advance(used),
+                // Each commit repeats the one before it, so the room will be needed again.
+                ..=KEPT_BUFFER => unread.clear(),
+                _ => unread = BytesMut::new(),
+            })
         };
         match (outcome, self.clients.get_mut(&client)) {
             (Err(violation), _) => self.close(client, &violation),
-            (Ok(()), Some(state)) if !unread.is_empty() => state.unread = unread,
-            (Ok(()), _) => {}
+            (Ok(()), Some(state)) => state.unread = unread,
+            (Ok(()), None) => {}
         }
     }
 

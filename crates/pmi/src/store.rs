@@ -168,3 +168,16 @@ impl Store {
         *known = clock.max(*known);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_store_refuses_growth_but_not_replacement() {
+        let mut store = Store { budget: Budget(MAX_STORE - ENTRY_OVERHEAD - 4), ..Store::default() };
+        let mut put = |value: &[u8]| store.commit(Rank(0), &[(Scope::SameHost, b"k", value)]);
+        assert_eq!([put(b"one"), put(b"two"), put(b"three")], [Ok(()), Ok(()), Err(Refusal::Exhausted)]);
+        assert_eq!(store.table(Rank(0)).and_then(|table| table.value(b"k")), Some(&Bytes::from("two")));
+    }
+}

@@ -25,6 +25,10 @@ impl Server {
             // The launcher removes those, so a rank that finishes early must not.
             ("pmix.tdir.rmclean", Value::Bool(true)),
         ]);
+        // This makes Open MPI 5 yield when idle.
+        if job.oversubscribed {
+            data.pairs(&[("pmix.ndosub", Value::Bool(true))]);
+        }
         if let Some(topology) = &self.topology {
             data.pairs(&[("pmix.hwlocxml2", Value::Text(&topology.xml))]);
         }
@@ -57,7 +61,7 @@ impl Server {
     fn pack_host(&self, data: &mut Packer) {
         let peers = self.local.keys().map(Rank::to_string).collect::<Vec<_>>().join(",");
         let (size, leader) = (self.local.len() as u32, self.local.keys().next().map_or(0, |rank| rank.0));
-        let mut facts = vec![
+        let facts = [
             ("pmix.hname", Value::Text(self.job.host_name())),
             ("pmix.nodeid", Value::U32(self.job.host.0)),
             // Without these two Open MPI runs, but silently does without shared memory.
@@ -66,11 +70,6 @@ impl Server {
             ("pmix.node.size", Value::U32(size)),
             ("pmix.lldr", Value::Rank(leader)),
         ];
-        // Open MPI 5 looks only for the key's presence.
-        if self.job.oversubscribed {
-            facts.push(("pmix.ndosub", Value::Bool(true)));
-            data.pairs(&facts[facts.len() - 1..]);
-        }
         data.pairs(&[("pmix.node.arr", Value::Infos(&facts))]);
     }
 

@@ -50,7 +50,7 @@ impl Server {
     }
 
     fn pack_values(&self, session: &mut Session, rank: Rank, get: &Get) -> Option<Packer> {
-        let (mut reply, namespace) = (Packer::reply(), &self.job.namespace);
+        let mut reply = Packer::reply();
         let table = self.store.table(rank);
         if get.mode == Mode::RefreshCommand {
             table.inspect(|table| session.pack_news(&mut reply, rank, table, None));
@@ -59,7 +59,7 @@ impl Server {
         let (table, key) = (table?, get.key.as_deref());
         // Even if the key is missing the rest is sent: libpmix parks other gets for this rank behind
         // this one, and would fail them all on an error. It reports the missing key by itself.
-        reply.rank_blob(namespace, rank, |blob| session.pack_news(blob, rank, table, key));
+        self.pack_rank(&mut reply, session, rank, table, key);
 
         // A step of two is a client passing over its own rank.
         let size = self.job.size();
@@ -77,10 +77,27 @@ impl Server {
             if reply.len() + news > READ_AHEAD_BYTES {
                 break;
             }
-            reply.rank_blob(namespace, next, |blob| session.pack_news(blob, next, table, None));
+            self.pack_rank(&mut reply, session, next, table, None);
             session.last_read = Some(next);
         }
         Some(reply)
+    }
+
+    fn pack_rank(
+        &self,
+        reply: &mut Packer,
+        session: &mut Session,
+        rank: Rank,
+        table: &Table,
+        key: Option<&[u8]>,
+    ) {
+        reply.rank_blob(&self.job.namespace, rank, |blob| {
+            // libpmix never asks for a rank's host, but Open MPI wants it to name a peer in its errors.
+            if !session.sent.contains_key(&rank) && !self.local.contains_key(&rank) {
+                blob.pairs(&self.rank_facts(rank));
+            }
+            session.pack_news(blob, rank, table, key);
+        });
     }
 }
 
