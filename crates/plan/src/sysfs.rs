@@ -126,6 +126,7 @@ fn numa_nodes(system: &Path, online: &CpuSet) -> Vec<NumaNode> {
     vec![NumaNode { id: 0, cpus: online.clone(), bytes: 0, distances: Vec::new() }]
 }
 
+/// Some kernels put a NUL after the newline that ends a list.
 fn value<T: FromStr>(file: &Path) -> Option<T> {
-    fs::read_to_string(file).ok()?.trim().parse().ok()
+    fs::read_to_string(file).ok()?.trim_end_matches(['\n', '\0']).trim().parse().ok()
 }

@@ -5,6 +5,7 @@ mod host_lists;
 mod hostfiles;
 mod machine;
 mod placement;
+mod recordings;
 mod topology;
 
 use proptest::test_runner::{Config, RngSeed};
@@ -12,6 +13,12 @@ use rankrun_plan::HostList;
 
 fn seeded() -> Config {
     Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}
+
+/// Lets a test pass without its peer, except in CI.
+fn skip(missing: &str) {
+    assert!(std::env::var_os("CI").is_none(), "missing: {missing}; run tests/install-peers");
+    eprintln!("skipped for want of {missing}; run tests/install-peers");
 }
 
 /// As in `a:2 ada@b:1`.

@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use rankrun_plan::{CpuSet, Topology};
 
 use crate::machine::{Numbering, read, recorded_vm, server};
-use crate::seeded;
+use crate::{seeded, skip};
 
 /// What hwloc makes of our XML, or `None` where it is not installed.
 fn lstopo(topology: &Topology, arguments: &[&str]) -> Option<String> {
@@ -17,7 +17,7 @@ fn lstopo(topology: &Topology, arguments: &[&str]) -> Option<String> {
         let mut command = Command::new("lstopo-no-graphics");
         command.envs([("HWLOC_LIBXML", libxml), ("HWLOC_XML_VERBOSE", "1"), ("HWLOC_DEBUG_CHECK", "1")]);
         let output = command.arg("-i").arg(file.path()).args(arguments).output();
-        let output = output.inspect_err(|error| eprintln!("skipped: lstopo-no-graphics: {error}")).ok()?;
+        let output = output.inspect_err(|error| skip(&format!("lstopo-no-graphics ({error})"))).ok()?;
         assert_eq!(String::from_utf8_lossy(&output.stderr), "");
         assert!(output.status.success());
         String::from_utf8(output.stdout).ok()
@@ -78,6 +78,13 @@ fn cores_are_counted_within_the_allowed_set() {
     assert_eq!(read(&server(2, 8, Numbering::ThreadsFirst), "0-3").cores(), 2);
     assert_eq!(read(&Vec::new(), "4,6").cores(), 2);
     assert_eq!(read(&Vec::new(), "").cores(), 1);
+}
+
+#[test]
+fn a_nul_at_the_end_of_a_file_changes_nothing() {
+    let files = server(2, 8, Numbering::CoresFirst);
+    let padded = files.iter().map(|(path, text)| (path.clone(), format!("{text}\n\0"))).collect();
+    assert_eq!(read(&padded, "0-15"), read(&files, "0-15"));
 }
 
 #[test]
