@@ -64,6 +64,39 @@ proptest! {
     }
 
     #[test]
+    fn a_damaged_order_is_refused_or_reads_back(at: prop::sample::Index, byte: u8) {
+        let mut body = encode(&Order::Inquire(plan::RankSet::all(9), 3)).to_vec();
+        *at.get_mut(&mut body) = byte;
+        if let Ok(order) = decode::<Order>(&body) {
+            prop_assert_eq!(encode(&decode::<Order>(&encode(&order)).unwrap()), encode(&order));
+        }
+    }
+
+    #[test]
+    fn noise_is_no_bootstrap(noise: Vec<u8>) {
+        prop_assert!(decode::<Bootstrap>(&noise).is_err());
+    }
+
+    #[test]
+    fn a_damaged_greeting_or_answer_is_refused(at: prop::sample::Index, flips in 1..=u8::MAX) {
+        let (mut greeting, caller) = identity(2, 0, 7).call(DaemonId(1)).unwrap();
+        let (_, mut answer, _) = identity(1, 0, 7).answer(&greeting).unwrap();
+        *at.get_mut(&mut greeting) ^= flips;
+        *at.get_mut(&mut answer) ^= flips;
+        prop_assert!(identity(1, 0, 7).answer(&greeting).is_err());
+        prop_assert!(caller.finish(&answer).is_err());
+    }
+
+    #[test]
+    fn nothing_of_a_damaged_record_opens(plain: Vec<u8>, at: prop::sample::Index, flips in 1..=u8::MAX) {
+        let (mut caller, mut callee) = link();
+        let (mut record, mut opened) = (sealed(&mut caller, &plain), BytesMut::new());
+        *at.get_mut(&mut record) ^= flips;
+        prop_assert_eq!(callee.open(&record, &mut opened).unwrap_or(0), 0);
+        prop_assert!(opened.is_empty());
+    }
+
+    #[test]
     fn a_contact_reads_back(daemon: u32, addresses in vec(any::<(std::net::IpAddr, u16)>(), 0..40)) {
         let contact = Contact::new(DaemonId(daemon), addresses.into_iter().map(Into::into));
         prop_assert_eq!(contact.to_string().parse::<Contact>().unwrap(), contact);
