@@ -3,11 +3,13 @@
 pub mod family;
 pub mod file;
 pub mod interface;
+pub mod namespace;
 pub mod passing;
 pub mod peer;
 pub mod process;
 pub mod signal;
 pub mod terminal;
+pub mod trace;
 
 use std::io;
 

@@ -1,0 +1,87 @@
+//! Architectures without a port: every way in is refused, and the types have no values.
+
+use std::io;
+
+use serde::{Deserialize, Serialize};
+use sys::trace::Tracee;
+
+use crate::address::Address;
+use crate::error::{Error, Result};
+use crate::remote::Remote;
+
+pub const SYSCALL_INSTRUCTION: &[u8] = &[];
+
+fn refusal() -> Error {
+    let why = format!("memory images work on x86-64 only, and this host is {}", std::env::consts::ARCH);
+    Error::unfit(why, "have the program write restart files of its own")
+}
+
+pub fn require_support() -> Result<()> {
+    Err(refusal())
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Registers {}
+
+impl Registers {
+    pub fn read(_: Tracee) -> io::Result<Self> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    pub fn write(&self, _: Tracee) -> io::Result<()> {
+        match *self {}
+    }
+
+    pub fn instruction(&self) -> Address {
+        match *self {}
+    }
+
+    pub fn jump(&mut self, _: Address) {
+        match *self {}
+    }
+
+    pub fn prepare_call(&mut self, _: Address, _: libc::c_long, _: &[u64]) {
+        match *self {}
+    }
+
+    pub fn call(&self) -> Option<libc::c_long> {
+        match *self {}
+    }
+
+    pub fn set_call(&mut self, _: libc::c_long) {
+        match *self {}
+    }
+
+    pub fn result(&self) -> i64 {
+        match *self {}
+    }
+
+    pub fn set_result(&mut self, _: i64) {
+        match *self {}
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ExtendedState {}
+
+impl ExtendedState {
+    pub fn read(_: Tracee) -> Result<Self> {
+        Err(refusal())
+    }
+
+    pub fn write(&self, _: Tracee) -> Result<()> {
+        match *self {}
+    }
+}
+
+pub fn enabled_features(_: &Remote) -> Result<u64> {
+    Err(refusal())
+}
+
+pub fn enable_features(_: &Remote, _: u64) -> Result<()> {
+    Err(refusal())
+}
+
+pub fn instruction_sets() -> Result<Vec<String>> {
+    Err(refusal())
+}

@@ -1,0 +1,192 @@
+//! The x86-64 part: registers, the system call convention, XSAVE state and instruction sets.
+
+use std::arch::x86_64::__cpuid_count;
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::{fs, io};
+
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+use sys::trace::{RegisterSet, Tracee};
+
+use crate::address::Address;
+use crate::error::{Error, Result};
+use crate::remote::Remote;
+
+pub const SYSCALL_INSTRUCTION: &[u8] = &[0x0f, 0x05];
+
+pub fn require_support() -> Result<()> {
+    Ok(())
+}
+
+/// The words of `user_regs_struct`, which include the bases of thread-local storage.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Registers([u64; 27]);
+
+const RAX: usize = libc::RAX as usize;
+const ORIG_RAX: usize = libc::ORIG_RAX as usize;
+const RIP: usize = libc::RIP as usize;
+const ARGUMENTS: [libc::c_int; 6] = [libc::RDI, libc::RSI, libc::RDX, libc::R10, libc::R8, libc::R9];
+
+impl Registers {
+    pub fn read(thread: Tracee) -> io::Result<Self> {
+        let mut words = [[0; 8]; 27];
+        let bytes = words.as_flattened_mut();
+        if thread.registers(RegisterSet::General, bytes)? != bytes.len() {
+            return Err(io::Error::other("it is a 32-bit program"));
+        }
+        Ok(Self(words.map(u64::from_ne_bytes)))
+    }
+
+    pub fn write(&self, thread: Tracee) -> io::Result<()> {
+        thread.set_registers(RegisterSet::General, self.0.map(u64::to_ne_bytes).as_flattened())
+    }
+
+    pub fn instruction(&self) -> Address {
+        Address(self.0[RIP])
+    }
+
+    pub fn jump(&mut self, to: Address) {
+        self.0[RIP] = to.0;
+    }
+
+    /// Sets up a system call through the instruction at `gadget`.
+    pub fn prepare_call(&mut self, gadget: Address, number: libc::c_long, arguments: &[u64]) {
+        self.jump(gadget);
+        self.0[RAX] = number as u64;
+        // Otherwise the kernel might take the number for a request to restart an interrupted call.
+        self.0[ORIG_RAX] = u64::MAX;
+        for (index, register) in ARGUMENTS.into_iter().enumerate() {
+            self.0[register as usize] = arguments.get(index).copied().unwrap_or(0);
+        }
+    }
+
+    /// The system call that the thread is on its way out of, if any.
+    pub fn call(&self) -> Option<libc::c_long> {
+        Some(self.0[ORIG_RAX] as libc::c_long).filter(|&number| number >= 0)
+    }
+
+    pub fn set_call(&mut self, number: libc::c_long) {
+        self.0[ORIG_RAX] = number as u64;
+    }
+
+    /// What that call returns: an error is a small negative number.
+    pub fn result(&self) -> i64 {
+        self.0[RAX] as i64
+    }
+
+    pub fn set_result(&mut self, result: i64) {
+        self.0[RAX] = result as u64;
+    }
+}
+
+/// The floating-point and vector registers. Stored by component, since vendors lay the area out differently.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ExtendedState {
+    legacy: ByteBuf,
+    in_use: u64,
+    components: BTreeMap<u32, ByteBuf>,
+}
+
+/// x87 and SSE, up to where the kernel keeps notes of its own.
+const LEGACY: Range<usize> = 0..464;
+const IN_USE: Range<usize> = 512..520;
+const TILE_DATA: u32 = 18;
+
+impl ExtendedState {
+    pub fn read(thread: Tracee) -> Result<Self> {
+        let area = xsave_area(thread)?;
+        let in_use = area[IN_USE].iter().rfold(0, |word, &byte| word << 8 | u64::from(byte));
+        if in_use & 1 << TILE_DATA != 0 {
+            // The kernel has no room for tiles in a thread until that thread has itself touched them.
+            return Err(Error::not_now("a thread is in the middle of using AMX tiles"));
+        }
+        let components = (2..64)
+            .filter(|index| in_use & 1 << index != 0)
+            .filter_map(|index| Some((index, area.get(place_of(index))?.to_vec().into())))
+            .collect();
+        Ok(Self { legacy: area[LEGACY].to_vec().into(), in_use, components })
+    }
+
+    pub fn write(&self, thread: Tracee) -> Result<()> {
+        let mut area = xsave_area(thread)?;
+        let mut copy = |place: Range<usize>, bytes: &[u8]| {
+            area.get_mut(place)
+                .filter(|room| room.len() == bytes.len())
+                .map(|room| room.copy_from_slice(bytes))
+        };
+        let mut in_use = self.in_use & 0b11;
+        copy(LEGACY, &self.legacy);
+        // One that this CPU lacks, yet `check` let pass, belongs to no instruction set: protection keys.
+        for (&index, bytes) in &self.components {
+            in_use |= copy(place_of(index), bytes).map_or(0, |()| 1 << index);
+        }
+        copy(IN_USE, &in_use.to_le_bytes());
+        Ok(thread.set_registers(RegisterSet::X86Extended, &area)?)
+    }
+}
+
+fn xsave_area(thread: Tracee) -> io::Result<Vec<u8>> {
+    let mut area = vec![0; 32 << 10];
+    let length = thread.registers(RegisterSet::X86Extended, &mut area)?;
+    area.truncate(length.max(IN_USE.end));
+    Ok(area)
+}
+
+#[allow(unused_unsafe, reason = "CPUID is a safe function only in newer releases of Rust")]
+fn place_of(component: u32) -> Range<usize> {
+    // SAFETY: every x86-64 CPU has CPUID.
+    let leaf = unsafe { __cpuid_count(0xd, component) };
+    leaf.ebx as usize..(leaf.ebx + leaf.eax) as usize
+}
+
+/// The CPU features that a process has had to ask the kernel for.
+pub fn enabled_features(process: &Remote) -> Result<u64> {
+    const GET_PERMISSIONS: u64 = 0x1022;
+    // Kernels that lack the call have no such features.
+    let permitted = process.ask(libc::SYS_arch_prctl, &[GET_PERMISSIONS, process.scratch()]);
+    Ok(permitted.map_or(0, |[components]| components & 1 << TILE_DATA))
+}
+
+pub fn enable_features(process: &Remote, features: u64) -> Result<()> {
+    const REQUEST_PERMISSION: u64 = 0x1023;
+    if features != 0 {
+        process.call(libc::SYS_arch_prctl, &[REQUEST_PERMISSION, TILE_DATA.into()])?;
+    }
+    Ok(())
+}
+
+/// The extensions that libraries choose their code by, once, when they start.
+pub fn instruction_sets() -> Result<Vec<String>> {
+    const FAMILIES: [&str; 24] = [
+        "abm",
+        "adx",
+        "aes",
+        "amx",
+        "apx",
+        "avx",
+        "bmi",
+        "f16c",
+        "fma",
+        "gfni",
+        "movbe",
+        "pclmulqdq",
+        "popcnt",
+        "rdpid",
+        "rdrand",
+        "rdseed",
+        "rdtscp",
+        "rtm",
+        "sha_ni",
+        "sse",
+        "ssse3",
+        "vaes",
+        "vpclmulqdq",
+        "xsavec",
+    ];
+    let first_flags = io::BufRead::lines(io::BufReader::new(fs::File::open("/proc/cpuinfo")?))
+        .find(|line| line.as_ref().map_or(true, |line| line.starts_with("flags")));
+    let flags = first_flags.transpose()?.unwrap_or_default();
+    let matters = |flag: &&str| FAMILIES.iter().any(|family| flag.starts_with(family));
+    Ok(flags.split_whitespace().filter(matters).map(str::to_owned).collect())
+}

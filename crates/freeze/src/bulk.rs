@@ -1,0 +1,118 @@
+//! The large contents of an image, listed first and copied last, so that a refusal comes before any writing
+//! and the total is known for a progress bar.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use snapshot::{PartReader, PartWriter, Zeros};
+
+use crate::address::{Address, Memory};
+use crate::error::Result;
+
+/// Where a blob's bytes are now.
+pub enum Source {
+    /// In an address space: offsets are addresses.
+    Memory(Memory),
+    File(File),
+    /// In a shared object that can be reached only through mappings of it.
+    Windows(Vec<Window>),
+}
+
+/// A mapping through which a range of a shared object can be read.
+#[derive(Debug)]
+pub struct Window {
+    pub range: Range<u64>,
+    pub memory: Memory,
+    pub start: Address,
+}
+
+/// The blobs that a capture has yet to write.
+#[derive(Default)]
+pub struct Bulk(Vec<(String, Source, Vec<Range<u64>>, Zeros)>);
+
+impl Bulk {
+    pub fn add(&mut self, name: String, source: Source, extents: Vec<Range<u64>>, zeros: Zeros) {
+        self.0.push((name, source, extents, zeros));
+    }
+
+    pub fn write(self, part: &mut PartWriter, progress: &mut dyn FnMut(u64, u64)) -> Result<()> {
+        let total = self
+            .0
+            .iter()
+            .flat_map(|(_, _, extents, _)| extents)
+            .map(|extent| extent.end - extent.start)
+            .sum();
+        let mut done = 0;
+        for (name, source, extents, zeros) in self.0 {
+            part.put_blob(
+                &name,
+                &extents,
+                zeros,
+                |offset, buffer| source.read(offset, buffer),
+                &mut |bytes| {
+                    done += bytes;
+                    progress(done, total);
+                },
+            )?;
+        }
+        Ok(())
+    }
+}
+
+impl Source {
+    fn read(&self, mut offset: u64, mut buffer: &mut [u8]) -> io::Result<()> {
+        let windows = match self {
+            Self::Memory(memory) => return memory.read_pages(Address(offset), buffer),
+            Self::File(file) => return file.read_exact_at(buffer, offset),
+            Self::Windows(windows) => windows,
+        };
+        while !buffer.is_empty() {
+            let window = windows.iter().find(|window| window.range.contains(&offset));
+            let window = window.ok_or(io::ErrorKind::UnexpectedEof)?;
+            let visible;
+            (visible, buffer) = buffer.split_at_mut(buffer.len().min((window.range.end - offset) as usize));
+            window.memory.read_pages(window.start + (offset - window.range.start), visible)?;
+            offset += visible.len() as u64;
+        }
+        Ok(())
+    }
+}
+
+/// Adds a range that starts no earlier than any before it, merging it with the last if they touch.
+pub fn push_extent(extents: &mut Vec<Range<u64>>, next: Range<u64>) {
+    match extents.last_mut() {
+        Some(last) if last.end >= next.start => last.end = last.end.max(next.end),
+        _ => extents.push(next),
+    }
+}
+
+/// Reads blobs back, and counts them towards one total.
+pub struct Loader<'a> {
+    part: &'a PartReader,
+    progress: &'a mut dyn FnMut(u64, u64),
+    done: u64,
+    total: u64,
+}
+
+impl<'a> Loader<'a> {
+    pub fn new(part: &'a PartReader, progress: &'a mut dyn FnMut(u64, u64)) -> Self {
+        Self { part, progress, done: 0, total: part.blob_bytes() }
+    }
+
+    pub fn fill_memory(&mut self, name: &str, memory: Memory, base: Address) -> Result<()> {
+        self.load(name, |offset, bytes| memory.write(base + offset, bytes))
+    }
+
+    pub fn fill_file(&mut self, name: &str, file: &File) -> Result<()> {
+        self.load(name, |offset, bytes| file.write_all_at(bytes, offset))
+    }
+
+    fn load(&mut self, name: &str, sink: impl Fn(u64, &[u8]) -> io::Result<()> + Sync) -> Result<()> {
+        Ok(self.part.read_blob(name, sink, &mut |bytes| {
+            self.done += bytes;
+            (self.progress)(self.done, self.total);
+        })?)
+    }
+}

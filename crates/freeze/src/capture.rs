@@ -1,0 +1,122 @@
+//! Turns a stopped job into an image, leaving the job as it was.
+
+use std::os::fd::BorrowedFd;
+use std::path::PathBuf;
+
+use snapshot::PartWriter;
+
+use crate::address::Memory;
+use crate::bulk::Bulk;
+use crate::descriptor::{Census, RaisedLimit, Table};
+use crate::error::{During, Error, Result};
+use crate::files::kept::KeptFiles;
+use crate::files::private::PrivateDirectories;
+use crate::files::stored::Store;
+use crate::host::{Host, View};
+use crate::image::{Image, Living, Process, State};
+use crate::memory::sysv::Segments;
+use crate::memory::vdso::Vdso;
+use crate::memory::{self, AddressSpace};
+use crate::process::family::{self, Kinship};
+use crate::process::{self, Execution};
+use crate::remote::Remote;
+use crate::stop::{Frozen, Stopped, StoppedThread, is_dead};
+
+/// What processes have in common, gathered as each is captured.
+#[derive(Default)]
+pub(crate) struct Shared {
+    pub kept: KeptFiles,
+    pub store: Store,
+    pub segments: Segments,
+    pub bulk: Bulk,
+    view: Option<View>,
+}
+
+impl Frozen {
+    /// Writes the job into `part`. Whatever the outcome, the job stays stopped and can be resumed.
+    ///
+    /// `ours` are the caller's ends of the job's pipes, terminals and sockets, which nobody may use until
+    /// this returns; a restore hands back new ones under the same labels. `private_dirs` are saved whole.
+    /// `progress` is told how many bytes are done, and of how many.
+    pub fn capture(
+        &self,
+        ours: &[(u64, BorrowedFd)],
+        private_dirs: &[PathBuf],
+        part: &mut PartWriter,
+        progress: &mut dyn FnMut(u64, u64),
+    ) -> Result<()> {
+        let _limit = RaisedLimit::new();
+        let outcome = self.describe(ours, private_dirs).and_then(|(image, bulk)| {
+            bulk.write(part, progress)?;
+            image.write(part)
+        });
+        // Whatever else went wrong, or even if nothing seemed to, this is the reason to give.
+        match self.processes.iter().find(|process| !process.threads.is_empty() && is_dead(process.pid)) {
+            Some(killed) => Err(Error::not_now(format_args!("{killed} was killed while it was being saved"))),
+            None => outcome,
+        }
+    }
+
+    fn describe(&self, ours: &[(u64, BorrowedFd)], private_dirs: &[PathBuf]) -> Result<(Image, Bulk)> {
+        let mut shared = Shared { store: Store::new(), ..Shared::default() };
+        let private = PrivateDirectories::capture(private_dirs, &mut shared.store)?;
+
+        let mut census = Census::default();
+        let mut members = Vec::new();
+        for process in &self.processes {
+            let action = format!("save {process}");
+            let kinship = Kinship::capture(process).during(&action)?;
+            let table = if process.threads.is_empty() {
+                None
+            } else {
+                process::require_unconfined(process, self.home).during(&action)?;
+                Some(census.add_process(process, kinship.pid).during(&action)?)
+            };
+            members.push((process, kinship, table));
+        }
+        let descriptions = census.capture(ours, &mut shared)?;
+
+        let mut processes = Vec::new();
+        for (process, kinship, table) in members {
+            let state = match table {
+                Some(table) => capture_living(process, kinship.pid, table, &mut shared).map(State::Living),
+                None => family::wait_status(process).map(|wait_status| State::Zombie { wait_status }),
+            };
+            processes.push(Process { kinship, state: state.during(format_args!("save {process}"))? });
+        }
+
+        let Shared { kept, store, mut segments, mut bulk, view } = shared;
+        let stored = store.finish(&mut bulk)?;
+        segments.add_contents(&mut bulk);
+        Ok((
+            Image { host: Host::capture(view)?, processes, descriptions, kept, stored, private, segments },
+            bulk,
+        ))
+    }
+}
+
+fn capture_living(
+    process: &Stopped,
+    known_as: i32,
+    descriptors: Table,
+    shared: &mut Shared,
+) -> Result<Box<Living>> {
+    let maps = memory::maps_of(process.pid)?;
+    let gadget = Vdso::find(&maps)?.gadget(Memory(process.pid))?;
+    let mut leader = Remote::new(process.threads[0].tracee, gadget)?;
+    leader.map_scratch(None).during("borrow some memory in it")?;
+    let mut interrogate = || -> Result<_> {
+        if shared.view.is_none() {
+            shared.view = Some(View::capture(&leader)?);
+        }
+        Ok((
+            AddressSpace::capture(process, known_as, &maps, &leader, shared)?,
+            Execution::capture(process, &leader)?,
+        ))
+    };
+    let answers = interrogate();
+    leader.unmap_scratch()?;
+    // Resuming does this too, but we might be killed before then, and ranks may be meant to survive us.
+    process.threads.iter().try_for_each(StoppedThread::put_back)?;
+    answers.map(|(memory, execution)| Box::new(Living { memory, descriptors, execution }))
+}

@@ -1,0 +1,31 @@
+//! Finds out whether a part can be restored here, before anything runs or is changed.
+
+use std::path::PathBuf;
+
+use snapshot::PartReader;
+
+use crate::error::Result;
+use crate::image::Image;
+
+/// What the user should hear before the job resumes.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Findings {
+    /// Open files whose old contents have been, or may have been, overwritten since the snapshot. That
+    /// cannot be undone.
+    pub changed_in_place: Vec<PathBuf>,
+    /// Outputs that will be cut back, each by so many bytes.
+    pub grown: Vec<(PathBuf, u64)>,
+}
+
+/// Compares the CPU, the kernel and the job's files with what they were at the snapshot. Whatever would stop
+/// the job from going on is an [`Error::Unfit`](crate::Error::Unfit).
+pub fn check(part: &PartReader) -> Result<Findings> {
+    Image::read(part)?.check()
+}
+
+impl Image {
+    pub fn check(&self) -> Result<Findings> {
+        self.host.check()?;
+        self.kept.check()
+    }
+}

@@ -1,0 +1,203 @@
+//! Descriptors, and the open file descriptions that they refer to.
+//!
+//! A capture takes a duplicate of every description in the job, once, and hands each to the module for its
+//! kind. A restore opens them all in the calling process; each new process inherits the lot, moves its own
+//! into place and closes the rest.
+
+mod census;
+mod epoll;
+mod event;
+mod file;
+mod lock;
+mod pipe;
+mod socket_options;
+mod tcp;
+mod terminal;
+mod udp;
+mod unix;
+pub mod unix_diag;
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::path::PathBuf;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::OFlags;
+use rustix::io::fcntl_dupfd_cloexec;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use serde::{Deserialize, Serialize};
+
+pub use self::census::{Census, way_out};
+use crate::error::{During, Error, Result};
+use crate::files::stored::Recreated;
+use crate::remote::Remote;
+
+/// Names one open file description within an image.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
+struct Id(usize);
+
+/// Every open file description of a host, by kind.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Descriptions {
+    /// The access mode and status flags of each.
+    flags: BTreeMap<Id, u32>,
+    files: Vec<file::OpenFile>,
+    process_files: BTreeMap<Id, file::ProcessFile>,
+    pipes: Vec<pipe::Pipe>,
+    terminals: Vec<terminal::Terminal>,
+    unix: unix::Sockets,
+    tcp: tcp::Sockets,
+    udp: Vec<udp::Socket>,
+    epolls: Vec<epoll::Epoll>,
+    events: Vec<(Id, event::Event)>,
+    /// The caller's, by label.
+    ours: Vec<(u64, Id)>,
+}
+
+/// One process's descriptors, by number.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Table(BTreeMap<RawFd, Slot>);
+
+#[derive(Debug, Serialize, Deserialize)]
+struct Slot {
+    description: Id,
+    close_on_exec: bool,
+    locks: Vec<lock::Lock>,
+}
+
+/// The descriptions of an image, open again in the calling process.
+pub struct Opened {
+    descriptors: HashMap<Id, OwnedFd>,
+    /// The numbers that some process needs. None is used here, so putting one in place never closes another.
+    needed: HashSet<RawFd>,
+}
+
+impl Descriptions {
+    /// Adds to `created` any names that it makes in the file system.
+    pub fn open<'t>(
+        &self,
+        tables: impl Iterator<Item = &'t Table>,
+        stored: &Recreated,
+        created: &mut Vec<PathBuf>,
+    ) -> Result<Opened> {
+        let needed = tables.flat_map(|table| table.0.keys().copied()).collect();
+        let mut opened = Opened { descriptors: HashMap::new(), needed };
+        self.files.iter().try_for_each(|file| file.restore(self, stored, &mut opened))?;
+        self.pipes.iter().try_for_each(|pipe| pipe.restore(self, &mut opened)).during("recreate a pipe")?;
+        self.terminals
+            .iter()
+            .try_for_each(|pty| pty.restore(self, &mut opened))
+            .during("recreate a terminal")?;
+        self.unix.restore(&mut opened, created).during("recreate a Unix socket")?;
+        self.tcp.restore(&mut opened).during("recreate a TCP socket")?;
+        self.udp.iter().try_for_each(|socket| socket.restore(&mut opened)).during("recreate a UDP socket")?;
+        self.epolls.iter().try_for_each(|epoll| epoll.create(&mut opened))?;
+        for (id, event) in &self.events {
+            opened.insert(*id, event.restore().during("recreate an eventfd, timerfd or signalfd")?)?;
+        }
+        for (&id, descriptor) in &opened.descriptors {
+            if !self.flags(id).contains(OFlags::PATH) {
+                rustix::fs::fcntl_setfl(descriptor, self.flags(id)).during("set a descriptor's flags")?;
+            }
+        }
+        Ok(opened)
+    }
+
+    pub fn ours(&self, opened: &Opened) -> Result<Vec<(u64, OwnedFd)>> {
+        self.ours.iter().map(|&(label, id)| Ok((label, opened.get(id)?.try_clone_to_owned()?))).collect()
+    }
+
+    fn flags(&self, id: Id) -> OFlags {
+        OFlags::from_bits_retain(self.flags.get(&id).copied().unwrap_or(0))
+    }
+}
+
+impl Opened {
+    fn insert(&mut self, id: Id, descriptor: impl Into<OwnedFd>) -> Result<()> {
+        let mut descriptor = descriptor.into();
+        while self.needed.contains(&descriptor.as_raw_fd()) {
+            let free = (descriptor.as_raw_fd()..).find(|number| !self.needed.contains(number));
+            descriptor = fcntl_dupfd_cloexec(&descriptor, free.unwrap_or(RawFd::MAX))?;
+        }
+        self.descriptors.insert(id, descriptor);
+        Ok(())
+    }
+
+    fn get(&self, id: Id) -> Result<BorrowedFd<'_>> {
+        self.descriptors
+            .get(&id)
+            .map(AsFd::as_fd)
+            .ok_or_else(|| Error::failed("the image lacks a description"))
+    }
+}
+
+impl Table {
+    /// Gives a process that has inherited `opened` these descriptors, and no others.
+    pub fn install(&self, pid: i32, process: &Remote, all: &Descriptions, opened: &Opened) -> Result<()> {
+        let inherited =
+            || self.0.iter().filter(|(_, slot)| !all.process_files.contains_key(&slot.description));
+        for (&number, slot) in inherited() {
+            slot.place(process, opened.get(slot.description)?.as_raw_fd() as u64, number)?;
+        }
+        let mut first = 0;
+        for kept in inherited().map(|(&number, _)| number as u64).chain([u32::MAX.into()]) {
+            if first < kept {
+                process.call(libc::SYS_close_range, &[first, kept - 1, 0])?;
+            }
+            first = kept + 1;
+        }
+        for (&number, slot) in &self.0 {
+            if let Some(file) = all.process_files.get(&slot.description) {
+                file.restore(process, all.flags(slot.description), number, slot)?;
+            }
+        }
+        // Only now: closing any descriptor of a file drops the POSIX locks that the process has on it.
+        for (&number, slot) in &self.0 {
+            slot.locks.iter().try_for_each(|lock| lock.restore(process, number))?;
+        }
+        all.epolls.iter().try_for_each(|epoll| epoll.fill(pid, process))
+    }
+}
+
+impl Slot {
+    fn place(&self, process: &Remote, from: u64, number: RawFd) -> Result<()> {
+        let flags = if self.close_on_exec { libc::O_CLOEXEC } else { 0 };
+        let placed = process.call(libc::SYS_dup3, &[from, number as u64, flags as u64]);
+        placed.map(drop).during(format_args!("give it descriptor {number}"))
+    }
+}
+
+/// Lifts the soft limit on open files for a while, since we hold every process's descriptors at once.
+pub struct RaisedLimit(Rlimit);
+
+impl RaisedLimit {
+    pub fn new() -> Self {
+        let before = getrlimit(Resource::Nofile);
+        // If this fails, the old limit may well be enough.
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: before.maximum, ..before });
+        Self(before)
+    }
+}
+
+impl Drop for RaisedLimit {
+    fn drop(&mut self) {
+        let _ = setrlimit(Resource::Nofile, self.0);
+    }
+}
+
+/// What `poll` says of a descriptor right now.
+fn readiness(descriptor: impl AsFd) -> Result<PollFlags> {
+    await_readiness(descriptor, PollFlags::IN | PollFlags::RDHUP, 0)
+}
+
+fn await_readiness(descriptor: impl AsFd, wanted: PollFlags, seconds: i64) -> Result<PollFlags> {
+    let mut entry = [PollFd::new(&descriptor, wanted)];
+    rustix::io::retry_on_intr(|| poll(&mut entry, Some(&Timespec { tv_sec: seconds, tv_nsec: 0 })))?;
+    Ok(entry[0].revents())
+}
+
+fn address_taken(address: impl std::fmt::Display, error: rustix::io::Errno) -> Error {
+    let help = "stop whatever has that address now, or restart on a host where the job can have it";
+    Error::unfit(format_args!("the job's address {address} cannot be had: {error}"), help)
+}

@@ -1,0 +1,216 @@
+//! Finds every open file description of a job, tells which descriptors share one, and sorts them by kind.
+
+use std::collections::HashMap;
+use std::fmt::Display;
+use std::fs::{self, File, Metadata};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::unix::fs::FileTypeExt;
+use std::path::PathBuf;
+
+use rustix::fs::OFlags;
+use rustix::net::{AddressFamily, ipproto, sockopt};
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
+use sys::trace::descriptor::same_description;
+
+use super::{Descriptions, Id, Slot, Table, epoll, event, file, lock, pipe, tcp, terminal, udp, unix};
+use crate::capture::Shared;
+use crate::error::{During, Error, Result, SAVE_IT_YOURSELF};
+use crate::files::Identity;
+use crate::stop::Stopped;
+
+#[derive(Default)]
+pub struct Census {
+    held: Vec<Held>,
+    by_file: HashMap<Identity, Vec<Id>>,
+}
+
+/// Our duplicate of one description. Its offset and flags are the job's own, so it must be left as it is.
+pub(super) struct Held {
+    pub id: Id,
+    file: File,
+    pub metadata: Metadata,
+    pub flags: OFlags,
+    /// What its link in `/proc` says.
+    pub shown_as: PathBuf,
+    /// Who has it, for messages.
+    pub holder: String,
+    pub places: Vec<Place>,
+}
+
+/// A descriptor in some process.
+#[derive(Clone, Copy)]
+pub(super) struct Place {
+    pub process: Pid,
+    /// The process's pid as it knows it.
+    pub known_as: i32,
+    pub number: RawFd,
+}
+
+/// The text of a descriptor's `fdinfo`.
+pub(super) struct Info(String);
+
+impl Census {
+    pub fn add_process(&mut self, process: &Stopped, known_as: i32) -> Result<Table> {
+        let pidfd = pidfd_open(process.pid, PidfdFlags::empty())?;
+        let mut table = Table::default();
+        for entry in fs::read_dir(format!("/proc/{}/fd", process.pid))? {
+            let Ok(number) = entry?.file_name().to_string_lossy().parse() else { continue };
+            let duplicate = pidfd_getfd(&pidfd, number, PidfdGetfdFlags::empty());
+            let held = self.add(duplicate.during(format_args!("take descriptor {number}"))?, process)?;
+            held.places.push(Place { process: process.pid, known_as, number });
+
+            let info = Info::read(process.pid, number)?;
+            let close_on_exec = info.number("flags", 8)? & libc::O_CLOEXEC as u64 != 0;
+            let locks = lock::Lock::capture(held, &info)?;
+            table.0.insert(number, Slot { description: held.id, close_on_exec, locks });
+        }
+        Ok(table)
+    }
+
+    pub fn capture(mut self, ours: &[(u64, BorrowedFd)], shared: &mut Shared) -> Result<Descriptions> {
+        let mut all = Descriptions::default();
+        for (label, descriptor) in ours {
+            all.ours
+                .push((*label, self.add(descriptor.try_clone_to_owned()?, "rankrun's link to a rank")?.id));
+        }
+        let [mut pipes, mut terminals, mut unix, mut tcp] = [const { Vec::new() }; 4];
+        for held in &self.held {
+            all.flags.insert(held.id, held.flags.bits());
+            let (kind, name) = (held.metadata.file_type(), held.shown_as.to_string_lossy());
+            let mut sort = || -> Result<()> {
+                match name.strip_prefix("anon_inode:") {
+                    _ if held.flags.contains(OFlags::ASYNC) => {
+                        return Err(held.refused("set to raise SIGIO", SAVE_IT_YOURSELF));
+                    }
+                    Some("[eventpoll]") => all.epolls.push(epoll::Epoll::capture(held)?),
+                    Some(kind) => all.events.push((held.id, event::Event::capture(held, kind)?)),
+                    None if kind.is_fifo() => pipes.push(held),
+                    None if terminal::is_pseudo_terminal(held) => terminals.push(held),
+                    None if kind.is_socket() => {
+                        match (sockopt::socket_domain(held)?, sockopt::socket_protocol(held)?) {
+                            (AddressFamily::UNIX, _) => unix.push(held),
+                            (AddressFamily::INET | AddressFamily::INET6, Some(ipproto::TCP)) => {
+                                tcp.push(held)
+                            }
+                            (AddressFamily::INET | AddressFamily::INET6, Some(ipproto::UDP)) => {
+                                all.udp.push(udp::Socket::capture(held)?);
+                            }
+                            (family, _) => {
+                                let what =
+                                    format!("a socket of family {} that is not TCP or UDP", family.as_raw());
+                                return Err(held.refused(what, SAVE_IT_YOURSELF));
+                            }
+                        }
+                    }
+                    None => match file::ProcessFile::capture(held) {
+                        Some(file) => drop(all.process_files.insert(held.id, file)),
+                        None => all.files.push(file::OpenFile::capture(held, shared)?),
+                    },
+                }
+                Ok(())
+            };
+            sort().during(format_args!("save {name}, held by {}", held.holder))?;
+        }
+        all.pipes = pipe::capture(&pipes).during("save a pipe")?;
+        all.unix = unix::Sockets::capture(&unix).during("save a Unix socket")?;
+        all.tcp = tcp::Sockets::capture(&tcp).during("save a TCP socket")?;
+        all.terminals = terminal::capture(&terminals).during("save a terminal")?;
+        Ok(all)
+    }
+
+    fn add(&mut self, descriptor: OwnedFd, holder: impl Display) -> Result<&mut Held> {
+        let file = File::from(descriptor);
+        let metadata = file.metadata()?;
+        let candidates = self.by_file.entry(Identity::from(&metadata)).or_default();
+        for &Id(index) in &*candidates {
+            if same_description(self.held[index].as_fd(), file.as_fd()).during("compare descriptors")? {
+                return Ok(&mut self.held[index]);
+            }
+        }
+        let id = Id(self.held.len());
+        candidates.push(id);
+        let flags = rustix::fs::fcntl_getfl(&file)?;
+        let shown_as = fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
+        self.held.push(Held {
+            id,
+            file,
+            metadata,
+            flags,
+            shown_as,
+            holder: holder.to_string(),
+            places: Vec::new(),
+        });
+        Ok(&mut self.held[id.0])
+    }
+}
+
+impl Held {
+    pub fn info(&self) -> Result<Info> {
+        Info::read(rustix::process::getpid(), self.file.as_raw_fd())
+    }
+
+    pub fn is_readable(&self) -> bool {
+        self.flags & OFlags::ACCMODE != OFlags::WRONLY
+    }
+
+    pub fn is_writable(&self) -> bool {
+        self.flags & OFlags::ACCMODE != OFlags::RDONLY
+    }
+
+    /// Refuses it for being `what`.
+    pub fn refused(&self, what: impl Display, help: &'static str) -> Error {
+        match self.places.first() {
+            Some(place) => {
+                Error::refused(&self.holder, format_args!("descriptor {} is {what}", place.number), help)
+            }
+            None => Error::refused(&self.holder, format_args!("it is {what}"), help),
+        }
+    }
+
+    pub fn refused_as_unknown(&self) -> Error {
+        let name = self.shown_as.to_string_lossy();
+        self.refused(&name, way_out(&name))
+    }
+
+    pub fn refused_as_outside(&self, what: impl Display) -> Error {
+        let help =
+            "have the program close it between uses, or start what is at its other end as part of the job";
+        self.refused(format_args!("{what}, outside the job"), help)
+    }
+}
+
+impl AsFd for Held {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
+impl Info {
+    fn read(process: Pid, number: RawFd) -> Result<Self> {
+        Ok(Self(fs::read_to_string(format!("/proc/{process}/fdinfo/{number}"))?))
+    }
+
+    /// The rest of each line that starts with `key` and a colon.
+    pub fn values(&self, key: &str) -> impl Iterator<Item = &str> {
+        self.0.lines().filter_map(move |line| Some(line.strip_prefix(key)?.strip_prefix(':')?.trim()))
+    }
+
+    pub fn number(&self, key: &str, radix: u32) -> Result<u64> {
+        let number = self.values(key).next().and_then(|digits| u64::from_str_radix(digits, radix).ok());
+        number.ok_or_else(|| Error::failed(format_args!("the kernel does not show its {key}")))
+    }
+}
+
+/// What to do about a device or kernel object, going by its name, that cannot be saved.
+pub fn way_out(name: &str) -> &'static str {
+    let mentions = |words: &[&str]| words.iter().any(|word| name.contains(word));
+    if mentions(&["nvidia", "/dev/kfd", "/dev/dri"]) {
+        "a GPU's state cannot be saved from outside; have the program write restart files of its own"
+    } else if mentions(&["infiniband", "/dev/hfi", "/dev/cxi", "/dev/xpmem", "/dev/knem"]) {
+        "have the MPI library use only shared memory and TCP"
+    } else if mentions(&["io_uring"]) {
+        "turn io_uring off (in PyTorch, with USE_LIBUV=0)"
+    } else {
+        SAVE_IT_YOURSELF
+    }
+}

@@ -1,0 +1,111 @@
+//! Open files, directories and stateless devices: a path or a stored file, and an offset.
+
+use std::os::fd::{AsFd, RawFd};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::PathBuf;
+
+use rustix::fs::{Mode, OFlags, SeekFrom};
+use serde::{Deserialize, Serialize};
+
+use super::census::Held;
+use super::{Descriptions, Id, Opened, Slot};
+use crate::capture::Shared;
+use crate::error::{During, Error, Result};
+use crate::files::kept::Use;
+use crate::files::reopen;
+use crate::files::stored::{Recreated, StoredId};
+use crate::remote::Remote;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct OpenFile {
+    id: Id,
+    target: Target,
+    offset: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+enum Target {
+    Kept(PathBuf),
+    Stored(StoredId),
+}
+
+impl OpenFile {
+    pub fn capture(held: &Held, shared: &mut Shared) -> Result<Self> {
+        let (kind, path) = (held.metadata.file_type(), &held.shown_as);
+        let target = if kind.is_file() && path.is_absolute() {
+            match shared.store.offer_open(held.as_fd(), &held.metadata, path)? {
+                Some(stored) => Target::Stored(stored),
+                None => {
+                    let used = match (held.is_writable(), held.flags.contains(OFlags::APPEND)) {
+                        (false, _) => Use::Read,
+                        (true, true) => Use::Appended,
+                        (true, false) => Use::Written,
+                    };
+                    shared.kept.note(path, used)?;
+                    Target::Kept(path.clone())
+                }
+            }
+        } else if kind.is_dir() && path.exists()
+            || kind.is_char_device() && is_stateless(held.metadata.rdev())
+        {
+            Target::Kept(path.clone())
+        } else {
+            return Err(held.refused_as_unknown());
+        };
+        Ok(Self { id: held.id, target, offset: rustix::fs::tell(held).unwrap_or(0) })
+    }
+
+    pub fn restore(&self, all: &Descriptions, stored: &Recreated, opened: &mut Opened) -> Result<()> {
+        // An `O_TMPFILE` file goes on showing that flag, which includes `O_DIRECTORY`.
+        let flags = all.flags(self.id) - OFlags::TMPFILE - OFlags::NOFOLLOW;
+        let file = match &self.target {
+            Target::Stored(id) => reopen(stored.get(*id)?, flags).during("reopen a stored file")?,
+            Target::Kept(path) => {
+                rustix::fs::open(path, flags | OFlags::CLOEXEC, Mode::empty()).map_err(|error| {
+                    let why = format!("{} cannot be opened: {error}", path.display());
+                    Error::unfit(why, "put back the file that the job was using, with its permissions")
+                })?
+            }
+        };
+        if self.offset != 0 {
+            rustix::fs::seek(&file, SeekFrom::Start(self.offset))?;
+        }
+        opened.insert(self.id, file)
+    }
+}
+
+/// `/dev/null`, `zero`, `full`, `random` and `urandom`.
+fn is_stateless(device: u64) -> bool {
+    rustix::fs::major(device) == 1 && [3, 5, 7, 8, 9].contains(&rustix::fs::minor(device))
+}
+
+/// A file under `/proc/PID`, which only a process inside the job's pid namespace can find.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ProcessFile {
+    path: PathBuf,
+    offset: u64,
+}
+
+impl ProcessFile {
+    pub fn capture(held: &Held) -> Option<Self> {
+        let first = held.shown_as.strip_prefix("/proc").ok()?.iter().next();
+        let is_one = first.is_none_or(|name| name.as_encoded_bytes().iter().all(u8::is_ascii_digit));
+        is_one.then(|| Self { path: held.shown_as.clone(), offset: rustix::fs::tell(held).unwrap_or(0) })
+    }
+
+    pub(super) fn restore(&self, process: &Remote, flags: OFlags, number: RawFd, slot: &Slot) -> Result<()> {
+        let flags = if slot.close_on_exec { flags | OFlags::CLOEXEC } else { flags };
+        let arguments = [libc::AT_FDCWD as u64, process.stage_path(&self.path)?, flags.bits().into()];
+        let file = process
+            .call(libc::SYS_openat, &arguments)
+            .during(format_args!("open {}", self.path.display()))?;
+        if self.offset != 0 {
+            process.call(libc::SYS_lseek, &[file, self.offset, libc::SEEK_SET as u64])?;
+        }
+        if file != number as u64 {
+            slot.place(process, file, number)?;
+            process.call(libc::SYS_close, &[file])?;
+        }
+        Ok(())
+    }
+}

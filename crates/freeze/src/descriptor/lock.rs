@@ -1,0 +1,72 @@
+//! File locks: `flock`, POSIX and open-file-description locks.
+
+use std::os::fd::RawFd;
+
+use serde::{Deserialize, Serialize};
+
+use super::census::{Held, Info};
+use crate::error::{Error, Result, SAVE_IT_YOURSELF};
+use crate::remote::Remote;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Lock {
+    kind: Kind,
+    exclusive: bool,
+    start: u64,
+    /// 0 means to the end, however far that moves.
+    length: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+enum Kind {
+    Flock,
+    Posix,
+    Description,
+}
+
+impl Lock {
+    /// `info` must be from the holder's own process, since a POSIX lock is shown only to its owner.
+    pub fn capture(held: &Held, info: &Info) -> Result<Vec<Self>> {
+        let refused =
+            || held.refused(format_args!("{}, with a lease", held.shown_as.display()), SAVE_IT_YOURSELF);
+        info.values("lock").map(|line| Self::parse(line).ok_or_else(refused)).collect()
+    }
+
+    /// Parses `1: POSIX ADVISORY WRITE 359 00:13:11691 0 EOF`.
+    fn parse(line: &str) -> Option<Self> {
+        let [_, kind, _, access, _, _, first, last] = line.split_whitespace().collect::<Vec<_>>()[..] else {
+            return None;
+        };
+        let kind = match kind {
+            "FLOCK" => Kind::Flock,
+            "POSIX" => Kind::Posix,
+            "OFDLCK" => Kind::Description,
+            _ => return None,
+        };
+        let start = first.parse().ok()?;
+        let length = if last == "EOF" { 0 } else { last.parse::<u64>().ok()?.checked_sub(start)? + 1 };
+        Some(Self { kind, exclusive: access == "WRITE", start, length })
+    }
+
+    pub fn restore(&self, process: &Remote, number: RawFd) -> Result<()> {
+        let lock_range = |command: i32| {
+            let access = if self.exclusive { libc::F_WRLCK } else { libc::F_RDLCK };
+            let flock = process.stage(&[0, self.start, self.length, 0])?;
+            process.stage_at(0, &(access as i16).to_ne_bytes())?;
+            process.call(libc::SYS_fcntl, &[number as u64, command as u64, flock])
+        };
+        let taken = match self.kind {
+            Kind::Posix => lock_range(libc::F_SETLK),
+            Kind::Description => lock_range(libc::F_OFD_SETLK),
+            Kind::Flock => {
+                let access = if self.exclusive { libc::LOCK_EX } else { libc::LOCK_SH };
+                process.call(libc::SYS_flock, &[number as u64, (access | libc::LOCK_NB) as u64])
+            }
+        };
+        taken.map(drop).map_err(|error| {
+            let file = std::fs::read_link(format!("/proc/{}/fd/{number}", process.pid())).unwrap_or_default();
+            let why = format!("the job's lock on {} cannot be taken again: {error}", file.display());
+            Error::unfit(why, "stop whatever holds the lock now")
+        })
+    }
+}

@@ -1,0 +1,138 @@
+//! Pseudo-terminals whose master is the caller's or the job's, with their settings and unread output.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::time::{Duration, Instant};
+
+use rustix::event::PollFlags;
+use rustix::fs::{OFlags, major, minor};
+use rustix::io::{Errno, ioctl_fionread};
+use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, ptsname, unlockpt};
+use rustix::termios::{
+    OptionalActions, OutputModes, Winsize, tcgetattr, tcgetwinsize, tcsetattr, tcsetwinsize,
+};
+use serde::{Deserialize, Serialize};
+use serde_bytes::{ByteArray, ByteBuf};
+use sys::trace::descriptor::{set_terminal_settings, terminal_settings};
+
+use super::census::Held;
+use super::{Descriptions, Id, Opened, readiness};
+use crate::error::{Error, Result};
+
+/// How long the kernel gets to make room for output that we put back.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Terminal {
+    /// Absent once the terminal has been hung up.
+    master: Option<Master>,
+    slaves: Vec<Id>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+struct Master {
+    id: Id,
+    settings: ByteArray<64>,
+    size: [u16; 4],
+    output: ByteBuf,
+}
+
+pub fn is_pseudo_terminal(held: &Held) -> bool {
+    held.metadata.file_type().is_char_device() && (is_master(held) || major(held.metadata.rdev()) == 136)
+}
+
+fn is_master(held: &Held) -> bool {
+    (major(held.metadata.rdev()), minor(held.metadata.rdev())) == (5, 2)
+}
+
+pub fn capture(ends: &[&Held]) -> Result<Vec<Terminal>> {
+    let (masters, mut slaves): (Vec<&Held>, Vec<&Held>) = ends.iter().partition(|end| is_master(end));
+    let mut terminals = Vec::new();
+    for master in masters {
+        let name = ptsname(master, Vec::new())?;
+        let is_its = |slave: &mut &Held| slave.shown_as.as_os_str().as_encoded_bytes() == name.as_bytes();
+        let slaves = slaves.extract_if(.., is_its).map(|slave| slave.id).collect();
+        terminals.push(Terminal { master: Some(Master::capture(master)?), slaves });
+    }
+    for slave in slaves {
+        if !readiness(slave)?.contains(PollFlags::HUP) {
+            return Err(slave.refused_as_outside(format_args!("the terminal {}", slave.shown_as.display())));
+        }
+        terminals.push(Terminal { master: None, slaves: vec![slave.id] });
+    }
+    Ok(terminals)
+}
+
+impl Master {
+    fn capture(master: &Held) -> Result<Self> {
+        let slave = open_slave(master.as_fd(), OFlags::RDWR)?;
+        if ioctl_fionread(&slave)? > 0 {
+            return Err(Error::not_now("a rank's terminal has unread input"));
+        }
+        let settings = ByteArray::new(terminal_settings(slave.as_fd())?);
+        let Winsize { ws_row, ws_col, ws_xpixel, ws_ypixel } = tcgetwinsize(master)?;
+
+        // A terminal cannot be peeked at, so its output is taken out and put back.
+        let (mut output, mut buffer) = (Vec::new(), [0; 4096]);
+        while readiness(master)?.contains(PollFlags::IN) {
+            let length = rustix::io::read(master, &mut buffer)?;
+            output.extend(&buffer[..length]);
+        }
+        put_output(&slave, &output)?;
+        Ok(Self {
+            id: master.id,
+            settings,
+            size: [ws_row, ws_col, ws_xpixel, ws_ypixel],
+            output: output.into(),
+        })
+    }
+}
+
+impl Terminal {
+    pub fn restore(&self, all: &Descriptions, opened: &mut Opened) -> Result<()> {
+        let master = openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?;
+        unlockpt(&master)?;
+        for &id in &self.slaves {
+            opened.insert(id, open_slave(master.as_fd(), all.flags(id) & OFlags::ACCMODE)?)?;
+        }
+        let Some(Master { id, settings, size, output }) = &self.master else { return Ok(()) };
+        // Opened even if the job has no slave left, since only closing one makes the master see an end.
+        let slave = open_slave(master.as_fd(), OFlags::RDWR)?;
+        set_terminal_settings(slave.as_fd(), settings)?;
+        let [ws_row, ws_col, ws_xpixel, ws_ypixel] = *size;
+        tcsetwinsize(&master, Winsize { ws_row, ws_col, ws_xpixel, ws_ypixel })?;
+        put_output(&slave, output)?;
+        opened.insert(*id, master)
+    }
+}
+
+fn open_slave(master: BorrowedFd, access: OFlags) -> io::Result<OwnedFd> {
+    let flags = access | OFlags::NOCTTY | OFlags::CLOEXEC | OFlags::NONBLOCK;
+    Ok(ioctl_tiocgptpeer(master, OpenptFlags::from_bits_retain(flags.bits()))?)
+}
+
+/// Writes output that has been through newline translation already, and must not go through it again.
+fn put_output(slave: &OwnedFd, mut output: &[u8]) -> Result<()> {
+    if output.is_empty() {
+        return Ok(());
+    }
+    let settings = tcgetattr(slave)?;
+    let mut raw = settings.clone();
+    raw.output_modes -= OutputModes::OPOST;
+    tcsetattr(slave, OptionalActions::Now, &raw)?;
+    let deadline = Instant::now() + PATIENCE;
+    while !output.is_empty() && Instant::now() < deadline {
+        match rustix::io::write(slave, output) {
+            Ok(written) => output = &output[written..],
+            // A kernel worker moves bytes on to the reader's buffer, and wakes nobody when it has.
+            Err(Errno::AGAIN | Errno::INTR) => std::thread::sleep(Duration::from_millis(1)),
+            Err(_) => break,
+        }
+    }
+    tcsetattr(slave, OptionalActions::Now, &settings)?;
+    match output.len() {
+        0 => Ok(()),
+        lost => Err(Error::failed(format_args!("{lost} bytes of its output did not fit back in"))),
+    }
+}

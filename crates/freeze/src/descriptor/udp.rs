@@ -1,0 +1,44 @@
+//! UDP sockets: their addresses and options. Datagrams that were waiting are lost, as UDP allows.
+
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+
+use rustix::net::{SocketType, bind, connect, getpeername, getsockname};
+use serde::{Deserialize, Serialize};
+
+use super::census::Held;
+use super::socket_options::{Options, family_of, new_socket};
+use super::{Id, Opened, address_taken};
+use crate::error::Result;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Socket {
+    id: Id,
+    local: SocketAddr,
+    peer: Option<SocketAddr>,
+    options: Options,
+}
+
+impl Socket {
+    pub fn capture(held: &Held) -> Result<Self> {
+        Ok(Self {
+            id: held.id,
+            local: getsockname(held)?.try_into()?,
+            peer: getpeername(held).ok().flatten().map(TryInto::try_into).transpose()?,
+            options: Options::capture(held.as_fd())?,
+        })
+    }
+
+    pub fn restore(&self, opened: &mut Opened) -> Result<()> {
+        let socket = new_socket(family_of(self.local), SocketType::DGRAM)?;
+        self.options.restore(socket.as_fd())?;
+        if self.local.port() != 0 {
+            bind(&socket, &self.local)
+                .map_err(|error| address_taken(format_args!("UDP {}", self.local), error))?;
+        }
+        if let Some(peer) = self.peer {
+            connect(&socket, &peer)?;
+        }
+        opened.insert(self.id, socket)
+    }
+}

@@ -1,0 +1,250 @@
+//! Unix sockets: pairs, listeners and named datagram sockets, with the messages that wait in them.
+//!
+//! A connection comes back as a socket pair, so its ends no longer report names or each other's pids.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ffi::OsStr;
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use rustix::io::Errno;
+use rustix::net::{
+    self, AddressFamily, RecvFlags, SendFlags, Shutdown, SocketAddrAny, SocketAddrUnix, SocketFlags,
+    SocketType, sockopt,
+};
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+use sys::trace::descriptor::{set_socket_option, socket_option};
+
+use super::census::Held;
+use super::socket_options::{Options, new_socket};
+use super::{Id, Opened, address_taken, unix_diag};
+use crate::error::{Error, Result};
+use crate::files::private::make_way;
+
+/// More than the kernel lets one datagram have.
+const MAX_MESSAGE: usize = 8 << 20;
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Sockets(BTreeMap<Id, Socket>);
+
+#[derive(Debug, Serialize, Deserialize)]
+struct Socket {
+    kind: u32,
+    name: Option<Name>,
+    role: Role,
+    /// What it has yet to read, each with its sender's name.
+    queue: Vec<(Option<Name>, ByteBuf)>,
+    reading_shut: bool,
+    writing_shut: bool,
+    send_buffer: usize,
+    options: Options,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+enum Role {
+    Unconnected,
+    Listening {
+        backlog: u32,
+    },
+    /// Without a peer if that has been closed.
+    Paired(Option<Id>),
+    /// A datagram socket with a default destination.
+    SendingTo(Name),
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+enum Name {
+    Path(PathBuf),
+    Abstract(ByteBuf),
+}
+
+impl Sockets {
+    pub fn capture(held: &[&Held]) -> Result<Self> {
+        let by_inode = held.iter().map(|socket| (socket.metadata.ino(), socket.id)).collect();
+        held.iter()
+            .map(|held| Ok((held.id, Socket::capture(held, &by_inode)?)))
+            .collect::<Result<_>>()
+            .map(Self)
+    }
+
+    pub fn restore(&self, opened: &mut Opened, created: &mut Vec<PathBuf>) -> Result<()> {
+        // Far ends that must be closed again, once they have written what they had sent.
+        let mut closed = HashMap::new();
+        for (&id, socket) in &self.0 {
+            let kind = SocketType::from_raw(socket.kind);
+            match socket.role {
+                Role::Paired(Some(peer)) if peer < id => {}
+                Role::Paired(peer) => {
+                    let (near, far) = net::socketpair(AddressFamily::UNIX, kind, SocketFlags::CLOEXEC, None)?;
+                    opened.insert(id, near)?;
+                    match peer {
+                        Some(peer) => opened.insert(peer, far)?,
+                        None => drop(closed.insert(id, far)),
+                    }
+                }
+                _ => opened.insert(id, socket.create_alone(created)?)?,
+            }
+        }
+        for (&id, socket) in &self.0 {
+            for (from, message) in &socket.queue {
+                match socket.role {
+                    Role::Paired(Some(peer)) => send_whole(opened.get(peer)?, message, None)?,
+                    Role::Paired(None) => send_whole(closed[&id].as_fd(), message, None)?,
+                    _ => {
+                        let stranger = new_socket(AddressFamily::UNIX, SocketType::DGRAM)?;
+                        let sender = self.0.iter().find(|(_, sender)| from.is_some() && sender.name == *from);
+                        let sender = sender.map_or(Ok(stranger.as_fd()), |(&id, _)| opened.get(id))?;
+                        send_whole(sender, message, socket.name.as_ref())?;
+                    }
+                }
+            }
+        }
+        self.0.iter().try_for_each(|(&id, socket)| socket.finish(opened.get(id)?))
+    }
+}
+
+impl Socket {
+    fn capture(held: &Held, by_inode: &HashMap<u64, Id>) -> Result<Self> {
+        let not_now = |what| Error::not_now(format_args!("a Unix socket of {} {what}", held.holder));
+        let kind = sockopt::socket_type(held)?;
+        let report = unix_diag::ask(held.metadata.ino())?;
+        let peer_name = net::getpeername(held).ok().flatten().and_then(Name::of);
+        let role = match (report.peer, peer_name) {
+            _ if sockopt::socket_acceptconn(held)? => match report.waiting {
+                0 => Role::Listening { backlog: report.backlog },
+                _ => return Err(not_now("has connections that it has not accepted yet")),
+            },
+            (None, _) => Role::Unconnected,
+            (Some(0), _) if kind == SocketType::DGRAM || report.reading_shut => Role::Paired(None),
+            (Some(0), _) => return Err(not_now("has not been accepted yet")),
+            (Some(_), Some(name)) if kind == SocketType::DGRAM => Role::SendingTo(name),
+            (Some(inode), name) => match by_inode.get(&inode) {
+                Some(&peer) => Role::Paired(Some(peer)),
+                None => {
+                    let whom = name.map_or("a process".to_owned(), |name| name.to_string());
+                    return Err(held.refused_as_outside(format_args!("a Unix connection to {whom}")));
+                }
+            },
+        };
+        if held.info()?.number("scm_fds", 10).is_ok_and(|count| count > 0) {
+            return Err(not_now("has descriptors on their way to it"));
+        }
+        let can_receive = matches!(role, Role::Paired(_)) || kind == SocketType::DGRAM;
+        let mut name = Name::of(net::getsockname(held)?);
+        if let (Some(Name::Path(path)), Some(place)) = (&mut name, held.places.first())
+            && path.is_relative()
+        {
+            *path = std::fs::read_link(format!("/proc/{}/cwd", place.process))?.join(&path);
+        }
+        Ok(Self {
+            kind: kind.as_raw(),
+            name,
+            queue: if can_receive { peek(held, kind, report.reading_shut)? } else { Vec::new() },
+            role,
+            reading_shut: report.reading_shut,
+            writing_shut: report.writing_shut,
+            send_buffer: sockopt::socket_send_buffer_size(held)?,
+            options: Options::capture(held.as_fd())?,
+        })
+    }
+
+    fn create_alone(&self, created: &mut Vec<PathBuf>) -> Result<OwnedFd> {
+        let socket = new_socket(AddressFamily::UNIX, SocketType::from_raw(self.kind))?;
+        if let Some(name) = &self.name {
+            if let Name::Path(path) = name
+                && path.symlink_metadata().map_or(true, |found| found.file_type().is_socket())
+            {
+                make_way(path)?;
+            }
+            net::bind(&socket, &name.address()?).map_err(|error| address_taken(name, error))?;
+            if let Name::Path(path) = name {
+                created.push(path.clone());
+            }
+        }
+        if let Role::Listening { backlog } = self.role {
+            net::listen(&socket, backlog as i32)?;
+        }
+        Ok(socket)
+    }
+
+    /// Does what would have stood in the way of refilling the queues.
+    fn finish(&self, socket: BorrowedFd) -> Result<()> {
+        if let Role::SendingTo(name) = &self.role {
+            net::connect(socket, &name.address()?).map_err(|error| address_taken(name, error))?;
+        }
+        // The kernel doubles what it is given.
+        sockopt::set_socket_send_buffer_size(socket, self.send_buffer / 2)?;
+        for (shut, how) in [(self.reading_shut, Shutdown::Read), (self.writing_shut, Shutdown::Write)] {
+            if shut {
+                net::shutdown(socket, how)?;
+            }
+        }
+        self.options.restore(socket)
+    }
+}
+
+/// Copies every waiting message without consuming any.
+fn peek(socket: &Held, kind: SocketType, reading_shut: bool) -> Result<Vec<(Option<Name>, ByteBuf)>> {
+    let set_offset =
+        |value: &[u8]| set_socket_option(socket.as_fd(), libc::SOL_SOCKET, libc::SO_PEEK_OFF, value);
+    let before = socket_option(socket.as_fd(), libc::SOL_SOCKET, libc::SO_PEEK_OFF)?;
+    set_offset(&0i32.to_ne_bytes())?;
+    let (mut queue, mut buffer) = (Vec::new(), vec![0; MAX_MESSAGE]);
+    let outcome = loop {
+        match net::recvfrom(socket, &mut buffer[..], RecvFlags::PEEK | RecvFlags::DONTWAIT) {
+            Ok((0, ..)) if kind != SocketType::DGRAM && reading_shut => break Ok(queue),
+            Ok((length, _, from)) => queue.push((from.and_then(Name::of), buffer[..length].to_vec().into())),
+            Err(Errno::AGAIN | Errno::CONNRESET) => break Ok(queue),
+            Err(error) => break Err(error.into()),
+        }
+    };
+    set_offset(&before)?;
+    outcome
+}
+
+fn send_whole(sender: BorrowedFd, message: &[u8], to: Option<&Name>) -> Result<()> {
+    // The same bytes may take more room now, depending on how they are cut up.
+    sockopt::set_socket_send_buffer_size(sender, i32::MAX as usize / 2)?;
+    let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+    let sent = match to {
+        Some(name) => net::sendto(sender, message, flags, &name.address()?),
+        None => net::send(sender, message, flags),
+    };
+    match sent {
+        Ok(length) if length == message.len() => Ok(()),
+        Ok(_) | Err(Errno::AGAIN) => Err(Error::unfit(
+            "a Unix socket does not take back the bytes that were on their way",
+            "raise the sysctls net.core.wmem_max and net.unix.max_dgram_qlen to what the first host had",
+        )),
+        Err(error) => Err(error.into()),
+    }
+}
+
+impl Name {
+    fn of(address: SocketAddrAny) -> Option<Self> {
+        let address = SocketAddrUnix::try_from(address).ok()?;
+        let path =
+            address.path_bytes().map(|bytes| Self::Path(Path::new(OsStr::from_bytes(bytes)).to_owned()));
+        path.or_else(|| Some(Self::Abstract(address.abstract_name()?.to_vec().into())))
+    }
+
+    fn address(&self) -> rustix::io::Result<SocketAddrUnix> {
+        match self {
+            Self::Path(path) => SocketAddrUnix::new(path),
+            Self::Abstract(name) => SocketAddrUnix::new_abstract_name(name),
+        }
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Path(path) => path.display().fmt(formatter),
+            Self::Abstract(name) => write!(formatter, "@{}", name.escape_ascii()),
+        }
+    }
+}

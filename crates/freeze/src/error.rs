@@ -1,0 +1,101 @@
+//! Why a capture or a restore did not happen, sorted by what the caller should do about it.
+
+use std::fmt::Display;
+use std::io;
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a capture or a restore did not happen. After a failed capture the job can be resumed, unharmed.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages document the fields")]
+pub enum Error {
+    /// The job holds something that cannot be saved. Trying again will not help while it does.
+    #[error("cannot save {holder}: {what}\n  help: {help}")]
+    Refused { holder: String, what: String, help: &'static str },
+
+    /// The job is in a passing state that cannot be saved. Resume it, and try again shortly.
+    #[error("cannot save the job at this moment: {why}\n  help: try again shortly")]
+    NotNow { why: String },
+
+    /// This host, or the files on it, cannot take the job. Nothing has been changed.
+    #[error("cannot restart on this host: {why}\n  help: {help}")]
+    Unfit { why: String, help: &'static str },
+
+    /// The snapshot is damaged. An earlier one may be good.
+    #[error(transparent)]
+    Damaged(snapshot::Error),
+
+    /// The snapshot could not be written or read.
+    #[error(transparent)]
+    Storage(snapshot::Error),
+
+    /// Something that should have worked did not.
+    #[error(
+        "{what}\n  help: if no limit on memory, processes or open files explains this, report it as a bug"
+    )]
+    Failed { what: String },
+}
+
+/// The way out that fits most refusals.
+pub(crate) const SAVE_IT_YOURSELF: &str =
+    "take the snapshot while the program does without it, or have the program write restart files of its own";
+
+impl Error {
+    pub(crate) fn refused(holder: impl Display, what: impl Display, help: &'static str) -> Self {
+        Self::Refused { holder: holder.to_string(), what: what.to_string(), help }
+    }
+
+    pub(crate) fn not_now(why: impl Display) -> Self {
+        Self::NotNow { why: why.to_string() }
+    }
+
+    pub(crate) fn unfit(why: impl Display, help: &'static str) -> Self {
+        Self::Unfit { why: why.to_string(), help }
+    }
+
+    pub(crate) fn failed(what: impl Display) -> Self {
+        Self::Failed { what: what.to_string() }
+    }
+}
+
+impl From<snapshot::Error> for Error {
+    fn from(error: snapshot::Error) -> Self {
+        match error {
+            snapshot::Error::Copy { .. } => Self::failed(error),
+            _ if error.is_damage() => Self::Damaged(error),
+            _ => Self::Storage(error),
+        }
+    }
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        Self::failed(error)
+    }
+}
+
+impl From<rustix::io::Errno> for Error {
+    fn from(error: rustix::io::Errno) -> Self {
+        Self::failed(error)
+    }
+}
+
+impl From<procfs::ProcError> for Error {
+    fn from(error: procfs::ProcError) -> Self {
+        Self::failed(error)
+    }
+}
+
+/// Says what was being done when something failed. The other kinds of error already say all they need to.
+pub(crate) trait During<T> {
+    fn during(self, action: impl Display) -> Result<T>;
+}
+
+impl<T, E: Into<Error>> During<T> for Result<T, E> {
+    fn during(self, action: impl Display) -> Result<T> {
+        self.map_err(|error| match error.into() {
+            Error::Failed { what } => Error::failed(format_args!("cannot {action}: {what}")),
+            other => other,
+        })
+    }
+}

@@ -1,0 +1,147 @@
+//! Files that stay where they are: programs, libraries, inputs and outputs.
+//!
+//! The image only notes how each looked. A restart refuses what it cannot put right, cuts outputs back to
+//! their old length, and names whatever else has changed.
+
+use std::collections::BTreeMap;
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Read, Seek, SeekFrom};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteArray;
+
+use crate::Findings;
+use crate::error::{During, Error, Result};
+
+/// Files up to this size are hashed, so that a copy with another date passes. Larger ones go by their date.
+const MAX_HASHED: u64 = 32 << 20;
+
+/// How the job depends on a file. A file with several uses counts as the last in this order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Use {
+    Read,
+    /// Its pages stand in for memory that was not saved, so it must not change at all.
+    Mapped,
+    Appended,
+    Written,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct KeptFiles(BTreeMap<PathBuf, Kept>);
+
+#[derive(Debug, Serialize, Deserialize)]
+struct Kept {
+    used: Use,
+    size: u64,
+    modified: (i64, i64),
+    hash: Option<ByteArray<32>>,
+}
+
+/// The end of a file, written after the snapshot and removed by a restart.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Cut {
+    /// The file that was shortened.
+    pub file: PathBuf,
+    /// How much it lost.
+    pub bytes: u64,
+    /// Where those bytes are now.
+    pub kept_as: PathBuf,
+}
+
+impl KeptFiles {
+    pub fn note(&mut self, path: &Path, used: Use) -> Result<()> {
+        // What the kernel makes up on each read has no size or date worth comparing.
+        if path.starts_with("/proc") || path.starts_with("/sys") {
+            return Ok(());
+        }
+        if self.0.get(path).is_none_or(|kept| kept.used < used) {
+            let kept = Kept::examine(path, used).during(format_args!("examine {}", path.display()))?;
+            self.0.insert(path.to_owned(), kept);
+        }
+        Ok(())
+    }
+
+    pub fn check(&self) -> Result<Findings> {
+        let mut findings = Findings::default();
+        for (path, kept) in &self.0 {
+            let unfit = |what: &str, help| Error::unfit(format_args!("{} {what}", path.display()), help);
+            let put_back = "put back the file that the job was using";
+            let now =
+                fs::metadata(path).map_err(|error| unfit(&format!("cannot be found: {error}"), put_back))?;
+            if now.len() == kept.size && (now.mtime(), now.mtime_nsec()) == kept.modified {
+                continue;
+            }
+            let intact = match kept.hash {
+                Some(hash) => hash_of(path, kept.size).is_ok_and(|now| now == hash),
+                None => kept.used == Use::Appended && now.len() > kept.size,
+            };
+            if kept.used == Use::Mapped && !(intact && now.len() == kept.size) {
+                let help = "put back the very program and libraries that the job was running, dates included";
+                return Err(unfit("has changed since the snapshot", help));
+            }
+            if now.len() < kept.size {
+                let what = format!("has {} bytes, but had {} at the snapshot", now.len(), kept.size);
+                return Err(unfit(&what, put_back));
+            }
+            if !intact {
+                findings.changed_in_place.push(path.clone());
+            }
+            if kept.used >= Use::Appended && now.len() > kept.size {
+                findings.grown.push((path.clone(), now.len() - kept.size));
+            }
+        }
+        Ok(findings)
+    }
+
+    /// Cuts outputs back. Nothing is cut before its tail is safe in `keep_in`.
+    pub fn cut_back(&self, keep_in: &Path) -> Result<Vec<Cut>> {
+        let outputs = self.0.iter().filter(|(_, kept)| kept.used >= Use::Appended);
+        let cut = |(path, kept): (&PathBuf, &Kept)| {
+            cut_back(path, kept.size, keep_in).during(format_args!("cut {} back", path.display())).transpose()
+        };
+        outputs.filter_map(cut).collect()
+    }
+}
+
+impl Kept {
+    fn examine(path: &Path, used: Use) -> io::Result<Self> {
+        if used >= Use::Appended {
+            // A snapshot that outlived a crash would be useless if the output before it had not.
+            File::open(path).or_else(|_| File::options().write(true).open(path))?.sync_data()?;
+        }
+        let metadata = fs::metadata(path)?;
+        let size = metadata.len();
+        let hash = (size <= MAX_HASHED).then(|| hash_of(path, size).ok()).flatten();
+        Ok(Self { used, size, modified: (metadata.mtime(), metadata.mtime_nsec()), hash })
+    }
+}
+
+fn hash_of(path: &Path, length: u64) -> io::Result<ByteArray<32>> {
+    let hash = blake3::Hasher::new().update_reader(File::open(path)?.take(length))?.finalize();
+    Ok(ByteArray::new(hash.into()))
+}
+
+fn cut_back(path: &Path, size: u64, keep_in: &Path) -> io::Result<Option<Cut>> {
+    if fs::metadata(path)?.len() <= size {
+        return Ok(None);
+    }
+    let mut file = File::options().read(true).write(true).open(path)?;
+    DirBuilder::new().recursive(true).mode(0o700).create(keep_in)?;
+    let name: String = path.file_name().unwrap_or_default().to_string_lossy().chars().take(50).collect();
+    let mut number = 1u64;
+    let (mut tail, kept_as) = loop {
+        let candidate = keep_in.join(format!("{name}.from-{size}.{number}"));
+        match File::options().write(true).create_new(true).mode(0o600).open(&candidate) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => number += 1,
+            created => break (created?, candidate),
+        }
+    };
+    file.seek(SeekFrom::Start(size))?;
+    let bytes = io::copy(&mut file, &mut tail)?;
+    tail.sync_all()?;
+    File::open(keep_in)?.sync_all()?;
+    file.set_len(size)?;
+    Ok(Some(Cut { file: path.to_owned(), bytes, kept_as }))
+}

@@ -1,0 +1,96 @@
+//! The job's private directories, which are saved whole and put back at the same paths.
+
+use std::fs::{self, DirBuilder};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, symlink};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::stored::Store;
+use crate::error::{During, Error, Result};
+
+/// The most entries that a host's private directories may have between them.
+const MAX_ENTRIES: usize = 1 << 16;
+
+/// The directories and links. Regular files are stored files; sockets and FIFOs come back with their holders.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct PrivateDirectories {
+    roots: Vec<PathBuf>,
+    /// With their modes, parents first.
+    directories: Vec<(PathBuf, u32)>,
+    /// With their targets.
+    links: Vec<(PathBuf, PathBuf)>,
+}
+
+impl PrivateDirectories {
+    pub fn capture(roots: &[PathBuf], store: &mut Store) -> Result<Self> {
+        let roots: Vec<_> = roots.iter().filter(|root| root.is_dir()).cloned().collect();
+        let mut unvisited = roots.clone();
+        let mut saved = Self { roots, ..Self::default() };
+        for visited in 0.. {
+            let Some(path) = unvisited.pop() else { break };
+            if visited + unvisited.len() > MAX_ENTRIES {
+                let what = format!("they hold more than {MAX_ENTRIES} files");
+                return Err(Error::refused(
+                    "the job's session directories",
+                    what,
+                    "keep such files elsewhere",
+                ));
+            }
+            let metadata = fs::symlink_metadata(&path).during(format_args!("read {}", path.display()))?;
+            if metadata.is_dir() {
+                for entry in fs::read_dir(&path).during(format_args!("list {}", path.display()))? {
+                    unvisited.push(entry?.path());
+                }
+                saved.directories.push((path, metadata.mode() & 0o777));
+            } else if metadata.is_symlink() {
+                let target = fs::read_link(&path)?;
+                saved.links.push((path, target));
+            } else if metadata.is_file() {
+                store.add_named(&path)?;
+            }
+        }
+        Ok(saved)
+    }
+
+    /// Adds the roots to `created`.
+    pub fn restore(&self, created: &mut Vec<PathBuf>) -> Result<()> {
+        for (path, mode) in &self.directories {
+            let made = DirBuilder::new().recursive(true).mode(mode | 0o700).create(path);
+            made.during(format_args!("create {}", path.display()))?;
+            // The name has been public since the job first ran, so somebody may have got there first.
+            let found = fs::symlink_metadata(path)?;
+            if !found.is_dir() || !is_ours(&found) {
+                return Err(taken(path));
+            }
+            created.extend(self.roots.iter().find(|&root| root == path).cloned());
+        }
+        for (path, target) in &self.links {
+            make_way(path)?;
+            symlink(target, path)?;
+        }
+        Ok(())
+    }
+}
+
+/// Frees a name of what the job left there when it was killed.
+pub fn make_way(path: &Path) -> Result<()> {
+    match fs::symlink_metadata(path) {
+        Ok(found) if is_ours(&found) && !found.is_dir() => Ok(fs::remove_file(path)?),
+        Ok(_) => Err(taken(path)),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(path
+            .parent()
+            .map_or(Ok(()), |parent| DirBuilder::new().recursive(true).mode(0o700).create(parent))?),
+        Err(error) => Err(error.into()),
+    }
+}
+
+fn is_ours(metadata: &fs::Metadata) -> bool {
+    metadata.uid() == rustix::process::geteuid().as_raw()
+}
+
+fn taken(path: &Path) -> Error {
+    let why = format!("the job needs {}, but something that is not its own is there", path.display());
+    Error::unfit(why, "have it removed, or restart on another host")
+}

@@ -1,0 +1,253 @@
+//! Files whose contents go into the image, because they will not outlive the job: deleted files, memfds,
+//! anonymous shared memory, and whatever is in `/dev/shm` or the job's private directories.
+//!
+//! Each is stored once, however many processes hold or map it, so that they share it again afterwards.
+
+use std::collections::HashMap;
+use std::fs::{self, File, Metadata, Permissions};
+use std::io;
+use std::ops::Range;
+use std::os::fd::BorrowedFd;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{MemfdFlags, Mode, OFlags, SealFlags, SeekFrom};
+use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
+use snapshot::Zeros;
+
+use super::{Identity, private, reopen_to_read};
+use crate::bulk::{Bulk, Loader, Source, Window, push_extent};
+use crate::error::{During, Error, Result};
+
+const SHARED_MEMORY: &str = "/dev/shm";
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct StoredId(usize);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct StoredFile {
+    /// Its hard links, if it has any left.
+    names: Vec<PathBuf>,
+    /// What the kernel showed as its path, from which an unnamed file's kind and place are told.
+    shown_as: PathBuf,
+    /// Whether it is shared memory, and so rubbish once the job ends. A plain file may be someone's output.
+    mapped: bool,
+    size: u64,
+    mode: u32,
+    seals: u32,
+}
+
+/// Collects the files to store during a capture.
+#[derive(Default)]
+pub struct Store {
+    files: Vec<(StoredFile, Source)>,
+    ids: HashMap<Identity, StoredId>,
+    /// `sem_open` maps a file under one name and keeps it under another, so only a listing finds it.
+    in_shared_memory: HashMap<Identity, PathBuf>,
+}
+
+impl Store {
+    pub fn new() -> Self {
+        let entries = fs::read_dir(SHARED_MEMORY).into_iter().flatten().flatten();
+        let named = entries.filter_map(|entry| Some((Identity::from(&entry.metadata().ok()?), entry.path())));
+        Self { in_shared_memory: named.collect(), ..Self::default() }
+    }
+
+    pub fn add_named(&mut self, path: &Path) -> Result<StoredId> {
+        let file = File::open(path).during(format_args!("read {}", path.display()))?;
+        let id = self.add(file, path)?;
+        self.files[id.0].0.names.push(path.to_owned());
+        Ok(id)
+    }
+
+    /// Stores the regular file behind a descriptor, unless it can be kept where it is.
+    pub fn offer_open(
+        &mut self,
+        file: BorrowedFd,
+        metadata: &Metadata,
+        shown_as: &Path,
+    ) -> Result<Option<StoredId>> {
+        let identity = Identity::from(metadata);
+        if let Some(id) = self.by_name(identity, shown_as)? {
+            return Ok(Some(id));
+        }
+        let reachable = fs::metadata(shown_as).is_ok_and(|named| Identity::from(&named) == identity);
+        // NFS gives a deleted file a hidden name for as long as it is open.
+        let doomed = shown_as.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b".nfs"));
+        if reachable && !doomed { Ok(None) } else { self.add(reopen_to_read(file)?, shown_as).map(Some) }
+    }
+
+    /// Stores the file behind a shared mapping, unless it can be kept where it is. Descriptors must have
+    /// been offered first, since they show the true size and the holes.
+    pub fn offer_mapped(
+        &mut self,
+        identity: Identity,
+        shown_as: &Path,
+        deleted: bool,
+        window: Window,
+    ) -> Result<Option<StoredId>> {
+        let id = match self.by_name(identity, shown_as)? {
+            Some(id) => id,
+            None if deleted => self.push(identity, StoredFile::new(shown_as), Source::Windows(Vec::new())),
+            None => return Ok(None),
+        };
+        let (file, source) = &mut self.files[id.0];
+        file.mapped = true;
+        if let Source::Windows(windows) = source {
+            file.size = file.size.max(window.range.end);
+            windows.push(window);
+        }
+        Ok(Some(id))
+    }
+
+    /// Whether a file that still has a name will be gone by the time of a restart.
+    pub fn is_transient(&self, identity: Identity, path: &Path) -> bool {
+        self.ids.contains_key(&identity) || path.starts_with(SHARED_MEMORY)
+    }
+
+    pub fn finish(self, bulk: &mut Bulk) -> Result<Vec<StoredFile>> {
+        let mut files = Vec::new();
+        for (index, (file, source)) in self.files.into_iter().enumerate() {
+            let extents = match &source {
+                Source::File(open) => data_in(open, file.size)?,
+                Source::Windows(windows) => visible_through(windows),
+                Source::Memory(_) => Vec::new(),
+            };
+            bulk.add(blob_name(index), source, extents, Zeros::Omit);
+            files.push(file);
+        }
+        Ok(files)
+    }
+
+    fn by_name(&mut self, identity: Identity, shown_as: &Path) -> Result<Option<StoredId>> {
+        if let Some(&id) = self.ids.get(&identity) {
+            return Ok(Some(id));
+        }
+        let nested = (shown_as.starts_with(SHARED_MEMORY) && shown_as.exists()).then(|| shown_as.to_owned());
+        self.in_shared_memory.remove(&identity).or(nested).map(|path| self.add_named(&path)).transpose()
+    }
+
+    fn add(&mut self, open: File, shown_as: &Path) -> Result<StoredId> {
+        let metadata = open.metadata()?;
+        if let Some(&id) = self.ids.get(&Identity::from(&metadata)) {
+            return Ok(id);
+        }
+        let seals = rustix::fs::fcntl_get_seals(&open).map_or(0, |seals| seals.bits());
+        let file = StoredFile {
+            size: metadata.len(),
+            mode: metadata.mode() & 0o777,
+            seals,
+            ..StoredFile::new(shown_as)
+        };
+        Ok(self.push(Identity::from(&metadata), file, Source::File(open)))
+    }
+
+    fn push(&mut self, identity: Identity, file: StoredFile, source: Source) -> StoredId {
+        let id = StoredId(self.files.len());
+        self.files.push((file, source));
+        self.ids.insert(identity, id);
+        id
+    }
+}
+
+impl StoredFile {
+    fn new(shown_as: &Path) -> Self {
+        Self {
+            names: Vec::new(),
+            shown_as: shown_as.to_owned(),
+            mapped: false,
+            size: 0,
+            mode: 0o600,
+            seals: 0,
+        }
+    }
+
+    fn memfd_name(&self) -> Option<&str> {
+        self.shown_as.to_str()?.strip_prefix("/memfd:")?.strip_suffix(" (deleted)")
+    }
+
+    fn create(&self, created: &mut Vec<PathBuf>) -> Result<File> {
+        let Some((first, links)) = self.names.split_first() else { return Ok(self.create_unnamed()?) };
+        for name in &self.names {
+            private::make_way(name)?;
+        }
+        let file = File::options().read(true).write(true).create_new(true).mode(0o600).open(first)?;
+        if self.mapped {
+            created.extend(self.names.iter().cloned());
+        }
+        links.iter().try_for_each(|link| fs::hard_link(first, link))?;
+        Ok(file)
+    }
+
+    /// A deleted file goes back to its file system if it can, since it may be too large for memory.
+    fn create_unnamed(&self) -> io::Result<File> {
+        let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
+        let in_memory = self.memfd_name().is_some() || self.shown_as == Path::new("/dev/zero (deleted)");
+        let directory = self.shown_as.parent().filter(|_| !in_memory);
+        if let Some(Ok(file)) = directory.map(|path| rustix::fs::open(path, flags, Mode::RUSR | Mode::WUSR)) {
+            return Ok(file.into());
+        }
+        let name = self.memfd_name().unwrap_or("rankrun");
+        Ok(rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?.into())
+    }
+}
+
+/// The stored files of an image, back in existence and open for reading and writing.
+pub struct Recreated<'a>(Vec<(&'a StoredFile, File)>);
+
+impl<'a> Recreated<'a> {
+    /// Adds to `created` the names that should be removed when the job ends.
+    pub fn new(files: &'a [StoredFile], loader: &mut Loader, created: &mut Vec<PathBuf>) -> Result<Self> {
+        let recreate = |(index, stored): (usize, &'a StoredFile)| {
+            let action = format!("recreate {}", stored.shown_as.display());
+            let file = stored.create(created).during(&action)?;
+            file.set_len(stored.size).during(&action)?;
+            loader.fill_file(&blob_name(index), &file).during(&action)?;
+            Ok((stored, file))
+        };
+        files.iter().enumerate().map(recreate).collect::<Result<_>>().map(Self)
+    }
+
+    pub fn get(&self, id: StoredId) -> Result<&File> {
+        self.0.get(id.0).map(|(_, file)| file).ok_or_else(|| Error::failed("the image lacks a stored file"))
+    }
+
+    /// Restores permissions and seals, which until now might have stood in the way of opening and mapping.
+    pub fn protect(self) -> Result<()> {
+        for (stored, file) in self.0 {
+            file.set_permissions(Permissions::from_mode(stored.mode))?;
+            if stored.memfd_name().is_some() {
+                rustix::fs::fcntl_add_seals(&file, SealFlags::from_bits_retain(stored.seals))
+                    .during("seal a memfd")?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn blob_name(index: usize) -> String {
+    format!("file/{index}")
+}
+
+fn data_in(file: &File, size: u64) -> Result<Vec<Range<u64>>> {
+    let (mut extents, mut offset) = (Vec::new(), 0);
+    while offset < size {
+        let start = match rustix::fs::seek(file, SeekFrom::Data(offset)) {
+            Err(Errno::NXIO) => break,
+            start => start?.min(size),
+        };
+        offset = rustix::fs::seek(file, SeekFrom::Hole(start)).map_or(size, |hole| hole.min(size));
+        extents.push(start..offset);
+    }
+    Ok(extents)
+}
+
+fn visible_through(windows: &[Window]) -> Vec<Range<u64>> {
+    let mut ranges: Vec<_> = windows.iter().map(|window| window.range.clone()).collect();
+    ranges.sort_by_key(|range| range.start);
+    let mut extents = Vec::new();
+    ranges.into_iter().for_each(|range| push_extent(&mut extents, range));
+    extents
+}

@@ -1,0 +1,114 @@
+//! What a job has learned about its host, and relies on: name, clocks, instruction sets, vDSO.
+
+use rustix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+use sys::namespace::{ClockOffsets, advance_clocks};
+
+use crate::arch;
+use crate::error::{During, Error, Result};
+use crate::memory::vdso::Fingerprint;
+use crate::remote::Remote;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Host {
+    kernel: String,
+    vdso: Fingerprint,
+    instruction_sets: Vec<String>,
+    /// Absent if no process was left to ask.
+    pub view: Option<View>,
+}
+
+/// The host as the ranks see it, which after a restart is not how we do.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct View {
+    name: ByteBuf,
+    /// In nanoseconds.
+    monotonic: i64,
+    boottime: i64,
+}
+
+impl Host {
+    pub fn capture(view: Option<View>) -> Result<Self> {
+        Ok(Self {
+            kernel: rustix::system::uname().release().to_string_lossy().into_owned(),
+            vdso: Fingerprint::of_this_kernel()?,
+            instruction_sets: arch::instruction_sets()?,
+            view,
+        })
+    }
+
+    pub fn check(&self) -> Result<()> {
+        self.check_against(&Self::capture(None)?)
+    }
+
+    fn check_against(&self, here: &Self) -> Result<()> {
+        let missing = self.instruction_sets.iter().filter(|set| !here.instruction_sets.contains(set));
+        let missing: Vec<_> = missing.map(String::as_str).collect();
+        if !missing.is_empty() {
+            let why = format!("its CPU lacks {}, which the job may be using", missing.join(", "));
+            return Err(Error::unfit(why, "restart on a CPU that has all that the first one had"));
+        }
+        if self.vdso != here.vdso {
+            let why = format!(
+                "its kernel ({}) has another vDSO than the job ran with ({})",
+                here.kernel, self.kernel
+            );
+            return Err(Error::unfit(why, "restart under the kernel that the snapshot was taken with"));
+        }
+        Ok(())
+    }
+}
+
+impl View {
+    pub fn capture(process: &Remote) -> Result<Self> {
+        const FIELD: usize = 65;
+        let read = |clock: libc::clockid_t| {
+            let time = process.ask(libc::SYS_clock_gettime, &[clock as u64, process.scratch()]);
+            time.map(|[seconds, fraction]| nanoseconds(seconds as i64, fraction as i64))
+        };
+        process.call(libc::SYS_uname, &[process.scratch()])?;
+        let name = process.fetch(2 * FIELD)?.into_iter().skip(FIELD).take_while(|&byte| byte != 0);
+        Ok(Self {
+            name: name.collect::<Vec<_>>().into(),
+            monotonic: read(libc::CLOCK_MONOTONIC)?,
+            boottime: read(libc::CLOCK_BOOTTIME)?,
+        })
+    }
+
+    /// This host as it is, for a trial restore.
+    pub fn present() -> Self {
+        let name = rustix::system::uname().nodename().to_bytes().to_vec().into();
+        Self { name, monotonic: now(ClockId::Monotonic), boottime: now(ClockId::Boottime) }
+    }
+
+    /// Sets the calling process's new namespaces up, so that the clocks go on from where they stood.
+    pub fn restore(&self) -> Result<()> {
+        rustix::system::sethostname(&self.name).during("set the host's name")?;
+        let monotonic = self.monotonic - now(ClockId::Monotonic);
+        let boottime = self.boottime - now(ClockId::Boottime);
+        advance_clocks(ClockOffsets { monotonic, boottime }).during("set the clocks")
+    }
+}
+
+fn now(clock: ClockId) -> i64 {
+    let time = clock_gettime(clock);
+    nanoseconds(time.tv_sec, time.tv_nsec)
+}
+
+fn nanoseconds(seconds: i64, fraction: i64) -> i64 {
+    seconds * 1_000_000_000 + fraction
+}
+
+#[cfg(all(test, target_arch = "x86_64"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cpu_with_fewer_instruction_sets_is_refused_by_name_and_one_with_more_is_not() {
+        let (mut richer, poorer) = (Host::capture(None).unwrap(), Host::capture(None).unwrap());
+        richer.instruction_sets.push("avx4096".into());
+        assert!(richer.check_against(&poorer).unwrap_err().to_string().contains("lacks avx4096"));
+        poorer.check_against(&richer).unwrap();
+    }
+}

@@ -1,0 +1,66 @@
+//! The record that describes one host's share of a job. Large contents are blobs beside it.
+
+use serde::{Deserialize, Serialize};
+use snapshot::{PartReader, PartWriter};
+
+use crate::descriptor::{Descriptions, Table};
+use crate::error::Result;
+use crate::files::kept::KeptFiles;
+use crate::files::private::PrivateDirectories;
+use crate::files::stored::StoredFile;
+use crate::host::Host;
+use crate::memory::AddressSpace;
+use crate::memory::sysv::Segments;
+use crate::process::Execution;
+use crate::process::family::Kinship;
+
+const RECORD: &str = "processes";
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Image {
+    pub host: Host,
+    /// Parents come before their children.
+    pub processes: Vec<Process>,
+    pub descriptions: Descriptions,
+    pub kept: KeptFiles,
+    pub stored: Vec<StoredFile>,
+    pub private: PrivateDirectories,
+    pub segments: Segments,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Process {
+    pub kinship: Kinship,
+    pub state: State,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum State {
+    Living(Box<Living>),
+    Zombie { wait_status: i32 },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Living {
+    pub memory: AddressSpace,
+    pub descriptors: Table,
+    pub execution: Execution,
+}
+
+impl Image {
+    pub fn read(part: &PartReader) -> Result<Self> {
+        crate::arch::require_support()?;
+        Ok(part.get(RECORD)?)
+    }
+
+    pub fn write(&self, part: &mut PartWriter) -> Result<()> {
+        Ok(part.put(RECORD, self)?)
+    }
+
+    pub fn living(&self) -> impl Iterator<Item = &Living> {
+        self.processes.iter().filter_map(|process| match &process.state {
+            State::Living(living) => Some(&**living),
+            State::Zombie { .. } => None,
+        })
+    }
+}

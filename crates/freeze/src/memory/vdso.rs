@@ -1,0 +1,86 @@
+//! The vDSO: code and clock data that the kernel maps into every process.
+//!
+//! It cannot be saved, because its data is the running kernel's. The new process's own is moved to where the
+//! old one was, since the C library holds pointers into it.
+
+use std::ops::Range;
+
+use procfs::process::{MMapPath, MemoryMap};
+use rustix::process::getpid;
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteArray;
+
+use crate::address::{Address, Memory};
+use crate::arch::SYSCALL_INSTRUCTION;
+use crate::error::{Error, Result};
+use crate::remote::Remote;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Vdso {
+    /// Its mappings, lowest first. The code finds the data by its distance, so they move together.
+    pieces: Vec<Range<Address>>,
+    code: Range<Address>,
+}
+
+/// Tells one kernel's vDSO from another's.
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Fingerprint(ByteArray<32>);
+
+/// Whether the kernel made this mapping, and will make it in a new process too.
+pub fn is_kernels(map: &MemoryMap) -> bool {
+    is_piece(map) || map.pathname == MMapPath::Vsyscall || map.pathname == MMapPath::Other("uprobes".into())
+}
+
+fn is_piece(map: &MemoryMap) -> bool {
+    match &map.pathname {
+        MMapPath::Other(name) => name.starts_with("vvar"),
+        name => matches!(name, MMapPath::Vdso | MMapPath::Vvar),
+    }
+}
+
+impl Vdso {
+    pub fn find(maps: &[MemoryMap]) -> Result<Self> {
+        let range = |map: &MemoryMap| Address(map.address.0)..Address(map.address.1);
+        let code = maps.iter().find(|map| map.pathname == MMapPath::Vdso).map(range);
+        let pieces = maps.iter().filter(|map| is_piece(map)).map(range).collect();
+        Ok(Self { pieces, code: code.ok_or_else(|| Error::failed("it has no vDSO"))? })
+    }
+
+    pub fn range(&self) -> Range<Address> {
+        self.pieces.first().unwrap_or(&self.code).start..self.pieces.last().unwrap_or(&self.code).end
+    }
+
+    /// Finds a system call instruction, which the code has for the clocks that it cannot read itself.
+    pub fn gadget(&self, memory: Memory) -> Result<Address> {
+        let offset = memchr::memmem::find(&self.read_code(memory)?, SYSCALL_INSTRUCTION);
+        Ok(self.code.start + offset.ok_or_else(|| Error::failed("its vDSO makes no system call"))? as u64)
+    }
+
+    /// Moves it to a place that does not overlap the present one, and returns it as it is there.
+    pub fn move_to(&self, start: Address, process: &mut Remote) -> Result<Self> {
+        let moved = |address: Address| start + (address - self.range().start);
+        for piece in &self.pieces {
+            let (length, flags) =
+                (piece.end - piece.start, (libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED) as u64);
+            process.call(libc::SYS_mremap, &[piece.start.0, length, length, flags, moved(piece.start).0])?;
+            if *piece == self.code {
+                process.gadget = moved(process.gadget);
+            }
+        }
+        let moved = |range: &Range<Address>| moved(range.start)..moved(range.end);
+        Ok(Self { pieces: self.pieces.iter().map(moved).collect(), code: moved(&self.code) })
+    }
+
+    fn read_code(&self, memory: Memory) -> Result<Vec<u8>> {
+        let mut code = vec![0; (self.code.end - self.code.start) as usize];
+        memory.read(self.code.start, &mut code)?;
+        Ok(code)
+    }
+}
+
+impl Fingerprint {
+    pub fn of_this_kernel() -> Result<Self> {
+        let vdso = Vdso::find(&procfs::process::Process::myself()?.maps()?.0)?;
+        Ok(Self(ByteArray::new(blake3::hash(&vdso.read_code(Memory(getpid()))?).into())))
+    }
+}

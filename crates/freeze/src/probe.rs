@@ -1,0 +1,43 @@
+//! Finds out whether this host can save and restart jobs, by doing a little of each.
+
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::net::UnixStream;
+
+use rustix::process::{PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
+use sys::trace::descriptor::same_description;
+
+use crate::descriptor::unix_diag;
+use crate::error::{Error, Result};
+use crate::host::View;
+use crate::memory::sysv::Segments;
+use crate::restore::cradle::{Cradle, REMEDY};
+
+/// Creates namespaces and a process with a chosen pid in them, takes a descriptor from it, and removes it
+/// all again. Takes some milliseconds, and leaves no child behind. An [`Error::Unfit`] has the remedy.
+pub fn probe() -> Result<()> {
+    crate::arch::require_support()?;
+    let (socket, _peer) = UnixStream::pair()?;
+    let mut cradle = Cradle::new(&View::present(), &Segments::default(), Vec::new())?;
+    let process = cradle.spawn_sibling(300).map_err(|error| match error {
+        Error::Failed { what } => {
+            Error::unfit(format_args!("a process cannot be given its old pid: {what}"), REMEDY)
+        }
+        other => other,
+    })?;
+
+    let take_and_compare = || {
+        let process = pidfd_open(process.pid(), PidfdFlags::empty())?;
+        same_description(
+            pidfd_getfd(process, socket.as_raw_fd(), PidfdGetfdFlags::empty())?.as_fd(),
+            socket.as_fd(),
+        )
+    };
+    take_and_compare().map_err(|error| {
+        let help = "let the container use pidfd_getfd and kcmp; in Docker, pass --cap-add SYS_PTRACE";
+        Error::unfit(format_args!("a child's descriptors cannot be examined: {error}"), help)
+    })?;
+    unix_diag::ask(rustix::fs::fstat(&socket)?.st_ino).map(drop).map_err(|error| {
+        let help = "have an administrator run `modprobe unix_diag`";
+        Error::unfit(format_args!("the kernel does not say how Unix sockets are connected: {error}"), help)
+    })
+}

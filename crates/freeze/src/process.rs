@@ -1,0 +1,115 @@
+//! One living process, put together from the modules for its parts.
+
+pub mod family;
+pub mod interrupted;
+mod settings;
+pub mod signals;
+mod thread;
+mod timers;
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+
+use procfs::process::Status;
+use rustix::process::Pid;
+use serde::{Deserialize, Serialize};
+
+use self::settings::Settings;
+use self::signals::{Handlers, Queue};
+use self::thread::Thread;
+use self::timers::Timers;
+use crate::error::{During, Error, Result, SAVE_IT_YOURSELF};
+use crate::remote::Remote;
+use crate::restore::cradle::Cradle;
+use crate::stop::Stopped;
+
+/// What the kernel knows of a process, apart from its memory and descriptors.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Execution {
+    /// The leader comes first.
+    threads: Vec<Thread>,
+    handlers: Handlers,
+    timers: Timers,
+    queued: Queue,
+    settings: Settings,
+}
+
+impl Execution {
+    pub fn capture(process: &Stopped, leader: &Remote) -> Result<Self> {
+        let umask = status_of(process.pid)?.umask.unwrap_or(0o022);
+        // Timers before signals: one that fires in between is then seen twice, rather than never.
+        let timers = Timers::capture(process, leader)?;
+        let threads =
+            process.threads.iter().map(|thread| Thread::capture(thread, &leader.alike(thread.tracee)?));
+        Ok(Self {
+            threads: threads.collect::<Result<_>>()?,
+            handlers: Handlers::capture(leader)?,
+            timers,
+            queued: Queue::of_process(leader.tracee)?,
+            settings: Settings::capture(process, umask, leader)?,
+        })
+    }
+
+    /// Creates the threads beside the leader, and returns them all.
+    pub fn create_threads(&self, leader: &Remote, cradle: &mut Cradle) -> Result<Vec<Remote>> {
+        const AS_PTHREADS_DO: i32 = libc::CLONE_VM
+            | libc::CLONE_FS
+            | libc::CLONE_FILES
+            | libc::CLONE_SIGHAND
+            | libc::CLONE_THREAD
+            | libc::CLONE_SYSVSEM;
+        let others =
+            self.threads.iter().skip(1).map(|thread| cradle.spawn(leader, thread.id, AS_PTHREADS_DO, 0));
+        std::iter::once(Ok(*leader)).chain(others).collect::<Result<_>>().during("create its threads")
+    }
+
+    /// The last step of a restore: afterwards the process is itself again, and only waits to be let go.
+    pub fn restore(&self, pid: i32, leader: &Remote, threads: &[Remote]) -> Result<()> {
+        self.settings.restore(leader)?;
+        self.handlers.restore(leader)?;
+        self.queued.restore(leader, pid, None)?;
+        self.timers.restore(leader)?;
+        for (thread, remote) in self.threads.iter().zip(threads) {
+            thread.restore(pid, remote).during(format_args!("restore thread {}", thread.id))?;
+        }
+        leader.unmap_scratch()?;
+        self.threads.iter().zip(threads).try_for_each(|(thread, remote)| thread.hand_over(remote))
+    }
+}
+
+/// Refuses a process that has confined itself in ways that a restore would silently undo. `home` is a
+/// process that has not.
+pub fn require_unconfined(process: &Stopped, home: Pid) -> Result<()> {
+    let refuse = |what: &str| Err(Error::refused(process, what, SAVE_IT_YOURSELF));
+    let inode =
+        |pid: Pid, link: &str| fs::metadata(format!("/proc/{pid}/{link}")).map(|found| found.ino()).ok();
+    for link in ["ns/user", "ns/pid", "ns/mnt", "ns/net", "ns/ipc", "root"] {
+        if inode(process.pid, link) != inode(home, link) {
+            return refuse("it runs in a container or namespace of its own");
+        }
+    }
+    let (theirs, ours) = (status_of(process.pid)?, status_of(home)?);
+    if (theirs.euid, theirs.egid) != (ours.euid, ours.egid) {
+        return refuse("it has changed its user or group");
+    }
+    // A filter might also kill the process for a call that we make it run.
+    let filters = |pid: Pid| -> Result<Vec<String>> {
+        let status = fs::read(format!("/proc/{pid}/status"))?;
+        Ok(String::from_utf8_lossy(&status)
+            .lines()
+            .filter(|line| line.starts_with("Seccomp"))
+            .map(Into::into)
+            .collect())
+    };
+    let allowed = filters(home)?;
+    for thread in &process.threads {
+        if filters(thread.tracee.id())? != allowed {
+            return refuse("it has installed a seccomp filter");
+        }
+    }
+    Ok(())
+}
+
+fn status_of(pid: Pid) -> Result<Status> {
+    Ok(procfs::process::Process::new(pid.as_raw_pid())?.status()?)
+}

@@ -1,0 +1,95 @@
+//! The tree of processes: pids, parents, groups, sessions, and children that died but were not yet reaped.
+
+use procfs::process::Process;
+use rustix::process::{Resource, Rlimit, Signal, kill_process, prlimit};
+use serde::{Deserialize, Serialize};
+use sys::trace::Stop;
+
+use crate::error::{During, Error, Result};
+use crate::remote::Remote;
+use crate::restore::cradle::Cradle;
+use crate::stop::Stopped;
+
+/// A process's place in the job. Ids are as the process itself knows them.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Kinship {
+    pub pid: i32,
+    /// The rank that it is, or descends from.
+    pub rank: Option<u32>,
+    /// The index of an earlier process of the image. Ranks and orphans have none.
+    pub parent: Option<usize>,
+    group: i32,
+    session: i32,
+    exit_signal: i32,
+}
+
+impl Kinship {
+    pub fn capture(process: &Stopped) -> Result<Self> {
+        let proc = Process::new(process.pid.as_raw_pid())?;
+        let status = proc.status()?;
+        let innermost = |ids: Option<Vec<i32>>| {
+            ids.and_then(|mut ids| ids.pop()).ok_or_else(|| Error::failed("the kernel has no pid namespaces"))
+        };
+        Ok(Self {
+            pid: innermost(status.nspid)?,
+            rank: process.rank,
+            parent: process.parent,
+            group: innermost(status.nspgid)?,
+            session: innermost(status.nssid)?,
+            exit_signal: proc.stat()?.exit_signal.unwrap_or(libc::SIGCHLD),
+        })
+    }
+}
+
+/// Creates every process, still empty. That is cheap only while their parents are empty too.
+pub fn create(members: &[&Kinship], cradle: &mut Cradle) -> Result<Vec<Remote>> {
+    let mut created: Vec<Remote> = Vec::new();
+    for member in members {
+        let process = match member.parent {
+            None => cradle.spawn_sibling(member.pid),
+            Some(index) => {
+                let parent = created.get(index).ok_or_else(|| Error::failed("it comes before its parent"))?;
+                cradle.spawn(parent, member.pid, 0, member.exit_signal)
+            }
+        }
+        .during(format_args!("create process {}", member.pid))?;
+        if member.session == member.pid {
+            process.call(libc::SYS_setsid, &[])?;
+        } else if member.group == member.pid {
+            process.call(libc::SYS_setpgid, &[0, 0])?;
+        }
+        created.push(process);
+    }
+    for (member, process) in members.iter().zip(&created).filter(|(member, _)| member.group != member.pid) {
+        // A group whose leader is gone cannot be joined. The process then stays in its parent's, unless that
+        // is the caller's, where it would get signals that were never meant for it.
+        let joined = member.group != 0 && process.call(libc::SYS_setpgid, &[0, member.group as u64]).is_ok();
+        if !joined && member.parent.is_none() {
+            process.call(libc::SYS_setpgid, &[0, 0])?;
+        }
+    }
+    Ok(created)
+}
+
+/// The status that the parent of a dead process will get from `wait`.
+pub fn wait_status(zombie: &Stopped) -> Result<i32> {
+    Ok(Process::new(zombie.pid.as_raw_pid())?.stat()?.exit_code.unwrap_or(0))
+}
+
+/// Makes a new process die with this status, and leaves it for its parent to reap.
+pub fn die(process: &Remote, status: i32, cradle: &mut Cradle) -> Result<()> {
+    process.prepare(libc::SYS_exit_group, &[libc::WEXITSTATUS(status) as u64])?;
+    process.tracee.set_signal_mask(0)?;
+    if libc::WIFSIGNALED(status) {
+        prlimit(Some(process.pid()), Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })?;
+        kill_process(process.pid(), Signal::from_named_raw(libc::WTERMSIG(status)).unwrap_or(Signal::KILL))?;
+    }
+    let mut signal = 0;
+    while process.tracee.resume(signal).is_ok() {
+        match process.tracee.wait()? {
+            Stop::Signal(arriving) => signal = arriving,
+            _ => break,
+        }
+    }
+    cradle.bury(process.tracee)
+}

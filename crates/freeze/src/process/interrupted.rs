@@ -1,0 +1,86 @@
+//! Hides a stop from the thread that it interrupted, in a system call or a restartable sequence.
+//!
+//! The kernel restarts a call whose result is one of its private `ERESTART` codes when the thread is let
+//! go, and turns that into `EINTR` if a signal handler runs first. All that is done here is to choose the code.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::io;
+
+use libc::c_long;
+use rustix::process::Pid;
+use sys::trace::Tracee;
+
+use crate::address::{Address, Memory};
+use crate::arch::Registers;
+use crate::stop::StoppedThread;
+
+const EINTR: i64 = -libc::EINTR as i64;
+/// `ERESTARTNOHAND`: make the same call again.
+const REPEAT: i64 = -514;
+/// `ERESTART_RESTARTBLOCK`: call `restart_syscall`, which carries on from notes that the kernel keeps.
+const CARRY_ON: i64 = -516;
+
+thread_local! {
+    /// The call that each thread was last seen sleeping in. After one stop the thread sleeps on in
+    /// `restart_syscall`, and the kernel will not say what that stands for. This outlives every `Frozen`,
+    /// and belongs to the tracing thread as the tracees do.
+    static SLEEPING_IN: RefCell<HashMap<Pid, (Address, c_long)>> = RefCell::default();
+}
+
+/// Amends the registers that a freshly stopped thread will resume with.
+pub fn hide_stop(thread: Tracee, registers: &mut Registers) -> io::Result<()> {
+    // A few calls, `epoll_wait` first among them, fail at any stop. `close` fails only after it has acted.
+    if registers.result() == EINTR && registers.call().is_some_and(fails_when_stopped) {
+        registers.set_result(REPEAT);
+    }
+    if registers.call() == Some(libc::SYS_restart_syscall)
+        && let Some((place, call)) = SLEEPING_IN.with_borrow(|calls| calls.get(&thread.id()).copied())
+        && place == registers.instruction()
+        && registers.result() == CARRY_ON
+    {
+        registers.set_call(call);
+    }
+    abort_restartable_sequence(thread, registers)
+}
+
+/// Notes what the threads of a job are sleeping in, for the next stop.
+pub fn remember<'t>(threads: impl Iterator<Item = &'t StoppedThread>) {
+    let sleeping = threads.filter(|thread| thread.registers.result() == CARRY_ON).filter_map(|thread| {
+        Some((thread.tracee.id(), (thread.registers.instruction(), thread.registers.call()?)))
+    });
+    SLEEPING_IN.set(sleeping.collect());
+}
+
+/// The registers for a new thread, for which the kernel has no notes: a relative sleep starts over.
+pub fn for_new_thread(mut registers: Registers) -> Registers {
+    match registers.call() {
+        Some(libc::SYS_restart_syscall) if registers.result() == CARRY_ON => registers.set_result(EINTR),
+        Some(_) if registers.result() == CARRY_ON => registers.set_result(REPEAT),
+        _ => {}
+    }
+    registers
+}
+
+fn fails_when_stopped(call: c_long) -> bool {
+    // These may also fail because a handler has run, but then the thread stops in that handler or on its
+    // way out of `rt_sigreturn`, where no call is in progress.
+    call != libc::SYS_close && call != libc::SYS_rt_sigreturn
+}
+
+/// The kernel would do this itself, but the calls that we make the thread run hide where it was.
+fn abort_restartable_sequence(thread: Tracee, registers: &mut Registers) -> io::Result<()> {
+    let area = thread.rseq().map_or(0, |rseq| rseq.area);
+    if area == 0 {
+        return Ok(());
+    }
+    let memory = Memory(thread.id());
+    let [_, sequence] = memory.read_words(Address(area))?;
+    if sequence != 0 {
+        let [_, start, length, abort] = memory.read_words(Address(sequence))?;
+        if registers.instruction().0.wrapping_sub(start) < length {
+            registers.jump(Address(abort));
+        }
+    }
+    Ok(())
+}

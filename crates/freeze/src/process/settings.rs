@@ -1,0 +1,68 @@
+//! The small things that a process inherits and may change: directory, umask, limits and the like.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::arch;
+use crate::error::{During, Error, Result};
+use crate::remote::Remote;
+use crate::stop::Stopped;
+
+const LIMITS: u64 = 16;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Settings {
+    directory: PathBuf,
+    umask: u32,
+    /// Soft and hard, by resource.
+    limits: Vec<[u64; 2]>,
+    personality: u64,
+    subreaper: bool,
+    huge_pages_disabled: bool,
+    cpu_features: u64,
+}
+
+impl Settings {
+    pub fn capture(process: &Stopped, umask: u32, remote: &Remote) -> Result<Self> {
+        let link = format!("/proc/{}/cwd", process.pid);
+        if fs::metadata(&link)?.nlink() == 0 {
+            let help = "keep the directory until the job has ended";
+            return Err(Error::refused(process, "its working directory has been removed", help));
+        }
+        let out = remote.scratch();
+        let limits = (0..LIMITS).map(|resource| remote.ask(libc::SYS_prlimit64, &[0, resource, 0, out]));
+        Ok(Self {
+            directory: fs::read_link(link)?,
+            umask,
+            limits: limits.collect::<Result<_, _>>()?,
+            personality: remote.call(libc::SYS_personality, &[u32::MAX.into()])?,
+            subreaper: remote.ask(libc::SYS_prctl, &[libc::PR_GET_CHILD_SUBREAPER as u64, out])? != [0],
+            huge_pages_disabled: remote.call(libc::SYS_prctl, &[libc::PR_GET_THP_DISABLE as u64])? != 0,
+            cpu_features: arch::enabled_features(remote)?,
+        })
+    }
+
+    /// Comes late, since the limits might not allow what a restore does.
+    pub fn restore(&self, remote: &Remote) -> Result<()> {
+        remote.call(libc::SYS_chdir, &[remote.stage_path(&self.directory)?]).map_err(|error| {
+            let why =
+                format!("the working directory {} cannot be entered: {error}", self.directory.display());
+            Error::unfit(why, "create the directory again, or mount it on this host")
+        })?;
+        remote.call(libc::SYS_umask, &[self.umask.into()])?;
+        remote.call(libc::SYS_personality, &[self.personality])?;
+        remote.call(libc::SYS_prctl, &[libc::PR_SET_CHILD_SUBREAPER as u64, self.subreaper.into()])?;
+        remote.call(libc::SYS_prctl, &[libc::PR_SET_THP_DISABLE as u64, self.huge_pages_disabled.into()])?;
+        arch::enable_features(remote, self.cpu_features).during("enable its CPU features")?;
+        for (resource, limit) in (0..).zip(&self.limits) {
+            // A hard limit of this host is its administrator's decision.
+            let [_, ceiling] = remote.ask(libc::SYS_prlimit64, &[0, resource, 0, remote.scratch()])?;
+            let limit = remote.stage(&limit.map(|value| value.min(ceiling)))?;
+            remote.call(libc::SYS_prlimit64, &[0, resource, limit, 0]).during("set its limits")?;
+        }
+        Ok(())
+    }
+}

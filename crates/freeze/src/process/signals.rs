@@ -1,0 +1,86 @@
+//! Signal handlers, and signals that have been sent but not yet delivered.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteArray;
+use sys::trace::Tracee;
+
+use crate::error::{During, Result};
+use crate::remote::Remote;
+
+/// The kernel's `sigaction`: handler, flags, trampoline, mask.
+type Action = [u64; 4];
+
+const DEFAULT: Action = [0; 4];
+const MASK_LENGTH: u64 = 8;
+
+/// What a process does on each signal for which that is not the default.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Handlers(BTreeMap<i32, Action>);
+
+impl Handlers {
+    pub fn capture(remote: &Remote) -> Result<Self> {
+        let mut actions = BTreeMap::new();
+        for signal in catchable() {
+            let action =
+                remote.ask(libc::SYS_rt_sigaction, &[signal as u64, 0, remote.scratch(), MASK_LENGTH])?;
+            actions.extend((action != DEFAULT).then_some((signal, action)));
+        }
+        Ok(Self(actions))
+    }
+
+    /// Expects the defaults, as [`reset`] leaves them.
+    pub fn restore(&self, remote: &Remote) -> Result<()> {
+        // This drops the SIGCHLD that recreating a dead child has sent.
+        set(remote, libc::SIGCHLD, &DEFAULT)?;
+        self.0.iter().try_for_each(|(&signal, action)| set(remote, signal, action))
+    }
+}
+
+/// Gives every signal its default action.
+pub fn reset(remote: &Remote) -> Result<()> {
+    catchable().try_for_each(|signal| set(remote, signal, &DEFAULT))
+}
+
+fn set(remote: &Remote, signal: i32, action: &Action) -> Result<()> {
+    let arguments = [signal as u64, remote.stage(action)?, 0, MASK_LENGTH];
+    remote.call(libc::SYS_rt_sigaction, &arguments).map(drop).during(format_args!("handle signal {signal}"))
+}
+
+fn catchable() -> impl Iterator<Item = i32> {
+    (1..=64).filter(|signal| ![libc::SIGKILL, libc::SIGSTOP].contains(signal))
+}
+
+/// The signals waiting for a thread or a process, with their senders and values, oldest first.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Queue(Vec<ByteArray<128>>);
+
+impl Queue {
+    pub fn of_thread(thread: Tracee) -> Result<Self> {
+        Ok(Self(thread.queued_signals(false)?.into_iter().map(ByteArray::new).collect()))
+    }
+
+    pub fn of_process(leader: Tracee) -> Result<Self> {
+        Ok(Self(leader.queued_signals(true)?.into_iter().map(ByteArray::new).collect()))
+    }
+
+    /// `remote` must be the addressee: only to itself may a thread send a signal in another's name.
+    pub fn restore(&self, remote: &Remote, process: i32, thread: Option<i32>) -> Result<()> {
+        for info in &self.0 {
+            let signal = i32::from_ne_bytes([info[0], info[1], info[2], info[3]]);
+            if signal == libc::SIGSTOP {
+                continue;
+            }
+            let (process, signal, info) = (process as u64, signal as u64, remote.stage_at(0, &info[..])?);
+            match thread {
+                Some(thread) => {
+                    remote.call(libc::SYS_rt_tgsigqueueinfo, &[process, thread as u64, signal, info])
+                }
+                None => remote.call(libc::SYS_rt_sigqueueinfo, &[process, signal, info]),
+            }
+            .during(format_args!("queue signal {signal}"))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,132 @@
+//! One thread: its registers, and what it has registered with the kernel.
+
+use std::fs;
+
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use super::{interrupted, signals};
+use crate::address::Address;
+use crate::arch::{ExtendedState, Registers};
+use crate::error::{During, Result};
+use crate::remote::Remote;
+use crate::stop::StoppedThread;
+
+/// `capget`'s header: version 3, for the calling thread.
+const CAPABILITY_HEADER: [u32; 2] = [0x2008_0522, 0];
+/// Enough for 8192 CPUs.
+const AFFINITY_LENGTH: u64 = 1024;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Thread {
+    /// As the thread itself knows it. The C library keeps it in memory, and so do locked mutexes.
+    pub id: i32,
+    name: ByteBuf,
+    registers: Registers,
+    extended: ExtendedState,
+    signal_mask: u64,
+    queued: signals::Queue,
+    signal_stack: [u64; 3],
+    /// The word that the kernel clears when the thread exits, which is how `pthread_join` wakes.
+    exit_futex: Address,
+    robust_list: [u64; 2],
+    rseq: Option<Rseq>,
+    parent_death_signal: u64,
+    /// Only if the thread is bound to fewer CPUs than the job has.
+    affinity: Option<ByteBuf>,
+    nice: i32,
+    capabilities: [u64; 3],
+    no_new_privileges: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+struct Rseq {
+    area: Address,
+    length: u32,
+    signature: u32,
+}
+
+impl Thread {
+    pub fn capture(stopped: &StoppedThread, remote: &Remote) -> Result<Self> {
+        let (tracee, out) = (stopped.tracee, remote.scratch());
+        let ask_prctl = |option: i32| remote.ask(libc::SYS_prctl, &[option as u64, out]).map(|[word]| word);
+        let rseq = tracee.rseq().during("read its restartable sequences, which takes Linux 5.13")?;
+        let mut name = fs::read(format!("/proc/{}/comm", tracee.id()))?;
+        name.pop();
+        Ok(Self {
+            id: remote.call(libc::SYS_gettid, &[])? as i32,
+            name: name.into(),
+            registers: interrupted::for_new_thread(stopped.registers),
+            extended: ExtendedState::read(tracee)?,
+            signal_mask: stopped.signal_mask,
+            queued: signals::Queue::of_thread(tracee)?,
+            signal_stack: remote.ask(libc::SYS_sigaltstack, &[0, out])?,
+            exit_futex: Address(ask_prctl(libc::PR_GET_TID_ADDRESS)?),
+            robust_list: remote.ask(libc::SYS_get_robust_list, &[0, out, out + 8])?,
+            rseq: (rseq.area != 0).then_some(Rseq {
+                area: Address(rseq.area),
+                length: rseq.length,
+                signature: rseq.signature,
+            }),
+            parent_death_signal: ask_prctl(libc::PR_GET_PDEATHSIG)?,
+            affinity: narrowed_affinity(remote)?,
+            nice: rustix::process::getpriority_process(Some(tracee.id()))?,
+            capabilities: remote.ask(libc::SYS_capget, &[capability_header(remote)?, out])?,
+            no_new_privileges: remote.call(libc::SYS_prctl, &[libc::PR_GET_NO_NEW_PRIVS as u64])? != 0,
+        })
+    }
+
+    /// Restores all but the registers. The thread loses the namespace's capabilities here.
+    pub fn restore(&self, process: i32, remote: &Remote) -> Result<()> {
+        let prctl = |option: i32, value| remote.call(libc::SYS_prctl, &[option as u64, value]);
+        prctl(libc::PR_SET_NAME, remote.stage_at(0, &[&self.name[..], &[0]].concat())?)?;
+
+        let [base, flags, size] = self.signal_stack;
+        // "In use" is an answer that the kernel works out from the stack pointer, not a setting.
+        let stack = remote.stage(&[base, flags & !(libc::SS_ONSTACK as u64), size])?;
+        remote.call(libc::SYS_sigaltstack, &[stack, 0]).during("set its signal stack")?;
+        remote.call(libc::SYS_set_tid_address, &[self.exit_futex.0])?;
+        remote.call(libc::SYS_set_robust_list, &self.robust_list)?;
+        if let Some(Rseq { area, length, signature }) = self.rseq {
+            remote
+                .call(libc::SYS_rseq, &[area.0, length.into(), 0, signature.into()])
+                .during("register rseq")?;
+        }
+        self.queued.restore(remote, process, Some(self.id))?;
+
+        // These two only affect speed, and this host may have other CPUs or allow less.
+        if let Some(mask) = &self.affinity {
+            let _ =
+                remote.call(libc::SYS_sched_setaffinity, &[0, mask.len() as u64, remote.stage_at(0, mask)?]);
+        }
+        let _ = rustix::process::setpriority_process(Some(remote.pid()), self.nice);
+
+        let arguments = [capability_header(remote)?, remote.stage(&self.capabilities)?];
+        remote.call(libc::SYS_capset, &arguments).during("set its capabilities")?;
+        if self.no_new_privileges {
+            prctl(libc::PR_SET_NO_NEW_PRIVS, 1)?;
+        }
+        // Last, because a change of credentials may clear it.
+        prctl(libc::PR_SET_PDEATHSIG, self.parent_death_signal)?;
+        Ok(())
+    }
+
+    /// Gives the thread its own registers back. It can make no more calls for us after this.
+    pub fn hand_over(&self, remote: &Remote) -> Result<()> {
+        self.extended.write(remote.tracee).during("set its vector registers")?;
+        self.registers.write(remote.tracee)?;
+        Ok(remote.tracee.set_signal_mask(self.signal_mask)?)
+    }
+}
+
+fn capability_header(remote: &Remote) -> Result<u64> {
+    Ok(remote.stage_at(64, CAPABILITY_HEADER.map(u32::to_ne_bytes).as_flattened())?)
+}
+
+fn narrowed_affinity(remote: &Remote) -> Result<Option<ByteBuf>> {
+    let length = remote.call(libc::SYS_sched_getaffinity, &[0, AFFINITY_LENGTH, remote.scratch()])?;
+    let mask = remote.fetch(length as usize)?;
+    let cpus: u32 = mask.iter().map(|byte| byte.count_ones()).sum();
+    let ours = rustix::thread::sched_getaffinity(None).map_or(u32::MAX, |ours| ours.count());
+    Ok((cpus < ours).then(|| mask.into()))
+}

@@ -1,0 +1,140 @@
+//! Plays the ranks' parent: starts one rank, talks to it, saves it, kills it and restores it.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use rankrun_freeze::{Cut, Error, Frozen, Pid, Restored};
+use rustix::process::{WaitOptions, waitpid};
+use snapshot::{Compression, Directory, PartReader, PartWriter, Snapshot};
+
+pub const STDIN: u64 = 0;
+pub const STDOUT: u64 = 1;
+
+pub struct Job {
+    pub rank: Pid,
+    /// Our ends of its streams, by label.
+    pub ours: Vec<(u64, OwnedFd)>,
+    pub private: Vec<PathBuf>,
+    restored: Option<Restored>,
+}
+
+/// Builds one of `tests/programs` into the working directory.
+pub fn compile(name: &str) -> Command {
+    let program = std::env::current_dir().unwrap().join(name);
+    if !program.exists() {
+        let source = Path::new("../programs").join(name).with_extension("c");
+        let built =
+            Command::new("cc").args(["-Wall", "-Werror", "-pthread", "-o", name]).arg(source).status();
+        assert!(built.unwrap().success());
+    }
+    Command::new(program)
+}
+
+impl Job {
+    /// Starts a rank, and waits until it is ready for its first snapshot.
+    pub fn start(command: Command) -> Self {
+        let mut job = Self::spawn(command);
+        job.expect("ready");
+        job
+    }
+
+    #[allow(clippy::zombie_processes, reason = "it is reaped by its pid")]
+    pub fn spawn(mut command: Command) -> Self {
+        let ((its_stdin, stdin), (stdout, its_stdout)) = (io::pipe().unwrap(), io::pipe().unwrap());
+        command.stdin(its_stdin).stderr(its_stdout.try_clone().unwrap()).stdout(its_stdout).process_group(0);
+        let rank = Pid::from_child(&command.spawn().unwrap());
+        let ours = vec![(STDIN, stdin.into()), (STDOUT, stdout.into())];
+        Self { rank, ours, private: Vec::new(), restored: None }
+    }
+
+    pub fn end(&self, label: u64) -> File {
+        self.ours.iter().find(|(one, _)| *one == label).unwrap().1.try_clone().unwrap().into()
+    }
+
+    #[allow(clippy::unbuffered_bytes, reason = "what follows the line must stay in the pipe")]
+    pub fn line(&mut self) -> String {
+        self.end(STDOUT)
+            .bytes()
+            .map(|byte| char::from(byte.unwrap()))
+            .take_while(|&one| one != '\n')
+            .collect()
+    }
+
+    #[track_caller]
+    pub fn expect(&mut self, line: &str) {
+        assert_eq!(self.line(), line);
+    }
+
+    pub fn proceed(&mut self) {
+        self.end(STDIN).write_all(b"\n").unwrap();
+    }
+
+    /// Lets it pass its last snapshot, and requires it to end well with nothing more to say.
+    #[track_caller]
+    pub fn finish(mut self) {
+        self.proceed();
+        let (_, status) = waitpid(Some(self.rank), WaitOptions::empty()).unwrap().unwrap();
+        kill_all();
+        assert_eq!(io::read_to_string(self.end(STDOUT)).unwrap(), "");
+        assert_eq!(status.exit_status(), Some(0), "{status:?}");
+    }
+
+    pub fn stop(&self) -> Result<Frozen, Error> {
+        Frozen::stop(&[(0, self.rank)], self.restored.as_ref())
+    }
+
+    /// Takes a snapshot. The job runs on.
+    pub fn save(&self) -> Result<Snapshot, Error> {
+        self.capture(&self.stop()?)
+    }
+
+    /// Takes a snapshot and kills the job before it can run again.
+    pub fn save_and_kill(self) -> Snapshot {
+        let frozen = self.stop().unwrap();
+        let snapshot = self.capture(&frozen).unwrap();
+        kill_frozen(frozen);
+        snapshot
+    }
+
+    pub fn restart(self) -> Self {
+        let private = self.private.clone();
+        Self { private, ..Self::restore(&self.save_and_kill()).unwrap().0 }
+    }
+
+    pub fn restore(snapshot: &Snapshot) -> Result<(Self, Vec<Cut>), Error> {
+        let mut restored = rankrun_freeze::restore(&part_of(snapshot), Path::new("cut-off"), &mut |_, _| {})?;
+        let cuts = restored.release()?;
+        let (rank, ours) = (restored.ranks[0].1, std::mem::take(&mut restored.ours));
+        Ok((Self { rank, ours, private: Vec::new(), restored: Some(restored) }, cuts))
+    }
+
+    fn capture(&self, frozen: &Frozen) -> Result<Snapshot, Error> {
+        let ours: Vec<_> = self.ours.iter().map(|(label, end)| (*label, end.as_fd())).collect();
+        let pending = Directory::create(Path::new("snapshots"))?.lock()?.begin()?;
+        let mut part = PartWriter::create(pending.path(), 0, Compression::None)?;
+        frozen.capture(&ours, &self.private, &mut part, &mut |_, _| {})?;
+        Ok(pending.commit(1, vec![part.finish()?], Vec::new())?)
+    }
+}
+
+pub fn part_of(snapshot: &Snapshot) -> PartReader {
+    PartReader::open(&snapshot.path, &snapshot.manifest.parts[0]).unwrap()
+}
+
+pub fn kill_frozen(frozen: Frozen) {
+    frozen.kill();
+    kill_all();
+}
+
+pub fn kill_all() {
+    assert_eq!(sys::family::kill_descendants(&[], Duration::from_secs(20)), []);
+}
+
+pub fn has_no_children() -> bool {
+    sys::family::children(rustix::process::getpid()).is_empty()
+}

@@ -1,0 +1,86 @@
+//! Everything that a process may hold comes back, and is none the worse for having been saved.
+
+use std::fs;
+use std::process::Command;
+
+use crate::keeper::{Job, compile, has_no_children};
+
+pub const PROGRAMS: [&str; 26] = [
+    "clock",
+    "epoll",
+    "eventfd",
+    "family",
+    "file_mappings",
+    "files",
+    "interrupted",
+    "locks",
+    "memfd",
+    "pipes",
+    "private_memory",
+    "registers",
+    "robust_list",
+    "rseq",
+    "settings",
+    "shared_memory",
+    "signalfd",
+    "signals",
+    "sysv",
+    "tcp",
+    "terminal",
+    "threads",
+    "timerfd",
+    "timers",
+    "udp",
+    "unix_sockets",
+];
+
+crate::cases![
+    probe_passes_and_leaves_no_child,
+    shell_script_is_restarted_ten_times,
+    private_directory_comes_back_as_it_was,
+];
+
+/// The program checks itself: once after running on from a snapshot, and once after two restarts.
+pub fn survives(program: &str) {
+    let job = Job::start(compile(program));
+    job.save().unwrap();
+    job.finish();
+
+    let job = Job::start(compile(program));
+    job.save().unwrap();
+    job.restart().restart().finish();
+}
+
+pub fn shell(script: &str) -> Command {
+    let mut command = Command::new("/bin/sh");
+    command.args(["-c", script]);
+    command
+}
+
+fn probe_passes_and_leaves_no_child() {
+    rankrun_freeze::probe().unwrap();
+    assert!(has_no_children());
+}
+
+fn shell_script_is_restarted_ten_times() {
+    let mut job = Job::start(shell("echo ready; for n in $(seq 10); do (read go; echo $n); done; read go"));
+    for round in 1..=10 {
+        job = job.restart();
+        job.proceed();
+        job.expect(&round.to_string());
+    }
+    job.finish();
+}
+
+fn private_directory_comes_back_as_it_was() {
+    let script = "mkdir -p session/deep; echo kept >session/deep/file; ln -s deep/file session/link
+        echo ready; read go; cat session/link; read go";
+    let mut job = Job::start(shell(script));
+    job.private = vec![fs::canonicalize("session").unwrap()];
+    let snapshot = job.save_and_kill();
+    fs::remove_dir_all("session").unwrap();
+    let (mut job, _) = Job::restore(&snapshot).unwrap();
+    job.proceed();
+    job.expect("kept");
+    job.finish();
+}

@@ -1,0 +1,153 @@
+//! Creates the namespaces in which restarted processes get their old pids, ids and clocks back.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::ptr;
+
+use libc::{c_int, c_long};
+use rustix::process::{self, Pid, Signal};
+
+/// How far a time namespace's clocks are ahead of the machine's, in nanoseconds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ClockOffsets {
+    /// For `CLOCK_MONOTONIC`.
+    pub monotonic: i64,
+    /// For `CLOCK_BOOTTIME`.
+    pub boottime: i64,
+}
+
+const OFFSETS: &str = "/proc/self/timens_offsets";
+const SECOND: i64 = 1_000_000_000;
+
+/// Moves this single-threaded process into new mount, IPC and UTS namespaces, and its future children into
+/// new pid and time namespaces as well. Without the privilege for that it first enters a user namespace, in
+/// which it keeps its own ids and has every capability.
+pub fn enter() -> io::Result<()> {
+    const CLONE_NEWTIME: c_int = 0x80;
+    let kinds =
+        libc::CLONE_NEWNS | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS | libc::CLONE_NEWPID | CLONE_NEWTIME;
+    // SAFETY: none of these flags affects this process's memory or descriptors.
+    let unshare = |flags| checked(unsafe { libc::unshare(flags) });
+    if unshare(kinds).is_err() {
+        let (user, group) = (process::geteuid().as_raw(), process::getegid().as_raw());
+        unshare(libc::CLONE_NEWUSER | kinds)?;
+        fs::write("/proc/self/setgroups", "deny")?;
+        fs::write("/proc/self/uid_map", format!("{user} {user} 1"))?;
+        fs::write("/proc/self/gid_map", format!("{group} {group} 1"))?;
+    }
+    // The host's later mounts, an automounter's above all, should appear here; ours must not appear there.
+    let propagation = libc::MS_REC | libc::MS_SLAVE;
+    // SAFETY: the path is NUL-terminated, and a change of propagation ignores the null arguments.
+    checked(unsafe { libc::mount(ptr::null(), c"/".as_ptr(), ptr::null(), propagation, ptr::null()) })
+}
+
+/// Moves the clocks of this process's future children. Possible only before the first of them exists.
+pub fn advance_clocks(by: ClockOffsets) -> io::Result<()> {
+    // A new namespace starts with the offsets of the one it was made in.
+    let inherited = fs::read_to_string(OFFSETS)?;
+    let mut text = String::new();
+    for line in inherited.lines() {
+        let [clock, seconds, nanoseconds] = line.split_whitespace().collect::<Vec<_>>()[..] else { continue };
+        let number = |digits: &str| digits.parse::<i64>().map_err(io::Error::other);
+        let step = if clock == "monotonic" { by.monotonic } else { by.boottime };
+        let offset = number(seconds)? * SECOND + number(nanoseconds)? + step;
+        text += &format!("{clock} {} {}\n", offset.div_euclid(SECOND), offset.rem_euclid(SECOND));
+    }
+    File::options().write(true).open(OFFSETS)?.write_all(text.as_bytes())
+}
+
+/// Creates a System V shared memory segment with a chosen id, in an IPC namespace of this process's making.
+pub fn create_segment(id: c_int, key: libc::key_t, size: usize, mode: c_int) -> io::Result<()> {
+    fs::write("/proc/sys/kernel/shm_next_id", id.to_string())?;
+    // SAFETY: this call takes only numbers.
+    match unsafe { libc::shmget(key, size, libc::IPC_CREAT | libc::IPC_EXCL | mode) } {
+        -1 => Err(io::Error::last_os_error()),
+        got if got == id => Ok(()),
+        got => Err(io::Error::other(format!("the kernel gave id {got} instead of {id}"))),
+    }
+}
+
+/// Starts a child that runs `work` and then sleeps until it is killed, at the latest by its parent's death.
+///
+/// `work` runs in a copy of this process. If there are other threads, it may allocate but must take no other
+/// lock, since their locks are copied in whatever state they are in.
+pub fn fork_sleeper(work: impl FnOnce()) -> io::Result<Pid> {
+    let parent = process::getpid();
+    // SAFETY: the child never returns into the caller's code, so nothing is dropped or flushed twice.
+    let child = unsafe { libc::fork() };
+    checked(child)?;
+    Pid::from_raw(child).map(Ok).unwrap_or_else(|| {
+        if process::set_parent_process_death_signal(Some(Signal::KILL)).is_err()
+            || process::getppid() != Some(parent)
+        {
+            exit();
+        }
+        if std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).is_err() {
+            exit();
+        }
+        sleep_forever()
+    })
+}
+
+/// Starts the first process of the pid namespace that [`enter`] made, as a child of this process's parent.
+///
+/// It mounts a `/proc` that shows the namespace, closes every descriptor and reaps orphans until it is
+/// killed, which takes every process of the namespace with it. The pid is returned even if it fails, since
+/// somebody has to reap it.
+pub fn start_init() -> io::Result<(Pid, io::Result<()>)> {
+    let (mut report, mut reporter) = io::pipe()?;
+    let flags = (libc::CLONE_PARENT | libc::SIGCHLD) as c_long;
+    // s390x alone takes the stack before the flags.
+    let (first, second) = if cfg!(target_arch = "s390x") { (0, flags) } else { (flags, 0) };
+    // SAFETY: without CLONE_VM this is a fork. The child makes only plain system calls, so it does not
+    // matter that the C library has not been told of it, and it never returns.
+    let child = unsafe { libc::syscall(libc::SYS_clone, first, second, 0usize, 0usize, 0usize) } as c_int;
+    checked(child)?;
+    let Some(init) = Pid::from_raw(child) else {
+        if let Err(error) = become_init() {
+            let _ = reporter.write_all(&[error.raw_os_error().unwrap_or(libc::EIO) as u8]);
+        }
+        // SAFETY: nothing that owns a descriptor runs in this process again.
+        unsafe { libc::syscall(libc::SYS_close_range, 0usize, c_int::MAX as usize, 0usize) };
+        sleep_forever()
+    };
+    drop(reporter);
+    let mut errno = [0];
+    let outcome = match io::Read::read(&mut report, &mut errno) {
+        Ok(0) => Ok(()),
+        Ok(_) => Err(io::Error::from_raw_os_error(errno[0].into())),
+        Err(error) => Err(error),
+    };
+    Ok((init, outcome))
+}
+
+fn become_init() -> io::Result<()> {
+    process::set_parent_process_death_signal(Some(Signal::KILL))?;
+    rustix::thread::set_name(c"rankrun-init")?;
+    process::chdir(c"/")?;
+    // SAFETY: this installs no handler. Children of a process that ignores SIGCHLD are reaped at once.
+    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
+    let flags = libc::MS_NOSUID | libc::MS_NODEV | libc::MS_NOEXEC;
+    // SAFETY: the strings are NUL-terminated, and procfs needs no data.
+    checked(unsafe { libc::mount(c"proc".as_ptr(), c"/proc".as_ptr(), c"proc".as_ptr(), flags, ptr::null()) })
+}
+
+fn sleep_forever() -> ! {
+    // SAFETY: the set is initialised before it is read. With everything blocked no inherited handler runs.
+    unsafe {
+        let mut all = std::mem::zeroed();
+        libc::sigfillset(&mut all);
+        loop {
+            libc::sigsuspend(&all);
+        }
+    }
+}
+
+fn exit() -> ! {
+    // SAFETY: ends the process at once, running none of the parent's exit handlers.
+    unsafe { libc::_exit(1) }
+}
+
+fn checked(result: c_int) -> io::Result<()> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
