@@ -1,0 +1,140 @@
+//! A rank's environment variables.
+//!
+//! From weakest to strongest: the host's login, the caller's variables, rankrun's defaults (only where
+//! nothing is set), the rank's identity and wire-up, and `-x`.
+
+mod site;
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use plan::Rank;
+use wire::{Go, Program, Spec, Variables};
+
+pub(crate) use site::{Site, has_accelerated_hardware};
+
+pub(crate) type Environment = BTreeMap<OsString, OsString>;
+
+/// Lists the defaults that rankrun set, so that a job started by a rank does not take them for the user's.
+const DEFAULTS_LIST: &str = "RANKRUN_DEFAULTS";
+
+// In these lists a final `*` stands for any ending.
+
+/// What a launcher tells a rank about its job. Inherited, it would tie the new job to the old one.
+const WIRE_UP: &str = "RANKRUN_JOB RANKRUN_RANK RANKRUN_SIZE RANKRUN_LOCAL_* RANKRUN_HOST RANKRUN_DEFAULTS \
+    PMI_* PMIX_NAMESPACE PMIX_RANK PMIX_ID PMIX_SERVER_* PMIX_SYSTEM_TMPDIR PMIX_SECURITY_MODE PMIX_PTL_MODULE \
+    PMIX_GDS_MODULE PMIX_BFROP_* PMIX_DSTORE_* PMIX_VERSION PMIX_HOSTNAME PMIX_LAUNCHER_* PRTE_LAUNCHED \
+    PRTE_SHARED_FS OMPI_COMM_WORLD_* OMPI_WORLD_* OMPI_UNIVERSE_SIZE OMPI_APP_CTX_NUM_PROCS OMPI_NUM_APP_CTX \
+    OMPI_FIRST_RANKS OMPI_COMMAND OMPI_ARGV OMPI_FILE_LOCATION OMPI_PARENT_PORT OMPI_MCA_orte_* OMPI_MCA_ess* \
+    OMPI_MCA_pmix OMPI_MCA_schizo OMPI_MCA_initial_wdir OMPI_MCA_num_procs OMPI_MCA_mpi_oversubscribe HYDI_* \
+    MPI_LOCALNRANKS MPI_LOCALRANKID MPIR_CVAR_PMI_VERSION MPIR_CVAR_CH3_INTERFACE_HOSTNAME RANK WORLD_SIZE \
+    LOCAL_RANK LOCAL_WORLD_SIZE GROUP_RANK GROUP_WORLD_SIZE ROLE_RANK ROLE_WORLD_SIZE MASTER_ADDR MASTER_PORT \
+    TORCHELASTIC_* SLURM_GTIDS SLURM_TASK_PID";
+
+/// What describes a host or a login, and so is wrong anywhere else.
+const LOGIN: &str = "HOSTNAME HOST HOSTTYPE MACHTYPE OSTYPE DISPLAY WAYLAND_DISPLAY XAUTHORITY SSH_AUTH_SOCK \
+    SSH_AGENT_PID SSH_CLIENT SSH_CONNECTION SSH_TTY XDG_SESSION_* XDG_RUNTIME_DIR XDG_SEAT XDG_VTNR \
+    DBUS_SESSION_BUS_ADDRESS KRB5CCNAME MAIL TMUX TMUX_PANE STY GPG_TTY PWD OLDPWD SHLVL _ SLURMD_NODENAME \
+    SLURM_CPUS_ON_NODE SLURM_CPU_BIND* SLURM_GPUS_ON_NODE SLURM_JOB_GPUS SLURM_STEP_GPUS SLURM_TOPOLOGY_*";
+
+/// What a host knows better than the caller, if it says anything.
+const HOST_WINS: &str = "HOME USER LOGNAME SHELL TMPDIR CUDA_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES \
+    HIP_VISIBLE_DEVICES GPU_DEVICE_ORDINAL ZE_AFFINITY_MASK";
+
+fn listed(list: &str, name: &OsStr) -> bool {
+    list.split(' ').any(|entry| match entry.strip_suffix('*') {
+        Some(prefix) => name.as_bytes().starts_with(prefix.as_bytes()),
+        None => name == entry,
+    })
+}
+
+/// `variables` without what an enclosing job put there.
+fn own(mut variables: Environment) -> Environment {
+    if let Some(defaults) = variables.remove(OsStr::new(DEFAULTS_LIST)) {
+        let defaults = defaults.to_string_lossy();
+        // One that the rank has changed since is the user's.
+        variables.retain(|name, value| !defaults.split(' ').any(|set| set == format!("{}={}", name.display(), value.display())));
+    }
+    variables.retain(|name, _| !listed(WIRE_UP, name));
+    variables
+}
+
+/// The caller's variables that are sent to every host.
+pub(crate) fn to_forward(caller: Environment) -> Variables {
+    own(caller).into_iter().filter(|(name, _)| !listed(LOGIN, name)).collect()
+}
+
+/// All that the user and this host give to `program`.
+pub(crate) fn inherited(spec: &Spec, program: &Program) -> Environment {
+    let mut variables = merge(own(std::env::vars_os().collect()), &spec.environment);
+    variables.insert("PWD".into(), program.directory.clone().into());
+    variables.extend(program.environment.iter().cloned());
+    variables
+}
+
+fn merge(mut host: Environment, forwarded: &Variables) -> Environment {
+    for (name, value) in forwarded {
+        let useless = name == "TMPDIR" && !Path::new(value).is_dir();
+        if !(useless || listed(HOST_WINS, name) && host.contains_key(name)) {
+            host.insert(name.clone(), value.clone());
+        }
+    }
+    host
+}
+
+/// Adds `defaults`, which a [`Site`] chose among the variables that are not set.
+pub(crate) fn add_defaults(variables: &mut Environment, defaults: Vec<(String, String)>) {
+    if !defaults.is_empty() {
+        let list: Vec<_> = defaults.iter().map(|(name, value)| format!("{name}={value}")).collect();
+        variables.insert(DEFAULTS_LIST.into(), list.join(" ").into());
+    }
+    variables.extend(defaults.into_iter().map(|(name, value)| (name.into(), value.into())));
+}
+
+/// Who `rank` is, in rankrun's words and PyTorch's. In Slurm's too, where a program would otherwise find
+/// the words that describe its daemon.
+pub(crate) fn identity(spec: &Spec, go: &Go, rank: Rank, inherited: &Environment) -> Vec<(&'static str, String)> {
+    let placement = &spec.placement;
+    let host = placement.host_of(rank);
+    let in_slurm = inherited.contains_key(OsStr::new("SLURM_PROCID"));
+    let numbers: [(&[&str], u32); 5] = [
+        (&["RANKRUN_RANK", "RANK", "SLURM_PROCID"], rank.0),
+        (&["RANKRUN_SIZE", "WORLD_SIZE", "SLURM_NTASKS", "SLURM_NPROCS"], placement.size()),
+        (&["RANKRUN_LOCAL_RANK", "LOCAL_RANK", "SLURM_LOCALID"], placement.local_rank(rank)),
+        (&["RANKRUN_LOCAL_SIZE", "LOCAL_WORLD_SIZE"], placement.ranks_on(host).len()),
+        (&["GROUP_RANK", "SLURM_NODEID"], host.0),
+    ];
+    let numbers = numbers.into_iter().flat_map(|(names, number)| names.iter().map(move |&name| (name, number.to_string())));
+    let words = [
+        ("RANKRUN_JOB", spec.id.clone()),
+        ("RANKRUN_HOST", placement.host(host).name.clone()),
+        ("MASTER_ADDR", go.master_address.to_string()),
+        ("MASTER_PORT", go.master_port.to_string()),
+    ];
+    numbers.filter(|(name, _)| in_slurm || !name.starts_with("SLURM_")).chain(words).collect()
+}
+
+#[cfg(test)]
+fn parse(assignments: &str) -> Environment {
+    assignments.split(';').filter_map(|it| it.split_once('=')).map(|(name, value)| (name.into(), value.into())).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn wire_up_logins_and_an_outer_jobs_defaults_are_not_forwarded() {
+        let caller = parse("A=1;PMI_FD=7;PMIX_SERVER_URI41=x;RANK=3;HOSTNAME=h;SSH_TTY=t;B=2;C=4;RANKRUN_DEFAULTS=B=2 C=3");
+        assert_eq!(Environment::from_iter(to_forward(caller)), parse("A=1;C=4"));
+    }
+
+    #[test]
+    fn a_hosts_own_devices_and_home_win_over_the_callers() {
+        let forwarded = parse("PATH=/mine;HOME=/head;CUDA_VISIBLE_DEVICES=0;HIP_VISIBLE_DEVICES=1;TMPDIR=/no/such");
+        let merged = merge(parse("PATH=/bin;HOME=/node;CUDA_VISIBLE_DEVICES=2,3"), &forwarded.into_iter().collect());
+        assert_eq!(merged, parse("PATH=/mine;HOME=/node;CUDA_VISIBLE_DEVICES=2,3;HIP_VISIBLE_DEVICES=1"));
+    }
+}

@@ -1,0 +1,216 @@
+//! Defaults for communication libraries: what spares them work at start-up, and which network they use.
+//!
+//! A variable replaces a setting in the site's files instead of adding to it. So those files are read
+//! first, and wherever the user or the site has chosen, or it is unclear what they chose, nothing is set.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use elf::endian::AnyEndian;
+use elf::{ElfStream, abi};
+
+use super::Environment;
+
+/// Open MPI's components that do nothing without special hardware.
+const HARDWARE_COMPONENTS: [&str; 9] = ["psm", "psm2", "ofi", "openib", "uct", "usnic", "ugni", "portals4", "smcuda"];
+const SITE_FILE: &str = "openmpi-mca-params.conf";
+/// No more than this is read of a configuration file.
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+type Parameters = BTreeMap<String, String>;
+
+/// Whether this host has an RDMA device or a GPU.
+pub(crate) fn has_accelerated_hardware() -> bool {
+    let devices: [(&str, &[&str]); 4] = [
+        ("/sys/class/infiniband", &[""]),
+        ("/sys/class/cxi", &[""]),
+        ("/dev/dri", &["renderD"]),
+        ("/dev", &["nvidia", "kfd", "dxg", "accel", "infiniband", "hfi1", "ipath", "kgni", "bxi"]),
+    ];
+    devices.iter().any(|(directory, prefixes)| {
+        let mut names = fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.file_name());
+        names.any(|name| prefixes.iter().any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes())))
+    })
+}
+
+/// What the user and the site have configured for one program.
+pub(crate) struct Site<'a> {
+    variables: &'a Environment,
+    accelerated: bool,
+    /// Open MPI's parameters in the user's files, which win over a site's.
+    user: Parameters,
+    /// Those of each installation that the program might load.
+    installations: Vec<Parameters>,
+    /// UCX's, of the user and all installations.
+    ucx: Parameters,
+}
+
+impl<'a> Site<'a> {
+    pub fn read(variables: &'a Environment, program: Option<&Path>, accelerated: bool) -> Self {
+        let paths = |name: &str| variables.get(OsStr::new(name)).into_iter().flat_map(std::env::split_paths);
+        let near = program.and_then(Path::parent).map(Path::to_owned).into_iter().chain(program.and_then(run_paths).into_iter().flatten());
+        let directories: BTreeSet<_> = (near.chain(paths("LD_LIBRARY_PATH")).chain(paths("PATH")))
+            .filter_map(|directory| Some(directory.parent()?.join("etc")))
+            .chain(paths("OPAL_PREFIX").map(|prefix| prefix.join("etc")))
+            .chain(paths("OPAL_SYSCONFDIR").chain(paths("UCX_CONFIG_DIR")))
+            .chain(["/etc", "/etc/openmpi", "/etc/openmpi-x86_64"].map(PathBuf::from))
+            .collect();
+        let named = ["mca_base_param_files", "mca_param_files", "mca_base_param_file_prefix", "mca_base_envar_file_prefix"]
+            .into_iter()
+            .filter_map(|name| variables.get(OsStr::new(&format!("OMPI_MCA_{name}")))?.to_str())
+            .flat_map(|list| list.split([',', ':']).map(PathBuf::from).rev());
+        let user = paths("HOME").map(|home| home.join(".openmpi/mca-params.conf")).chain(named);
+        let ucx = (directories.iter().flat_map(|directory| [directory.join("ucx"), directory.clone()]).chain(paths("HOME")).chain(paths("PWD")))
+            .map(|directory| directory.join("ucx.conf"));
+        Self {
+            variables,
+            accelerated,
+            user: user.filter_map(read_parameters).flatten().collect(),
+            installations: directories.iter().map(|directory| directory.join(SITE_FILE)).filter_map(read_parameters).collect(),
+            ucx: ucx.filter_map(read_parameters).flatten().collect(),
+        }
+    }
+
+    /// Spares MPI libraries the search for hardware that this host lacks.
+    pub fn tuning(&self) -> Vec<(String, String)> {
+        if self.accelerated {
+            return Vec::new();
+        }
+        let mut settings = Vec::new();
+        // Someone who configures libfabric, or the layer that only it can serve here, means to use it.
+        if !(self.sets("FI_PROVIDER") || self.mentions("ofi_") || self.values("pml").any(|list| !list.starts_with('^') && list.contains("cm"))) {
+            settings.extend(self.exclude("mtl", &["psm", "psm2", "ofi"]));
+            settings.extend(self.exclude("btl", &["ofi"]));
+        }
+        settings.extend(self.unless_set("UCX_MEM_MMAP_HOOK_MODE", "reloc"));
+        settings
+    }
+
+    /// Keeps Gloo on `interface`, since it would use whatever this host's name resolves to. With `all`,
+    /// keeps the other TCP transports there too, though they could use several networks.
+    pub fn steering(&self, interface: &str, all: bool) -> Vec<(String, String)> {
+        let transports = [
+            ("GLOO_SOCKET_IFNAME", true),
+            ("OMPI_MCA_btl_tcp_if_include", all && !self.mentions("btl_tcp_if_")),
+            ("FI_TCP_IFACE", all),
+            // These two also choose among RDMA devices.
+            ("UCX_NET_DEVICES", all && !self.accelerated),
+            ("NCCL_SOCKET_IFNAME", all),
+        ];
+        transports.into_iter().filter(|(_, wanted)| *wanted).filter_map(|(name, _)| self.unless_set(name, interface)).collect()
+    }
+
+    fn sets(&self, name: &str) -> bool {
+        self.variables.contains_key(OsStr::new(name)) || self.ucx.contains_key(name)
+    }
+
+    fn unless_set(&self, name: &str, value: &str) -> Option<(String, String)> {
+        (!self.sets(name)).then(|| (name.to_owned(), value.to_owned()))
+    }
+
+    /// Whether any of Open MPI's parameters that are set has `part` in its name.
+    fn mentions(&self, part: &str) -> bool {
+        let in_variables = self.variables.keys().filter_map(|name| name.to_str()?.strip_prefix("OMPI_MCA_"));
+        let in_files = self.installations.iter().chain([&self.user]).flat_map(|file| file.keys().map(String::as_str));
+        in_variables.chain(in_files).any(|name| name.contains(part))
+    }
+
+    /// Every value that one of Open MPI's parameters might have. It is empty where that is the default.
+    fn values(&self, parameter: &str) -> impl Iterator<Item = &str> {
+        let variable = self.variables.get(OsStr::new(&format!("OMPI_MCA_{parameter}"))).and_then(|value| value.to_str());
+        let chosen = variable.or(self.user.get(parameter).map(String::as_str));
+        let sites = self.installations.iter().map(move |file| file.get(parameter).map_or("", String::as_str));
+        chosen.into_iter().chain(sites.filter(move |_| chosen.is_none()))
+    }
+
+    /// The framework's list of exclusions, with `components` added.
+    fn exclude(&self, framework: &str, components: &[&str]) -> Option<(String, String)> {
+        let lists = self.values(framework).map(|list| {
+            let names = if list.is_empty() { list } else { list.strip_prefix('^')? };
+            Some(names.split(',').map(str::trim).filter(|name| !name.is_empty()).collect::<BTreeSet<_>>())
+        });
+        let lists: Vec<_> = lists.collect::<Option<_>>()?;
+        let all: BTreeSet<_> = lists.iter().flatten().chain(components).copied().collect();
+        // One installation's exclusion of a real transport must not reach another.
+        let harmless = |name: &&str| HARDWARE_COMPONENTS.contains(name) || lists.iter().all(|list| list.contains(name));
+        let value = all.iter().all(harmless).then(|| format!("^{}", Vec::from_iter(all).join(",")))?;
+        self.unless_set(&format!("OMPI_MCA_{framework}"), &value)
+    }
+}
+
+fn read_parameters(path: PathBuf) -> Option<Parameters> {
+    let mut text = Vec::new();
+    File::open(path.is_file().then_some(&path)?).ok()?.take(MAX_FILE_BYTES).read_to_end(&mut text).ok()?;
+    let parameter = |line: &str| {
+        let line = line.split('#').next()?.trim();
+        let (name, value) = match line.trim_start_matches('-').strip_prefix("mca ") {
+            Some(flag) => flag.trim().split_once(char::is_whitespace)?,
+            None => line.split_once('=')?,
+        };
+        Some((name.trim().to_owned(), value.trim().trim_matches(['"', '\'']).to_owned()))
+    };
+    Some(String::from_utf8_lossy(&text).lines().filter_map(parameter).collect())
+}
+
+/// The directories in which an ELF program says that its libraries are.
+fn run_paths(program: &Path) -> Option<Vec<PathBuf>> {
+    let mut file = ElfStream::<AnyEndian, _>::open_stream(File::open(program).ok()?).ok()?;
+    let entry = file.dynamic().ok()??.iter().find(|entry| [abi::DT_RUNPATH, abi::DT_RPATH].contains(&entry.d_tag))?;
+    let strings = *file.section_header_by_name(".dynstr").ok()??;
+    let list = file.section_data_as_strtab(&strings).ok()?.get(entry.d_val() as usize).ok()?;
+    let origin = program.parent()?.to_str()?;
+    Some(list.split(':').map(|path| path.replace("${ORIGIN}", origin).replace("$ORIGIN", origin).into()).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::parse;
+    use super::*;
+
+    fn site<'a>(variables: &'a Environment, user: &str, installations: &[&str]) -> Site<'a> {
+        let read = |text: &&str| {
+            let file = tempfile::NamedTempFile::new().unwrap();
+            fs::write(&file, text).unwrap();
+            read_parameters(file.path().into()).unwrap()
+        };
+        let installations = installations.iter().map(read).collect();
+        Site { variables, accelerated: false, user: read(&user), installations, ucx: Parameters::new() }
+    }
+
+    fn btl(variables: &str, user: &str, installations: &[&str]) -> Option<String> {
+        let tuning = site(&parse(variables), user, installations).tuning();
+        tuning.into_iter().find(|(name, _)| name == "OMPI_MCA_btl").map(|(_, value)| value)
+    }
+
+    #[test]
+    fn exclusions_are_added_to_those_in_force() {
+        assert_eq!(btl("", "", &[]).unwrap(), "^ofi");
+        assert_eq!(btl("", "", &["# btl = self\nbtl = ^uct, tcp # slow\r\n"]).unwrap(), "^ofi,tcp,uct");
+        assert_eq!(btl("", "", &["btl=^uct", ""]).unwrap(), "^ofi,uct");
+        assert_eq!(btl("", "--mca btl \"^vader\"", &["btl = self,tcp"]).unwrap(), "^ofi,vader");
+    }
+
+    #[test]
+    fn a_choice_or_a_doubt_leaves_the_list_alone() {
+        assert_eq!(btl("OMPI_MCA_btl=^tcp", "", &[]), None);
+        assert_eq!(btl("", "", &["btl = self,ofi"]), None);
+        assert_eq!(btl("", "", &["btl = ^tcp", ""]), None);
+        assert_eq!(btl("OMPI_MCA_pml=cm", "", &[]), None);
+        assert_eq!(btl("", "mtl_ofi_provider_include = tcp", &[]), None);
+    }
+
+    #[test]
+    fn a_host_with_rdma_or_a_gpu_is_not_tuned() {
+        assert_eq!(Site { accelerated: true, ..site(&parse(""), "", &[]) }.tuning(), []);
+    }
+
+    #[test]
+    fn a_transport_whose_interfaces_were_chosen_is_not_steered() {
+        let variables = parse("GLOO_SOCKET_IFNAME=ib0;UCX_NET_DEVICES=all");
+        let steering = site(&variables, "", &["btl_tcp_if_exclude = lo"]).steering("eth0", true);
+        assert_eq!(Vec::from_iter(steering.iter().map(|(name, _)| name)), ["FI_TCP_IFACE", "NCCL_SOCKET_IFNAME"]);
+    }
+}

@@ -1,0 +1,144 @@
+//! How a command ends badly: its exit status, and words that are safe to show.
+
+use std::fmt::Display;
+use std::io;
+use std::time::Duration;
+
+use plan::RankSet;
+use wire::Problem;
+
+/// The exit statuses that are rankrun's own.
+pub mod status {
+    /// A rank exited 0 while others waited for it.
+    pub const DESERTED: u8 = 1;
+    /// Wrong usage, or a bad hostfile.
+    pub const USAGE: u8 = 2;
+    /// `--timeout` ran out.
+    pub const TIMEOUT: u8 = 124;
+    /// rankrun could not do its part.
+    pub const LAUNCHER: u8 = 125;
+    /// The program cannot be run.
+    pub const CANNOT_RUN: u8 = 126;
+    /// The program was not found.
+    pub const NOT_FOUND: u8 = 127;
+
+    /// The status that stands for death by `signal`.
+    pub fn of_signal(signal: i32) -> u8 {
+        128 | signal as u8
+    }
+}
+
+/// An exit status and its reason.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct Failure {
+    /// The status.
+    pub status: u8,
+    /// What happened, then indented details. Empty where there is nothing to say.
+    pub message: String,
+}
+
+impl Failure {
+    /// A failure with any status.
+    pub fn new(status: u8, message: impl Display) -> Self {
+        Self { status, message: message.to_string() }
+    }
+
+    /// The command line is wrong.
+    pub fn usage(message: impl Display) -> Self {
+        Self::new(status::USAGE, message)
+    }
+
+    /// rankrun could not do its part.
+    pub fn launcher(message: impl Display) -> Self {
+        Self::new(status::LAUNCHER, message)
+    }
+
+    /// For `map_err`: a system call failed while rankrun tried to do `what`.
+    pub fn cannot<E: Into<io::Error>>(what: impl Display) -> impl FnOnce(E) -> Self {
+        move |error| Self::launcher(format!("cannot {what}: {}", reason(&error.into())))
+    }
+
+    /// `problem`, as it happened at `place`.
+    pub(crate) fn at(place: &str, problem: &Problem) -> Self {
+        let mut message = format!("{} on {place}: {}", problem.what, problem.why.replace('\n', "\n  "));
+        if !problem.help.is_empty() {
+            message += &format!("\n  help: {}", problem.help);
+        }
+        Self::new(problem.status, message)
+    }
+}
+
+impl From<plan::Error> for Failure {
+    fn from(error: plan::Error) -> Self {
+        Self::usage(error)
+    }
+}
+
+/// A problem that means rankrun could not do its part.
+pub(crate) fn problem(what: impl Display, why: impl Display, help: &str) -> Problem {
+    Problem { status: status::LAUNCHER, what: what.to_string(), why: why.to_string(), help: help.to_owned() }
+}
+
+/// A system error as a clause: `no such file or directory`.
+pub(crate) fn reason(error: &io::Error) -> String {
+    let mut text = error.to_string();
+    if error.raw_os_error().is_some() {
+        text.truncate(text.find(" (os error").unwrap_or(text.len()));
+        text.get_mut(..1).map(str::make_ascii_lowercase);
+    }
+    text
+}
+
+/// `text` with every control character but newline and tab spelt out, so that a terminal obeys none.
+pub fn printable(text: &str) -> String {
+    let obeyed = |c: char| c.is_control() && !matches!(c, '\n' | '\t') || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    text.chars().map(|c| if obeyed(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
+}
+
+/// The last few lines of another program's output, each on a new line behind a bar.
+pub(crate) fn quoted(output: &[u8]) -> String {
+    const LINES: usize = 8;
+    const COLUMNS: usize = 300;
+    let text = String::from_utf8_lossy(output);
+    let lines: Vec<_> = text.split(['\n', '\r']).filter(|line| !line.trim().is_empty()).collect();
+    let shown = &lines[lines.len().saturating_sub(LINES)..];
+    shown.iter().map(|line| format!("\n| {line:.COLUMNS$}")).collect()
+}
+
+/// `rank 3` or `ranks 0-3,7`, cut short if there are many runs.
+pub(crate) fn ranks(set: &RankSet) -> String {
+    const RUNS: usize = 16;
+    let shown = RankSet::from(set.runs().take(RUNS).map(|run| (run.start, run.end)).collect::<Vec<_>>());
+    match (set.len(), set.len() - shown.len()) {
+        (1, _) => format!("rank {set}"),
+        (_, 0) => format!("ranks {set}"),
+        (_, more) => format!("ranks {shown} and {more} more"),
+    }
+}
+
+/// A duration as an option would take it.
+pub(crate) fn period(duration: Duration) -> String {
+    match duration.as_millis() {
+        millis @ ..1000 => format!("{millis}ms"),
+        millis if millis % 3_600_000 == 0 => format!("{}h", millis / 3_600_000),
+        millis if millis % 60_000 == 0 && millis > 60_000 => format!("{}m", millis / 60_000),
+        millis => format!("{}s", (millis / 100) as f64 / 10.0),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_terminal_obeys_nothing_in_a_message() {
+        assert_eq!(printable("a\x1b[2Jb\r\u{9b}\n\té"), "a\\u{1b}[2Jb\\r\\u{9b}\n\té");
+    }
+
+    #[test]
+    fn periods_read_like_options() {
+        let shown = [500, 1500, 60_000, 600_000, 7_200_000].map(|millis| period(Duration::from_millis(millis)));
+        assert_eq!(shown, ["500ms", "1.5s", "60s", "10m", "2h"]);
+    }
+}

@@ -1,0 +1,146 @@
+//! Starts one rank.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::fd::{OwnedFd, RawFd};
+use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use plan::{CpuSet, Rank};
+use rustix::process::{Pid, Rlimit};
+use sys::process::Setup;
+use wire::{Go, Problem, Program, Spec};
+
+use crate::environment::{self, Environment, Site};
+use crate::failure::{problem, reason, status};
+
+/// Where a rank finds its PMI socket: above the numbers that scripts use, below those that bash takes.
+pub(crate) const PMI_FD: RawFd = 50;
+
+/// The daemon's ends of what a rank holds.
+pub(crate) struct Ends {
+    pub stdout: OwnedFd,
+    pub stderr: OwnedFd,
+    pub pmi: OwnedFd,
+    pub stdin: Option<OwnedFd>,
+}
+
+impl From<Ends> for Vec<OwnedFd> {
+    fn from(ends: Ends) -> Self {
+        [ends.stdout, ends.stderr, ends.pmi].into_iter().chain(ends.stdin).collect()
+    }
+}
+
+impl Ends {
+    pub fn from_descriptors(descriptors: Vec<OwnedFd>) -> Option<Self> {
+        let mut each = descriptors.into_iter();
+        Some(Self { stdout: each.next()?, stderr: each.next()?, pmi: each.next()?, stdin: each.next() })
+    }
+}
+
+/// A program as it runs on this host.
+pub(super) struct Prepared {
+    pub path: PathBuf,
+    pub variables: Environment,
+}
+
+pub(super) struct Spawner<'a> {
+    spec: &'a Spec,
+    file_limit: Rlimit,
+    accelerated: bool,
+    go: Option<Go>,
+    /// Those that have ranks here, by their index in the job.
+    pub programs: BTreeMap<usize, Prepared>,
+    /// By local rank, where ranks are bound.
+    pub cpus: Vec<CpuSet>,
+    /// A variable and its value by local rank, where GPUs are shared out.
+    pub gpus: Option<(&'static str, Vec<String>)>,
+}
+
+impl<'a> Spawner<'a> {
+    pub fn new(spec: &'a Spec, file_limit: Rlimit, accelerated: bool) -> Self {
+        Self { spec, file_limit, accelerated, go: None, programs: BTreeMap::new(), cpus: Vec::new(), gpus: None }
+    }
+
+    /// Appends a piece to a program that is being shipped.
+    pub fn receive(&self, program: usize, piece: &[u8]) -> Result<(), Problem> {
+        let Some(Prepared { path, .. }) = self.programs.get(&program) else { return Ok(()) };
+        let append = || {
+            path.parent().map_or(Ok(()), fs::create_dir_all)?;
+            File::options().create(true).append(true).mode(0o700).open(path)?.write_all(piece)
+        };
+        append().map_err(|error| problem("cannot store the shipped program", reason(&error), "set TMPDIR to a directory with room"))
+    }
+
+    /// Completes each program's environment, now that the network is known.
+    pub fn begin(&mut self, go: Go, interface: Option<&str>) {
+        for Prepared { path, variables } in self.programs.values_mut() {
+            let site = Site::read(variables, Some(path), self.accelerated);
+            let mut defaults = if self.spec.settings.tune { site.tuning() } else { Vec::new() };
+            defaults.extend(interface.into_iter().flat_map(|interface| site.steering(interface, go.steer)));
+            environment::add_defaults(variables, defaults);
+        }
+        self.go = Some(go);
+        rustix::process::umask(rustix::fs::Mode::from_bits_truncate(self.spec.umask));
+    }
+
+    pub fn spawn(&self, rank: Rank, wire_up: Vec<(String, String)>) -> Result<(Pid, Ends), Problem> {
+        let index = self.spec.placement.program_of(rank);
+        let program = &self.spec.programs[index];
+        self.try_spawn(rank, index, wire_up).map_err(|error| {
+            let mut problem = cannot_start(program, &error);
+            // The file itself was there a moment ago.
+            if problem.status == status::NOT_FOUND {
+                problem.help = "the interpreter that its first line or its ELF header names may be missing".into();
+            }
+            problem
+        })
+    }
+
+    fn try_spawn(&self, rank: Rank, index: usize, wire_up: Vec<(String, String)>) -> io::Result<(Pid, Ends)> {
+        let (spec, program) = (self.spec, &self.spec.programs[index]);
+        let (Some(go), Some(prepared)) = (&self.go, self.programs.get(&index)) else {
+            return Err(io::Error::other("this host was not prepared for it"));
+        };
+        let local = spec.placement.local_rank(rank) as usize;
+        let mut command = Command::new(&prepared.path);
+        command.arg0(&program.path).args(&program.arguments).current_dir(&program.directory).process_group(0);
+        command.env_clear().envs(&prepared.variables).envs(environment::identity(spec, go, rank, &prepared.variables));
+        command.envs(wire_up).envs(program.environment.iter().cloned());
+        command.envs(self.gpus.iter().filter_map(|(name, shares)| Some((name, shares.get(local)?))));
+
+        let ((stdout, its_stdout), (stderr, its_stderr)) = (outlet(spec.terminals[0])?, outlet(spec.terminals[1])?);
+        let (its_stdin, stdin) = spec.settings.readers.includes(rank).then(io::pipe).transpose()?.unzip();
+        command.stdout(its_stdout).stderr(its_stderr).stdin(its_stdin.map_or_else(Stdio::null, Stdio::from));
+        let (pmi, its_pmi) = UnixStream::pair()?;
+        let cpus = self.cpus.get(local).map(|cpus| cpus.iter().collect()).unwrap_or_default();
+        let descriptor = Some((its_pmi.into(), PMI_FD));
+        Setup { die_with_parent: true, file_limit: Some(self.file_limit), cpus, descriptor, ..Setup::default() }.apply(&mut command);
+
+        let pid = Pid::from_child(&command.spawn()?);
+        Ok((pid, Ends { stdout, stderr, pmi: pmi.into(), stdin: stdin.map(Into::into) }))
+    }
+}
+
+/// The reading and writing ends of a stream: a terminal where the user's is one, while any are left.
+fn outlet(terminal: Option<(u16, u16)>) -> io::Result<(OwnedFd, OwnedFd)> {
+    match terminal.map(sys::terminal::open) {
+        Some(Ok(ends)) => Ok(ends),
+        _ => io::pipe().map(|(reading, writing)| (reading.into(), writing.into())),
+    }
+}
+
+pub(super) fn cannot_start(program: &Program, error: &io::Error) -> Problem {
+    let (status, help) = match error.raw_os_error() {
+        Some(libc::ENOENT | libc::ENOTDIR) => (status::NOT_FOUND, ""),
+        Some(libc::EACCES) => (status::CANNOT_RUN, "make it executable with chmod +x, or name its interpreter first"),
+        Some(libc::EAGAIN) => (status::LAUNCHER, "raise `ulimit -u`, or put fewer ranks on a host"),
+        Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM) => (status::LAUNCHER, "put fewer ranks on a host"),
+        _ => (status::CANNOT_RUN, ""),
+    };
+    Problem { status, ..problem(format!("cannot start {}", program.path.display()), reason(error), help) }
+}

@@ -1,0 +1,130 @@
+//! Finds out, before any rank runs, whether this host can run its ranks.
+
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use plan::{CpuSet, HostId, Topology};
+use rustix::fs::Access;
+use rustix::process::{Resource, Rlimit};
+use serde::{Deserialize, Serialize};
+use wire::{Problem, Program, Spec};
+
+use super::spawn::{Prepared, Spawner};
+use crate::environment::{self, Environment};
+use crate::failure::{problem, reason, status};
+
+/// A daemon holds a rank's stdout, stderr, PMI socket and PMIx connection, and perhaps its stdin.
+const FILES_PER_RANK: u64 = 4;
+/// For links, ssh and the daemon's own needs.
+const SPARE_FILES: u64 = 32;
+
+/// What the daemon needs to know of its host.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Survey {
+    pub cores: usize,
+    /// Each local rank's CPUs, and what they share. Empty where ranks are not bound.
+    pub bindings: Vec<(String, String)>,
+    /// The machine in hwloc's XML, and a file that holds it, if libraries are to be spared finding it out.
+    pub topology: Option<(String, String)>,
+}
+
+pub(super) fn take<'a>(spec: &'a Spec, host: Option<HostId>, session: &Path, file_limit: Rlimit) -> Result<(Spawner<'a>, Survey), Problem> {
+    let settings = &spec.settings;
+    let ranks = host.filter(|_| !spec.programs.is_empty()).map(|host| spec.placement.ranks_on(host)).unwrap_or_default();
+    let accelerated = environment::has_accelerated_hardware();
+    let mut spawner = Spawner::new(spec, file_limit, accelerated);
+    for index in ranks.iter().map(|rank| spec.placement.program_of(rank)).collect::<BTreeSet<_>>() {
+        let program = &spec.programs[index];
+        check_directory(&program.directory)?;
+        let variables = environment::inherited(spec, program);
+        let shipped = || session.join(format!("program.{index}")).join(Path::new(&program.path).file_name().unwrap_or_default());
+        let path = if settings.ship && host != spec.home { shipped() } else { locate(program, &variables)? };
+        spawner.programs.insert(index, Prepared { path, variables });
+    }
+    check_file_limit(ranks.len())?;
+
+    let allowed = sys::process::allowed_cpus().map_err(|error| problem("cannot list the CPUs", reason(&error), ""))?;
+    let topology = Topology::read("/sys/devices/system".as_ref(), &allowed.into_iter().collect());
+    let unplaceable = |what: &str, error: plan::Error| {
+        let text = error.to_string();
+        let (why, help) = text.split_once("\n  help: ").unwrap_or((&text, ""));
+        Problem { status: status::USAGE, ..problem(what, why, help) }
+    };
+    if settings.binding.binds() && !ranks.is_empty() {
+        spawner.cpus = settings.binding.assign(&topology, ranks.len()).map_err(|error| unplaceable("cannot bind ranks", error))?;
+    }
+    if let (Some(per_rank), Some(first)) = (settings.gpus_per_rank, spawner.programs.values().next()) {
+        let (variable, visible) = visible_gpus(&first.variables);
+        let shares = plan::assign_gpus(&visible, per_rank, ranks.len()).map_err(|error| unplaceable("cannot share out GPUs", error))?;
+        spawner.gpus = Some((variable, shares));
+    }
+
+    // The XML has no PCI devices, so it would hide from a library the cards that it has to choose among.
+    let described = (settings.tune && !accelerated && !ranks.is_empty()).then(|| topology.hwloc_xml()).and_then(|xml| {
+        let path = session.join("topology.xml");
+        std::fs::write(&path, &xml).ok().map(|()| (xml, path.display().to_string()))
+    });
+    let bindings = spawner.cpus.iter().map(|cpus: &CpuSet| (cpus.to_string(), topology.locality(cpus))).collect();
+    Ok((spawner, Survey { cores: topology.cores(), bindings, topology: described }))
+}
+
+fn check_directory(directory: &Path) -> Result<(), Problem> {
+    rustix::fs::access(directory.join("."), Access::EXEC_OK).map_err(|error| Problem {
+        status: status::CANNOT_RUN,
+        ..problem(format!("cannot enter {}", directory.display()), reason(&error.into()), "create it there, or choose another with --wdir")
+    })
+}
+
+fn check_file_limit(ranks: u32) -> Result<(), Problem> {
+    let needed = u64::from(ranks) * FILES_PER_RANK + SPARE_FILES;
+    match rustix::process::getrlimit(Resource::Nofile).current {
+        Some(limit) if limit < needed => Err(problem(
+            format!("cannot serve {ranks} ranks"),
+            format!("that takes {needed} open files, and the hard limit is {limit}"),
+            "raise `ulimit -Hn`, or put fewer ranks on a host",
+        )),
+        _ => Ok(()),
+    }
+}
+
+/// Finds a program as a shell would, and then, like mpirun, in its working directory.
+pub(crate) fn locate(program: &Program, variables: &Environment) -> Result<PathBuf, Problem> {
+    let named = Path::new(&program.path);
+    let searched = !program.path.as_bytes().contains(&b'/');
+    let path = variables.get(OsStr::new("PATH")).map_or(OsStr::new("/usr/local/bin:/usr/bin:/bin"), |path| path);
+    let places = std::env::split_paths(path).filter(|_| searched).chain([PathBuf::new()]);
+    let mut failure = io::Error::from_raw_os_error(libc::ENOENT);
+    for candidate in places.map(|place| program.directory.join(place).join(named)) {
+        match rustix::fs::access(&candidate, Access::EXEC_OK) {
+            Ok(()) if candidate.is_file() => return Ok(candidate.components().collect()),
+            Ok(()) if !searched => failure = rustix::io::Errno::ISDIR.into(),
+            Err(error) if !searched || candidate.is_file() => failure = error.into(),
+            _ => {}
+        }
+    }
+    let mut problem = super::spawn::cannot_start(program, &failure);
+    if problem.status == status::NOT_FOUND {
+        if named.is_relative() {
+            problem.why += &format!("\nlooked {}in {}", if searched { "on PATH and " } else { "" }, program.directory.display());
+        }
+        problem.help = "check the name; for a host that lacks the program, add --ship to send it with the job".into();
+    }
+    Err(problem)
+}
+
+/// The variable that limits a rank's GPUs, and those that the job may use.
+fn visible_gpus(variables: &Environment) -> (&'static str, Vec<String>) {
+    for name in ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"] {
+        if let Some(list) = variables.get(OsStr::new(name)) {
+            return (name, list.to_string_lossy().split(',').map(str::trim).filter(|gpu| !gpu.is_empty()).map(String::from).collect());
+        }
+    }
+    // CUDA numbers the devices that it can open from 0, whatever their files are called.
+    let is_gpu = |name: &str| name.strip_prefix("nvidia").is_some_and(|number| number.parse::<u32>().is_ok());
+    let devices = std::fs::read_dir("/dev").into_iter().flatten().flatten();
+    let count = devices.filter(|device| device.file_name().to_str().is_some_and(is_gpu)).count();
+    ("CUDA_VISIBLE_DEVICES", (0..count).map(|gpu| gpu.to_string()).collect())
+}

@@ -1,0 +1,114 @@
+//! Watches a host's ranks end, and signals them.
+//!
+//! When one rank's death breaks another's connection, the second may be reaped first. But the first had
+//! begun to exit before its sockets closed. So at the first sign of a failure, here or elsewhere, the keeper
+//! takes a *census* of the ranks that are exiting. The cause is among those, on one host or another.
+
+use std::collections::{HashMap, HashSet};
+
+use plan::Rank;
+use rustix::io::Errno;
+use rustix::process::{Pid, WaitOptions, WaitStatus};
+use sys::family::{self, Stat};
+use wire::{Ending, Thread};
+
+use super::Notice;
+
+pub(super) struct Watch {
+    ranks: HashMap<Pid, Rank>,
+    /// Once taken, the ranks that were exiting then and are not yet reaped.
+    census: Option<HashSet<Pid>>,
+    census_due: bool,
+    vacancy_due: bool,
+    memory_kills: Option<u64>,
+}
+
+impl Watch {
+    pub fn new() -> Self {
+        Self { ranks: HashMap::new(), census: None, census_due: false, vacancy_due: false, memory_kills: memory_kills() }
+    }
+
+    pub fn add(&mut self, pid: Pid, rank: Rank) {
+        self.ranks.insert(pid, rank);
+    }
+
+    /// Sends `signal` to each rank's process group, as a terminal would.
+    pub fn signal(&self, signal: i32) {
+        for &pid in self.ranks.keys() {
+            let _ = sys::signal::send_to_group(pid, signal).or_else(|_| sys::signal::send(pid, signal));
+        }
+    }
+
+    /// Asks every process to end, those that have left their rank's group too.
+    pub fn terminate(&mut self) {
+        let mut strays = family::descendants(rustix::process::getpid());
+        strays.retain(|&pid| Stat::of(pid).and_then(|stat| stat.group()).is_some_and(|group| !self.ranks.contains_key(&group)));
+        for signal in [libc::SIGTERM, libc::SIGCONT] {
+            self.ranks.keys().for_each(|&pid| drop(sys::signal::send_to_group(pid, signal)));
+            strays.iter().for_each(|&pid| drop(sys::signal::send(pid, signal)));
+        }
+        self.vacancy_due = true;
+    }
+
+    pub fn report_census(&mut self) {
+        self.take_census();
+        self.census_due = true;
+    }
+
+    pub fn stacks(&self) -> Vec<(Rank, Result<Vec<Thread>, String>)> {
+        self.ranks.iter().map(|(_, &rank)| (rank, Ok(Vec::new()))).collect()
+    }
+
+    /// Reaps whatever has ended, orphans too, and returns the news.
+    pub fn reap(&mut self) -> Vec<Notice> {
+        let mut notices = Vec::new();
+        let vacant = loop {
+            let (pid, status) = match rustix::process::wait(WaitOptions::NOHANG) {
+                Ok(Some(ended)) => ended,
+                outcome => break matches!(outcome, Err(Errno::CHILD)),
+            };
+            let Some(rank) = self.ranks.remove(&pid) else { continue };
+            let (ending, late) = (self.ending(status), self.census.as_mut().is_some_and(|exiting| !exiting.remove(&pid)));
+            if ending != Ending::Status(0) {
+                self.take_census();
+            }
+            notices.push(Notice::Exited { rank, ending, late });
+        };
+        if self.census.as_ref().is_some_and(HashSet::is_empty) && std::mem::take(&mut self.census_due) {
+            notices.push(Notice::Counted);
+        }
+        if vacant && std::mem::take(&mut self.vacancy_due) {
+            notices.push(Notice::Vacant);
+        }
+        notices
+    }
+
+    fn take_census(&mut self) {
+        let exiting = |pid| Stat::of(pid).is_none_or(|stat| stat.is_exiting());
+        // A wrapper script is about to follow its program.
+        let following = |pid| match &family::children(pid)[..] {
+            [] => false,
+            children => children.iter().all(|&child| exiting(child)),
+        };
+        self.census.get_or_insert_with(|| self.ranks.keys().copied().filter(|&pid| following(pid) || exiting(pid)).collect());
+    }
+
+    fn ending(&self, status: WaitStatus) -> Ending {
+        match status.terminating_signal() {
+            Some(libc::SIGKILL) if memory_kills() > self.memory_kills => Ending::OutOfMemory,
+            Some(signal) => Ending::Signal(signal),
+            None => Ending::Status(status.exit_status().unwrap_or_default() as u8),
+        }
+    }
+}
+
+/// How many processes the kernel has killed for memory: in this cgroup where it counts them, else in all.
+fn memory_kills() -> Option<u64> {
+    let count = |path: &str| {
+        let text = std::fs::read_to_string(path).ok()?;
+        text.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+    };
+    let groups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let group = groups.lines().find_map(|line| line.strip_prefix("0::"));
+    group.and_then(|group| count(&format!("/sys/fs/cgroup{group}/memory.events"))).or_else(|| count("/proc/vmstat"))
+}

@@ -1,0 +1,181 @@
+//! A link: frames in both directions over one socket, sealed where it crosses a network.
+
+mod call;
+mod network;
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::io;
+use std::rc::Rc;
+
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::sync::{Notify, mpsc};
+use tokio::task::AbortHandle;
+use wire::{Cipher, DaemonId, Decoder, Frame, Lane, MAX_RECORD};
+
+pub(crate) use call::{Connection, answer_calls, dial};
+pub(crate) use network::{Interfaces, MasterPort};
+
+use crate::failure::reason;
+
+/// How much is read or written in one system call.
+const BATCH_BYTES: usize = 256 << 10;
+/// A link that has carried nothing large keeps buffers of this size.
+const IDLE_BYTES: usize = 4 << 10;
+
+/// What a link tells its owner.
+#[derive(Debug)]
+pub(crate) enum Arrival {
+    Frame(Frame),
+    /// The link is of no more use, for this reason.
+    Closed(String),
+}
+
+/// Where links put their arrivals, each with its link's peer.
+pub(crate) type Inbox = mpsc::Sender<(DaemonId, Arrival)>;
+
+/// A task that ends when this is dropped.
+#[derive(Debug)]
+pub(crate) struct Task(AbortHandle);
+
+impl Task {
+    pub fn spawn(future: impl Future<Output = ()> + 'static) -> Self {
+        Self(tokio::task::spawn_local(future).abort_handle())
+    }
+}
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+#[derive(Default)]
+struct Shared {
+    /// By lane. Bulk is bounded by its senders' credit, and control by the lease of a peer that does not read.
+    queues: RefCell<[VecDeque<Frame>; 2]>,
+    cipher: Option<RefCell<Cipher>>,
+    queued: Notify,
+    emptied: Notify,
+    opened: Notify,
+    heard: Cell<bool>,
+}
+
+/// Dropping it closes the socket, and loses what was not yet written.
+pub(crate) struct Link {
+    shared: Rc<Shared>,
+    _task: Task,
+}
+
+impl Link {
+    /// Takes over a socket. Nothing is read from it before [`Self::listen`].
+    pub fn new(peer: DaemonId, socket: impl AsyncRead + AsyncWrite + 'static, cipher: Option<Cipher>, inbox: Inbox) -> Self {
+        let shared = Rc::new(Shared { cipher: cipher.map(RefCell::new), ..Shared::default() });
+        let state = shared.clone();
+        let task = Task::spawn(async move {
+            let (reading, writing) = tokio::io::split(socket);
+            // After a failed write the reader still hands over all that came, and then finds the cause.
+            let write = async {
+                let _ = state.write(writing).await;
+                std::future::pending().await
+            };
+            let why = tokio::select! {
+                ended = state.read(peer, reading, &inbox) => ended.map_or_else(|error| reason(&error), |()| "its connection closed".into()),
+                never = write => never,
+            };
+            let _ = inbox.send((peer, Arrival::Closed(why))).await;
+        });
+        Self { shared, _task: task }
+    }
+
+    pub fn listen(&self) {
+        self.shared.opened.notify_one();
+    }
+
+    /// Queues a frame, without waiting.
+    pub fn send(&self, frame: Frame) {
+        self.shared.queues.borrow_mut()[usize::from(frame.message.lane == Lane::Bulk)].push_back(frame);
+        self.shared.queued.notify_one();
+    }
+
+    /// Waits until all that is queued has been written.
+    pub async fn flush(&self) {
+        let emptied = self.shared.emptied.notified();
+        self.shared.queued.notify_one();
+        emptied.await;
+    }
+
+    /// Whether any byte has come since the last call. A large frame on a slow network is not silence.
+    pub fn take_heard(&self) -> bool {
+        self.shared.heard.take()
+    }
+}
+
+impl Shared {
+    async fn read(&self, peer: DaemonId, mut socket: impl AsyncRead + Unpin, inbox: &Inbox) -> io::Result<()> {
+        self.opened.notified().await;
+        let (mut decoder, mut sealed, mut room) = (Decoder::default(), Vec::new(), IDLE_BYTES);
+        loop {
+            let length = if let Some(cipher) = &self.cipher {
+                sealed.reserve(room);
+                let length = socket.read_buf(&mut sealed).await?;
+                let used = cipher.borrow_mut().open(&sealed, decoder.buffer()).map_err(io::Error::other)?;
+                sealed.drain(..used);
+                length
+            } else {
+                decoder.buffer().reserve(room);
+                socket.read_buf(decoder.buffer()).await?
+            };
+            if length == 0 {
+                return Ok(());
+            }
+            room = (length * 2).clamp(IDLE_BYTES, BATCH_BYTES);
+            self.heard.set(true);
+            while let Some(frame) = decoder.next_frame().map_err(io::Error::other)? {
+                inbox.send((peer, Arrival::Frame(frame))).await.map_err(|_| io::ErrorKind::BrokenPipe)?;
+            }
+        }
+    }
+
+    async fn write(&self, mut socket: impl AsyncWrite + Unpin) -> io::Result<()> {
+        let (mut heads, mut out) = (Vec::new(), Vec::new());
+        loop {
+            self.queued.notified().await;
+            while let Some(frame) = self.next_frame() {
+                frame.encode_head(&mut heads);
+                let payload = &frame.message.payload[..];
+                // Small frames share a record and a system call. A large payload is sent from where it lies.
+                if payload.len() + heads.len() <= IDLE_BYTES {
+                    heads.extend_from_slice(payload);
+                    continue;
+                }
+                self.put(&mut socket, &heads, payload, &mut out).await?;
+                heads.clear();
+            }
+            self.put(&mut socket, &heads, &[], &mut out).await?;
+            heads.clear();
+            if self.queues.borrow().iter().all(VecDeque::is_empty) {
+                self.emptied.notify_waiters();
+            }
+        }
+    }
+
+    fn next_frame(&self) -> Option<Frame> {
+        self.queues.borrow_mut().iter_mut().find_map(VecDeque::pop_front)
+    }
+
+    async fn put(&self, socket: &mut (impl AsyncWrite + Unpin), heads: &[u8], payload: &[u8], out: &mut Vec<u8>) -> io::Result<()> {
+        let Some(cipher) = &self.cipher else {
+            return socket.write_all_buf(&mut bytes::Buf::chain(heads, payload)).await;
+        };
+        let mut records = heads.chunks(MAX_RECORD).chain(payload.chunks(MAX_RECORD)).peekable();
+        while let Some(record) = records.next() {
+            cipher.borrow_mut().seal(record, out).map_err(io::Error::other)?;
+            if out.len() >= BATCH_BYTES || records.peek().is_none() {
+                socket.write_all(out).await?;
+                out.clear();
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,189 @@
+//! Starting a daemon on another host: the parent's side of the conversation in `remote.sh`.
+
+mod binary;
+mod ssh;
+
+use std::io;
+use std::process::Stdio;
+use std::rc::Rc;
+
+use rustix::process::{Pid, Signal};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::process::{Child, ChildStdin, ChildStdout};
+use wire::{Bootstrap, DaemonId, Frame, Message, Problem, Spec, Tag};
+
+pub(crate) use binary::Binary;
+pub use binary::build_id;
+pub(crate) use ssh::{HOST, may_pass};
+
+use crate::failure::{problem, quoted, reason};
+
+/// The argument that makes rankrun a daemon.
+pub const DAEMON_FLAG: &str = "--daemon";
+/// The argument that makes rankrun print [`build_id`].
+pub const BUILD_ID_FLAG: &str = "--build-id";
+
+/// Starts the lines that the script and the daemon print. All others are a login's banner.
+const MARK: &str = "@rankrun ";
+/// How much is kept of a line from the other host, and of all that ssh says.
+const MAX_WORDS: usize = 16 << 10;
+
+/// What a new daemon says on its stdout, before it has a link.
+pub(crate) enum Announcement<'a> {
+    /// It wants its bootstrap.
+    Ready,
+    /// It gives up.
+    Failed(&'a Problem),
+}
+
+impl Announcement<'_> {
+    pub fn line(&self) -> String {
+        match self {
+            Self::Ready => format!("\n{MARK}ready\n"),
+            Self::Failed(problem) => format!("{MARK}failed {}\n", crate::hex(&wire::encode(problem))),
+        }
+    }
+}
+
+/// A bootstrap as the daemon reads it.
+pub(crate) fn bootstrap_frame(bootstrap: &Bootstrap) -> Frame {
+    let message = Message::new(Tag::BOOTSTRAP, bootstrap);
+    Frame::new(bootstrap.identity.epoch, DaemonId::ROOT, bootstrap.identity.daemon.into(), message)
+}
+
+/// Why a daemon is not running.
+pub(crate) enum Refusal {
+    /// The remote shell never got to the host. Another try, or one from another host, might.
+    Unreached(Problem),
+    /// The host was reached, and the daemon cannot work there or has ended.
+    Final(Problem),
+}
+
+/// A remote shell that is starting a daemon, or carrying one. Dropping it kills the shell.
+pub(crate) struct Shell {
+    child: Child,
+    input: ChildStdin,
+    output: BufReader<ChildStdout>,
+    words: tokio::task::JoinHandle<Vec<u8>>,
+    /// The first line from the host that is not yet answered.
+    line: Option<String>,
+}
+
+impl Shell {
+    /// Logs in to the host of `daemon`. Returns once the script there has spoken.
+    pub async fn open(spec: &Spec, daemon: DaemonId, on_spawn: impl FnOnce(Pid)) -> Result<Self, Refusal> {
+        let mut command = ssh::command(spec, daemon);
+        let program = command.as_std().get_program().display().to_string();
+        let spawned = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
+        let mut child = spawned.map_err(|error| {
+            let why = format!("cannot run {program}: {}", reason(&error));
+            Refusal::Unreached(cannot_start(why, "install an ssh client, or name one with --ssh"))
+        })?;
+        let (Some(input), Some(output), Some(errors)) = (child.stdin.take(), child.stdout.take(), child.stderr.take()) else {
+            unreachable!("all three were piped");
+        };
+        let words = tokio::task::spawn_local(last_words(errors));
+        let mut shell = Self { child, input, output: BufReader::new(output), words, line: None };
+        shell.pid().map(on_spawn);
+        // If this fails, ssh has ended, and its words say why.
+        let _ = shell.input.write_all(&ssh::script(spec)).await;
+        shell.line = shell.next_line().await;
+        match shell.line {
+            Some(_) => Ok(shell),
+            None => {
+                let (status, words) = shell.wait().await;
+                Err(Refusal::Unreached(ssh::failure(&program, &status, &words, spec.host_name(daemon))))
+            }
+        }
+    }
+
+    /// Gets a daemon running at the far end, sending rankrun there if need be.
+    pub async fn start(&mut self, bootstrap: &Bootstrap, binary: &Rc<Binary>, mut step: impl FnMut(&str)) -> Result<(), Refusal> {
+        while let Some(line) = self.line.take() {
+            let sent = match line.split_once(' ').unwrap_or((&line, "")) {
+                ("ready", _) => {
+                    let _ = self.input.write_all(&bootstrap_frame(bootstrap).to_vec()).await;
+                    return Ok(());
+                }
+                ("lacking", machine) => {
+                    Binary::check_machine(machine).map_err(Refusal::Final)?;
+                    let description = binary.describe().map_err(|error| Refusal::Final(cannot_start(reason(&error), "")))?;
+                    self.input.write_all(description.as_bytes()).await
+                }
+                ("send", _) => {
+                    step("lacks this build of rankrun: sending it");
+                    Binary::send(&mut self.input).await
+                }
+                (word, _) => {
+                    let (_, words) = self.wait().await;
+                    return Err(Refusal::Final(binary::failure(word, &words)));
+                }
+            };
+            if sent.is_ok() {
+                self.line = self.next_line().await;
+            }
+        }
+        Err(Refusal::Final(self.ended().await))
+    }
+
+    /// Waits for the daemon to end, and says why it did.
+    pub async fn ended(&mut self) -> Problem {
+        let line = self.next_line().await;
+        let (status, words) = self.wait().await;
+        let announced = line.and_then(|line| wire::decode(&unhex(line.strip_prefix("failed ")?)?).ok());
+        announced.unwrap_or_else(|| cannot_start(format!("it ended early ({status}){}", quoted(&words)), ""))
+    }
+
+    fn pid(&self) -> Option<Pid> {
+        Pid::from_raw(self.child.id()? as i32)
+    }
+
+    /// The next marked line, without its mark. `None` when there will be no more.
+    async fn next_line(&mut self) -> Option<String> {
+        let mut line = Vec::new();
+        loop {
+            line.clear();
+            let mut limited = (&mut self.output).take(MAX_WORDS as u64);
+            // A master connection that ssh leaves in the background may hold the pipe open after it.
+            tokio::select! {
+                biased;
+                read = limited.read_until(b'\n', &mut line) => read.ok().filter(|&length| length > 0)?,
+                _ = async { (self.child.wait().await, tokio::time::sleep(ssh::LAST_WORDS).await) } => return None,
+            };
+            if let Some(marked) = line.strip_prefix(MARK.as_bytes()) {
+                return Some(String::from_utf8_lossy(marked).trim_end().to_owned());
+            }
+        }
+    }
+
+    async fn wait(&mut self) -> (String, Vec<u8>) {
+        let status = self.child.wait().await.map_or_else(|error| reason(&error), |status| status.to_string());
+        let words = tokio::time::timeout(ssh::LAST_WORDS, &mut self.words).await;
+        (status, words.ok().and_then(Result::ok).unwrap_or_default())
+    }
+}
+
+impl Drop for Shell {
+    fn drop(&mut self) {
+        self.words.abort();
+        if let Some(pid) = self.pid() {
+            let _ = rustix::process::kill_process_group(pid, Signal::KILL);
+        }
+    }
+}
+
+fn cannot_start(why: impl std::fmt::Display, help: &str) -> Problem {
+    problem("cannot start a daemon", why, help)
+}
+
+async fn last_words(mut errors: impl AsyncRead + Unpin) -> Vec<u8> {
+    let mut words = Vec::new();
+    while let io::Result::Ok(1..) = errors.read_buf(&mut words).await {
+        words.drain(..words.len().saturating_sub(MAX_WORDS));
+    }
+    words
+}
+
+fn unhex(text: &str) -> Option<Vec<u8>> {
+    (0..text.len()).step_by(2).map(|at| u8::from_str_radix(text.get(at..at + 2)?, 16).ok()).collect()
+}

@@ -1,0 +1,56 @@
+# shellcheck shell=sh disable=SC2154,SC3067
+# Becomes a rankrun daemon of the right build, fetching the binary from stdin if this host lacks it.
+# The parent sets $build and $same_path, and sends nothing until a line that `say` prints asks for it.
+
+say() { printf '\n@rankrun %s\n' "$*"; }
+runs() { [ "$("$1" --build-id 2>/dev/null </dev/null)" = "$build" ]; }
+intact() { [ -f "$1" ] && [ "$(sha256sum <"$1")" = "$sum  -" ]; }
+
+# A shared file system or an installed package. A file that another user owns is not even asked.
+trusted() { [ -x "$1" ] && { [ -O "$1" ] || [ -n "$(find -L "$1" -user 0 2>/dev/null)" ]; }; }
+trusted "$same_path" && runs "$same_path" && exec "$same_path" --daemon
+installed=$(command -v rankrun) && trusted "$installed" && runs "$installed" && exec "$installed" --daemon
+
+say "lacking $(uname -m)"
+read -r sum size || exit
+command -v sha256sum >/dev/null || { say unchecked; exit 1; }
+
+# receive FILE: fails on a noexec mount before asking for anything, and on a full disk after taking it all.
+receive() {
+    : >"$1" && chmod 700 "$1" && [ -x "$1" ] && say send &&
+        head -c "$size" | { cat >"$1" || cat >/dev/null; } && intact "$1" && return
+    rm -f "$1"
+    return 1
+}
+become() {
+    "$1" --build-id >/dev/null </dev/null && exec "$1" --daemon
+    say unrunnable
+    exit 1
+}
+
+# The cache, which hosts may share. A copy that another host is running is not replaced.
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/rankrun
+file=$cache/rankrun-$sum
+if mkdir -p "$cache" 2>/dev/null && [ -O "$cache" ] && [ ! -L "$cache" ] && chmod 700 "$cache"; then
+    [ -x "$file" ] && intact "$file" && become "$file"
+    if part=$(mktemp "$file.XXXXXX") && receive "$part"; then
+        ln "$part" "$file" 2>/dev/null || { [ -x "$file" ] && intact "$file"; } || mv -f "$part" "$file"
+        rm -f "$part"
+        find "$cache" -name 'rankrun-*' -atime +30 -mtime +30 -exec rm -f {} + 2>/dev/null
+        become "$file"
+    fi
+fi
+
+# Elsewhere nothing may stay, so the copy is removed before it runs.
+for place in "$XDG_RUNTIME_DIR" "$TMPDIR" /tmp /var/tmp /dev/shm; do
+    if [ -d "$place" ] && private=$(mktemp -d "$place/rankrun.XXXXXX" 2>/dev/null); then
+        if receive "$private/rankrun-$sum"; then
+            exec 9<"$private/rankrun-$sum"
+            rm -rf "$private"
+            become /proc/self/fd/9
+        fi
+        rmdir "$private"
+    fi
+done
+say homeless
+exit 1

@@ -1,0 +1,83 @@
+//! The remote shell's command line, and what its failures mean.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::time::Duration;
+
+use sys::process::Setup;
+use tokio::process::Command;
+use wire::{DaemonId, Problem, Spec};
+
+use super::cannot_start;
+use crate::failure::quoted;
+
+/// How long output is waited for after ssh has ended.
+pub(super) const LAST_WORDS: Duration = Duration::from_millis(200);
+
+/// What ssh says when a host may just not be up yet.
+const PASSING: [&str; 8] = [
+    "Could not resolve hostname",
+    "Connection refused",
+    "No route to host",
+    "Network is unreachable",
+    "timed out",
+    "Connection reset",
+    "Connection closed",
+    "System is booting up",
+];
+
+/// Runs `/bin/sh` on the host of `daemon`. Any login shell can read that much, and all the rest comes on
+/// stdin, so no text of the user's is ever a command.
+pub(super) fn command(spec: &Spec, daemon: DaemonId) -> Command {
+    let host = spec.host_of(daemon).filter(|host| !spec.aliases.contains(host)).map(|host| spec.placement.host(host));
+    let mut command = match (host, spec.settings.ssh.split_first()) {
+        (Some(host), Some((program, options))) => {
+            let mut command = std::process::Command::new(program);
+            command.args(options);
+            // ssh keeps the first value of an option, so the user's own win. Other programs may know neither.
+            if Path::new(program).file_name().is_some_and(|name| name == "ssh") {
+                command.args(["-o", "BatchMode=yes", "-T"]);
+            }
+            command.arg(host.user.as_ref().map_or_else(|| host.name.clone(), |user| format!("{user}@{}", host.name)));
+            command.arg("/bin/sh");
+            command
+        }
+        _ => std::process::Command::new("/bin/sh"),
+    };
+    // Without a terminal, a program that wants a password fails instead of waiting.
+    Setup { new_session: true, die_with_parent: true, ..Setup::default() }.apply(&mut command);
+    command.into()
+}
+
+/// The text for that shell. It is one compound command, so the shell has read all of it before any runs.
+pub(super) fn script(spec: &Spec) -> Vec<u8> {
+    let (id, path) = spec.build.as_ref().map_or(("", Path::new("")), |build| (&build.id, &build.path));
+    let quote = |text| shlex::bytes::try_quote(text).unwrap_or_default();
+    let (id, path) = (quote(id.as_bytes()), quote(path.as_os_str().as_bytes()));
+    [&b"{\nbuild="[..], &id, b"\nsame_path=", &path, b"\n", include_bytes!("remote.sh"), b"}\n"].concat()
+}
+
+/// Explains a remote shell that ended before it reached `host`. The name is left out of its words, so that
+/// hosts that fail alike share a message.
+pub(super) fn failure(program: &str, status: &str, words: &[u8], host: &str) -> Problem {
+    let words = String::from_utf8_lossy(words);
+    let help = if words.contains("Host key verification failed") {
+        "log in to the host once by hand, to check and accept its key"
+    } else if words.contains("Permission denied") {
+        "rankrun cannot ask for a password: set up a key, and add it to ssh-agent"
+    } else if words.contains("Could not resolve hostname") {
+        "check the spelling; if the name comes up late, allow for that with --start-timeout"
+    } else {
+        "check that `ssh HOST true` works; if the host comes up late, allow for that with --start-timeout"
+    };
+    let words = [":", " "].iter().fold(words.into_owned(), |words, end| words.replace(&format!(" {host}{end}"), &format!(" {HOST}{end}")));
+    cannot_start(format!("{program} failed ({status}){}", quoted(words.as_bytes())), help)
+}
+
+/// Stands for the host's name in a [`Problem`], until the launcher knows how many hosts share it.
+pub(crate) const HOST: &str = "\u{1}";
+
+/// Whether waiting may cure a failure of the remote shell.
+pub(crate) fn may_pass(problem: &Problem) -> bool {
+    PASSING.iter().any(|words| problem.why.contains(words))
+}
