@@ -40,6 +40,11 @@ impl Update {
 }
 
 impl Server {
+    /// Whether [`Self::rank_data`] has any for a local rank.
+    pub fn has_committed(&self, rank: Rank) -> bool {
+        self.store.table(rank).is_some()
+    }
+
     /// All of a local rank's data for other hosts, or `None` until it has committed.
     pub fn rank_data(&self, rank: Rank) -> Option<Bytes> {
         let ranks = vec![(rank, self.store.export(rank, 0)?)];

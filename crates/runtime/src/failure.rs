@@ -1,11 +1,12 @@
 //! How a command ends badly: its exit status, and words that are safe to show.
 
+use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::io;
 use std::time::Duration;
 
 use plan::RankSet;
-use wire::Problem;
+use wire::{DaemonId, Problem, Spec};
 
 /// The exit statuses that are rankrun's own.
 pub mod status {
@@ -59,13 +60,38 @@ impl Failure {
         move |error| Self::launcher(format!("cannot {what}: {}", reason(&error.into())))
     }
 
-    /// `problem`, as it happened at `place`.
-    pub(crate) fn at(place: &str, problem: &Problem) -> Self {
-        let mut message = format!("{} on {place}: {}", problem.what, problem.why.replace('\n', "\n  "));
-        if !problem.help.is_empty() {
-            message += &format!("\n  help: {}", problem.help);
-        }
-        Self::new(problem.status, message)
+    /// `problem`, as `daemons` all met it.
+    pub(crate) fn at(spec: &Spec, daemons: &BTreeSet<DaemonId>, problem: &Problem) -> Self {
+        let only = daemons.first().filter(|_| daemons.len() == 1);
+        Self::of(problem, &place(spec, daemons), only.map_or("HOST", |&daemon| spec.host_name(daemon)))
+    }
+
+    /// `problem`, as it happened at `place`. `host` is what its words call the host.
+    pub(crate) fn of(problem: &Problem, place: &str, host: &str) -> Self {
+        let why = problem.why.replace(crate::start::HOST, host);
+        Self::new(problem.status, explained(&format!("{} on {place}: ", problem.what), &why, &problem.help))
+    }
+}
+
+/// A message whose lines after the first are indented, and whose last gives `help`, if there is any.
+pub(crate) fn explained(start: &str, details: &str, help: &str) -> String {
+    let help = if help.is_empty() { String::new() } else { format!("\n  help: {help}") };
+    format!("{start}{}{help}", details.replace('\n', "\n  "))
+}
+
+/// `node[3-4]`, cut short if the names are many and unlike.
+pub(crate) fn hosts(spec: &Spec, daemons: &BTreeSet<DaemonId>) -> String {
+    const COLUMNS: usize = 400;
+    let names = plan::compress_hosts(daemons.iter().map(|&daemon| spec.host_name(daemon)));
+    if names.len() <= COLUMNS { names } else { format!("{} hosts: {names:.COLUMNS$}…", daemons.len()) }
+}
+
+/// `node[3-4] (ranks 8-15)`.
+pub(crate) fn place(spec: &Spec, daemons: &BTreeSet<DaemonId>) -> String {
+    let runs = daemons.iter().flat_map(|&daemon| Vec::<(u32, u32)>::from_iter(spec.ranks_of(daemon).runs().map(|run| (run.start, run.end))));
+    match RankSet::from(runs.collect::<Vec<_>>()) {
+        none if none.is_empty() => hosts(spec, daemons),
+        some => format!("{} ({})", hosts(spec, daemons), ranks(&some)),
     }
 }
 
@@ -107,7 +133,7 @@ pub(crate) fn quoted(output: &[u8]) -> String {
 }
 
 /// `rank 3` or `ranks 0-3,7`, cut short if there are many runs.
-pub(crate) fn ranks(set: &RankSet) -> String {
+pub fn ranks(set: &RankSet) -> String {
     const RUNS: usize = 16;
     let shown = RankSet::from(set.runs().take(RUNS).map(|run| (run.start, run.end)).collect::<Vec<_>>());
     match (set.len(), set.len() - shown.len()) {

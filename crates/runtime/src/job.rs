@@ -56,8 +56,6 @@ pub struct Presentation {
     pub label: bool,
     /// A directory that takes the output, in a file for each rank and stream.
     pub output: Option<PathBuf>,
-    /// Whether each step is explained.
-    pub verbose: bool,
     /// How long the whole job may take.
     pub timeout: Option<Duration>,
     /// From SIGTERM to SIGKILL.

@@ -40,7 +40,7 @@ pub enum Order {
     Terminate,
     /// The ranks are done. Let their children finish writing, briefly, then do as for `Kill`.
     Finish,
-    /// Kill every process, remove the job's files, and report [`Report::Swept`] and [`Report::Drained`].
+    /// Kill every process, remove the job's files, and report [`Report::Drained`].
     Kill,
 }
 
@@ -96,9 +96,11 @@ pub enum Report {
     Stacks(Vec<(Rank, Result<Vec<Thread>, String>)>),
     /// No process of the job is left here.
     Vacant,
-    /// The job's processes and files are gone, but for these pids, which could not be killed.
-    Swept(Vec<u32>),
-    /// All output has been sent.
+    /// The sender got SIGTERM.
+    Terminated,
+    /// These processes could not be killed.
+    Unkillable(Vec<u32>),
+    /// The job's processes and files are gone, and all its output has been sent.
     Drained,
 }
 

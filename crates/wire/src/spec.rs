@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use ipnet::IpNet;
-use plan::{Binding, HostId, Placement, Rank};
+use plan::{Binding, HostId, Placement, Rank, RankSet};
 use serde::{Deserialize, Serialize};
 
 use crate::{Contact, DaemonId, Identity};
@@ -84,6 +84,12 @@ impl Spec {
         }
     }
 
+    /// The ranks that `daemon` runs.
+    pub fn ranks_of(&self, daemon: DaemonId) -> RankSet {
+        let host = self.host_of(daemon).filter(|_| !self.programs.is_empty());
+        host.map(|host| self.placement.ranks_on(host)).unwrap_or_default()
+    }
+
     /// The name of the host on which `daemon` runs.
     pub fn host_name(&self, daemon: DaemonId) -> &str {
         self.host_of(daemon).map_or(&self.head, |host| &self.placement.host(host).name)
@@ -139,6 +145,8 @@ pub struct Settings {
     pub start_timeout: Option<Duration>,
     /// The silence after which a host counts as lost.
     pub host_timeout: Duration,
+    /// Whether each step is explained.
+    pub verbose: bool,
 }
 
 impl Settings {

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
@@ -64,6 +64,11 @@ impl Channel {
         self.flush()
     }
 
+    /// Makes the other end read no more.
+    pub fn close(&self) {
+        let _ = self.socket.shutdown(std::net::Shutdown::Both);
+    }
+
     /// Whether [`Self::receive`] has a message without reading.
     pub fn has_message(&self) -> bool {
         self.received.len() >= HEADER_BYTES && self.received.len() >= HEADER_BYTES + (&self.received[..]).get_u32_le() as usize
@@ -89,11 +94,5 @@ impl Channel {
 impl AsFd for Channel {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
-    }
-}
-
-impl AsRawFd for Channel {
-    fn as_raw_fd(&self) -> RawFd {
-        self.socket.as_raw_fd()
     }
 }

@@ -3,6 +3,7 @@
 //! It has one thread and blocks freely. It ends the job by itself when its daemon dies or falls silent.
 
 mod channel;
+mod handle;
 mod leftovers;
 mod spawn;
 mod survey;
@@ -19,18 +20,19 @@ use plan::{HostId, Rank};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, Rlimit, Signal};
 use serde::{Deserialize, Serialize};
-use wire::{Ending, Go, Problem, Spec, Thread};
+use wire::{DaemonId, Ending, Go, Problem, Spec, Thread};
 
-pub(crate) use channel::Channel;
-pub(crate) use leftovers::Leftovers;
+pub(crate) use handle::Keeper;
 pub(crate) use spawn::{Ends, PMI_FD};
 pub(crate) use survey::{Survey, locate};
 
+use channel::Channel;
+use leftovers::Leftovers;
 use spawn::Spawner;
 use watch::Watch;
 
 /// How long killed processes may take to go before they are reported as left.
-pub(crate) const KILL_PATIENCE: Duration = Duration::from_secs(10);
+const KILL_PATIENCE: Duration = Duration::from_secs(10);
 
 /// From the daemon.
 #[derive(Debug, Serialize, Deserialize)]
@@ -70,16 +72,10 @@ pub(crate) enum Notice {
     Swept(Vec<u32>),
 }
 
-/// Forks the keeper, and returns its pid and the daemon's end of their channel. Call it before any thread.
-pub(crate) fn fork(spec: &Spec, host: Option<HostId>, leftovers: &Leftovers, file_limit: Rlimit) -> io::Result<(Pid, Channel)> {
-    let (daemons, keepers) = UnixStream::pair()?;
-    let daemon = rustix::process::getpid();
-    if let Some(keeper) = sys::process::fork()? {
-        return Ok((keeper, Channel::new(daemons)?));
-    }
-    drop(daemons);
-    let mut leftovers = leftovers.clone();
-    let mut channel = Channel::new(keepers);
+/// The keeper's life, from the fork on.
+fn run(spec: &Spec, me: DaemonId, daemon: Pid, socket: UnixStream, mut leftovers: Leftovers, file_limit: Rlimit) -> ! {
+    let host = spec.host_of(me);
+    let mut channel = Channel::new(socket);
     let asked = channel.as_mut().is_ok_and(|channel| serve(spec, host, daemon, channel, &mut leftovers, file_limit).is_ok());
     let left = sys::family::kill_descendants(&[], KILL_PATIENCE);
     leftovers.remove();

@@ -45,6 +45,8 @@ impl Ends {
 /// A program as it runs on this host.
 pub(super) struct Prepared {
     pub path: PathBuf,
+    /// Whether the launcher is to fill that file.
+    pub shipped: bool,
     pub variables: Environment,
 }
 
@@ -68,7 +70,7 @@ impl<'a> Spawner<'a> {
 
     /// Appends a piece to a program that is being shipped.
     pub fn receive(&self, program: usize, piece: &[u8]) -> Result<(), Problem> {
-        let Some(Prepared { path, .. }) = self.programs.get(&program) else { return Ok(()) };
+        let Some(Prepared { path, shipped: true, .. }) = self.programs.get(&program) else { return Ok(()) };
         let append = || {
             path.parent().map_or(Ok(()), fs::create_dir_all)?;
             File::options().create(true).append(true).mode(0o700).open(path)?.write_all(piece)
@@ -78,7 +80,7 @@ impl<'a> Spawner<'a> {
 
     /// Completes each program's environment, now that the network is known.
     pub fn begin(&mut self, go: Go, interface: Option<&str>) {
-        for Prepared { path, variables } in self.programs.values_mut() {
+        for Prepared { path, variables, .. } in self.programs.values_mut() {
             let site = Site::read(variables, Some(path), self.accelerated);
             let mut defaults = if self.spec.settings.tune { site.tuning() } else { Vec::new() };
             defaults.extend(interface.into_iter().flat_map(|interface| site.steering(interface, go.steer)));

@@ -40,9 +40,10 @@ pub(super) fn take<'a>(spec: &'a Spec, host: Option<HostId>, session: &Path, fil
         let program = &spec.programs[index];
         check_directory(&program.directory)?;
         let variables = environment::inherited(spec, program);
-        let shipped = || session.join(format!("program.{index}")).join(Path::new(&program.path).file_name().unwrap_or_default());
-        let path = if settings.ship && host != spec.home { shipped() } else { locate(program, &variables)? };
-        spawner.programs.insert(index, Prepared { path, variables });
+        let copy = || session.join(format!("program.{index}")).join(Path::new(&program.path).file_name().unwrap_or_default());
+        let shipped = settings.ship && host != spec.home;
+        let path = if shipped { copy() } else { locate(program, &variables)? };
+        spawner.programs.insert(index, Prepared { path, shipped, variables });
     }
     check_file_limit(ranks.len())?;
 

@@ -108,7 +108,7 @@ fn is_bridge(address: &Address) -> bool {
     BRIDGES.iter().any(|prefix| address.interface.starts_with(prefix))
 }
 
-fn listen_at(address: SocketAddr) -> io::Result<TcpListener> {
+pub(crate) fn listen_at(address: SocketAddr) -> io::Result<TcpListener> {
     let family = if address.is_ipv6() { AddressFamily::INET6 } else { AddressFamily::INET };
     let socket = rustix::net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
     if address.is_ipv6() {

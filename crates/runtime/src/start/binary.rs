@@ -12,7 +12,7 @@ use super::cannot_start;
 use crate::failure::quoted;
 
 /// Opens even after the file has been replaced or removed.
-const SELF: &str = "/proc/self/exe";
+pub(crate) const SELF: &str = "/proc/self/exe";
 const PIECE_BYTES: usize = 64 << 10;
 
 /// Names this build: a hash of the executable.

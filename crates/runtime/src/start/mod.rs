@@ -5,14 +5,13 @@ mod ssh;
 
 use std::io;
 use std::process::Stdio;
-use std::rc::Rc;
 
 use rustix::process::{Pid, Signal};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, ChildStdin, ChildStdout};
 use wire::{Bootstrap, DaemonId, Frame, Message, Problem, Spec, Tag};
 
-pub(crate) use binary::Binary;
+pub(crate) use binary::{Binary, SELF};
 pub use binary::build_id;
 pub(crate) use ssh::{HOST, may_pass};
 
@@ -37,6 +36,11 @@ pub(crate) enum Announcement<'a> {
 }
 
 impl Announcement<'_> {
+    /// The problem in a line, if it announces one.
+    pub fn failure(line: &str) -> Option<Problem> {
+        wire::decode(&unhex(line.trim_start_matches(MARK).strip_prefix("failed ")?)?).ok()
+    }
+
     pub fn line(&self) -> String {
         match self {
             Self::Ready => format!("\n{MARK}ready\n"),
@@ -51,14 +55,6 @@ pub(crate) fn bootstrap_frame(bootstrap: &Bootstrap) -> Frame {
     Frame::new(bootstrap.identity.epoch, DaemonId::ROOT, bootstrap.identity.daemon.into(), message)
 }
 
-/// Why a daemon is not running.
-pub(crate) enum Refusal {
-    /// The remote shell never got to the host. Another try, or one from another host, might.
-    Unreached(Problem),
-    /// The host was reached, and the daemon cannot work there or has ended.
-    Final(Problem),
-}
-
 /// A remote shell that is starting a daemon, or carrying one. Dropping it kills the shell.
 pub(crate) struct Shell {
     child: Child,
@@ -71,20 +67,19 @@ pub(crate) struct Shell {
 
 impl Shell {
     /// Logs in to the host of `daemon`. Returns once the script there has spoken.
-    pub async fn open(spec: &Spec, daemon: DaemonId, on_spawn: impl FnOnce(Pid)) -> Result<Self, Refusal> {
+    pub async fn open(spec: &Spec, daemon: DaemonId) -> Result<Self, Problem> {
         let mut command = ssh::command(spec, daemon);
         let program = command.as_std().get_program().display().to_string();
         let spawned = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
         let mut child = spawned.map_err(|error| {
             let why = format!("cannot run {program}: {}", reason(&error));
-            Refusal::Unreached(cannot_start(why, "install an ssh client, or name one with --ssh"))
+            cannot_start(why, "install an ssh client, or name one with --ssh")
         })?;
         let (Some(input), Some(output), Some(errors)) = (child.stdin.take(), child.stdout.take(), child.stderr.take()) else {
             unreachable!("all three were piped");
         };
         let words = tokio::task::spawn_local(last_words(errors));
         let mut shell = Self { child, input, output: BufReader::new(output), words, line: None };
-        shell.pid().map(on_spawn);
         // If this fails, ssh has ended, and its words say why.
         let _ = shell.input.write_all(&ssh::script(spec)).await;
         shell.line = shell.next_line().await;
@@ -92,22 +87,22 @@ impl Shell {
             Some(_) => Ok(shell),
             None => {
                 let (status, words) = shell.wait().await;
-                Err(Refusal::Unreached(ssh::failure(&program, &status, &words, spec.host_name(daemon))))
+                Err(ssh::failure(&program, &status, &words, spec.host_name(daemon)))
             }
         }
     }
 
     /// Gets a daemon running at the far end, sending rankrun there if need be.
-    pub async fn start(&mut self, bootstrap: &Bootstrap, binary: &Rc<Binary>, mut step: impl FnMut(&str)) -> Result<(), Refusal> {
+    pub async fn start(&mut self, bootstrap: Bootstrap, binary: &Binary, mut step: impl FnMut(&str)) -> Result<(), Problem> {
         while let Some(line) = self.line.take() {
             let sent = match line.split_once(' ').unwrap_or((&line, "")) {
                 ("ready", _) => {
-                    let _ = self.input.write_all(&bootstrap_frame(bootstrap).to_vec()).await;
+                    let _ = self.input.write_all(&bootstrap_frame(&bootstrap).to_vec()).await;
                     return Ok(());
                 }
                 ("lacking", machine) => {
-                    Binary::check_machine(machine).map_err(Refusal::Final)?;
-                    let description = binary.describe().map_err(|error| Refusal::Final(cannot_start(reason(&error), "")))?;
+                    Binary::check_machine(machine)?;
+                    let description = binary.describe().map_err(|error| cannot_start(reason(&error), ""))?;
                     self.input.write_all(description.as_bytes()).await
                 }
                 ("send", _) => {
@@ -116,22 +111,21 @@ impl Shell {
                 }
                 (word, _) => {
                     let (_, words) = self.wait().await;
-                    return Err(Refusal::Final(binary::failure(word, &words)));
+                    return Err(binary::failure(word, &words));
                 }
             };
             if sent.is_ok() {
                 self.line = self.next_line().await;
             }
         }
-        Err(Refusal::Final(self.ended().await))
+        Err(self.ended().await)
     }
 
     /// Waits for the daemon to end, and says why it did.
     pub async fn ended(&mut self) -> Problem {
         let line = self.next_line().await;
         let (status, words) = self.wait().await;
-        let announced = line.and_then(|line| wire::decode(&unhex(line.strip_prefix("failed ")?)?).ok());
-        announced.unwrap_or_else(|| cannot_start(format!("it ended early ({status}){}", quoted(&words)), ""))
+        line.as_deref().and_then(Announcement::failure).unwrap_or_else(|| cannot_start(format!("it ended early ({status}){}", quoted(&words)), ""))
     }
 
     fn pid(&self) -> Option<Pid> {
@@ -172,7 +166,7 @@ impl Drop for Shell {
     }
 }
 
-fn cannot_start(why: impl std::fmt::Display, help: &str) -> Problem {
+pub(crate) fn cannot_start(why: impl std::fmt::Display, help: &str) -> Problem {
     problem("cannot start a daemon", why, help)
 }
 

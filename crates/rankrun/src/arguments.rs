@@ -1,0 +1,131 @@
+//! Splits a command line into rankrun's own words and each program's, and has clap read the former.
+
+use std::ffi::OsString;
+
+use clap::{CommandFactory, Parser};
+use runtime::Failure;
+
+use crate::options::{Command, CommandLine, Program};
+
+pub fn parse(mut words: Vec<OsString>) -> Result<Command, Failure> {
+    let grammar = CommandLine::command();
+    let first = words.first().map(|word| word.to_string_lossy().into_owned());
+    match first.as_deref() {
+        Some("run") => drop(words.remove(0)),
+        None | Some("help" | "-h" | "--help" | "-V" | "--version") => return read(words),
+        Some(name) if grammar.find_subcommand(name).is_some() => return read(words),
+        Some(_) => {}
+    }
+    let options = grammar.find_subcommand("run").unwrap_or(&grammar);
+    let mut segments = split(words, options)?.into_iter();
+    let mut command = read([OsString::from("run")].into_iter().chain(segments.next().unwrap_or_default()))?;
+    if let Command::Run(run) = &mut command {
+        run.others = segments.map(Program::try_parse_from).collect::<Result<_, _>>().map_err(|error| {
+            let help = "\n  help: only -n, -H, --hostfile, -x and --wdir may follow a `:`; to pass `:` to the program, put `--` before its name";
+            Failure::usage(format!("after `:`: {}{help}", summary(&error)))
+        })?;
+    }
+    Ok(command)
+}
+
+/// Cuts at each lone `:`, and puts `--` before each program, so that clap leaves its arguments alone.
+fn split(words: Vec<OsString>, options: &clap::Command) -> Result<Vec<Vec<OsString>>, Failure> {
+    let (mut words, mut segments, mut segment) = (words.into_iter(), Vec::new(), Vec::new());
+    while let Some(word) = words.next() {
+        let text = word.to_string_lossy();
+        if text == "--" {
+            segment.extend([word].into_iter().chain(words.by_ref()));
+        } else if text == ":" {
+            return Err(Failure::usage("a `:` must stand between two programs\n  help: rankrun -n 1 ./master : -n 7 ./worker"));
+        } else if text.starts_with('-') && text != "-" {
+            let text = if text == "-np" { "-n" } else { &text };
+            let has_value = awaits_value(text, options);
+            segment.push(if word == "-np" { "-n".into() } else { word });
+            segment.extend(words.by_ref().take(has_value.into()));
+        } else {
+            segment.extend(["--".into(), word]);
+            let before = words.len();
+            let length = segment.len();
+            segment.extend(words.by_ref().take_while(|word| word != ":"));
+            if before - words.len() > segment.len() - length {
+                segments.push(std::mem::take(&mut segment));
+            }
+        }
+    }
+    segments.push(segment);
+    Ok(segments)
+}
+
+/// Whether the word after `flag` is its value.
+fn awaits_value(flag: &str, options: &clap::Command) -> bool {
+    let mut valued = options.get_arguments().filter(|option| option.get_action().takes_values());
+    match flag.strip_prefix("--") {
+        Some(long) => valued.any(|option| option.get_long() == Some(long)),
+        None => {
+            let shorts: Vec<_> = valued.filter_map(clap::Arg::get_short).collect();
+            flag.find(&shorts[..]).is_some_and(|at| at + 1 == flag.len())
+        }
+    }
+}
+
+fn read(words: impl IntoIterator<Item = OsString>) -> Result<Command, Failure> {
+    let line = CommandLine::try_parse_from([OsString::from("rankrun")].into_iter().chain(words));
+    line.map(|line| line.command).map_err(|error| match error.kind() {
+        clap::error::ErrorKind::DisplayHelp | clap::error::ErrorKind::DisplayVersion | clap::error::ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
+            let _ = error.print();
+            Failure::new(error.exit_code() as u8, "")
+        }
+        _ => match summary(&error) {
+            explained if explained.contains("help: ") => Failure::usage(explained),
+            bare => Failure::usage(bare + "\n  help: `rankrun --help` lists the commands, and `rankrun run --help` the options"),
+        },
+    })
+}
+
+/// clap's message, without its usage text and in rankrun's form.
+fn summary(error: &clap::Error) -> String {
+    let text = error.render().to_string();
+    let text = text.split("\nUsage: ").next().unwrap_or_default().split("\nFor more information").next().unwrap_or_default();
+    let useful = |line: &&str| !line.trim().is_empty() && !line.contains("as a value, use");
+    let lines: Vec<_> = text.trim_start_matches("error: ").lines().filter(useful).collect();
+    lines.join("\n").replace("  tip: ", "  help: ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each program as its count of ranks and its words.
+    fn programs(line: &str) -> Result<Vec<String>, Failure> {
+        let Command::Run(run) = parse(line.split(' ').map(OsString::from).collect())? else { panic!("not a run") };
+        let describe = |program: &Program| format!("{}x {}", program.ranks.unwrap_or(0), program.words.join(" ".as_ref()).display());
+        Ok([&run.first].into_iter().chain(&run.others).map(describe).collect())
+    }
+
+    #[test]
+    fn the_grammar_is_sound() {
+        CommandLine::command().debug_assert();
+        Program::command().debug_assert();
+    }
+
+    #[test]
+    fn everything_after_the_program_is_its_own() {
+        assert_eq!(programs("-np 2 --label a -n 3 --help -- -np").unwrap(), ["2x a -n 3 --help -- -np"]);
+        assert_eq!(programs("run -vn2 --name ps ps").unwrap(), ["2x ps"]);
+        assert_eq!(programs("-n 1 -vn 2 a").unwrap(), ["2x a"]);
+    }
+
+    #[test]
+    fn a_lone_colon_parts_programs_unless_two_dashes_came_first() {
+        assert_eq!(programs("-n 1 a x : -np 2 b : c").unwrap(), ["1x a x", "2x b", "0x c"]);
+        assert_eq!(programs("-n 1 -- a x : -n 2 b").unwrap(), ["1x a x : -n 2 b"]);
+        assert_eq!(programs("a : -- b : c").unwrap(), ["0x a", "0x b : c"]);
+    }
+
+    #[test]
+    fn a_line_without_a_program_or_with_a_misplaced_option_is_wrong_usage() {
+        for line in ["-n 2", "a :", ": a", "a : : b", "a : --label b", "--lable a", "-n 0 a", "-n -1 a", "--json a"] {
+            assert_eq!(programs(line).map_err(|failure| failure.status), Err(2), "{line}");
+        }
+    }
+}

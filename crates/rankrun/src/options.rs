@@ -1,0 +1,201 @@
+//! The commands and their options, which are also the text of `--help`.
+
+use std::ffi::OsString;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand, value_parser};
+use plan::{BindTo, MapBy};
+use wire::{FenceAlgorithm, Network, Readers};
+
+use crate::values;
+
+const EXAMPLES: &str = "Examples:
+  rankrun -n 4 ./solver input.dat
+  rankrun -n 64 -H 'node[1-8]' ./solver
+  rankrun -n 1 ./master : -n 7 ./worker
+
+`rankrun run --help` lists the options for running a job.";
+
+/// Starts MPI and PyTorch jobs, on one host or many.
+#[derive(Debug, Parser)]
+#[command(name = "rankrun", version, after_help = EXAMPLES, arg_required_else_help = true)]
+#[command(override_usage = "rankrun [run] [OPTIONS] PROGRAM [ARGS]... [: [-n N] PROGRAM [ARGS]...]...\n       rankrun COMMAND ...")]
+pub struct CommandLine {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// Run a job; the word `run` may be left out
+    #[command(override_usage = "rankrun [run] [OPTIONS] PROGRAM [ARGS]... [: [-n N] [-x ...] [-H ...] PROGRAM [ARGS]...]...")]
+    #[command(after_help = "T is a time such as 500ms, 90s, 10m, 2h, 1:30:00, or bare seconds.")]
+    Run(Box<Run>),
+    /// List the running jobs, or one job's ranks
+    Ps {
+        /// A name or an id
+        job: Option<String>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// End a job, or signal its ranks
+    Kill {
+        /// A name or an id
+        job: String,
+        /// TERM and INT end the job after its grace period, and KILL at once; others go to the ranks
+        #[arg(short, long, value_name = "SIG", default_value = "TERM", value_parser = values::signal)]
+        signal: i32,
+    },
+    /// Show every rank's call stack, with equal ones merged
+    Stacks {
+        /// A name or an id
+        job: String,
+    },
+    /// Show what works on some hosts, and how to mend the rest
+    Doctor {
+        #[command(flatten)]
+        hosts: Hosts,
+        #[command(flatten)]
+        links: Links,
+    },
+}
+
+/// One program of a job, with what may differ between programs.
+#[derive(Debug, Parser)]
+#[command(name = "rankrun", no_binary_name = true, args_override_self = true, disable_help_flag = false)]
+pub struct Program {
+    /// Number of ranks [default: one for each slot]; also -np
+    #[arg(short = 'n', long = "np", value_name = "N", value_parser = values::count, allow_negative_numbers = true)]
+    pub ranks: Option<u32>,
+    #[command(flatten)]
+    pub hosts: Hosts,
+    /// Set a variable, or insist on the caller's value of it
+    #[arg(short = 'x', value_name = "NAME[=VALUE]")]
+    pub variables: Vec<OsString>,
+    /// Run in this directory [default: the current one]
+    #[arg(long, value_name = "DIR")]
+    pub wdir: Option<PathBuf>,
+    /// The program and its arguments, up to a lone `:`; after `--`, up to the end
+    #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
+    pub words: Vec<OsString>,
+}
+
+#[derive(Debug, Args)]
+pub struct Hosts {
+    /// Hosts and their slots, such as node[01-16]:4,gpu1,ada@bigmem [default: this host]
+    #[arg(short = 'H', long, value_name = "LIST")]
+    pub hosts: Vec<String>,
+    /// Read hosts from a file of Open MPI, Hydra, PBS, LSF, Grid Engine or DeepSpeed
+    #[arg(long, value_name = "FILE", conflicts_with = "hosts")]
+    pub hostfile: Option<PathBuf>,
+}
+
+#[derive(Debug, Args)]
+#[command(args_override_self = true)]
+pub struct Run {
+    #[command(flatten)]
+    pub first: Program,
+    /// Call the job this, in place of its program's name
+    #[arg(long, value_name = "JOB")]
+    pub name: Option<String>,
+    /// Send the program to the hosts
+    #[arg(long)]
+    pub ship: bool,
+    /// Leave the MPI library's start-up settings alone
+    #[arg(long)]
+    pub no_tune: bool,
+    /// Print the placement, and start nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Print it as JSON
+    #[arg(long, requires = "dry_run")]
+    pub json: bool,
+    #[command(flatten)]
+    pub placement: Placement,
+    #[command(flatten)]
+    pub streams: Streams,
+    #[command(flatten)]
+    pub limits: Limits,
+    #[command(flatten)]
+    pub links: Links,
+    /// The programs after the first.
+    #[arg(skip)]
+    pub others: Vec<Program>,
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Placement")]
+pub struct Placement {
+    /// Ranks per host
+    #[arg(long, value_name = "N", value_parser = values::count)]
+    pub ppn: Option<u32>,
+    /// Where the next rank goes
+    #[arg(long, value_name = "slot|node|socket|numa", default_value = "slot", value_parser = values::plain::<MapBy>)]
+    pub map_by: MapBy,
+    /// What a rank is confined to
+    #[arg(long, value_name = "none|core|socket|numa", default_value = "none", value_parser = values::plain::<BindTo>)]
+    pub bind_to: BindTo,
+    /// Bind each rank to this many cores
+    #[arg(long, value_name = "N", value_parser = values::count)]
+    pub cpus_per_rank: Option<u32>,
+    /// Show each rank this many GPUs of its own
+    #[arg(long, value_name = "N", value_parser = values::count)]
+    pub gpus_per_rank: Option<u32>,
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Streams")]
+pub struct Streams {
+    /// Start each line with [RANK]
+    #[arg(long)]
+    pub label: bool,
+    /// Write to DIR/rank-N.stdout and DIR/rank-N.stderr instead
+    #[arg(long, value_name = "DIR")]
+    pub output: Option<PathBuf>,
+    /// Who reads stdin
+    #[arg(long, value_name = "RANK|all|none", default_value = "0", value_parser = values::readers)]
+    pub stdin: Readers,
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Time limits")]
+pub struct Limits {
+    /// End the job after this long, with status 124
+    #[arg(long, value_name = "T", value_parser = values::positive_duration)]
+    pub timeout: Option<Duration>,
+    /// Time from SIGTERM to SIGKILL
+    #[arg(long, value_name = "T", default_value = "5s", value_parser = values::duration)]
+    pub grace: Duration,
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Reaching the hosts")]
+pub struct Links {
+    /// The remote shell, with its options
+    #[arg(long, value_name = "COMMAND", default_value = "ssh", value_parser = values::command)]
+    pub ssh: values::Words,
+    /// Use only this network
+    #[arg(long, value_name = "CIDR|IFACE", value_parser = values::network)]
+    pub network: Option<Network>,
+    /// Listen only on these ports
+    #[arg(long, value_name = "LOW-HIGH", value_parser = values::ports)]
+    pub ports: Option<RangeInclusive<u16>>,
+    /// How long hosts may take to come up [default: 60s; 10s for one that refuses ssh]
+    #[arg(long, value_name = "T", value_parser = values::positive_duration)]
+    pub start_timeout: Option<Duration>,
+    /// The silence after which a host counts as lost
+    #[arg(long, value_name = "T", default_value = "60s", value_parser = values::positive_duration)]
+    pub host_timeout: Duration,
+    /// How ranks' start-up data travels
+    #[arg(long, value_name = "auto|tree|ring|bruck", default_value = "auto", value_parser = values::fence)]
+    pub fence: FenceAlgorithm,
+    /// The most daemons that one daemon starts and watches
+    #[arg(long, value_name = "N", default_value = "32", value_parser = value_parser!(u32).range(1..=1024))]
+    pub fanout: u32,
+    /// Explain each step, with its time
+    #[arg(short, long)]
+    pub verbose: bool,
+}

@@ -1,0 +1,111 @@
+//! Results as text for people, or as JSON.
+
+mod stacks;
+
+use std::io::{self, BufWriter, Write};
+
+use plan::{HostId, Rank};
+use runtime::control::{RankStatus, RunningJob};
+use runtime::{Examination, Failure, Plan, printable};
+use serde::{Serialize, Serializer};
+
+pub use stacks::stacks;
+
+pub fn print(text: String) -> Result<(), Failure> {
+    write(|out| out.write_all(printable(&text).as_bytes()))
+}
+
+fn print_json(value: &impl Serialize) -> Result<(), Failure> {
+    write(|out| serde_json::to_writer(&mut *out, value).map_err(io::Error::from).and_then(|()| writeln!(out)))
+}
+
+fn write(fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), Failure> {
+    let mut out = BufWriter::new(io::stdout().lock());
+    match fill(&mut out).and_then(|()| out.flush()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        outcome => outcome.map_err(Failure::cannot("write to stdout")),
+    }
+}
+
+fn table<const N: usize>(heading: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    let rows: Vec<_> = [heading.map(String::from)].into_iter().chain(rows).collect();
+    let widths: [_; N] = std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let line = |row: &[String; N]| {
+        let cells = row.iter().zip(widths).map(|(cell, width)| cell.clone() + &" ".repeat(width + 2 - cell.chars().count()));
+        cells.collect::<String>().trim_end().to_owned() + "\n"
+    };
+    rows.iter().map(line).collect()
+}
+
+/// A state, by the word that JSON has for it.
+fn word(state: impl Serialize) -> String {
+    serde_json::to_value(state).ok().and_then(|value| Some(value.as_str()?.to_owned())).unwrap_or_default()
+}
+
+pub fn jobs(jobs: &[RunningJob], json: bool) -> Result<(), Failure> {
+    let row = |job: &RunningJob| [job.id.clone(), job.name.clone(), word(job.state), job.ranks.to_string(), job.hosts.to_string()];
+    if json { print_json(&jobs) } else { print(table(["ID", "NAME", "STATE", "RANKS", "HOSTS"], jobs.iter().map(row))) }
+}
+
+pub fn ranks(ranks: &[RankStatus], json: bool) -> Result<(), Failure> {
+    let row = |it: &RankStatus| [it.rank.to_string(), it.host.clone(), it.pid.map_or("-".into(), |pid| pid.to_string()), word(it.state)];
+    if json { print_json(&ranks) } else { print(table(["RANK", "HOST", "PID", "STATE"], ranks.iter().map(row))) }
+}
+
+/// What `--dry-run` shows.
+pub fn placement(plan: &Plan, json: bool) -> Result<(), Failure> {
+    let (placement, tuning) = (&plan.spec.placement, plan.tuning());
+    if json {
+        return print_json(&DryRun { ranks: placement, tuning: tuning.into_iter().collect() });
+    }
+    let row = |(host, id): (&plan::Host, u32)| {
+        let ranks = placement.ranks_on(HostId(id));
+        let programs: std::collections::BTreeSet<_> = ranks.iter().map(|rank| placement.program_of(rank)).collect();
+        let programs: Vec<_> = programs.into_iter().map(|index| plan.spec.programs[index].path.to_string_lossy()).collect();
+        [host.name.clone(), ranks.to_string(), programs.join(", ")]
+    };
+    let mut text = table(["HOST", "RANKS", "PROGRAM"], placement.hosts().iter().zip(0..).map(row));
+    if !tuning.is_empty() {
+        text += "\nOn a host like this one, these are set to speed up MPI_Init, unless --no-tune is given:\n";
+        text.extend(tuning.iter().map(|(name, value)| format!("  {name}={value}\n")));
+    }
+    print(text)
+}
+
+#[derive(Serialize)]
+struct DryRun<'a> {
+    #[serde(serialize_with = "each_rank")]
+    ranks: &'a plan::Placement,
+    tuning: std::collections::BTreeMap<String, String>,
+}
+
+/// One at a time, since there may be millions.
+fn each_rank<S: Serializer>(placement: &&plan::Placement, serializer: S) -> Result<S::Ok, S::Error> {
+    #[derive(Serialize)]
+    struct Placed<'a> {
+        rank: u32,
+        host: &'a str,
+    }
+    serializer.collect_seq((0..placement.size()).map(|rank| Placed { rank, host: &placement.host(placement.host_of(Rank(rank))).name }))
+}
+
+pub fn examination(examination: &Examination) -> String {
+    let row = |(host, finding): &(String, Option<runtime::Finding>)| {
+        let Some(runtime::Finding { address, round_trip, facts }) = finding else {
+            return [host, "not up", "", "", "", "", ""].map(String::from);
+        };
+        [
+            host.clone(),
+            if facts.problems.is_empty() { "ok" } else { "see below" }.into(),
+            format!("{address} ({})", facts.interface),
+            round_trip.map_or("-".into(), |time| format!("{:.2}ms", time.as_secs_f64() * 1e3)),
+            facts.cores.to_string(),
+            facts.file_limit.map_or("unlimited".into(), |limit| limit.to_string()),
+            facts.kernel.clone(),
+        ]
+    };
+    let mut text = table(["HOST", "STATE", "ADDRESS", "PING", "CORES", "FILES", "KERNEL"], examination.hosts.iter().map(row));
+    text += &format!("\nEvery host that is up runs this build of rankrun {}.\n", env!("CARGO_PKG_VERSION"));
+    text.extend(examination.warnings.iter().map(|warning| format!("\n{warning}\n")));
+    text
+}

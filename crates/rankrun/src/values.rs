@@ -1,0 +1,112 @@
+//! Reads the values of options. An error completes the sentence "invalid value X for OPTION:".
+
+use std::ops::RangeInclusive;
+use std::str::FromStr;
+use std::time::Duration;
+
+use plan::Rank;
+use wire::{FenceAlgorithm, Network, Readers};
+
+/// Ten years. A deadline must fit the clock.
+const MAX_SECONDS: f64 = 10.0 * 365.0 * 86400.0;
+/// The kernel's limit on an interface's name.
+const MAX_INTERFACE: usize = 15;
+
+/// A command, split as a shell would.
+#[derive(Clone, Debug)]
+pub struct Words(pub Vec<String>);
+
+pub fn plain<T: FromStr<Err = plan::Error>>(text: &str) -> Result<T, String> {
+    text.parse().map_err(|error: plan::Error| error.to_string())
+}
+
+pub fn count(text: &str) -> Result<u32, String> {
+    let count = text.parse().ok().filter(|count| (1..=plan::MAX_RANKS).contains(count));
+    count.ok_or_else(|| format!("give a whole number from 1 to {}", plan::MAX_RANKS))
+}
+
+pub fn duration(text: &str) -> Result<Duration, String> {
+    let number = |text: &str| text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.').then(|| text.parse::<f64>().ok())?;
+    let units = [("ms", 0.001), ("s", 1.0), ("m", 60.0), ("h", 3600.0), ("d", 86400.0)];
+    let seconds = match units.into_iter().find_map(|(unit, scale)| Some((text.strip_suffix(unit)?, scale))) {
+        Some((count, scale)) => number(count).map(|count| count * scale),
+        None if text.matches(':').count() <= 2 => text.split(':').try_fold(0.0, |sum, part| Some(sum * 60.0 + number(part)?)),
+        None => None,
+    };
+    match seconds {
+        Some(seconds) if seconds <= MAX_SECONDS => Ok(Duration::from_secs_f64(seconds)),
+        Some(_) => Err("give at most ten years".into()),
+        None => Err("give a time such as 500ms, 90s, 10m, 2h, 1:30:00, or bare seconds".into()),
+    }
+}
+
+pub fn positive_duration(text: &str) -> Result<Duration, String> {
+    Some(duration(text)?).filter(|duration| !duration.is_zero()).ok_or_else(|| "give a time above zero".into())
+}
+
+pub fn signal(text: &str) -> Result<i32, String> {
+    sys::signal::parse(text).ok_or_else(|| "give a signal such as TERM, SIGUSR1 or 9".into())
+}
+
+pub fn readers(text: &str) -> Result<Readers, String> {
+    match text {
+        "all" => Ok(Readers::All),
+        "none" => Ok(Readers::Nobody),
+        _ => text.parse().map(|rank| Readers::One(Rank(rank))).map_err(|_| "give a rank, `all` or `none`".into()),
+    }
+}
+
+pub fn fence(text: &str) -> Result<FenceAlgorithm, String> {
+    match text {
+        "auto" => Ok(FenceAlgorithm::Auto),
+        "tree" => Ok(FenceAlgorithm::Tree),
+        "ring" => Ok(FenceAlgorithm::Ring),
+        "bruck" => Ok(FenceAlgorithm::Bruck),
+        _ => Err("give auto, tree, ring or bruck".into()),
+    }
+}
+
+pub fn command(text: &str) -> Result<Words, String> {
+    let words = shlex::split(text).filter(|words| !words.is_empty());
+    words.map(Words).ok_or_else(|| "give a command such as 'ssh -p 2222', with its quotes closed".into())
+}
+
+pub fn network(text: &str) -> Result<Network, String> {
+    let is_name = text.starts_with(char::is_alphabetic) && text.len() <= MAX_INTERFACE && !text.contains(['/', ' ', ',']);
+    match text.parse().or_else(|_| text.parse::<std::net::IpAddr>().map(Into::into)) {
+        Ok(subnet) => Ok(Network::Subnet(subnet)),
+        Err(_) if is_name => Ok(Network::Interface(text.into())),
+        Err(_) => Err("give one network, such as 10.1.0.0/16, or one interface, such as eth0".into()),
+    }
+}
+
+pub fn ports(text: &str) -> Result<RangeInclusive<u16>, String> {
+    let (low, high) = text.split_once('-').unwrap_or((text, text));
+    let range = low.parse().ok().zip(high.parse().ok()).filter(|&(low, high)| 0 < low && low <= high);
+    range.map(|(low, high)| low..=high).ok_or_else(|| "give a range within 1-65535, such as 50000-50100".into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn times_are_read_in_every_documented_form() {
+        let read = ["500ms", "90s", "10m", "2h", "1:30:00", "1:30", "7", "0.5", "1d"].map(|text| duration(text).unwrap().as_millis());
+        assert_eq!(read, [500, 90_000, 600_000, 7_200_000, 5_400_000, 90_000, 7000, 500, 86_400_000]);
+    }
+
+    #[test]
+    fn what_is_no_time_is_refused() {
+        for text in ["", "s", "-1", "1e3", "inf", "nan", "1:2:3:4", "1::2", "1 m", "5x", "99999999999999999999h"] {
+            assert!(duration(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn ports_and_networks_must_make_sense() {
+        assert_eq!((ports("5-7"), ports("9")), (Ok(5..=7), Ok(9..=9)));
+        assert!(["7-5", "0-5", "1-65536", "-", "a-b"].iter().all(|text| ports(text).is_err()));
+        assert!(["10.0.0.0/33", "10.0.0", "", "eth0,eth1"].iter().all(|text| network(text).is_err()));
+    }
+}

@@ -1,0 +1,240 @@
+//! Finding a running job on this host, and asking things of its launcher.
+//!
+//! A launcher listens on an abstract Unix socket whose name describes its job. So there is no file to leave
+//! behind, and a job whose launcher is stopped can still be listed. Each end checks the other's user.
+
+use std::io::{self, Read, Write};
+use std::os::fd::AsFd;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixStream};
+use std::time::Duration;
+
+use plan::RankSet;
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::process::Pid;
+use serde::{Deserialize, Serialize};
+use sys::family::Stat;
+use wire::{Spec, Thread};
+
+use crate::failure::{Failure, reason};
+
+/// How long a launcher gets to say how it is.
+const STATE_LIMIT: Duration = Duration::from_secs(2);
+
+/// Where a job is in its life.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum JobState {
+    /// Its hosts are coming up.
+    Starting,
+    /// Its ranks run.
+    Running,
+    /// Its launcher is stopped, as by Ctrl-Z.
+    Stopped,
+    /// Its ranks have ended, or are being ended.
+    Ending,
+}
+
+/// Where a rank is in its life.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum RankState {
+    /// It has no process yet.
+    Starting,
+    /// It has one.
+    Running,
+    /// It exited with status 0.
+    Exited,
+    /// It ended in another way.
+    Failed,
+}
+
+/// One rank, as `rankrun ps JOB` shows it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RankStatus {
+    /// Its number.
+    pub rank: u32,
+    /// Where it runs.
+    pub host: String,
+    /// Its pid, as that host sees it.
+    pub pid: Option<u32>,
+    /// How it is.
+    pub state: RankState,
+}
+
+/// Ranks that have the same threads, or the same reason why theirs cannot be read.
+pub type StackGroup = (RankSet, Result<Vec<Thread>, String>);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Request {
+    State,
+    Ranks,
+    /// One that ends the job is answered by the launcher's exit.
+    Kill(i32),
+    Stacks,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Reply {
+    Done,
+    Refused(String),
+    State(JobState),
+    Ranks(Vec<RankStatus>),
+    Stacks(Vec<StackGroup>),
+}
+
+/// A job of this user's that was started on this host.
+#[derive(Clone, Debug, Serialize)]
+pub struct RunningJob {
+    /// Tells it from all others.
+    pub id: String,
+    /// What people call it.
+    pub name: String,
+    /// How it is.
+    pub state: JobState,
+    /// How many ranks it has.
+    pub ranks: u32,
+    /// On how many hosts.
+    pub hosts: u32,
+    #[serde(skip)]
+    socket: String,
+    #[serde(skip)]
+    launcher: Pid,
+}
+
+fn prefix() -> String {
+    format!("rankrun/{}/", rustix::process::geteuid().as_raw())
+}
+
+pub(crate) fn address(spec: &Spec) -> io::Result<SocketAddr> {
+    let (ranks, hosts) = (spec.placement.size(), spec.placement.hosts().len());
+    SocketAddr::from_abstract_name(format!("{}{}/{ranks}/{hosts}/{}", prefix(), spec.id, spec.name))
+}
+
+/// The process at the other end, if it is this user's.
+pub(crate) fn is_ours(socket: impl AsFd) -> Option<Pid> {
+    let peer = rustix::net::sockopt::socket_peercred(socket).ok()?;
+    (peer.uid == rustix::process::geteuid()).then_some(peer.pid)
+}
+
+pub(crate) fn framed(reply: &Reply) -> Vec<u8> {
+    let body = wire::encode(reply);
+    [&(body.len() as u64).to_le_bytes()[..], &body].concat()
+}
+
+/// The running jobs, oldest launcher first as far as pids tell.
+pub fn list() -> Result<Vec<RunningJob>, Failure> {
+    let table = std::fs::read("/proc/net/unix").map_err(Failure::cannot("read /proc/net/unix"))?;
+    let (table, mark) = (String::from_utf8_lossy(&table), format!(" @{}", prefix()));
+    let described: std::collections::BTreeSet<_> = table.lines().filter_map(|line| Some(line.split_once(&mark)?.1)).collect();
+    let mut jobs: Vec<_> = described.into_iter().filter_map(RunningJob::visit).collect();
+    jobs.sort_by_key(|job| job.launcher.as_raw_nonzero());
+    Ok(jobs)
+}
+
+/// The one running job with this id or name.
+pub fn find(wanted: &str) -> Result<RunningJob, Failure> {
+    let mut jobs = list()?;
+    let by_id = jobs.iter().any(|job| job.id == wanted);
+    jobs.retain(|job| wanted == if by_id { &job.id } else { &job.name });
+    match jobs.len() {
+        0 => Err(Failure::usage(format!(
+            "no running job is called {wanted}\n  help: `rankrun ps` lists your jobs, on the host where they were started"
+        ))),
+        1 => Ok(jobs.remove(0)),
+        count => {
+            let ids: Vec<_> = jobs.iter().map(|job| &*job.id).collect();
+            Err(Failure::usage(format!("{count} jobs are called {wanted}\n  help: give one of their ids: {}", ids.join(", "))))
+        }
+    }
+}
+
+/// Never waits: anyone can make a socket of any name, and leave its queue full.
+fn connect(name: &str) -> io::Result<(UnixStream, Pid)> {
+    let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
+    rustix::net::connect(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
+    let launcher = is_ours(&socket).ok_or(io::ErrorKind::PermissionDenied)?;
+    let socket = UnixStream::from(socket);
+    socket.set_nonblocking(false)?;
+    Ok((socket, launcher))
+}
+
+fn send(socket: &mut UnixStream, request: &Request) -> io::Result<()> {
+    socket.write_all(&wire::encode(request))?;
+    socket.shutdown(std::net::Shutdown::Write)
+}
+
+/// `None` once the launcher has no more to say.
+fn receive(socket: &mut UnixStream) -> io::Result<Option<Reply>> {
+    let (mut length, mut body) = ([0; 8], Vec::new());
+    match socket.read_exact(&mut length) {
+        Err(error) if matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset) => return Ok(None),
+        outcome => outcome?,
+    }
+    socket.take(u64::from_le_bytes(length)).read_to_end(&mut body)?;
+    wire::decode(&body).map(Some).map_err(io::Error::other)
+}
+
+impl RunningJob {
+    fn visit(description: &str) -> Option<Self> {
+        let [id, ranks, hosts, name] = description.splitn(4, '/').collect::<Vec<_>>()[..] else { return None };
+        let address = prefix() + description;
+        let (mut socket, launcher) = connect(&address).ok()?;
+        let state = if Stat::of(launcher).is_some_and(|stat| stat.is_stopped()) {
+            JobState::Stopped
+        } else {
+            socket.set_read_timeout(Some(STATE_LIMIT)).ok()?;
+            match send(&mut socket, &Request::State).and_then(|()| receive(&mut socket)) {
+                Ok(Some(Reply::State(state))) => state,
+                Ok(_) => return None,
+                Err(_) => JobState::Ending,
+            }
+        };
+        let (ranks, hosts) = (ranks.parse().ok()?, hosts.parse().ok()?);
+        Some(Self { id: id.into(), name: name.into(), state, ranks, hosts, socket: address, launcher })
+    }
+
+    /// Every rank, in order.
+    pub fn ranks(&self) -> Result<Vec<RankStatus>, Failure> {
+        match self.ask(&Request::Ranks)? {
+            Some(Reply::Ranks(ranks)) => Ok(ranks),
+            _ => Err(self.failure("it has ended")),
+        }
+    }
+
+    /// Every running rank's threads.
+    pub fn stacks(&self) -> Result<Vec<StackGroup>, Failure> {
+        match self.ask(&Request::Stacks)? {
+            Some(Reply::Stacks(groups)) => Ok(groups),
+            _ => Err(self.failure("it has ended")),
+        }
+    }
+
+    /// SIGTERM, SIGINT and SIGKILL end the job, and return when it has ended. Any other signal goes to the ranks.
+    pub fn kill(mut self, signal: i32) -> Result<(), Failure> {
+        if self.state == JobState::Stopped && matches!(signal, libc::SIGTERM | libc::SIGINT | libc::SIGKILL | libc::SIGCONT) {
+            sys::signal::send(self.launcher, libc::SIGCONT).map_err(|error| self.failure(&reason(&error)))?;
+            self.state = JobState::Running;
+        }
+        self.ask(&Request::Kill(signal)).map(drop)
+    }
+
+    fn ask(&self, request: &Request) -> Result<Option<Reply>, Failure> {
+        if self.state == JobState::Stopped {
+            return Err(self.failure(&format!("it is stopped\n  help: resume it with `fg`, or `rankrun kill {} --signal CONT`", self.id)));
+        }
+        let ask = || {
+            let (mut socket, _) = connect(&self.socket)?;
+            send(&mut socket, request)?;
+            receive(&mut socket)
+        };
+        match ask().map_err(|error| self.failure(&reason(&error)))? {
+            Some(Reply::Refused(why)) => Err(self.failure(&why)),
+            reply => Ok(reply),
+        }
+    }
+
+    fn failure(&self, why: &str) -> Failure {
+        Failure::launcher(format!("job {} cannot do that: {why}", self.name))
+    }
+}

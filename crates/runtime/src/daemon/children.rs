@@ -1,0 +1,127 @@
+//! Starts the daemons below this one, and those that others ask the root to start.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::sync::{Semaphore, mpsc};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep, timeout};
+use wire::{Bootstrap, DaemonId, Identity, Problem, Report, Spec, StartRequest};
+
+use crate::start::{self, Binary, Shell};
+
+/// The most remote shells that log in at once. One that takes longer than [`LOGIN_PATIENCE`] stops counting.
+const MAX_LOGINS: usize = 64;
+/// After this long, a daemon other than the root takes it that only the head may log in to hosts.
+const LOGIN_PATIENCE: Duration = Duration::from_secs(5);
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+/// How long daemons that have lost their link get to clear up before their remote shells are killed.
+const EXIT_PATIENCE: Duration = Duration::from_secs(1);
+
+pub(super) enum News {
+    /// For the launcher.
+    Report(Report),
+    /// For the root.
+    Delegate(StartRequest),
+}
+
+struct Starter {
+    spec: Rc<Spec>,
+    me: Identity,
+    binary: Rc<Binary>,
+    logins: Semaphore,
+    /// Each task sends a few, and one more for each retry.
+    news: mpsc::UnboundedSender<News>,
+}
+
+pub(super) struct Children {
+    starter: Rc<Starter>,
+    news: mpsc::UnboundedReceiver<News>,
+    /// Those that carry a daemon end with it.
+    shells: JoinSet<()>,
+    logging_in: Vec<(DaemonId, tokio::task::AbortHandle)>,
+}
+
+impl Children {
+    pub fn new(spec: Rc<Spec>, me: Identity) -> Self {
+        let (sender, news) = mpsc::unbounded_channel();
+        let starter = Starter { spec, me, binary: Rc::default(), logins: Semaphore::new(MAX_LOGINS), news: sender };
+        Self { starter: Rc::new(starter), news, shells: JoinSet::new(), logging_in: Vec::new() }
+    }
+
+    pub fn start(&mut self, request: StartRequest) {
+        let (starter, daemon) = (self.starter.clone(), request.daemon);
+        let is_mine = request.parent.daemon() == starter.me.daemon;
+        let task = self.shells.spawn_local(async move {
+            let news = match starter.carry(&request).await {
+                Some(problem) => News::Report(Report::Unreachable(daemon, problem)),
+                None => News::Delegate(request),
+            };
+            let _ = starter.news.send(news);
+        });
+        self.logging_in.extend(is_mine.then_some((daemon, task)));
+    }
+
+    /// Notes that `daemon` has called, so that its shell is worth waiting for at the end.
+    pub fn linked(&mut self, daemon: DaemonId) {
+        self.logging_in.retain(|(other, _)| *other != daemon);
+    }
+
+    pub async fn next(&mut self) -> Option<News> {
+        self.news.recv().await
+    }
+
+    /// Waits, briefly, for the daemons to exit.
+    pub async fn wait(mut self) {
+        self.logging_in.iter().for_each(|(_, task)| task.abort());
+        let _ = timeout(EXIT_PATIENCE, async { while self.shells.join_next().await.is_some() {} }).await;
+        self.shells.shutdown().await;
+    }
+}
+
+impl Starter {
+    /// Starts a daemon and waits for its end. Returns why it ended, or `None` if it is for the root to start.
+    async fn carry(&self, request: &StartRequest) -> Option<Problem> {
+        let daemon = request.daemon;
+        let opened = match self.me.daemon {
+            DaemonId::ROOT => self.insist(daemon).await,
+            _ => Ok(timeout(LOGIN_PATIENCE, Shell::open(&self.spec, daemon)).await.ok()?.ok()?),
+        };
+        let mut shell = match opened {
+            Ok(shell) => shell,
+            Err(problem) => return Some(problem),
+        };
+        let identity = Identity { daemon, ..self.me.clone() };
+        let bootstrap = Bootstrap { identity, parent: Some(request.parent.clone()), spec: Spec::clone(&self.spec) };
+        let step = |step: &str| self.report(Report::Step(format!("{} {step}", self.spec.host_name(daemon))));
+        let started = shell.start(bootstrap, &self.binary, step).await;
+        Some(match started {
+            Ok(()) => shell.ended().await,
+            Err(problem) => problem,
+        })
+    }
+
+    /// Logs in, trying again for as long as the host may just be late.
+    async fn insist(&self, daemon: DaemonId) -> Result<Shell, Problem> {
+        let (deadline, mut pause) = (Instant::now() + self.spec.settings.retry_limit(), FIRST_PAUSE);
+        loop {
+            let turn = self.logins.acquire().await;
+            let mut login = std::pin::pin!(Shell::open(&self.spec, daemon));
+            let prompt = timeout(LOGIN_PATIENCE, &mut login).await;
+            drop(turn);
+            match if let Ok(outcome) = prompt { outcome } else { login.await } {
+                Err(problem) if start::may_pass(&problem) && Instant::now() < deadline => {
+                    self.report(Report::Retrying(daemon, problem));
+                }
+                outcome => return outcome,
+            }
+            sleep(pause).await;
+            pause = (pause * 2).min(LONGEST_PAUSE);
+        }
+    }
+
+    fn report(&self, report: Report) {
+        let _ = self.news.send(News::Report(report));
+    }
+}

@@ -1,0 +1,159 @@
+//! The sockets of PMIx and PMI clients: carries bytes between them and the server.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io::{self, IoSlice};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::os::fd::OwnedFd;
+
+use bytes::{Buf, Bytes};
+use pmi::{ClientId, Server};
+use rustix::buffer::spare_capacity;
+use rustix::event::epoll::EventFlags;
+use rustix::io::Errno;
+use rustix::net::sockopt;
+
+use super::poller::Poller;
+
+const LISTENER: u64 = u64::MAX;
+const READ_BYTES: usize = 64 << 10;
+/// A client with this many replies unread is not listened to until it reads.
+const MAX_UNSENT: usize = 1024;
+/// How many connections are accepted or turned away in one turn.
+const ACCEPTS_PER_TURN: usize = 64;
+
+struct Client {
+    socket: OwnedFd,
+    is_tcp: bool,
+    unsent: VecDeque<Bytes>,
+}
+
+pub(super) struct Clients {
+    poller: Poller,
+    listener: TcpListener,
+    clients: BTreeMap<ClientId, Client>,
+    buffer: Vec<u8>,
+}
+
+impl Clients {
+    pub fn listen() -> io::Result<Self> {
+        Self::new(crate::link::listen_at((Ipv4Addr::LOCALHOST, 0).into())?)
+    }
+
+    fn new(listener: TcpListener) -> io::Result<Self> {
+        let mut poller = Poller::new()?;
+        poller.add(&listener, LISTENER, EventFlags::IN)?;
+        Ok(Self { poller, listener, clients: BTreeMap::new(), buffer: Vec::with_capacity(READ_BYTES) })
+    }
+
+    /// Where PMIx clients connect.
+    pub fn address(&self) -> io::Result<SocketAddr> {
+        self.listener.local_addr()
+    }
+
+    pub fn add(&mut self, id: ClientId, socket: OwnedFd) -> io::Result<()> {
+        self.poller.add(&socket, id.0, EventFlags::IN | EventFlags::OUT)?;
+        let is_tcp = sockopt::set_tcp_nodelay(&socket, true).is_ok();
+        self.clients.insert(id, Client { socket, is_tcp, unsent: VecDeque::new() });
+        Ok(())
+    }
+
+    /// Waits until [`Self::work`] has some.
+    pub async fn ready(&mut self) {
+        self.poller.ready().await;
+    }
+
+    /// Gives each socket that is ready one turn.
+    pub fn work(&mut self, server: &mut Server) {
+        for _ in 0..self.poller.waiting() {
+            match self.poller.next_turn() {
+                Some(LISTENER) => self.accept(server),
+                Some(token) => self.serve(ClientId(token), server),
+                None => {}
+            }
+        }
+    }
+
+    /// Reads what clients have sent by now, such as the last request of a rank that has ended.
+    pub fn catch_up(&mut self, server: &mut Server) {
+        self.poller.collect();
+        self.work(server);
+    }
+
+    fn accept(&mut self, server: &mut Server) {
+        for _ in 0..ACCEPTS_PER_TURN {
+            let stream = match self.listener.accept() {
+                Ok((stream, _)) => stream,
+                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
+                Err(_) => return,
+            };
+            if sys::peer::tcp_user(&stream).is_ok_and(|user| user == Some(rustix::process::geteuid().as_raw())) {
+                let id = server.connect_pmix();
+                if self.add(id, stream.into()).is_err() {
+                    server.disconnected(id);
+                }
+            }
+        }
+        self.poller.mark(LISTENER);
+    }
+
+    fn serve(&mut self, id: ClientId, server: &mut Server) {
+        let Some(client) = self.clients.get_mut(&id) else { return };
+        client.write();
+        if client.unsent.len() >= MAX_UNSENT {
+            return;
+        }
+        self.buffer.clear();
+        match rustix::io::retry_on_intr(|| rustix::io::read(&client.socket, spare_capacity(&mut self.buffer))) {
+            Ok(1..) => {
+                // Some requests get no reply, and the client's next one would wait for a delayed ACK.
+                if client.is_tcp {
+                    let _ = sockopt::set_tcp_quickack(&client.socket, true);
+                }
+                server.receive(id, &self.buffer);
+                self.poller.mark(id.0);
+            }
+            Err(Errno::AGAIN) => {}
+            _ => {
+                self.clients.remove(&id);
+                server.disconnected(id);
+            }
+        }
+    }
+
+    /// Queues bytes, which go out at the client's next turn, together with all others queued by then.
+    pub fn send(&mut self, id: ClientId, bytes: Bytes) {
+        if let Some(client) = self.clients.get_mut(&id).filter(|_| !bytes.is_empty()) {
+            client.unsent.push_back(bytes);
+            self.poller.mark(id.0);
+        }
+    }
+
+    /// Closes a connection, after sending what it takes at once.
+    pub fn close(&mut self, id: ClientId) {
+        if let Some(mut client) = self.clients.remove(&id) {
+            client.write();
+        }
+    }
+}
+
+impl Client {
+    fn write(&mut self) {
+        while !self.unsent.is_empty() {
+            let slices: Vec<_> = self.unsent.iter().take(MAX_UNSENT).map(|bytes| IoSlice::new(bytes)).collect();
+            let mut written = match rustix::io::retry_on_intr(|| rustix::io::writev(&self.socket, &slices)) {
+                Ok(written) => written,
+                Err(Errno::AGAIN) => return,
+                // It has gone, and what it sent before is still to be read.
+                Err(_) => return self.unsent.clear(),
+            };
+            while let Some(bytes) = self.unsent.front_mut() {
+                if written < bytes.len() {
+                    bytes.advance(written);
+                    break;
+                }
+                written -= bytes.len();
+                self.unsent.pop_front();
+            }
+        }
+    }
+}

@@ -1,0 +1,286 @@
+//! One host's share of a job: turns orders into requests to the keeper, and its notices into reports.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use plan::{Rank, RankSet};
+use wire::{Channel, DaemonId, Ending, Exit, Go, Message, Order, Problem, Ready, Report, Spec, Stream, Tag};
+
+use super::input::Inputs;
+use super::mesh::Mesh;
+use super::output::{Outputs, Text};
+use super::wire_up::{Demand, WireUp};
+use crate::failure::{problem, reason};
+use crate::keeper::{Ends, Keeper, Notice, Request, Survey};
+use crate::link::MasterPort;
+
+/// How long the children of ranks that are done may go on writing, as the `tee` of a wrapper script does.
+const LINGER: Duration = Duration::from_millis(250);
+/// They get longer where a slow reader holds them up, until they have written this much.
+const LINGER_BYTES: u64 = 4 << 20;
+
+/// What [`Host::next`] waits for.
+pub(super) enum Work {
+    /// `None` if the keeper has died.
+    Notice(Option<(Notice, Vec<OwnedFd>)>),
+    Output,
+    Input,
+    WireUp,
+    Lingered,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Serving,
+    /// Until this time, or until so much output has been sent in all.
+    Lingering(Instant, u64),
+    Sweeping,
+    Draining,
+    Done,
+}
+
+pub(super) struct Host {
+    spec: Rc<Spec>,
+    me: DaemonId,
+    ranks: RankSet,
+    keeper: Keeper,
+    stage: Stage,
+    /// What the keeper found, until the launcher has been told.
+    survey: Option<Result<Survey, Problem>>,
+    master_port: Option<MasterPort>,
+    wire_up: Option<WireUp>,
+    outputs: Outputs,
+    inputs: Inputs,
+    /// The pids that the launcher has yet to hear, and how many more are to come.
+    started: (Vec<(Rank, u32)>, u32),
+    counted: bool,
+}
+
+impl Host {
+    pub fn new(spec: Rc<Spec>, me: DaemonId, mut keeper: Keeper) -> io::Result<Self> {
+        let ranks = spec.ranks_of(me);
+        keeper.attach()?;
+        Ok(Self {
+            outputs: Outputs::new(&spec)?,
+            inputs: Inputs::new(ranks.iter().filter(|&rank| spec.settings.readers.includes(rank)))?,
+            started: (Vec::new(), ranks.len()),
+            stage: Stage::Serving,
+            survey: None,
+            master_port: None,
+            wire_up: None,
+            counted: false,
+            spec, me, ranks, keeper,
+        })
+    }
+
+    pub fn into_keeper(self) -> Keeper {
+        self.keeper
+    }
+
+    pub async fn next(&mut self) -> Work {
+        let linger = if let Stage::Lingering(deadline, _) = self.stage { Some(deadline) } else { None };
+        tokio::select! {
+            notice = self.keeper.next() => Work::Notice(notice),
+            () = self.outputs.ready() => Work::Output,
+            () = self.inputs.ready() => Work::Input,
+            Some(()) = async { Some(self.wire_up.as_mut()?.ready().await) } => Work::WireUp,
+            () = crate::until(linger) => Work::Lingered,
+        }
+    }
+
+    pub fn work(&mut self, work: Work, mesh: &mut Mesh) -> Result<(), Problem> {
+        match work {
+            Work::Notice(Some((notice, descriptors))) => return self.note(notice, descriptors, mesh),
+            Work::Notice(None) => {
+                self.swept();
+                return Err(problem("lost the ranks", "the process that kept them was killed", ""));
+            }
+            Work::Output => self.outputs.work(),
+            Work::Input => self.inputs.work(),
+            Work::WireUp => self.wire_up.iter_mut().for_each(|wire_up| wire_up.work(mesh)),
+            Work::Lingered => match self.stage {
+                Stage::Lingering(_, limit) if self.outputs.is_held_up() && self.outputs.sent() < limit => {
+                    self.stage = Stage::Lingering(Instant::now() + LINGER, limit);
+                }
+                _ => self.sweep(),
+            },
+        }
+        Ok(())
+    }
+
+    pub fn tick(&mut self, mesh: &mut Mesh) {
+        // Without its keeper a host is as good as frozen.
+        if self.keeper.renew_lease() {
+            mesh.heartbeat();
+        }
+    }
+
+    pub fn hear(&mut self, from: DaemonId, message: Message) -> Result<(), Problem> {
+        self.wire_up.as_mut().map_or(Ok(()), |wire_up| wire_up.hear(from, message)).map_err(cannot_wire_up)
+    }
+
+    pub fn obey(&mut self, message: Message, mesh: &mut Mesh) -> Result<(), Problem> {
+        match wire::decode(&message.body).map_err(|error| problem("cannot read an order", error, ""))? {
+            Order::Ship { program } => self.keeper.ask(&Request::Ship(program, message.payload)),
+            Order::Go(go) => self.go(go, mesh).map_err(cannot_serve)?,
+            Order::Input => self.inputs.push(&message.payload),
+            Order::Credit(credit) => self.outputs.grant(credit),
+            Order::Continue(stream) => self.outputs.hurry(stream),
+            Order::Resize(rows, columns) => {
+                self.outputs.resize((rows, columns));
+                self.keeper.ask(&Request::Signal(libc::SIGWINCH));
+            }
+            Order::Signal(signal) => self.keeper.ask(&Request::Signal(signal)),
+            Order::Census if self.keeper.is_gone() => mesh.report(&Report::Counted),
+            Order::Census => {
+                self.counted = true;
+                self.keeper.ask(&Request::Census);
+            }
+            Order::Inquire(ranks, round) => {
+                self.wire_up.iter_mut().for_each(|wire_up| wire_up.inquire(ranks.clone(), round, mesh));
+            }
+            Order::Stacks => self.keeper.ask(&Request::Stacks),
+            Order::Ping => (0..self.spec.daemons()).for_each(|daemon| mesh.ping(DaemonId(daemon))),
+            Order::Terminate if self.keeper.is_gone() => mesh.report(&Report::Vacant),
+            Order::Terminate => self.keeper.ask(&Request::Terminate),
+            Order::Finish if self.stage == Stage::Serving => {
+                self.stage = Stage::Lingering(Instant::now() + LINGER, self.outputs.sent() + LINGER_BYTES);
+            }
+            Order::Finish | Order::Kill => self.sweep(),
+        }
+        Ok(())
+    }
+
+    fn go(&mut self, go: Go, mesh: &mut Mesh) -> io::Result<()> {
+        let Some(wire_up) = &self.wire_up else { return Ok(()) };
+        let address = if go.master_address.is_loopback() { Some(go.master_address) } else { mesh.address() };
+        let interface = address.and_then(|address| mesh.interfaces.name_of(address)).map(str::to_owned);
+        self.keeper.ask(&Request::Begin(go, interface));
+        for rank in self.ranks.iter() {
+            self.keeper.ask(&Request::Spawn(rank, wire_up.environment(rank)?));
+        }
+        wire_up.connect_early(mesh);
+        Ok(())
+    }
+
+    fn note(&mut self, notice: Notice, descriptors: Vec<OwnedFd>, mesh: &mut Mesh) -> Result<(), Problem> {
+        match notice {
+            Notice::Surveyed(survey) => self.survey = Some(survey),
+            Notice::Shipped => mesh.report(&Report::Shipped),
+            Notice::Spawned(rank, pid) => {
+                self.started.0.push((rank, pid));
+                self.started.1 -= 1;
+                if self.started.1 == 0 {
+                    mesh.report(&Report::Started(std::mem::take(&mut self.started.0)));
+                }
+                self.adopt(rank, descriptors).map_err(cannot_serve)?;
+            }
+            Notice::Failed(problem) => return Err(problem),
+            Notice::Exited { rank, ending, late } => self.exited(rank, ending, late, mesh)?,
+            Notice::Counted => mesh.report(&Report::Counted),
+            Notice::Stacks(stacks) => mesh.report(&Report::Stacks(stacks)),
+            Notice::Vacant => mesh.report(&Report::Vacant),
+            Notice::Swept(left) => {
+                if !left.is_empty() {
+                    mesh.report(&Report::Unkillable(left));
+                }
+                self.swept();
+            }
+        }
+        Ok(())
+    }
+
+    fn adopt(&mut self, rank: Rank, descriptors: Vec<OwnedFd>) -> io::Result<()> {
+        let ends = Ends::from_descriptors(descriptors).ok_or(rustix::io::Errno::MFILE)?;
+        self.outputs.add(Stream(rank, Channel::Stdout), ends.stdout, Text::default())?;
+        self.outputs.add(Stream(rank, Channel::Stderr), ends.stderr, Text::default())?;
+        ends.stdin.map_or(Ok(()), |stdin| self.inputs.add(rank, stdin))?;
+        self.wire_up.as_mut().map_or(Ok(()), |wire_up| wire_up.add(rank, ends.pmi))
+    }
+
+    fn exited(&mut self, rank: Rank, ending: Ending, late: bool, mesh: &mut Mesh) -> Result<(), Problem> {
+        self.inputs.remove(rank);
+        // An abort is reported before the exit that follows it.
+        self.wire_up.iter_mut().for_each(WireUp::catch_up);
+        self.serve_demands(mesh)?;
+        let unfinalized = self.wire_up.as_mut().is_some_and(|wire_up| wire_up.rank_exited(rank));
+        self.report_exit(Exit { rank, ending, late, unfinalized }, mesh);
+        self.wire_up.iter().for_each(|wire_up| wire_up.report_desertions(rank, mesh));
+        Ok(())
+    }
+
+    fn report_exit(&mut self, exit: Exit, mesh: &mut Mesh) {
+        let is_well = exit.ending == Ending::Status(0) && !exit.unfinalized;
+        let words = if is_well { Bytes::new() } else { self.outputs.last_words(exit.rank) };
+        mesh.send_up(Message::new(Tag::REPORT, &Report::Exited(exit)).carrying(words));
+    }
+
+    fn serve_demands(&mut self, mesh: &mut Mesh) -> Result<(), Problem> {
+        while let Some(demand) = self.wire_up.as_mut().map_or(Ok(None), |it| it.poll(mesh)).map_err(cannot_wire_up)? {
+            match demand {
+                Demand::Abort(rank, code, words) => {
+                    let exit = Exit { rank, ending: Ending::Abort(code, words), late: self.counted, unfinalized: false };
+                    self.report_exit(exit, mesh);
+                }
+                Demand::Remove(path) => self.keeper.remove_at_end(path),
+            }
+        }
+        Ok(())
+    }
+
+    fn sweep(&mut self) {
+        if matches!(self.stage, Stage::Serving | Stage::Lingering(..)) {
+            self.stage = Stage::Sweeping;
+            self.keeper.sweep();
+        }
+    }
+
+    fn swept(&mut self) {
+        self.stage = Stage::Draining;
+        self.outputs.close();
+    }
+
+    /// Sends whatever the last event has left to be said.
+    pub fn speak(&mut self, mesh: &mut Mesh) -> Result<(), Problem> {
+        if let Some(address) = mesh.address() && let Some(survey) = self.survey.take() {
+            let facts = self.spec.programs.is_empty().then(|| super::facts::gather(survey.as_ref().ok(), address, mesh));
+            let problem = survey.and_then(|survey| self.prepare(survey).map_err(cannot_serve)).err();
+            let (addresses, has_bridge) = (mesh.interfaces.outward(), mesh.interfaces.has_bridge());
+            let master_port = self.master_port.as_ref().map(|claimed| claimed.port);
+            mesh.report(&Report::Ready(Ready { address, addresses, has_bridge, master_port, problem, facts }));
+        }
+        while let Some((stream, piece)) = self.outputs.poll() {
+            mesh.send_up(Message::new(Tag::REPORT, &Report::Output(stream)).carrying(piece).bulk());
+        }
+        self.inputs.poll().inspect(|report| mesh.report(report));
+        match self.stage {
+            Stage::Lingering(..) if self.outputs.have_ended() => self.sweep(),
+            Stage::Draining if self.outputs.have_ended() => {
+                self.stage = Stage::Done;
+                mesh.send_up(Message::new(Tag::REPORT, &Report::Drained).bulk());
+            }
+            _ => {}
+        }
+        self.serve_demands(mesh)
+    }
+
+    fn prepare(&mut self, survey: Survey) -> io::Result<()> {
+        let Some(host) = self.spec.host_of(self.me).filter(|_| !self.ranks.is_empty()) else { return Ok(()) };
+        if self.ranks.contains(Rank(0)) {
+            self.master_port = Some(MasterPort::claim(self.spec.settings.ports.as_ref())?);
+        }
+        self.wire_up = Some(WireUp::new(self.spec.clone(), host, survey, self.keeper.session())?);
+        Ok(())
+    }
+}
+
+fn cannot_serve(error: io::Error) -> Problem {
+    problem("cannot serve ranks", reason(&error), "")
+}
+
+fn cannot_wire_up(error: overlay::Error) -> Problem {
+    problem("cannot wire up the ranks", error, "")
+}

@@ -1,0 +1,131 @@
+//! The daemon's hold on its keeper.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::Duration;
+
+use rustix::process::{Pid, Rlimit, WaitOptions};
+use sys::family::Stat;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use wire::{DaemonId, Problem, Spec};
+
+use super::{Channel, KILL_PATIENCE, Leftovers, Notice, Request};
+use crate::failure::reason;
+use crate::start::cannot_start;
+
+/// How long a keeper gets to clear up by itself.
+const DISMISSAL_PATIENCE: Duration = Duration::from_secs(2);
+
+/// Dropping this leaves no process and no file of the job behind, whatever became of the keeper.
+pub(crate) struct Keeper {
+    pid: Pid,
+    channel: Channel,
+    /// Watches the channel while the keeper is there.
+    readiness: Option<AsyncFd<OwnedFd>>,
+    leftovers: Leftovers,
+}
+
+impl Keeper {
+    /// Call this before there is another thread.
+    pub fn fork(spec: &Spec, daemon: DaemonId, file_limit: Rlimit) -> Result<Self, Problem> {
+        let leftovers = Leftovers::begin(spec)?;
+        let fork = || {
+            let (ours, theirs) = UnixStream::pair()?;
+            let parent = rustix::process::getpid();
+            let Some(pid) = sys::process::fork()? else {
+                drop(ours);
+                super::run(spec, daemon, parent, theirs, leftovers.clone(), file_limit)
+            };
+            Ok((pid, Channel::new(ours)?))
+        };
+        let (pid, channel) = fork().map_err(|error| {
+            leftovers.remove();
+            cannot_start(reason(&error), "")
+        })?;
+        Ok(Self { pid, channel, readiness: None, leftovers })
+    }
+
+    /// Joins the event loop.
+    pub fn attach(&mut self) -> io::Result<()> {
+        self.readiness = Some(AsyncFd::new(self.channel.as_fd().try_clone_to_owned()?)?);
+        Ok(())
+    }
+
+    /// The job's private directory on this host.
+    pub fn session(&self) -> &Path {
+        self.leftovers.session()
+    }
+
+    /// Whether it has swept, or died.
+    pub fn is_gone(&self) -> bool {
+        self.readiness.is_none()
+    }
+
+    pub fn ask(&mut self, request: &Request) {
+        if !self.is_gone() {
+            self.channel.queue(request, Vec::new());
+            // `next` finds out why it failed.
+            let _ = self.channel.flush();
+        }
+    }
+
+    pub fn remove_at_end(&mut self, path: String) {
+        self.leftovers.add(path.clone());
+        self.ask(&Request::Remove(path));
+    }
+
+    pub fn sweep(&mut self) {
+        self.ask(&Request::Sweep);
+        let _ = sys::signal::send(self.pid, libc::SIGCONT);
+    }
+
+    /// Tells the keeper that its daemon lives. Returns false if a signal has stopped it.
+    pub fn renew_lease(&mut self) -> bool {
+        if self.channel.is_flushed() {
+            self.ask(&Request::Alive);
+        }
+        !Stat::of(self.pid).is_some_and(|stat| stat.is_stopped())
+    }
+
+    /// The next notice; `None`, once, if the keeper dies before it has swept.
+    pub async fn next(&mut self) -> Option<(Notice, Vec<OwnedFd>)> {
+        let Some(readiness) = &self.readiness else { return std::future::pending().await };
+        let received = loop {
+            if self.channel.has_message() {
+                break self.channel.receive().ok().flatten();
+            }
+            let interest = if self.channel.is_flushed() { Interest::READABLE } else { Interest::READABLE | Interest::WRITABLE };
+            let Ok(mut ready) = readiness.ready(interest).await else { break None };
+            let _ = self.channel.flush();
+            match self.channel.receive() {
+                Ok(None) => ready.clear_ready(),
+                outcome => break outcome.ok().flatten(),
+            }
+        };
+        if matches!(received, None | Some((Notice::Swept(_), _))) {
+            self.readiness = None;
+        }
+        received
+    }
+
+    /// Lets the keeper clear up, if it has not, and waits briefly for it to exit.
+    pub async fn dismiss(self) -> Self {
+        self.channel.close();
+        crate::wait_for_exit(self.pid, DISMISSAL_PATIENCE).await;
+        self
+    }
+}
+
+impl Drop for Keeper {
+    fn drop(&mut self) {
+        // After a keeper that did its work, a child is a master connection of ssh's, which others may be using.
+        let ended = rustix::process::waitpid(Some(self.pid), WaitOptions::NOHANG);
+        if !matches!(ended, Ok(Some((_, status))) if status.exit_status() == Some(0)) {
+            sys::family::kill_descendants(&[], KILL_PATIENCE);
+            self.leftovers.remove();
+        }
+    }
+}

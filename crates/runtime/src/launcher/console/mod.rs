@@ -1,0 +1,187 @@
+//! All that the launcher shows: the ranks' output, and its own words.
+
+mod merge;
+mod progress;
+mod sink;
+
+use std::collections::{HashMap, VecDeque};
+use std::fmt::Display;
+use std::io::{self, IsTerminal};
+use std::time::Instant;
+
+use bytes::Bytes;
+use plan::Rank;
+use tokio::sync::mpsc;
+use wire::{Channel, DaemonId, Spec, Stream};
+
+use self::merge::Merge;
+use self::progress::Progress;
+use self::sink::{Destination, Sink, Written};
+use crate::failure::{Failure, printable};
+use crate::flow;
+use crate::job::Presentation;
+
+/// While this many pieces wait for stderr, the launcher's own words are dropped.
+const MAX_BACKLOG: usize = 1 << 16;
+
+/// A piece of output on its way to be written.
+#[derive(Debug)]
+struct Piece {
+    stream: Stream,
+    bytes: Bytes,
+    /// The credit that it took, and from whom.
+    debt: Option<(DaemonId, u32)>,
+}
+
+pub(super) enum Event {
+    Written,
+    /// So much of this daemon's output has been written.
+    Credit(DaemonId, u32),
+    /// Other ranks' output waits for this stream's line to end.
+    Awaited(Stream),
+    /// Output cannot be written, and is dropped from now on.
+    Broken(Failure),
+}
+
+pub(super) struct Console {
+    /// Stdout's, then stderr's, unless the two are one file.
+    screens: Vec<(Merge, Sink)>,
+    /// Takes the ranks' output instead, with `--output`.
+    files: Option<Sink>,
+    written: mpsc::UnboundedReceiver<Written>,
+    /// Credit is given back in amounts of at least this.
+    instalment: u32,
+    owed: HashMap<DaemonId, u32>,
+    events: VecDeque<Event>,
+    /// When the launcher started, if its steps are explained.
+    verbose: Option<Instant>,
+}
+
+impl Console {
+    pub fn new(spec: &Spec, presentation: &Presentation) -> Result<Self, Failure> {
+        // There is one message for each write, so this queue is no longer than the sinks'.
+        let (sender, written) = mpsc::unbounded_channel();
+        let identity = |fd| rustix::fs::fstat(fd).ok().map(|stat| (stat.st_dev, stat.st_ino));
+        let is_shared = identity(rustix::stdio::stdout()) == identity(rustix::stdio::stderr());
+        let screen = |index| (Merge::new(presentation.label, spec.placement.size() > 1), Sink::new(index, Destination::Screen, sender.clone()));
+        let screens: Vec<_> = (0..if is_shared { 1 } else { 2 }).map(screen).collect();
+        let files = presentation.output.as_ref().map(|directory| {
+            std::fs::create_dir_all(directory).map_err(Failure::cannot(format!("create {}", directory.display())))?;
+            Ok::<_, Failure>(Sink::new(screens.len(), Destination::files(directory), sender.clone()))
+        });
+        Ok(Self {
+            files: files.transpose()?,
+            screens,
+            written,
+            instalment: 0,
+            owed: HashMap::new(),
+            events: VecDeque::new(),
+            verbose: spec.settings.verbose.then(Instant::now),
+        })
+    }
+
+    /// Opens the accounts of a new tree of daemons.
+    pub fn begin(&mut self, spec: &Spec) {
+        self.instalment = flow::output_window(spec) / 4;
+        self.owed.clear();
+    }
+
+    pub fn push(&mut self, daemon: DaemonId, stream: Stream, bytes: Bytes) {
+        let piece = Piece { stream, debt: Some((daemon, flow::cost(&bytes))), bytes };
+        match &mut self.files {
+            Some(files) => files.push(piece),
+            None => self.screen(stream.1).0.push(piece),
+        }
+    }
+
+    fn screen(&mut self, channel: Channel) -> &mut (Merge, Sink) {
+        let index = (channel as usize).min(self.screens.len() - 1);
+        &mut self.screens[index]
+    }
+
+    /// Shows a message of the launcher's own, on a line of its own.
+    pub fn say(&mut self, message: impl Display) {
+        self.pass_on();
+        let (merge, sink) = self.screen(Channel::Stderr);
+        if sink.backlog() < MAX_BACKLOG {
+            let text = format!("{}rankrun: {}\n", if merge.break_line() { "\n" } else { "" }, printable(&message.to_string()));
+            sink.push(Piece { stream: Stream(Rank(0), Channel::Stderr), bytes: text.into(), debt: None });
+        }
+    }
+
+    /// Shows a step with its time, under `-v`.
+    pub fn explain(&mut self, step: impl FnOnce() -> String) {
+        if let Some(began) = self.verbose {
+            self.say(format!("[{:7.3}s] {}", began.elapsed().as_secs_f64(), step()));
+        }
+    }
+
+    /// Whether a person is likely to be reading stderr.
+    pub fn has_watcher(&self) -> bool {
+        io::stderr().is_terminal()
+    }
+
+    /// A bar that appears if the work turns out slow and someone watches.
+    pub fn progress(&self, what: &'static str, total: u64, in_bytes: bool) -> Progress {
+        Progress::new(what, total, in_bytes, self.has_watcher() && self.verbose.is_none())
+    }
+
+    pub async fn next(&mut self) -> Event {
+        loop {
+            self.pass_on();
+            if let Some(event) = self.events.pop_front() {
+                return event;
+            }
+            tokio::select! {
+                Some(written) = self.written.recv() => self.settle(written),
+                () = crate::until(self.screens.iter().filter_map(|(merge, _)| merge.deadline()).min()) => {
+                    self.screens.iter_mut().for_each(|(merge, _)| merge.expire(Instant::now()));
+                }
+            }
+        }
+    }
+
+    fn pass_on(&mut self) {
+        for (merge, sink) in &mut self.screens {
+            while let Some(piece) = merge.poll() {
+                sink.push(piece);
+            }
+            // While the reader is what everyone waits for, no rank is to blame.
+            if sink.backlog() == 0 {
+                self.events.extend(merge.urge(Instant::now).map(Event::Awaited));
+            }
+        }
+    }
+
+    fn sinks(&mut self) -> impl Iterator<Item = &mut Sink> {
+        self.screens.iter_mut().map(|(_, sink)| sink).chain(&mut self.files)
+    }
+
+    fn settle(&mut self, written: Written) {
+        self.sinks().nth(written.sink).into_iter().for_each(|sink| sink.count(&written));
+        for &(daemon, cost) in &written.debts {
+            let owed = self.owed.entry(daemon).or_default();
+            *owed += cost;
+            if *owed >= self.instalment {
+                self.events.push_back(Event::Credit(daemon, std::mem::take(owed)));
+            }
+        }
+        self.events.push_back(written.failure.map_or(Event::Written, Event::Broken));
+    }
+
+    /// Whether anything waits to be written.
+    pub fn is_busy(&mut self) -> bool {
+        self.pass_on();
+        self.sinks().any(|sink| sink.is_busy())
+    }
+
+    /// Makes no more output wait for a line to end.
+    pub fn release(&mut self) {
+        self.screens.iter_mut().for_each(|(merge, _)| merge.release());
+    }
+
+    /// Gives up the destinations that are behind. What is meant for them is dropped from now on.
+    pub fn discard(&mut self) {
+        self.sinks().filter(|sink| sink.is_busy()).for_each(Sink::abandon);
+    }
+}

@@ -1,0 +1,188 @@
+//! Writes output on a thread of its own, so that a reader or a disk that stalls holds up nothing else.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::fs::File;
+use std::io::{self, IoSlice};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+
+use rustix::event::{PollFd, PollFlags};
+use rustix::io::Errno;
+use tokio::sync::mpsc;
+use wire::{Channel, DaemonId, Stream};
+
+use super::Piece;
+use crate::failure::{Failure, status};
+
+/// The most pieces, and about the most bytes, in one write.
+const BATCH: (usize, usize) = (256, 256 << 10);
+/// The most files of `--output` that are open at once.
+const MAX_OPEN_FILES: usize = 256;
+
+pub(super) enum Destination {
+    /// The launcher's own stdout and stderr.
+    Screen,
+    Files { directory: PathBuf, begun: HashSet<Stream>, open: HashMap<Stream, File> },
+}
+
+/// Says that some pieces have been written, or dropped.
+pub(super) struct Written {
+    pub sink: usize,
+    pieces: usize,
+    pub debts: Vec<(DaemonId, u32)>,
+    pub failure: Option<Failure>,
+}
+
+/// Bounded by the daemons' credit.
+#[derive(Default)]
+struct Queue(Mutex<VecDeque<Piece>>, Condvar);
+
+pub(super) struct Sink {
+    index: usize,
+    queue: Arc<Queue>,
+    /// Until the first piece comes and the thread takes it.
+    destination: Option<Destination>,
+    written: mpsc::UnboundedSender<Written>,
+    backlog: usize,
+    abandoned: bool,
+}
+
+impl Sink {
+    pub fn new(index: usize, destination: Destination, written: mpsc::UnboundedSender<Written>) -> Self {
+        Self { index, queue: Arc::default(), destination: Some(destination), written, backlog: 0, abandoned: false }
+    }
+
+    pub fn push(&mut self, piece: Piece) {
+        self.backlog += 1;
+        // Only a file has to be made for a stream that ends without a byte.
+        let is_nothing = piece.bytes.is_empty() && matches!(self.destination, Some(Destination::Screen));
+        if self.abandoned || is_nothing {
+            let _ = self.written.send(Written::new(self.index, &[piece], None));
+            return;
+        }
+        self.queue.lock().push_back(piece);
+        self.queue.1.notify_one();
+        if let Some(mut destination) = self.destination.take() {
+            let (index, queue, written) = (self.index, self.queue.clone(), self.written.clone());
+            let thread = std::thread::Builder::new().spawn(move || {
+                let mut batch = Vec::new();
+                loop {
+                    queue.take_batch(&mut batch);
+                    let failure = destination.write(&batch).err();
+                    let is_last = failure.is_some();
+                    if written.send(Written::new(index, &batch, failure)).is_err() || is_last {
+                        return;
+                    }
+                }
+            });
+            if let Err(error) = thread {
+                let _ = self.written.send(Written::new(self.index, &[], Some(Failure::cannot("start a thread")(error))));
+            }
+        }
+    }
+
+    pub fn count(&mut self, written: &Written) {
+        self.backlog -= written.pieces;
+        if written.failure.is_some() {
+            self.abandon();
+        }
+    }
+
+    /// How many pieces are not written yet.
+    pub fn backlog(&self) -> usize {
+        if self.abandoned { 0 } else { self.backlog }
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.backlog() > 0
+    }
+
+    /// Drops what is queued, and all that comes later.
+    pub fn abandon(&mut self) {
+        self.abandoned = true;
+        let dropped = Vec::from(std::mem::take(&mut *self.queue.lock()));
+        let _ = self.written.send(Written::new(self.index, &dropped, None));
+    }
+}
+
+impl Written {
+    fn new(sink: usize, pieces: &[Piece], failure: Option<Failure>) -> Self {
+        Self { sink, pieces: pieces.len(), debts: pieces.iter().filter_map(|piece| piece.debt).collect(), failure }
+    }
+}
+
+impl Queue {
+    fn lock(&self) -> MutexGuard<'_, VecDeque<Piece>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn take_batch(&self, batch: &mut Vec<Piece>) {
+        batch.clear();
+        let mut queue = self.1.wait_while(self.lock(), |queue| queue.is_empty()).unwrap_or_else(PoisonError::into_inner);
+        let mut bytes = 0;
+        while batch.len() < BATCH.0 && bytes < BATCH.1 && let Some(piece) = queue.pop_front() {
+            bytes += piece.bytes.len();
+            batch.push(piece);
+        }
+    }
+}
+
+impl Destination {
+    pub fn files(directory: &Path) -> Self {
+        Self::Files { directory: directory.to_owned(), begun: HashSet::new(), open: HashMap::new() }
+    }
+
+    fn write(&mut self, batch: &[Piece]) -> Result<(), Failure> {
+        match self {
+            Self::Screen => batch.chunk_by(|a, b| a.stream.1 == b.stream.1).try_for_each(write_to_screen),
+            Self::Files { directory, begun, open } => batch.chunk_by(|a, b| a.stream == b.stream).try_for_each(|pieces| {
+                let stream @ Stream(rank, channel) = pieces[0].stream;
+                let path = directory.join(format!("rank-{rank}.{}", name(channel)));
+                let mut write = || {
+                    let file = match open.remove(&stream) {
+                        Some(file) => file,
+                        None if begun.insert(stream) => File::create(&path)?,
+                        None => File::options().create(true).append(true).open(&path)?,
+                    };
+                    write_all(file.as_fd(), pieces)?;
+                    if open.len() < MAX_OPEN_FILES && pieces.last().is_some_and(|last| !last.bytes.is_empty()) {
+                        open.insert(stream, file);
+                    }
+                    Ok::<_, io::Error>(())
+                };
+                write().map_err(Failure::cannot(format!("write {}", path.display())))
+            }),
+        }
+    }
+}
+
+fn name(channel: Channel) -> &'static str {
+    if channel == Channel::Stdout { "stdout" } else { "stderr" }
+}
+
+fn write_to_screen(pieces: &[Piece]) -> Result<(), Failure> {
+    let channel = pieces[0].stream.1;
+    let fd = if channel == Channel::Stdout { rustix::stdio::stdout() } else { rustix::stdio::stderr() };
+    let is_device = || rustix::fs::fstat(fd).is_ok_and(|stat| stat.st_mode & libc::S_IFMT == libc::S_IFCHR);
+    match write_all(fd, pieces) {
+        Err(Errno::PIPE) => Err(Failure::new(status::of_signal(libc::SIGPIPE), "")),
+        // A job that has survived the closing of its terminal is meant to.
+        Err(Errno::IO) if is_device() => Ok(()),
+        outcome => outcome.map_err(Failure::cannot(format!("write to {}", name(channel)))),
+    }
+}
+
+fn write_all(fd: BorrowedFd<'_>, pieces: &[Piece]) -> Result<(), Errno> {
+    let mut slices: Vec<_> = pieces.iter().filter(|piece| !piece.bytes.is_empty()).map(|piece| IoSlice::new(&piece.bytes)).collect();
+    let mut rest = &mut slices[..];
+    while !rest.is_empty() {
+        match rustix::io::writev(fd, rest) {
+            Ok(written) => IoSlice::advance_slices(&mut rest, written),
+            // Whoever shares the descriptor may have made it non-blocking.
+            Err(Errno::AGAIN | Errno::INTR) => drop(rustix::event::poll(&mut [PollFd::new(&fd, PollFlags::OUT)], None)),
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,77 @@
+//! The root daemon: a child of the launcher in a session of its own, which a stopped launcher does not stop.
+
+use std::io::{self, Read};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{ChildStdout, Command, Stdio};
+use std::time::Duration;
+
+use rustix::process::Pid;
+use sys::process::Setup;
+use tokio::sync::mpsc;
+use wire::{Audience, Bootstrap, DaemonId, Epoch, Frame, Identity, JobKey, Message, Problem, Spec};
+
+use crate::link::{Arrival, Link};
+use crate::start::{self, Announcement, DAEMON_FLAG};
+
+/// How many frames may wait for the launcher before its link stops reading.
+const INBOX_FRAMES: usize = 64;
+
+pub(super) struct Root {
+    child: std::process::Child,
+    announcements: Option<ChildStdout>,
+    link: Link,
+    inbox: mpsc::Receiver<(DaemonId, Arrival)>,
+    epoch: Epoch,
+}
+
+impl Root {
+    /// Starts it, with a new key. Nothing else may be sent before it has spoken.
+    pub fn start(spec: &Spec, epoch: Epoch) -> io::Result<Self> {
+        let (ours, theirs) = UnixStream::pair()?;
+        let mut command = Command::new(start::SELF);
+        command.arg0("rankrun").arg(DAEMON_FLAG).stdin(OwnedFd::from(theirs)).stdout(Stdio::piped());
+        Setup { new_session: true, ..Setup::default() }.apply(&mut command);
+        let mut child = command.spawn()?;
+
+        ours.set_nonblocking(true)?;
+        let (sender, inbox) = mpsc::channel(INBOX_FRAMES);
+        let link = Link::new(DaemonId::ROOT, tokio::net::UnixStream::from_std(ours)?, None, sender);
+        let identity = Identity { daemon: DaemonId::ROOT, epoch, key: JobKey(crate::random()?) };
+        link.send(start::bootstrap_frame(&Bootstrap { identity, parent: None, spec: spec.clone() }));
+        link.listen();
+        Ok(Self { announcements: child.stdout.take(), child, link, inbox, epoch })
+    }
+
+    pub fn send(&self, audience: Audience, message: Message) {
+        self.link.send(Frame::new(self.epoch, DaemonId::ROOT, audience, message));
+    }
+
+    pub async fn flush(&self) {
+        self.link.flush().await;
+    }
+
+    pub async fn next(&mut self) -> Arrival {
+        match self.inbox.recv().await {
+            Some((_, arrival)) => arrival,
+            None => std::future::pending().await,
+        }
+    }
+
+    /// Why it gave up, if it said so before it closed the link.
+    pub fn last_words(&mut self) -> Option<Problem> {
+        let (mut announcements, mut text) = (self.announcements.take()?, String::new());
+        rustix::io::ioctl_fionbio(&announcements, true).ok()?;
+        let _ = announcements.read_to_string(&mut text);
+        text.lines().find_map(Announcement::failure)
+    }
+
+    /// Closes the link, which ends every daemon, and waits up to `limit` for the root to exit.
+    pub async fn dismiss(self, limit: Duration) {
+        let Self { mut child, link, .. } = self;
+        drop(link);
+        crate::wait_for_exit(Pid::from_child(&child), limit).await;
+        let _ = child.try_wait();
+    }
+}

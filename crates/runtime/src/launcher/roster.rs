@@ -1,0 +1,128 @@
+//! What is known of each daemon and each rank of an attempt.
+
+use std::collections::BTreeSet;
+
+use overlay::Tree;
+use plan::{Rank, RankSet};
+use wire::{DaemonId, Ending, Spec};
+
+use crate::control::{RankState, RankStatus};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Presence {
+    Expected,
+    Ready,
+    /// It has done all its work.
+    Drained,
+    /// It, or one above it, is lost or was never reached.
+    Gone,
+}
+
+pub(super) struct Roster {
+    tree: Tree,
+    daemons: Vec<Presence>,
+    /// Grows whenever a daemon goes.
+    losses: u32,
+    ranks: Vec<(u32, RankState)>,
+    unfinished: u32,
+}
+
+impl Roster {
+    pub fn new(spec: &Spec) -> Self {
+        let size = spec.placement.size();
+        Self {
+            tree: Tree::new(spec.daemons(), spec.settings.fanout),
+            daemons: vec![Presence::Expected; spec.daemons() as usize],
+            losses: 0,
+            ranks: vec![(0, RankState::Starting); size as usize],
+            unfinished: size,
+        }
+    }
+
+    pub fn presence(&self, daemon: DaemonId) -> Presence {
+        self.daemons.get(daemon.0 as usize).copied().unwrap_or(Presence::Gone)
+    }
+
+    pub fn set(&mut self, daemon: DaemonId, presence: Presence) {
+        if self.presence(daemon) != Presence::Gone {
+            self.daemons[daemon.0 as usize] = presence;
+        }
+    }
+
+    /// Gives up `daemon` and all below it.
+    pub fn lose(&mut self, daemon: DaemonId) {
+        self.losses += 1;
+        self.tree.subtree(daemon.0).for_each(|below| self.set(DaemonId(below), Presence::Gone));
+    }
+
+    /// Whether losing `daemon` loses anything.
+    pub fn is_needed(&self, daemon: DaemonId) -> bool {
+        self.tree.subtree(daemon.0).any(|below| self.is_at_work(DaemonId(below)))
+    }
+
+    pub fn is_at_work(&self, daemon: DaemonId) -> bool {
+        matches!(self.presence(daemon), Presence::Expected | Presence::Ready)
+    }
+
+    pub fn at_work(&self) -> BTreeSet<DaemonId> {
+        (0..self.tree.size()).map(DaemonId).filter(|&daemon| self.is_at_work(daemon)).collect()
+    }
+
+    pub fn losses(&self) -> u32 {
+        self.losses
+    }
+
+    /// Those of `daemons` that do not merely wait for another of them, higher in the tree.
+    pub fn topmost(&self, daemons: &BTreeSet<DaemonId>) -> Vec<DaemonId> {
+        let waits = |daemon: &DaemonId| self.tree.parent(daemon.0).is_some_and(|parent| daemons.contains(&DaemonId(parent)));
+        daemons.iter().copied().filter(|daemon| !waits(daemon)).collect()
+    }
+
+    pub fn started(&mut self, rank: Rank, pid: u32) {
+        if let Some((its_pid, state)) = self.ranks.get_mut(rank.0 as usize) {
+            *its_pid = pid;
+            if *state == RankState::Starting {
+                *state = RankState::Running;
+            }
+        }
+    }
+
+    pub fn ended(&mut self, rank: Rank, ending: &Ending) {
+        let state = match ending {
+            Ending::Abort(..) => return,
+            Ending::Status(0) => RankState::Exited,
+            _ => RankState::Failed,
+        };
+        if !self.has_ended(rank) && let Some((_, its_state)) = self.ranks.get_mut(rank.0 as usize) {
+            *its_state = state;
+            self.unfinished -= 1;
+        }
+    }
+
+    pub fn has_ended(&self, rank: Rank) -> bool {
+        matches!(self.ranks.get(rank.0 as usize), Some((_, RankState::Exited | RankState::Failed)))
+    }
+
+    pub fn have_all_ended(&self) -> bool {
+        self.unfinished == 0
+    }
+
+    /// Whether every rank has a pid.
+    pub fn have_all_started(&self) -> bool {
+        self.ranks.iter().all(|&(pid, _)| pid != 0)
+    }
+
+    pub fn running(&self) -> RankSet {
+        (0..).map(Rank).zip(&self.ranks).filter(|(_, (_, state))| *state == RankState::Running).map(|(rank, _)| rank).collect()
+    }
+
+    pub fn statuses(&self, spec: &Spec) -> Vec<RankStatus> {
+        let status = |(rank, &(pid, state)): (u32, &(u32, RankState))| RankStatus {
+            rank,
+            host: spec.host_name(spec.daemon_of(Rank(rank))).to_owned(),
+            pid: Some(pid).filter(|&pid| pid != 0),
+            state,
+        };
+        (0..).zip(&self.ranks).map(status).collect()
+    }
+}
