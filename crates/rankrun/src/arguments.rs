@@ -36,7 +36,9 @@ fn split(words: Vec<OsString>, options: &clap::Command) -> Result<Vec<Vec<OsStri
         if text == "--" {
             segment.extend([word].into_iter().chain(words.by_ref()));
         } else if text == ":" {
-            return Err(Failure::usage("a `:` must stand between two programs\n  help: rankrun -n 1 ./master : -n 7 ./worker"));
+            return Err(Failure::usage(
+                "a `:` must stand between two programs\n  help: rankrun -n 1 ./master : -n 7 ./worker",
+            ));
         } else if text.starts_with('-') && text != "-" {
             let text = if text == "-np" { "-n" } else { &text };
             let has_value = awaits_value(text, options);
@@ -71,13 +73,17 @@ fn awaits_value(flag: &str, options: &clap::Command) -> bool {
 fn read(words: impl IntoIterator<Item = OsString>) -> Result<Command, Failure> {
     let line = CommandLine::try_parse_from([OsString::from("rankrun")].into_iter().chain(words));
     line.map(|line| line.command).map_err(|error| match error.kind() {
-        clap::error::ErrorKind::DisplayHelp | clap::error::ErrorKind::DisplayVersion | clap::error::ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
+        clap::error::ErrorKind::DisplayHelp
+        | clap::error::ErrorKind::DisplayVersion
+        | clap::error::ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
             let _ = error.print();
             Failure::new(error.exit_code() as u8, "")
         }
         _ => match summary(&error) {
             explained if explained.contains("help: ") => Failure::usage(explained),
-            bare => Failure::usage(bare + "\n  help: `rankrun --help` lists the commands, and `rankrun run --help` the options"),
+            bare => Failure::usage(
+                bare + "\n  help: `rankrun --help` lists the commands, and `rankrun run --help` the options",
+            ),
         },
     })
 }
@@ -85,7 +91,13 @@ fn read(words: impl IntoIterator<Item = OsString>) -> Result<Command, Failure> {
 /// clap's message, without its usage text and in rankrun's form.
 fn summary(error: &clap::Error) -> String {
     let text = error.render().to_string();
-    let text = text.split("\nUsage: ").next().unwrap_or_default().split("\nFor more information").next().unwrap_or_default();
+    let text = text
+        .split("\nUsage: ")
+        .next()
+        .unwrap_or_default()
+        .split("\nFor more information")
+        .next()
+        .unwrap_or_default();
     let useful = |line: &&str| !line.trim().is_empty() && !line.contains("as a value, use");
     let lines: Vec<_> = text.trim_start_matches("error: ").lines().filter(useful).collect();
     lines.join("\n").replace("  tip: ", "  help: ")
@@ -97,8 +109,12 @@ mod tests {
 
     /// Each program as its count of ranks and its words.
     fn programs(line: &str) -> Result<Vec<String>, Failure> {
-        let Command::Run(run) = parse(line.split(' ').map(OsString::from).collect())? else { panic!("not a run") };
-        let describe = |program: &Program| format!("{}x {}", program.ranks.unwrap_or(0), program.words.join(" ".as_ref()).display());
+        let Command::Run(run) = parse(line.split(' ').map(OsString::from).collect())? else {
+            panic!("not a run")
+        };
+        let describe = |program: &Program| {
+            format!("{}x {}", program.ranks.unwrap_or(0), program.words.join(" ".as_ref()).display())
+        };
         Ok([&run.first].into_iter().chain(&run.others).map(describe).collect())
     }
 
@@ -124,7 +140,9 @@ mod tests {
 
     #[test]
     fn a_line_without_a_program_or_with_a_misplaced_option_is_wrong_usage() {
-        for line in ["-n 2", "a :", ": a", "a : : b", "a : --label b", "--lable a", "-n 0 a", "-n -1 a", "--json a"] {
+        for line in
+            ["-n 2", "a :", ": a", "a : : b", "a : --label b", "--lable a", "-n 0 a", "-n -1 a", "--json a"]
+        {
             assert_eq!(programs(line).map_err(|failure| failure.status), Err(2), "{line}");
         }
     }

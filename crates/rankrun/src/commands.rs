@@ -25,7 +25,14 @@ pub fn execute(command: Command) -> Result<(), Failure> {
         Command::Stacks { job } => print(render::stacks(&control::find(&job)?.stacks()?)),
         Command::Doctor { hosts, links } => {
             let (name, settings) = (Some("doctor".into()), links.settings());
-            let job = Job { name, hosts: hosts.read()?, ppn: Some(1), programs: Vec::new(), settings, presentation: Presentation::default() };
+            let job = Job {
+                name,
+                hosts: hosts.read()?,
+                ppn: Some(1),
+                programs: Vec::new(),
+                settings,
+                presentation: Presentation::default(),
+            };
             let examination = runtime::examine(job.plan()?)?;
             print(render::examination(&examination))?;
             examination.failure.map_or(Ok(()), Err)
@@ -38,11 +45,15 @@ impl Run {
     fn job(self) -> Result<Job, Failure> {
         let Self { first, others, placement, streams, limits, .. } = self;
         let (hosts, shared, wdir) = (first.hosts.read()?, variables(&first.variables)?, first.wdir.clone());
-        let first = Program { hosts: Hosts { hosts: Vec::new(), hostfile: None }, variables: Vec::new(), ..first };
+        let first =
+            Program { hosts: Hosts { hosts: Vec::new(), hostfile: None }, variables: Vec::new(), ..first };
         let program = |program: Program| {
             let mut words = program.words.into_iter();
             Ok(runtime::Program {
-                path: words.next().filter(|path| !path.is_empty()).ok_or_else(|| Failure::usage("the program's name is empty"))?,
+                path: words
+                    .next()
+                    .filter(|path| !path.is_empty())
+                    .ok_or_else(|| Failure::usage("the program's name is empty"))?,
                 arguments: words.collect(),
                 environment: [shared.clone(), variables(&program.variables)?].concat(),
                 directory: program.wdir.or_else(|| wdir.clone()),
@@ -55,14 +66,23 @@ impl Run {
             ppn: placement.ppn,
             programs: [first].into_iter().chain(others).map(program).collect::<Result<_, Failure>>()?,
             settings: Settings {
-                binding: Binding { map_by: placement.map_by, bind_to: placement.bind_to, cpus_per_rank: placement.cpus_per_rank },
+                binding: Binding {
+                    map_by: placement.map_by,
+                    bind_to: placement.bind_to,
+                    cpus_per_rank: placement.cpus_per_rank,
+                },
                 gpus_per_rank: placement.gpus_per_rank,
                 readers: streams.stdin,
                 tune: !self.no_tune,
                 ship: self.ship,
                 ..self.links.settings()
             },
-            presentation: Presentation { label: streams.label, output: streams.output, timeout: limits.timeout, grace: limits.grace },
+            presentation: Presentation {
+                label: streams.label,
+                output: streams.output,
+                timeout: limits.timeout,
+                grace: limits.grace,
+            },
         })
     }
 }
@@ -91,11 +111,14 @@ impl Links {
 impl Hosts {
     fn read(&self) -> Result<Option<HostList>, Failure> {
         let Some(path) = &self.hostfile else {
-            return Ok((!self.hosts.is_empty()).then(|| HostList::parse(&self.hosts.join(","))).transpose()?);
+            return Ok((!self.hosts.is_empty())
+                .then(|| HostList::parse(&self.hosts.join(",")))
+                .transpose()?);
         };
         let (name, mut contents) = (path.display().to_string(), Vec::new());
         // One byte more than the limit, for the parser to refuse.
-        let read = File::open(path).and_then(|file| file.take(plan::MAX_HOSTFILE_BYTES as u64 + 1).read_to_end(&mut contents));
+        let read = File::open(path)
+            .and_then(|file| file.take(plan::MAX_HOSTFILE_BYTES as u64 + 1).read_to_end(&mut contents));
         read.map_err(|error| Failure::usage(Failure::cannot(format!("read the hostfile {name}"))(error)))?;
         Ok(Some(HostList::from_hostfile(&name, &contents)?))
     }
@@ -104,10 +127,17 @@ impl Hosts {
 fn variables(assignments: &[OsString]) -> Result<wire::Variables, Failure> {
     let variable = |assignment: &OsString| {
         let mut parts = assignment.as_bytes().splitn(2, |&byte| byte == b'=').map(OsStr::from_bytes);
-        let name = parts.next().filter(|name| !name.is_empty()).ok_or_else(|| Failure::usage("-x takes NAME or NAME=VALUE"))?;
-        let value = parts.next().map(OsStr::to_owned).or_else(|| std::env::var_os(name)).ok_or_else(|| {
-            Failure::usage(format!("-x names {0}, which is not set\n  help: export it, or write -x {0}=VALUE", name.display()))
-        })?;
+        let name = parts
+            .next()
+            .filter(|name| !name.is_empty())
+            .ok_or_else(|| Failure::usage("-x takes NAME or NAME=VALUE"))?;
+        let value =
+            parts.next().map(OsStr::to_owned).or_else(|| std::env::var_os(name)).ok_or_else(|| {
+                Failure::usage(format!(
+                    "-x names {0}, which is not set\n  help: export it, or write -x {0}=VALUE",
+                    name.display()
+                ))
+            })?;
         Ok((name.to_owned(), value))
     };
     assignments.iter().map(variable).collect()

@@ -21,7 +21,9 @@ const EXAMPLES: &str = "Examples:
 /// Starts MPI and PyTorch jobs, on one host or many.
 #[derive(Debug, Parser)]
 #[command(name = "rankrun", version, after_help = EXAMPLES, arg_required_else_help = true)]
-#[command(override_usage = "rankrun [run] [OPTIONS] PROGRAM [ARGS]... [: [-n N] PROGRAM [ARGS]...]...\n       rankrun COMMAND ...")]
+#[command(
+    override_usage = "rankrun [run] [OPTIONS] PROGRAM [ARGS]... [: [-n N] PROGRAM [ARGS]...]...\n       rankrun COMMAND ..."
+)]
 pub struct CommandLine {
     #[command(subcommand)]
     pub command: Command,
@@ -30,7 +32,9 @@ pub struct CommandLine {
 #[derive(Debug, Subcommand)]
 pub enum Command {
     /// Run a job; the word `run` may be left out
-    #[command(override_usage = "rankrun [run] [OPTIONS] PROGRAM [ARGS]... [: [-n N] [-x ...] [-H ...] PROGRAM [ARGS]...]...")]
+    #[command(
+        override_usage = "rankrun [run] [OPTIONS] PROGRAM [ARGS]... [: [-n N] [-x ...] [-H ...] PROGRAM [ARGS]...]..."
+    )]
     #[command(after_help = "T is a time such as 500ms, 90s, 10m, 2h, 1:30:00, or bare seconds.")]
     Run(Box<Run>),
     /// List the running jobs, or one job's ranks

@@ -26,11 +26,15 @@ pub fn count(text: &str) -> Result<u32, String> {
 }
 
 pub fn duration(text: &str) -> Result<Duration, String> {
-    let number = |text: &str| text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.').then(|| text.parse::<f64>().ok())?;
+    let number = |text: &str| {
+        text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.').then(|| text.parse::<f64>().ok())?
+    };
     let units = [("ms", 0.001), ("s", 1.0), ("m", 60.0), ("h", 3600.0), ("d", 86400.0)];
     let seconds = match units.into_iter().find_map(|(unit, scale)| Some((text.strip_suffix(unit)?, scale))) {
         Some((count, scale)) => number(count).map(|count| count * scale),
-        None if text.matches(':').count() <= 2 => text.split(':').try_fold(0.0, |sum, part| Some(sum * 60.0 + number(part)?)),
+        None if text.matches(':').count() <= 2 => {
+            text.split(':').try_fold(0.0, |sum, part| Some(sum * 60.0 + number(part)?))
+        }
         None => None,
     };
     match seconds {
@@ -41,7 +45,9 @@ pub fn duration(text: &str) -> Result<Duration, String> {
 }
 
 pub fn positive_duration(text: &str) -> Result<Duration, String> {
-    Some(duration(text)?).filter(|duration| !duration.is_zero()).ok_or_else(|| "give a time above zero".into())
+    Some(duration(text)?)
+        .filter(|duration| !duration.is_zero())
+        .ok_or_else(|| "give a time above zero".into())
 }
 
 pub fn signal(text: &str) -> Result<i32, String> {
@@ -52,7 +58,10 @@ pub fn readers(text: &str) -> Result<Readers, String> {
     match text {
         "all" => Ok(Readers::All),
         "none" => Ok(Readers::Nobody),
-        _ => text.parse().map(|rank| Readers::One(Rank(rank))).map_err(|_| "give a rank, `all` or `none`".into()),
+        _ => text
+            .parse()
+            .map(|rank| Readers::One(Rank(rank)))
+            .map_err(|_| "give a rank, `all` or `none`".into()),
     }
 }
 
@@ -72,7 +81,9 @@ pub fn command(text: &str) -> Result<Words, String> {
 }
 
 pub fn network(text: &str) -> Result<Network, String> {
-    let is_name = text.starts_with(char::is_alphabetic) && text.len() <= MAX_INTERFACE && !text.contains(['/', ' ', ',']);
+    let is_name = text.starts_with(char::is_alphabetic)
+        && text.len() <= MAX_INTERFACE
+        && !text.contains(['/', ' ', ',']);
     match text.parse().or_else(|_| text.parse::<std::net::IpAddr>().map(Into::into)) {
         Ok(subnet) => Ok(Network::Subnet(subnet)),
         Err(_) if is_name => Ok(Network::Interface(text.into())),
@@ -83,7 +94,9 @@ pub fn network(text: &str) -> Result<Network, String> {
 pub fn ports(text: &str) -> Result<RangeInclusive<u16>, String> {
     let (low, high) = text.split_once('-').unwrap_or((text, text));
     let range = low.parse().ok().zip(high.parse().ok()).filter(|&(low, high)| 0 < low && low <= high);
-    range.map(|(low, high)| low..=high).ok_or_else(|| "give a range within 1-65535, such as 50000-50100".into())
+    range
+        .map(|(low, high)| low..=high)
+        .ok_or_else(|| "give a range within 1-65535, such as 50000-50100".into())
 }
 
 #[cfg(test)]
@@ -92,13 +105,16 @@ mod tests {
 
     #[test]
     fn times_are_read_in_every_documented_form() {
-        let read = ["500ms", "90s", "10m", "2h", "1:30:00", "1:30", "7", "0.5", "1d"].map(|text| duration(text).unwrap().as_millis());
+        let read = ["500ms", "90s", "10m", "2h", "1:30:00", "1:30", "7", "0.5", "1d"]
+            .map(|text| duration(text).unwrap().as_millis());
         assert_eq!(read, [500, 90_000, 600_000, 7_200_000, 5_400_000, 90_000, 7000, 500, 86_400_000]);
     }
 
     #[test]
     fn what_is_no_time_is_refused() {
-        for text in ["", "s", "-1", "1e3", "inf", "nan", "1:2:3:4", "1::2", "1 m", "5x", "99999999999999999999h"] {
+        for text in
+            ["", "s", "-1", "1e3", "inf", "nan", "1:2:3:4", "1::2", "1 m", "5x", "99999999999999999999h"]
+        {
             assert!(duration(text).is_err(), "{text}");
         }
     }

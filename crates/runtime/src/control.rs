@@ -126,7 +126,8 @@ pub(crate) fn framed(reply: &Reply) -> Vec<u8> {
 pub fn list() -> Result<Vec<RunningJob>, Failure> {
     let table = std::fs::read("/proc/net/unix").map_err(Failure::cannot("read /proc/net/unix"))?;
     let (table, mark) = (String::from_utf8_lossy(&table), format!(" @{}", prefix()));
-    let described: std::collections::BTreeSet<_> = table.lines().filter_map(|line| Some(line.split_once(&mark)?.1)).collect();
+    let described: std::collections::BTreeSet<_> =
+        table.lines().filter_map(|line| Some(line.split_once(&mark)?.1)).collect();
     let mut jobs: Vec<_> = described.into_iter().filter_map(RunningJob::visit).collect();
     jobs.sort_by_key(|job| job.launcher.as_raw_nonzero());
     Ok(jobs)
@@ -144,14 +145,22 @@ pub fn find(wanted: &str) -> Result<RunningJob, Failure> {
         1 => Ok(jobs.remove(0)),
         count => {
             let ids: Vec<_> = jobs.iter().map(|job| &*job.id).collect();
-            Err(Failure::usage(format!("{count} jobs are called {wanted}\n  help: give one of their ids: {}", ids.join(", "))))
+            Err(Failure::usage(format!(
+                "{count} jobs are called {wanted}\n  help: give one of their ids: {}",
+                ids.join(", ")
+            )))
         }
     }
 }
 
 /// Never waits: anyone can make a socket of any name, and leave its queue full.
 fn connect(name: &str) -> io::Result<(UnixStream, Pid)> {
-    let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
+    let socket = rustix::net::socket_with(
+        AddressFamily::UNIX,
+        SocketType::STREAM,
+        SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
+        None,
+    )?;
     rustix::net::connect(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
     let launcher = is_ours(&socket).ok_or(io::ErrorKind::PermissionDenied)?;
     let socket = UnixStream::from(socket);
@@ -168,7 +177,11 @@ fn send(socket: &mut UnixStream, request: &Request) -> io::Result<()> {
 fn receive(socket: &mut UnixStream) -> io::Result<Option<Reply>> {
     let (mut length, mut body) = ([0; 8], Vec::new());
     match socket.read_exact(&mut length) {
-        Err(error) if matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset) => return Ok(None),
+        Err(error)
+            if matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset) =>
+        {
+            return Ok(None);
+        }
         outcome => outcome?,
     }
     socket.take(u64::from_le_bytes(length)).read_to_end(&mut body)?;
@@ -177,7 +190,9 @@ fn receive(socket: &mut UnixStream) -> io::Result<Option<Reply>> {
 
 impl RunningJob {
     fn visit(description: &str) -> Option<Self> {
-        let [id, ranks, hosts, name] = description.splitn(4, '/').collect::<Vec<_>>()[..] else { return None };
+        let [id, ranks, hosts, name] = description.splitn(4, '/').collect::<Vec<_>>()[..] else {
+            return None;
+        };
         let address = prefix() + description;
         let (mut socket, launcher) = connect(&address).ok()?;
         let state = if Stat::of(launcher).is_some_and(|stat| stat.is_stopped()) {
@@ -212,7 +227,9 @@ impl RunningJob {
 
     /// SIGTERM, SIGINT and SIGKILL end the job, and return when it has ended. Any other signal goes to the ranks.
     pub fn kill(mut self, signal: i32) -> Result<(), Failure> {
-        if self.state == JobState::Stopped && matches!(signal, libc::SIGTERM | libc::SIGINT | libc::SIGKILL | libc::SIGCONT) {
+        if self.state == JobState::Stopped
+            && matches!(signal, libc::SIGTERM | libc::SIGINT | libc::SIGKILL | libc::SIGCONT)
+        {
             sys::signal::send(self.launcher, libc::SIGCONT).map_err(|error| self.failure(&reason(&error)))?;
             self.state = JobState::Running;
         }
@@ -221,7 +238,10 @@ impl RunningJob {
 
     fn ask(&self, request: &Request) -> Result<Option<Reply>, Failure> {
         if self.state == JobState::Stopped {
-            return Err(self.failure(&format!("it is stopped\n  help: resume it with `fg`, or `rankrun kill {} --signal CONT`", self.id)));
+            return Err(self.failure(&format!(
+                "it is stopped\n  help: resume it with `fg`, or `rankrun kill {} --signal CONT`",
+                self.id
+            )));
         }
         let ask = || {
             let (mut socket, _) = connect(&self.socket)?;

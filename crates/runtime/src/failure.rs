@@ -88,7 +88,9 @@ pub(crate) fn hosts(spec: &Spec, daemons: &BTreeSet<DaemonId>) -> String {
 
 /// `node[3-4] (ranks 8-15)`.
 pub(crate) fn place(spec: &Spec, daemons: &BTreeSet<DaemonId>) -> String {
-    let runs = daemons.iter().flat_map(|&daemon| Vec::<(u32, u32)>::from_iter(spec.ranks_of(daemon).runs().map(|run| (run.start, run.end))));
+    let runs = daemons.iter().flat_map(|&daemon| {
+        Vec::<(u32, u32)>::from_iter(spec.ranks_of(daemon).runs().map(|run| (run.start, run.end)))
+    });
     match RankSet::from(runs.collect::<Vec<_>>()) {
         none if none.is_empty() => hosts(spec, daemons),
         some => format!("{} ({})", hosts(spec, daemons), ranks(&some)),
@@ -118,7 +120,10 @@ pub(crate) fn reason(error: &io::Error) -> String {
 
 /// `text` with every control character but newline and tab spelt out, so that a terminal obeys none.
 pub fn printable(text: &str) -> String {
-    let obeyed = |c: char| c.is_control() && !matches!(c, '\n' | '\t') || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let obeyed = |c: char| {
+        c.is_control() && !matches!(c, '\n' | '\t')
+            || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    };
     text.chars().map(|c| if obeyed(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
 }
 
@@ -164,7 +169,8 @@ mod tests {
 
     #[test]
     fn periods_read_like_options() {
-        let shown = [500, 1500, 60_000, 600_000, 7_200_000].map(|millis| period(Duration::from_millis(millis)));
+        let shown =
+            [500, 1500, 60_000, 600_000, 7_200_000].map(|millis| period(Duration::from_millis(millis)));
         assert_eq!(shown, ["500ms", "1.5s", "60s", "10m", "2h"]);
     }
 }

@@ -80,12 +80,15 @@ impl Job {
             requests.push(ProgramRequest::default());
         }
         let hosts = hosts.unwrap_or_else(|| HostList::single(&head));
-        let placement = Placement::new(&Request { hosts, programs: requests, ppn, map_by: settings.binding.map_by })?;
+        let placement =
+            Placement::new(&Request { hosts, programs: requests, ppn, map_by: settings.binding.map_by })?;
         if let Readers::One(rank) = settings.readers
             && rank.0 >= placement.size()
         {
             let last = placement.size() - 1;
-            return Err(Failure::usage(format!("--stdin names rank {rank}, but the job's last rank is {last}")));
+            return Err(Failure::usage(format!(
+                "--stdin names rank {rank}, but the job's last rank is {last}"
+            )));
         }
 
         let mut aliases = local_hosts(placement.hosts(), &head);
@@ -107,7 +110,8 @@ impl Job {
             programs: programs.into_iter().map(Program::settle).collect::<Result<_, _>>()?,
             environment: environment::to_forward(std::env::vars_os().collect()),
             umask: umask(),
-            terminals: [sys::terminal::size(io::stdout()), sys::terminal::size(io::stderr())].map(|size| size.filter(|_| shown)),
+            terminals: [sys::terminal::size(io::stdout()), sys::terminal::size(io::stderr())]
+                .map(|size| size.filter(|_| shown)),
             build,
             settings,
         };
@@ -122,14 +126,21 @@ impl Program {
             Some(directory) => current_directory()?.join(directory),
             None => current_directory()?,
         };
-        Ok(wire::Program { path: self.path, arguments: self.arguments, environment: self.environment, directory })
+        Ok(wire::Program {
+            path: self.path,
+            arguments: self.arguments,
+            environment: self.environment,
+            directory,
+        })
     }
 }
 
 impl Plan {
     /// The start-up settings that the first program would get on a host like this one.
     pub fn tuning(&self) -> Vec<(String, String)> {
-        let Some(program) = self.spec.programs.first().filter(|_| self.spec.settings.tune) else { return Vec::new() };
+        let Some(program) = self.spec.programs.first().filter(|_| self.spec.settings.tune) else {
+            return Vec::new();
+        };
         let variables = environment::inherited(&self.spec, program);
         let path = crate::keeper::locate(program, &variables).ok();
         Site::read(&variables, path.as_deref(), environment::has_accelerated_hardware()).tuning()
@@ -162,7 +173,8 @@ fn name_of(given: Option<String>, first: Option<&Program>) -> Result<String, Fai
         }
         Some(name) => Ok(name),
         None => {
-            let file = first.and_then(|program| Path::new(&program.path).file_name()).unwrap_or("job".as_ref());
+            let file =
+                first.and_then(|program| Path::new(&program.path).file_name()).unwrap_or("job".as_ref());
             let mut name = file.to_string_lossy().replace(char::is_control, "?");
             while name.len() > MAX_NAME {
                 name.pop();
@@ -177,7 +189,12 @@ fn name_of(given: Option<String>, first: Option<&Program>) -> Result<String, Fai
 fn current_directory() -> Result<PathBuf, Failure> {
     let identity = |path: &Path| path.metadata().ok().map(|found| (found.dev(), found.ino()));
     match std::env::var_os("PWD").map(PathBuf::from) {
-        Some(named) if named.is_absolute() && identity(&named).is_some_and(|it| Some(it) == identity(".".as_ref())) => Ok(named),
+        Some(named)
+            if named.is_absolute()
+                && identity(&named).is_some_and(|it| Some(it) == identity(".".as_ref())) =>
+        {
+            Ok(named)
+        }
         _ => std::env::current_dir().map_err(Failure::cannot("find the current directory")),
     }
 }

@@ -29,9 +29,13 @@ fn write(fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), Fail
 
 fn table<const N: usize>(heading: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
     let rows: Vec<_> = [heading.map(String::from)].into_iter().chain(rows).collect();
-    let widths: [_; N] = std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let widths: [_; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
     let line = |row: &[String; N]| {
-        let cells = row.iter().zip(widths).map(|(cell, width)| cell.clone() + &" ".repeat(width + 2 - cell.chars().count()));
+        let cells = row
+            .iter()
+            .zip(widths)
+            .map(|(cell, width)| cell.clone() + &" ".repeat(width + 2 - cell.chars().count()));
         cells.collect::<String>().trim_end().to_owned() + "\n"
     };
     rows.iter().map(line).collect()
@@ -43,13 +47,30 @@ fn word(state: impl Serialize) -> String {
 }
 
 pub fn jobs(jobs: &[RunningJob], json: bool) -> Result<(), Failure> {
-    let row = |job: &RunningJob| [job.id.clone(), job.name.clone(), word(job.state), job.ranks.to_string(), job.hosts.to_string()];
-    if json { print_json(&jobs) } else { print(table(["ID", "NAME", "STATE", "RANKS", "HOSTS"], jobs.iter().map(row))) }
+    let row = |job: &RunningJob| {
+        [job.id.clone(), job.name.clone(), word(job.state), job.ranks.to_string(), job.hosts.to_string()]
+    };
+    if json {
+        print_json(&jobs)
+    } else {
+        print(table(["ID", "NAME", "STATE", "RANKS", "HOSTS"], jobs.iter().map(row)))
+    }
 }
 
 pub fn ranks(ranks: &[RankStatus], json: bool) -> Result<(), Failure> {
-    let row = |it: &RankStatus| [it.rank.to_string(), it.host.clone(), it.pid.map_or("-".into(), |pid| pid.to_string()), word(it.state)];
-    if json { print_json(&ranks) } else { print(table(["RANK", "HOST", "PID", "STATE"], ranks.iter().map(row))) }
+    let row = |it: &RankStatus| {
+        [
+            it.rank.to_string(),
+            it.host.clone(),
+            it.pid.map_or("-".into(), |pid| pid.to_string()),
+            word(it.state),
+        ]
+    };
+    if json {
+        print_json(&ranks)
+    } else {
+        print(table(["RANK", "HOST", "PID", "STATE"], ranks.iter().map(row)))
+    }
 }
 
 /// What `--dry-run` shows.
@@ -60,8 +81,10 @@ pub fn placement(plan: &Plan, json: bool) -> Result<(), Failure> {
     }
     let row = |(host, id): (&plan::Host, u32)| {
         let ranks = placement.ranks_on(HostId(id));
-        let programs: std::collections::BTreeSet<_> = ranks.iter().map(|rank| placement.program_of(rank)).collect();
-        let programs: Vec<_> = programs.into_iter().map(|index| plan.spec.programs[index].path.to_string_lossy()).collect();
+        let programs: std::collections::BTreeSet<_> =
+            ranks.iter().map(|rank| placement.program_of(rank)).collect();
+        let programs: Vec<_> =
+            programs.into_iter().map(|index| plan.spec.programs[index].path.to_string_lossy()).collect();
         [host.name.clone(), ranks.to_string(), programs.join(", ")]
     };
     let mut text = table(["HOST", "RANKS", "PROGRAM"], placement.hosts().iter().zip(0..).map(row));
@@ -86,7 +109,10 @@ fn each_rank<S: Serializer>(placement: &&plan::Placement, serializer: S) -> Resu
         rank: u32,
         host: &'a str,
     }
-    serializer.collect_seq((0..placement.size()).map(|rank| Placed { rank, host: &placement.host(placement.host_of(Rank(rank))).name }))
+    serializer.collect_seq(
+        (0..placement.size())
+            .map(|rank| Placed { rank, host: &placement.host(placement.host_of(Rank(rank))).name }),
+    )
 }
 
 pub fn examination(examination: &Examination) -> String {
@@ -104,7 +130,10 @@ pub fn examination(examination: &Examination) -> String {
             facts.kernel.clone(),
         ]
     };
-    let mut text = table(["HOST", "STATE", "ADDRESS", "PING", "CORES", "FILES", "KERNEL"], examination.hosts.iter().map(row));
+    let mut text = table(
+        ["HOST", "STATE", "ADDRESS", "PING", "CORES", "FILES", "KERNEL"],
+        examination.hosts.iter().map(row),
+    );
     text += &format!("\nEvery host that is up runs this build of rankrun {}.\n", env!("CARGO_PKG_VERSION"));
     text.extend(examination.warnings.iter().map(|warning| format!("\n{warning}\n")));
     text

@@ -32,7 +32,9 @@ pub fn stacks(groups: &[StackGroup]) -> String {
         text += &format!("{}: {process}\n", runtime::ranks(&node.ranks()));
         node.draw("  ", &mut text);
     }
-    text.extend(unread.into_iter().map(|(why, runs)| format!("{}: no stack: {why}\n", runtime::ranks(&runs.into()))));
+    text.extend(
+        unread.into_iter().map(|(why, runs)| format!("{}: no stack: {why}\n", runtime::ranks(&runs.into()))),
+    );
     text
 }
 
@@ -55,12 +57,15 @@ impl<'a> Node<'a> {
 
     fn draw(&self, indent: &str, text: &mut String) {
         let mut node = self;
-        while let [(name, only)] = &node.callees[..] && only.ranks() == node.ranks() {
+        while let [(name, only)] = &node.callees[..]
+            && only.ranks() == node.ranks()
+        {
             *text += &format!("{indent}{name}\n");
             node = only;
         }
         // The odd ones first.
-        let mut branches: Vec<_> = node.callees.iter().map(|(name, callee)| (callee.ranks(), name, callee)).collect();
+        let mut branches: Vec<_> =
+            node.callees.iter().map(|(name, callee)| (callee.ranks(), name, callee)).collect();
         branches.sort_by_key(|(ranks, ..)| ranks.len());
         for (ranks, name, callee) in branches {
             *text += &format!("{indent}+ {}: {name}\n", runtime::ranks(&ranks));
@@ -78,10 +83,15 @@ mod tests {
     #[test]
     fn the_odd_rank_comes_first_where_the_stacks_fork() {
         let group = |runs: &[(u32, u32)], frames: &str| {
-            let thread = Thread { process: "solver".into(), frames: frames.split(' ').map(String::from).collect() };
+            let thread =
+                Thread { process: "solver".into(), frames: frames.split(' ').map(String::from).collect() };
             (RankSet::from(runs.to_vec()), Ok(vec![thread]))
         };
-        let groups = [group(&[(0, 2)], "poll MPI_Barrier main"), group(&[(3, 4)], "MPI_Barrier main"), group(&[(2, 3)], "read load main")];
+        let groups = [
+            group(&[(0, 2)], "poll MPI_Barrier main"),
+            group(&[(3, 4)], "MPI_Barrier main"),
+            group(&[(2, 3)], "read load main"),
+        ];
         let expected = "ranks 0-3: solver\n  main\n  + rank 2: load\n      read\n  + ranks 0-1,3: MPI_Barrier\n      + ranks 0-1: poll\n";
         assert_eq!(stacks(&groups), expected);
     }

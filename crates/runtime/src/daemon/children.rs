@@ -46,7 +46,8 @@ pub(super) struct Children {
 impl Children {
     pub fn new(spec: Rc<Spec>, me: Identity) -> Self {
         let (sender, news) = mpsc::unbounded_channel();
-        let starter = Starter { spec, me, binary: Rc::default(), logins: Semaphore::new(MAX_LOGINS), news: sender };
+        let starter =
+            Starter { spec, me, binary: Rc::default(), logins: Semaphore::new(MAX_LOGINS), news: sender };
         Self { starter: Rc::new(starter), news, shells: JoinSet::new(), logging_in: Vec::new() }
     }
 
@@ -93,7 +94,8 @@ impl Starter {
             Err(problem) => return Some(problem),
         };
         let identity = Identity { daemon, ..self.me.clone() };
-        let bootstrap = Bootstrap { identity, parent: Some(request.parent.clone()), spec: Spec::clone(&self.spec) };
+        let bootstrap =
+            Bootstrap { identity, parent: Some(request.parent.clone()), spec: Spec::clone(&self.spec) };
         let step = |step: &str| self.report(Report::Step(format!("{} {step}", self.spec.host_name(daemon))));
         let started = shell.start(bootstrap, &self.binary, step).await;
         Some(match started {

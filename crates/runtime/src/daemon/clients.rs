@@ -86,7 +86,9 @@ impl Clients {
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
                 Err(_) => return,
             };
-            if sys::peer::tcp_user(&stream).is_ok_and(|user| user == Some(rustix::process::geteuid().as_raw())) {
+            if sys::peer::tcp_user(&stream)
+                .is_ok_and(|user| user == Some(rustix::process::geteuid().as_raw()))
+            {
                 let id = server.connect_pmix();
                 if self.add(id, stream.into()).is_err() {
                     server.disconnected(id);
@@ -103,7 +105,8 @@ impl Clients {
             return;
         }
         self.buffer.clear();
-        match rustix::io::retry_on_intr(|| rustix::io::read(&client.socket, spare_capacity(&mut self.buffer))) {
+        match rustix::io::retry_on_intr(|| rustix::io::read(&client.socket, spare_capacity(&mut self.buffer)))
+        {
             Ok(1..) => {
                 // Some requests get no reply, and the client's next one would wait for a delayed ACK.
                 if client.is_tcp {
@@ -139,7 +142,8 @@ impl Clients {
 impl Client {
     fn write(&mut self) {
         while !self.unsent.is_empty() {
-            let slices: Vec<_> = self.unsent.iter().take(MAX_UNSENT).map(|bytes| IoSlice::new(bytes)).collect();
+            let slices: Vec<_> =
+                self.unsent.iter().take(MAX_UNSENT).map(|bytes| IoSlice::new(bytes)).collect();
             let mut written = match rustix::io::retry_on_intr(|| rustix::io::writev(&self.socket, &slices)) {
                 Ok(written) => written,
                 Err(Errno::AGAIN) => return,

@@ -17,8 +17,10 @@ const MIN_FILES: u64 = 1024;
 pub(super) fn gather(survey: Option<&Survey>, address: IpAddr, mesh: &Mesh) -> Facts {
     let system = rustix::system::uname();
     let (release, machine) = (system.release().to_string_lossy(), system.machine().to_string_lossy());
-    let (cores, file_limit) = (survey.map_or(0, |survey| survey.cores), rustix::process::getrlimit(Resource::Nofile).maximum);
-    let problems = [old_kernel(&release), few_files(file_limit), little_shared_memory(cores), little_locked_memory()];
+    let (cores, file_limit) =
+        (survey.map_or(0, |survey| survey.cores), rustix::process::getrlimit(Resource::Nofile).maximum);
+    let problems =
+        [old_kernel(&release), few_files(file_limit), little_shared_memory(cores), little_locked_memory()];
     Facts {
         interface: mesh.interfaces.name_of(address).unwrap_or_default().to_owned(),
         kernel: format!("{release} {machine}"),
@@ -31,19 +33,27 @@ pub(super) fn gather(survey: Option<&Survey>, address: IpAddr, mesh: &Mesh) -> F
 fn old_kernel(release: &str) -> Option<Problem> {
     let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().ok());
     let (major, minor) = MIN_KERNEL;
-    ((numbers.next()??, numbers.next()??) < MIN_KERNEL)
-        .then(|| problem("the kernel is old", format!("rankrun is made for Linux {major}.{minor} or later"), "upgrade it"))
+    ((numbers.next()??, numbers.next()??) < MIN_KERNEL).then(|| {
+        problem(
+            "the kernel is old",
+            format!("rankrun is made for Linux {major}.{minor} or later"),
+            "upgrade it",
+        )
+    })
 }
 
 fn few_files(limit: Option<u64>) -> Option<Problem> {
-    let why = format!("the hard limit is {}, and each rank takes four", limit.filter(|&limit| limit < MIN_FILES)?);
+    let why =
+        format!("the hard limit is {}, and each rank takes four", limit.filter(|&limit| limit < MIN_FILES)?);
     Some(problem("few files can be open", why, "raise `nofile` in /etc/security/limits.conf"))
 }
 
 fn little_shared_memory(cores: usize) -> Option<Problem> {
-    let free = rustix::fs::statvfs("/dev/shm").map_or(0, |mount| mount.f_bavail.saturating_mul(mount.f_frsize));
+    let free =
+        rustix::fs::statvfs("/dev/shm").map_or(0, |mount| mount.f_bavail.saturating_mul(mount.f_frsize));
     (free < cores as u64 * SHARED_MEMORY_PER_CORE).then(|| {
-        let why = format!("/dev/shm has {} MiB free, and MPI ranks die of SIGBUS when it is full", free >> 20);
+        let why =
+            format!("/dev/shm has {} MiB free, and MPI ranks die of SIGBUS when it is full", free >> 20);
         problem("shared memory is short", why, "clear or enlarge /dev/shm; in Docker, pass --shm-size")
     })
 }

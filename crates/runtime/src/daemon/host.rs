@@ -16,6 +16,7 @@ use super::wire_up::{Demand, WireUp};
 use crate::failure::{problem, reason};
 use crate::keeper::{Ends, Keeper, Notice, Request, Survey};
 use crate::link::MasterPort;
+use crate::wait;
 
 /// How long the children of ranks that are done may go on writing, as the `tee` of a wrapper script does.
 const LINGER: Duration = Duration::from_millis(250);
@@ -72,7 +73,10 @@ impl Host {
             master_port: None,
             wire_up: None,
             counted: false,
-            spec, me, ranks, keeper,
+            spec,
+            me,
+            ranks,
+            keeper,
         })
     }
 
@@ -87,7 +91,7 @@ impl Host {
             () = self.outputs.ready() => Work::Output,
             () = self.inputs.ready() => Work::Input,
             Some(()) = async { Some(self.wire_up.as_mut()?.ready().await) } => Work::WireUp,
-            () = crate::until(linger) => Work::Lingered,
+            () = wait::until(linger) => Work::Lingered,
         }
     }
 
@@ -219,10 +223,17 @@ impl Host {
     }
 
     fn serve_demands(&mut self, mesh: &mut Mesh) -> Result<(), Problem> {
-        while let Some(demand) = self.wire_up.as_mut().map_or(Ok(None), |it| it.poll(mesh)).map_err(cannot_wire_up)? {
+        while let Some(demand) =
+            self.wire_up.as_mut().map_or(Ok(None), |it| it.poll(mesh)).map_err(cannot_wire_up)?
+        {
             match demand {
                 Demand::Abort(rank, code, words) => {
-                    let exit = Exit { rank, ending: Ending::Abort(code, words), late: self.counted, unfinalized: false };
+                    let exit = Exit {
+                        rank,
+                        ending: Ending::Abort(code, words),
+                        late: self.counted,
+                        unfinalized: false,
+                    };
                     self.report_exit(exit, mesh);
                 }
                 Demand::Remove(path) => self.keeper.remove_at_end(path),
@@ -245,12 +256,25 @@ impl Host {
 
     /// Sends whatever the last event has left to be said.
     pub fn speak(&mut self, mesh: &mut Mesh) -> Result<(), Problem> {
-        if let Some(address) = mesh.address() && let Some(survey) = self.survey.take() {
-            let facts = self.spec.programs.is_empty().then(|| super::facts::gather(survey.as_ref().ok(), address, mesh));
+        if let Some(address) = mesh.address()
+            && let Some(survey) = self.survey.take()
+        {
+            let facts = self
+                .spec
+                .programs
+                .is_empty()
+                .then(|| super::facts::gather(survey.as_ref().ok(), address, mesh));
             let problem = survey.and_then(|survey| self.prepare(survey).map_err(cannot_serve)).err();
             let (addresses, has_bridge) = (mesh.interfaces.outward(), mesh.interfaces.has_bridge());
             let master_port = self.master_port.as_ref().map(|claimed| claimed.port);
-            mesh.report(&Report::Ready(Ready { address, addresses, has_bridge, master_port, problem, facts }));
+            mesh.report(&Report::Ready(Ready {
+                address,
+                addresses,
+                has_bridge,
+                master_port,
+                problem,
+                facts,
+            }));
         }
         while let Some((stream, piece)) = self.outputs.poll() {
             mesh.send_up(Message::new(Tag::REPORT, &Report::Output(stream)).carrying(piece).bulk());

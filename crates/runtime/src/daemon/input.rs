@@ -76,7 +76,8 @@ impl Inputs {
             return None;
         }
         let backlog = |reader: &Reader| reader.unwritten.iter().map(|piece| piece.len() as u64).sum::<u64>();
-        let taken = self.readers.values().map(backlog).max().map(|backlog| self.received.saturating_sub(backlog));
+        let taken =
+            self.readers.values().map(backlog).max().map(|backlog| self.received.saturating_sub(backlog));
         (std::mem::replace(&mut self.reported, taken) != taken).then_some(Report::InputTaken(taken))
     }
 }

@@ -64,18 +64,21 @@ impl Mesh {
     pub async fn join(spec: Rc<Spec>, me: Identity, parent: Option<Contact>) -> Result<Self, Problem> {
         let settings = &spec.settings;
         let failed = |error| problem("cannot link to other daemons", reason(&error), "");
-        let (interfaces, timing) = (Interfaces::find(settings.network.as_ref())?, Timing::new(settings.host_timeout));
+        let (interfaces, timing) =
+            (Interfaces::find(settings.network.as_ref())?, Timing::new(settings.host_timeout));
         let (inbox, calls) = (mpsc::channel(INBOX_FRAMES), mpsc::channel(INBOX_FRAMES));
         let (mut tasks, mut port, mut liveness) = (Vec::new(), 0, Liveness::new(timing));
         if spec.daemons() > 1 {
-            let listener = tokio::net::TcpListener::from_std(interfaces.listen(settings.ports.as_ref())?).map_err(failed)?;
+            let listener = tokio::net::TcpListener::from_std(interfaces.listen(settings.ports.as_ref())?)
+                .map_err(failed)?;
             port = listener.local_addr().map_err(failed)?.port();
             tasks.push(Task::spawn(link::answer_calls(listener, me.clone(), calls.0.clone())));
         }
         let (uplink, link, proven) = match parent {
             None => (LAUNCHER, Link::new(LAUNCHER, launcher().map_err(failed)?, None, inbox.0.clone()), None),
             Some(parent) => {
-                let Connection { peer, socket, cipher } = call_parent(&spec, &me, &interfaces, &parent).await?;
+                let Connection { peer, socket, cipher } =
+                    call_parent(&spec, &me, &interfaces, &parent).await?;
                 liveness.watch(peer, timing.lease);
                 let proven = socket.local_addr().map_err(failed)?.ip().to_canonical();
                 (peer, Link::new(peer, socket, Some(cipher), inbox.0.clone()), Some(proven))
@@ -94,7 +97,19 @@ impl Mesh {
             links: BTreeMap::from([(uplink, link)]),
             switched: BTreeSet::new(),
             pings: BTreeMap::new(),
-            spec, me, interfaces, router, uplink, inbox, calls, tasks, children, proven, timing, liveness, ticks,
+            spec,
+            me,
+            interfaces,
+            router,
+            uplink,
+            inbox,
+            calls,
+            tasks,
+            children,
+            proven,
+            timing,
+            liveness,
+            ticks,
         })
     }
 
@@ -183,7 +198,9 @@ impl Mesh {
             }
             Output::Deliver(from, message) => match message.tag {
                 Tag::NONE => {}
-                Tag::REPORT => self.links.get(&LAUNCHER)?.send(Frame::new(self.me.epoch, from, LAUNCHER.into(), message)),
+                Tag::REPORT => {
+                    self.links.get(&LAUNCHER)?.send(Frame::new(self.me.epoch, from, LAUNCHER.into(), message))
+                }
                 Tag::START => self.children.start(wire::decode(&message.body).ok()?),
                 _ => return Some(Event::Message(from, message)),
             },
@@ -203,7 +220,9 @@ impl Mesh {
         let outcome = match arrival {
             Arrival::Frame(frame) if peer == LAUNCHER => self.router.send(frame.audience, frame.message),
             // What a link had read before it was given up is dropped with it.
-            Arrival::Frame(frame) => self.links.get(&peer).map_or(Ok(()), |_| self.router.handle(peer, frame)),
+            Arrival::Frame(frame) => {
+                self.links.get(&peer).map_or(Ok(()), |_| self.router.handle(peer, frame))
+            }
             Arrival::Closed(why) => return self.lose(peer, why),
         };
         self.lose(peer, outcome.err()?.to_string())
@@ -229,10 +248,15 @@ impl Mesh {
             self.children.linked(peer);
             self.liveness.watch(peer, self.timing.patience);
             // A caller on this very host shows nothing about the network.
-            let far = connection.socket.peer_addr().is_ok_and(|far| self.interfaces.name_of(far.ip().to_canonical()).is_none());
+            let far = connection
+                .socket
+                .peer_addr()
+                .is_ok_and(|far| self.interfaces.name_of(far.ip().to_canonical()).is_none());
             let near = connection.socket.local_addr().ok().filter(|_| far);
             self.proven = self.proven.or(near.map(|near| near.ip().to_canonical()));
-        } else if connection.keep_alive(self.spec.settings.host_timeout).is_err() || !self.router.link_up(peer) {
+        } else if connection.keep_alive(self.spec.settings.host_timeout).is_err()
+            || !self.router.link_up(peer)
+        {
             return None;
         }
         let link = Link::new(peer, connection.socket, Some(connection.cipher), self.inbox.0.clone());
@@ -259,7 +283,9 @@ impl Mesh {
         for (peer, change) in self.liveness.tick(|peer| self.links.get(&peer).is_some_and(Link::take_heard)) {
             match change {
                 Change::Lost(silence) => {
-                    if let Some(event) = self.lose(peer, format!("it has been silent for {}", period(silence))) {
+                    if let Some(event) =
+                        self.lose(peer, format!("it has been silent for {}", period(silence)))
+                    {
                         return event;
                     }
                 }
@@ -279,7 +305,12 @@ fn launcher() -> io::Result<tokio::net::UnixStream> {
     tokio::net::UnixStream::from_std(socket)
 }
 
-async fn call_parent(spec: &Spec, me: &Identity, interfaces: &Interfaces, parent: &Contact) -> Result<Connection, Problem> {
+async fn call_parent(
+    spec: &Spec,
+    me: &Identity,
+    interfaces: &Interfaces,
+    parent: &Contact,
+) -> Result<Connection, Problem> {
     let login = std::env::var("SSH_CONNECTION").ok();
     let hint = login.and_then(|login| login.split(' ').next()?.parse().ok());
     let limit = DIAL_LIMIT.min(spec.settings.start_limit() / 2);

@@ -24,11 +24,13 @@ use self::mesh::{Event, Mesh};
 use crate::failure::{problem, reason, status};
 use crate::keeper::Keeper;
 use crate::start::Announcement;
+use crate::wait;
 
 /// Serves the job whose bootstrap comes on stdin. Returns the exit status.
 pub fn run() -> u8 {
     // The launcher, too, reads a failure from stdout, where the root fails before it has taken up its link.
-    let announce = |announcement: Announcement<'_>| drop(io::stdout().write_all(announcement.line().as_bytes()));
+    let announce =
+        |announcement: Announcement<'_>| drop(io::stdout().write_all(announcement.line().as_bytes()));
     announce(Announcement::Ready);
     match start() {
         Ok(()) => 0,
@@ -45,11 +47,12 @@ fn start() -> Result<(), Problem> {
     detach().map_err(failed)?;
     let file_limit = sys::process::raise_file_limit();
     let keeper = Keeper::fork(&bootstrap.spec, bootstrap.identity.daemon, file_limit)?;
-    crate::block_on(serve(bootstrap, keeper)).map_err(failed)?
+    wait::block_on(serve(bootstrap, keeper)).map_err(failed)?
 }
 
 fn read_bootstrap() -> io::Result<Bootstrap> {
-    let (mut stdin, mut decoder) = (File::from(io::stdin().as_fd().try_clone_to_owned()?), Decoder::default());
+    let (mut stdin, mut decoder) =
+        (File::from(io::stdin().as_fd().try_clone_to_owned()?), Decoder::default());
     loop {
         if let Some(frame) = decoder.next_frame().map_err(io::Error::other)? {
             return wire::decode(&frame.message.body).map_err(io::Error::other);
@@ -74,7 +77,7 @@ async fn serve(bootstrap: Bootstrap, keeper: Keeper) -> Result<(), Problem> {
     let Bootstrap { identity, parent, spec } = bootstrap;
     let (me, spec) = (identity.daemon, Rc::new(spec));
     let failed = |error| problem("cannot serve ranks", reason(&error), "");
-    let mut terminations = crate::signals::Signals::catch(&[libc::SIGTERM]).map_err(failed)?;
+    let mut terminations = crate::wait::Signals::catch(&[libc::SIGTERM]).map_err(failed)?;
     let mut mesh = Mesh::join(spec.clone(), identity, parent).await?;
     let mut host = Host::new(spec, me, keeper).map_err(failed)?;
     loop {

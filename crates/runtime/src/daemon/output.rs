@@ -17,6 +17,7 @@ use wire::{Channel, Spec, Stream};
 
 use super::poller::Poller;
 use crate::flow::{self, PIECE_BYTES};
+use crate::wait;
 
 /// How long the start of a line waits for its end before it is shown, as a prompt must be.
 const PROMPT_DELAY: Duration = Duration::from_millis(20);
@@ -95,7 +96,7 @@ impl Outputs {
         if self.credit > 0 {
             tokio::select! {
                 () = self.poller.ready() => {}
-                () = crate::until(self.timers.front().map(|&(due, _)| due)) => {}
+                () = wait::until(self.timers.front().map(|&(due, _)| due)) => {}
             }
         } else if self.urgent.is_empty() {
             std::future::pending().await
@@ -119,7 +120,9 @@ impl Outputs {
             self.urgent.extend(outlet.urgent.then_some((stream, until)));
         }
         for _ in 0..self.poller.waiting() {
-            if self.credit > 0 && let Some(token) = self.poller.next_turn() {
+            if self.credit > 0
+                && let Some(token) = self.poller.next_turn()
+            {
                 self.serve(stream_of(token), now);
             }
         }
@@ -129,7 +132,8 @@ impl Outputs {
         let Some(outlet) = self.outlets.get_mut(&stream) else { return };
         let fresh = outlet.read(stream.1, &mut self.buffer, self.closing);
         let (unsent, ended) = (&mut outlet.text.unsent, outlet.fd.is_none());
-        let whole = if self.by_lines { memchr::memrchr(b'\n', unsent).map_or(0, |at| at + 1) } else { unsent.len() };
+        let whole =
+            if self.by_lines { memchr::memrchr(b'\n', unsent).map_or(0, |at| at + 1) } else { unsent.len() };
         let rest = unsent.split_off(whole);
         let lines = Bytes::from(std::mem::replace(unsent, rest));
 
@@ -188,13 +192,17 @@ impl Outputs {
             return self.last_words.remove(&rank).unwrap_or_default().into();
         };
         // A terminal gives its contents in small pieces.
-        while outlet.text.unsent.len() < 2 * PIECE_BYTES && outlet.read(stream.1, &mut self.buffer, false) > 0 {}
+        while outlet.text.unsent.len() < 2 * PIECE_BYTES && outlet.read(stream.1, &mut self.buffer, false) > 0
+        {
+        }
         self.poller.mark(token(stream));
         outlet.text.tail.clone().into()
     }
 
     pub fn resize(&self, size: (u16, u16)) {
-        for fd in self.outlets.values().filter(|outlet| outlet.is_terminal).filter_map(|outlet| outlet.fd.as_ref()) {
+        for fd in
+            self.outlets.values().filter(|outlet| outlet.is_terminal).filter_map(|outlet| outlet.fd.as_ref())
+        {
             let _ = sys::terminal::resize(fd, size);
         }
     }

@@ -23,7 +23,7 @@ pub(super) struct Poller {
 
 impl Poller {
     pub fn new() -> io::Result<Self> {
-        let epoll = AsyncFd::with_interest(epoll::create(CreateFlags::CLOEXEC)?, Interest::READABLE)?;
+        let epoll = crate::wait::watch(epoll::create(CreateFlags::CLOEXEC)?, Interest::READABLE)?;
         Ok(Self { epoll, events: Vec::with_capacity(BATCH), turns: VecDeque::new(), marked: HashSet::new() })
     }
 
@@ -59,7 +59,8 @@ impl Poller {
     pub fn collect(&mut self) {
         let at_once = Timespec { tv_sec: 0, tv_nsec: 0 };
         loop {
-            let count = epoll::wait(&self.epoll, spare_capacity(&mut self.events), Some(&at_once)).unwrap_or(0);
+            let count =
+                epoll::wait(&self.epoll, spare_capacity(&mut self.events), Some(&at_once)).unwrap_or(0);
             let tokens = self.events.drain(..).map(|event| event.data.u64());
             self.turns.extend(tokens.filter(|&token| self.marked.insert(token)));
             if count < BATCH {

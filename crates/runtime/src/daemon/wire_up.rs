@@ -15,6 +15,7 @@ use wire::{DaemonId, Message, Report, Spec, Tag};
 use super::clients::Clients;
 use super::mesh::Mesh;
 use crate::keeper::{PMI_FD, Survey};
+use crate::wait;
 
 /// How long a fetch waits where the client names no time.
 const FETCH_LIMIT: Duration = Duration::from_secs(600);
@@ -61,7 +62,11 @@ impl WireUp {
             programs: spec.programs.iter().map(program).collect(),
             session_dir: session.display().to_string(),
             oversubscribed: spec.placement.ranks_on(host).len() as usize > survey.cores,
-            bindings: survey.bindings.into_iter().map(|(cpuset, locality)| pmi::Binding { cpuset, locality }).collect(),
+            bindings: survey
+                .bindings
+                .into_iter()
+                .map(|(cpuset, locality)| pmi::Binding { cpuset, locality })
+                .collect(),
         });
         if let Some((xml, path)) = survey.topology {
             server.set_topology(xml, path);
@@ -105,7 +110,7 @@ impl WireUp {
     pub async fn ready(&mut self) {
         tokio::select! {
             () = self.clients.ready() => {}
-            () = crate::until(self.fetches.deadline().into_iter().chain(self.next_check).min()) => {}
+            () = wait::until(self.fetches.deadline().into_iter().chain(self.next_check).min()) => {}
         }
     }
 
@@ -192,7 +197,9 @@ impl WireUp {
                         mesh.connect(self.spec.daemon_of(rank));
                     }
                     Output::Committed(rank) => self.provide(rank),
-                    Output::Abort { rank, code, message } => return Ok(Some(Demand::Abort(rank, code, message))),
+                    Output::Abort { rank, code, message } => {
+                        return Ok(Some(Demand::Abort(rank, code, message)));
+                    }
                     Output::Cleanup { path, .. } => return Ok(Some(Demand::Remove(path))),
                 }
             } else if let Some(output) = self.fences.poll() {

@@ -55,7 +55,9 @@ fn own(mut variables: Environment) -> Environment {
     if let Some(defaults) = variables.remove(OsStr::new(DEFAULTS_LIST)) {
         let defaults = defaults.to_string_lossy();
         // One that the rank has changed since is the user's.
-        variables.retain(|name, value| !defaults.split(' ').any(|set| set == format!("{}={}", name.display(), value.display())));
+        variables.retain(|name, value| {
+            !defaults.split(' ').any(|set| set == format!("{}={}", name.display(), value.display()))
+        });
     }
     variables.retain(|name, _| !listed(WIRE_UP, name));
     variables
@@ -95,7 +97,12 @@ pub(crate) fn add_defaults(variables: &mut Environment, defaults: Vec<(String, S
 
 /// Who `rank` is, in rankrun's words and PyTorch's. In Slurm's too, where a program would otherwise find
 /// the words that describe its daemon.
-pub(crate) fn identity(spec: &Spec, go: &Go, rank: Rank, inherited: &Environment) -> Vec<(&'static str, String)> {
+pub(crate) fn identity(
+    spec: &Spec,
+    go: &Go,
+    rank: Rank,
+    inherited: &Environment,
+) -> Vec<(&'static str, String)> {
     let placement = &spec.placement;
     let host = placement.host_of(rank);
     let in_slurm = inherited.contains_key(OsStr::new("SLURM_PROCID"));
@@ -106,7 +113,9 @@ pub(crate) fn identity(spec: &Spec, go: &Go, rank: Rank, inherited: &Environment
         (&["RANKRUN_LOCAL_SIZE", "LOCAL_WORLD_SIZE"], placement.ranks_on(host).len()),
         (&["GROUP_RANK", "SLURM_NODEID"], host.0),
     ];
-    let numbers = numbers.into_iter().flat_map(|(names, number)| names.iter().map(move |&name| (name, number.to_string())));
+    let numbers = numbers
+        .into_iter()
+        .flat_map(|(names, number)| names.iter().map(move |&name| (name, number.to_string())));
     let words = [
         ("RANKRUN_JOB", spec.id.clone()),
         ("RANKRUN_HOST", placement.host(host).name.clone()),
@@ -118,7 +127,11 @@ pub(crate) fn identity(spec: &Spec, go: &Go, rank: Rank, inherited: &Environment
 
 #[cfg(test)]
 fn parse(assignments: &str) -> Environment {
-    assignments.split(';').filter_map(|it| it.split_once('=')).map(|(name, value)| (name.into(), value.into())).collect()
+    assignments
+        .split(';')
+        .filter_map(|it| it.split_once('='))
+        .map(|(name, value)| (name.into(), value.into()))
+        .collect()
 }
 
 #[cfg(test)]
@@ -127,14 +140,18 @@ mod tests {
 
     #[test]
     fn wire_up_logins_and_an_outer_jobs_defaults_are_not_forwarded() {
-        let caller = parse("A=1;PMI_FD=7;PMIX_SERVER_URI41=x;RANK=3;HOSTNAME=h;SSH_TTY=t;B=2;C=4;RANKRUN_DEFAULTS=B=2 C=3");
+        let caller = parse(
+            "A=1;PMI_FD=7;PMIX_SERVER_URI41=x;RANK=3;HOSTNAME=h;SSH_TTY=t;B=2;C=4;RANKRUN_DEFAULTS=B=2 C=3",
+        );
         assert_eq!(Environment::from_iter(to_forward(caller)), parse("A=1;C=4"));
     }
 
     #[test]
     fn a_hosts_own_devices_and_home_win_over_the_callers() {
-        let forwarded = parse("PATH=/mine;HOME=/head;CUDA_VISIBLE_DEVICES=0;HIP_VISIBLE_DEVICES=1;TMPDIR=/no/such");
-        let merged = merge(parse("PATH=/bin;HOME=/node;CUDA_VISIBLE_DEVICES=2,3"), &forwarded.into_iter().collect());
+        let forwarded =
+            parse("PATH=/mine;HOME=/head;CUDA_VISIBLE_DEVICES=0;HIP_VISIBLE_DEVICES=1;TMPDIR=/no/such");
+        let merged =
+            merge(parse("PATH=/bin;HOME=/node;CUDA_VISIBLE_DEVICES=2,3"), &forwarded.into_iter().collect());
         assert_eq!(merged, parse("PATH=/mine;HOME=/node;CUDA_VISIBLE_DEVICES=2,3;HIP_VISIBLE_DEVICES=1"));
     }
 }

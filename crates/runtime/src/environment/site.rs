@@ -15,7 +15,8 @@ use elf::{ElfStream, abi};
 use super::Environment;
 
 /// Open MPI's components that do nothing without special hardware.
-const HARDWARE_COMPONENTS: [&str; 9] = ["psm", "psm2", "ofi", "openib", "uct", "usnic", "ugni", "portals4", "smcuda"];
+const HARDWARE_COMPONENTS: [&str; 9] =
+    ["psm", "psm2", "ofi", "openib", "uct", "usnic", "ugni", "portals4", "smcuda"];
 const SITE_FILE: &str = "openmpi-mca-params.conf";
 /// No more than this is read of a configuration file.
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -31,7 +32,8 @@ pub(crate) fn has_accelerated_hardware() -> bool {
         ("/dev", &["nvidia", "kfd", "dxg", "accel", "infiniband", "hfi1", "ipath", "kgni", "bxi"]),
     ];
     devices.iter().any(|(directory, prefixes)| {
-        let mut names = fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.file_name());
+        let mut names =
+            fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.file_name());
         names.any(|name| prefixes.iter().any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes())))
     })
 }
@@ -51,25 +53,42 @@ pub(crate) struct Site<'a> {
 impl<'a> Site<'a> {
     pub fn read(variables: &'a Environment, program: Option<&Path>, accelerated: bool) -> Self {
         let paths = |name: &str| variables.get(OsStr::new(name)).into_iter().flat_map(std::env::split_paths);
-        let near = program.and_then(Path::parent).map(Path::to_owned).into_iter().chain(program.and_then(run_paths).into_iter().flatten());
+        let near = program
+            .and_then(Path::parent)
+            .map(Path::to_owned)
+            .into_iter()
+            .chain(program.and_then(run_paths).into_iter().flatten());
         let directories: BTreeSet<_> = (near.chain(paths("LD_LIBRARY_PATH")).chain(paths("PATH")))
             .filter_map(|directory| Some(directory.parent()?.join("etc")))
             .chain(paths("OPAL_PREFIX").map(|prefix| prefix.join("etc")))
             .chain(paths("OPAL_SYSCONFDIR").chain(paths("UCX_CONFIG_DIR")))
             .chain(["/etc", "/etc/openmpi", "/etc/openmpi-x86_64"].map(PathBuf::from))
             .collect();
-        let named = ["mca_base_param_files", "mca_param_files", "mca_base_param_file_prefix", "mca_base_envar_file_prefix"]
-            .into_iter()
-            .filter_map(|name| variables.get(OsStr::new(&format!("OMPI_MCA_{name}")))?.to_str())
-            .flat_map(|list| list.split([',', ':']).map(PathBuf::from).rev());
+        let named = [
+            "mca_base_param_files",
+            "mca_param_files",
+            "mca_base_param_file_prefix",
+            "mca_base_envar_file_prefix",
+        ]
+        .into_iter()
+        .filter_map(|name| variables.get(OsStr::new(&format!("OMPI_MCA_{name}")))?.to_str())
+        .flat_map(|list| list.split([',', ':']).map(PathBuf::from).rev());
         let user = paths("HOME").map(|home| home.join(".openmpi/mca-params.conf")).chain(named);
-        let ucx = (directories.iter().flat_map(|directory| [directory.join("ucx"), directory.clone()]).chain(paths("HOME")).chain(paths("PWD")))
-            .map(|directory| directory.join("ucx.conf"));
+        let ucx = (directories
+            .iter()
+            .flat_map(|directory| [directory.join("ucx"), directory.clone()])
+            .chain(paths("HOME"))
+            .chain(paths("PWD")))
+        .map(|directory| directory.join("ucx.conf"));
         Self {
             variables,
             accelerated,
             user: user.filter_map(read_parameters).flatten().collect(),
-            installations: directories.iter().map(|directory| directory.join(SITE_FILE)).filter_map(read_parameters).collect(),
+            installations: directories
+                .iter()
+                .map(|directory| directory.join(SITE_FILE))
+                .filter_map(read_parameters)
+                .collect(),
             ucx: ucx.filter_map(read_parameters).flatten().collect(),
         }
     }
@@ -81,7 +100,10 @@ impl<'a> Site<'a> {
         }
         let mut settings = Vec::new();
         // Someone who configures libfabric, or the layer that only it can serve here, means to use it.
-        if !(self.sets("FI_PROVIDER") || self.mentions("ofi_") || self.values("pml").any(|list| !list.starts_with('^') && list.contains("cm"))) {
+        if !(self.sets("FI_PROVIDER")
+            || self.mentions("ofi_")
+            || self.values("pml").any(|list| !list.starts_with('^') && list.contains("cm")))
+        {
             settings.extend(self.exclude("mtl", &["psm", "psm2", "ofi"]));
             settings.extend(self.exclude("btl", &["ofi"]));
         }
@@ -100,7 +122,11 @@ impl<'a> Site<'a> {
             ("UCX_NET_DEVICES", all && !self.accelerated),
             ("NCCL_SOCKET_IFNAME", all),
         ];
-        transports.into_iter().filter(|(_, wanted)| *wanted).filter_map(|(name, _)| self.unless_set(name, interface)).collect()
+        transports
+            .into_iter()
+            .filter(|(_, wanted)| *wanted)
+            .filter_map(|(name, _)| self.unless_set(name, interface))
+            .collect()
     }
 
     fn sets(&self, name: &str) -> bool {
@@ -114,13 +140,15 @@ impl<'a> Site<'a> {
     /// Whether any of Open MPI's parameters that are set has `part` in its name.
     fn mentions(&self, part: &str) -> bool {
         let in_variables = self.variables.keys().filter_map(|name| name.to_str()?.strip_prefix("OMPI_MCA_"));
-        let in_files = self.installations.iter().chain([&self.user]).flat_map(|file| file.keys().map(String::as_str));
+        let in_files =
+            self.installations.iter().chain([&self.user]).flat_map(|file| file.keys().map(String::as_str));
         in_variables.chain(in_files).any(|name| name.contains(part))
     }
 
     /// Every value that one of Open MPI's parameters might have. It is empty where that is the default.
     fn values(&self, parameter: &str) -> impl Iterator<Item = &str> {
-        let variable = self.variables.get(OsStr::new(&format!("OMPI_MCA_{parameter}"))).and_then(|value| value.to_str());
+        let variable =
+            self.variables.get(OsStr::new(&format!("OMPI_MCA_{parameter}"))).and_then(|value| value.to_str());
         let chosen = variable.or(self.user.get(parameter).map(String::as_str));
         let sites = self.installations.iter().map(move |file| file.get(parameter).map_or("", String::as_str));
         chosen.into_iter().chain(sites.filter(move |_| chosen.is_none()))
@@ -135,7 +163,8 @@ impl<'a> Site<'a> {
         let lists: Vec<_> = lists.collect::<Option<_>>()?;
         let all: BTreeSet<_> = lists.iter().flatten().chain(components).copied().collect();
         // One installation's exclusion of a real transport must not reach another.
-        let harmless = |name: &&str| HARDWARE_COMPONENTS.contains(name) || lists.iter().all(|list| list.contains(name));
+        let harmless =
+            |name: &&str| HARDWARE_COMPONENTS.contains(name) || lists.iter().all(|list| list.contains(name));
         let value = all.iter().all(harmless).then(|| format!("^{}", Vec::from_iter(all).join(",")))?;
         self.unless_set(&format!("OMPI_MCA_{framework}"), &value)
     }
@@ -158,11 +187,16 @@ fn read_parameters(path: PathBuf) -> Option<Parameters> {
 /// The directories in which an ELF program says that its libraries are.
 fn run_paths(program: &Path) -> Option<Vec<PathBuf>> {
     let mut file = ElfStream::<AnyEndian, _>::open_stream(File::open(program).ok()?).ok()?;
-    let entry = file.dynamic().ok()??.iter().find(|entry| [abi::DT_RUNPATH, abi::DT_RPATH].contains(&entry.d_tag))?;
+    let entry =
+        file.dynamic().ok()??.iter().find(|entry| [abi::DT_RUNPATH, abi::DT_RPATH].contains(&entry.d_tag))?;
     let strings = *file.section_header_by_name(".dynstr").ok()??;
     let list = file.section_data_as_strtab(&strings).ok()?.get(entry.d_val() as usize).ok()?;
     let origin = program.parent()?.to_str()?;
-    Some(list.split(':').map(|path| path.replace("${ORIGIN}", origin).replace("$ORIGIN", origin).into()).collect())
+    Some(
+        list.split(':')
+            .map(|path| path.replace("${ORIGIN}", origin).replace("$ORIGIN", origin).into())
+            .collect(),
+    )
 }
 
 #[cfg(test)]
@@ -211,6 +245,9 @@ mod tests {
     fn a_transport_whose_interfaces_were_chosen_is_not_steered() {
         let variables = parse("GLOO_SOCKET_IFNAME=ib0;UCX_NET_DEVICES=all");
         let steering = site(&variables, "", &["btl_tcp_if_exclude = lo"]).steering("eth0", true);
-        assert_eq!(Vec::from_iter(steering.iter().map(|(name, _)| name)), ["FI_TCP_IFACE", "NCCL_SOCKET_IFNAME"]);
+        assert_eq!(
+            Vec::from_iter(steering.iter().map(|(name, _)| name)),
+            ["FI_TCP_IFACE", "NCCL_SOCKET_IFNAME"]
+        );
     }
 }

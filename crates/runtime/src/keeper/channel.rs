@@ -71,7 +71,8 @@ impl Channel {
 
     /// Whether [`Self::receive`] has a message without reading.
     pub fn has_message(&self) -> bool {
-        self.received.len() >= HEADER_BYTES && self.received.len() >= HEADER_BYTES + (&self.received[..]).get_u32_le() as usize
+        self.received.len() >= HEADER_BYTES
+            && self.received.len() >= HEADER_BYTES + (&self.received[..]).get_u32_le() as usize
     }
 
     /// The next message, or `None` if the socket has no more for now. Its end is an error.

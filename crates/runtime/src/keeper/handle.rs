@@ -15,6 +15,7 @@ use wire::{DaemonId, Problem, Spec};
 use super::{Channel, KILL_PATIENCE, Leftovers, Notice, Request};
 use crate::failure::reason;
 use crate::start::cannot_start;
+use crate::wait;
 
 /// How long a keeper gets to clear up by itself.
 const DISMISSAL_PATIENCE: Duration = Duration::from_secs(2);
@@ -50,7 +51,10 @@ impl Keeper {
 
     /// Joins the event loop.
     pub fn attach(&mut self) -> io::Result<()> {
-        self.readiness = Some(AsyncFd::new(self.channel.as_fd().try_clone_to_owned()?)?);
+        self.readiness = Some(crate::wait::watch(
+            self.channel.as_fd().try_clone_to_owned()?,
+            Interest::READABLE | Interest::WRITABLE,
+        )?);
         Ok(())
     }
 
@@ -97,7 +101,11 @@ impl Keeper {
             if self.channel.has_message() {
                 break self.channel.receive().ok().flatten();
             }
-            let interest = if self.channel.is_flushed() { Interest::READABLE } else { Interest::READABLE | Interest::WRITABLE };
+            let interest = if self.channel.is_flushed() {
+                Interest::READABLE
+            } else {
+                Interest::READABLE | Interest::WRITABLE
+            };
             let Ok(mut ready) = readiness.ready(interest).await else { break None };
             let _ = self.channel.flush();
             match self.channel.receive() {
@@ -114,7 +122,7 @@ impl Keeper {
     /// Lets the keeper clear up, if it has not, and waits briefly for it to exit.
     pub async fn dismiss(self) -> Self {
         self.channel.close();
-        crate::wait_for_exit(self.pid, DISMISSAL_PATIENCE).await;
+        wait::exit(self.pid, DISMISSAL_PATIENCE).await;
         self
     }
 }

@@ -15,8 +15,19 @@ use crate::failure::{problem, reason};
 const SHARED_MEMORY: &str = "/dev/shm";
 /// How MPI libraries and their transports name the segments that they leave there when killed.
 const SEGMENT_PREFIXES: [&str; 13] = [
-    "vader_segment.", "sm_segment.", "osc_sm.", "osc_rdma.", "open_mpi.", "mpich_", "mpich-", "ucx_shm_", "psm_shm.", "psm2_shm.",
-    "psm3_shm.", "Intel_MPI_", "nccl-",
+    "vader_segment.",
+    "sm_segment.",
+    "osc_sm.",
+    "osc_rdma.",
+    "open_mpi.",
+    "mpich_",
+    "mpich-",
+    "ucx_shm_",
+    "psm_shm.",
+    "psm2_shm.",
+    "psm3_shm.",
+    "Intel_MPI_",
+    "nccl-",
 ];
 /// The most paths that a host's ranks may register. Later ones are left to them.
 const MAX_REGISTERED: usize = 1 << 16;
@@ -33,18 +44,30 @@ pub(crate) struct Leftovers {
 impl Leftovers {
     /// Makes the job's private directory on this host.
     pub fn begin(spec: &Spec) -> Result<Self, Problem> {
-        let forwarded = spec.environment.iter().find(|(name, _)| name == "TMPDIR").map(|(_, value)| value.clone());
-        let mut places: Vec<_> = std::env::var_os("TMPDIR").or(forwarded).map(PathBuf::from).into_iter().collect();
-        places.retain(|place| place.is_absolute() && place.as_os_str().len() <= MAX_PARENT_BYTES && place.to_str().is_some());
+        let forwarded =
+            spec.environment.iter().find(|(name, _)| name == "TMPDIR").map(|(_, value)| value.clone());
+        let mut places: Vec<_> =
+            std::env::var_os("TMPDIR").or(forwarded).map(PathBuf::from).into_iter().collect();
+        places.retain(|place| {
+            place.is_absolute() && place.as_os_str().len() <= MAX_PARENT_BYTES && place.to_str().is_some()
+        });
         places.extend(["/tmp", SHARED_MEMORY, "/var/tmp"].map(PathBuf::from));
         if spec.settings.ship {
-            places.sort_by_key(|place| rustix::fs::statvfs(place).is_ok_and(|mount| mount.f_flag.contains(StatVfsMountFlags::NOEXEC)));
+            places.sort_by_key(|place| {
+                rustix::fs::statvfs(place).is_ok_and(|mount| mount.f_flag.contains(StatVfsMountFlags::NOEXEC))
+            });
         }
         let mut why = String::from("none can be written");
         for place in places {
             match make_private(&place) {
                 // File times come from a coarser clock than this one.
-                Ok(session) => return Ok(Self { session, registered: BTreeSet::new(), began: SystemTime::now() - Duration::from_millis(20) }),
+                Ok(session) => {
+                    return Ok(Self {
+                        session,
+                        registered: BTreeSet::new(),
+                        began: SystemTime::now() - Duration::from_millis(20),
+                    });
+                }
                 Err(error) => why += &format!("\n{}: {}", place.display(), reason(&error)),
             }
         }
@@ -68,14 +91,18 @@ impl Leftovers {
         let me = rustix::process::geteuid().as_raw();
         // What was there before the job began is not the job's, whatever a rank says.
         let ours = |path: &Path| {
-            path.symlink_metadata().is_ok_and(|found| found.uid() == me && found.created().or(found.modified()).is_ok_and(|time| time >= self.began))
+            path.symlink_metadata().is_ok_and(|found| {
+                found.uid() == me && found.created().or(found.modified()).is_ok_and(|time| time >= self.began)
+            })
         };
         for path in self.registered.iter().rev().filter(|path| ours(path)) {
             let _ = fs::remove_file(path).or_else(|_| fs::remove_dir_all(path));
         }
         // A segment of a job that lives is mapped, so one that nothing holds belongs to no one.
         for entry in fs::read_dir(SHARED_MEMORY).into_iter().flatten().flatten() {
-            let known = SEGMENT_PREFIXES.iter().any(|prefix| entry.file_name().as_encoded_bytes().starts_with(prefix.as_bytes()));
+            let known = SEGMENT_PREFIXES
+                .iter()
+                .any(|prefix| entry.file_name().as_encoded_bytes().starts_with(prefix.as_bytes()));
             if known && ours(&entry.path()) && sys::file::is_unused(&entry.path()) {
                 let _ = fs::remove_file(entry.path());
             }

@@ -65,7 +65,11 @@ pub(crate) enum Notice {
     Spawned(Rank, u32),
     Failed(Problem),
     /// This rank has ended, and was or was not still well at the census.
-    Exited { rank: Rank, ending: Ending, late: bool },
+    Exited {
+        rank: Rank,
+        ending: Ending,
+        late: bool,
+    },
     Counted,
     Stacks(Vec<(Rank, Result<Vec<Thread>, String>)>),
     Vacant,
@@ -73,10 +77,19 @@ pub(crate) enum Notice {
 }
 
 /// The keeper's life, from the fork on.
-fn run(spec: &Spec, me: DaemonId, daemon: Pid, socket: UnixStream, mut leftovers: Leftovers, file_limit: Rlimit) -> ! {
+fn run(
+    spec: &Spec,
+    me: DaemonId,
+    daemon: Pid,
+    socket: UnixStream,
+    mut leftovers: Leftovers,
+    file_limit: Rlimit,
+) -> ! {
     let host = spec.host_of(me);
     let mut channel = Channel::new(socket);
-    let asked = channel.as_mut().is_ok_and(|channel| serve(spec, host, daemon, channel, &mut leftovers, file_limit).is_ok());
+    let asked = channel
+        .as_mut()
+        .is_ok_and(|channel| serve(spec, host, daemon, channel, &mut leftovers, file_limit).is_ok());
     let left = sys::family::kill_descendants(&[], KILL_PATIENCE);
     leftovers.remove();
     if let (true, Ok(channel)) = (asked, &mut channel) {
@@ -87,7 +100,14 @@ fn run(spec: &Spec, me: DaemonId, daemon: Pid, socket: UnixStream, mut leftovers
 }
 
 /// Returns `Ok` when asked to sweep, and an error when the daemon is gone.
-fn serve(spec: &Spec, host: Option<HostId>, daemon: Pid, channel: &mut Channel, leftovers: &mut Leftovers, file_limit: Rlimit) -> io::Result<()> {
+fn serve(
+    spec: &Spec,
+    host: Option<HostId>,
+    daemon: Pid,
+    channel: &mut Channel,
+    leftovers: &mut Leftovers,
+    file_limit: Rlimit,
+) -> io::Result<()> {
     // `pkill -9 rankrun` must leave someone to clear up, and so must a signal to the daemon's group.
     rustix::thread::set_name(c"rank-keeper")?;
     rustix::process::setpgid(None, None)?;
@@ -122,7 +142,11 @@ fn serve(spec: &Spec, host: Option<HostId>, daemon: Pid, channel: &mut Channel, 
         watch.reap().into_iter().for_each(|notice| channel.queue(&notice, Vec::new()));
         if Instant::now() >= tick {
             tick = Instant::now() + timing.interval;
-            if lease.tick(|()| std::mem::take(&mut heard)).iter().any(|(_, change)| matches!(change, overlay::Change::Lost(_))) {
+            if lease
+                .tick(|()| std::mem::take(&mut heard))
+                .iter()
+                .any(|(_, change)| matches!(change, overlay::Change::Lost(_)))
+            {
                 // A frozen daemon would hold its sockets, and so its ssh, for ever.
                 if rustix::process::getppid() == Some(daemon) {
                     rustix::process::kill_process(daemon, Signal::KILL)?;
@@ -136,7 +160,10 @@ fn serve(spec: &Spec, host: Option<HostId>, daemon: Pid, channel: &mut Channel, 
 fn obey(request: Request, spawner: Option<&mut Spawner<'_>>, watch: &mut Watch, channel: &mut Channel) {
     match (request, spawner) {
         (Request::Ship(program, piece), Some(spawner)) => {
-            channel.queue(&spawner.receive(program, &piece).map_or_else(Notice::Failed, |()| Notice::Shipped), Vec::new());
+            channel.queue(
+                &spawner.receive(program, &piece).map_or_else(Notice::Failed, |()| Notice::Shipped),
+                Vec::new(),
+            );
         }
         (Request::Begin(go, interface), Some(spawner)) => spawner.begin(go, interface.as_deref()),
         (Request::Spawn(rank, wire_up), Some(spawner)) => match spawner.spawn(rank, wire_up) {
@@ -156,7 +183,8 @@ fn obey(request: Request, spawner: Option<&mut Spawner<'_>>, watch: &mut Watch, 
 
 fn wait(channel: &Channel, children: &OwnedFd, deadline: Instant) -> io::Result<()> {
     let events = if channel.is_flushed() { PollFlags::IN } else { PollFlags::IN | PollFlags::OUT };
-    let mut watched = [PollFd::from_borrowed_fd(channel.as_fd(), events), PollFd::new(children, PollFlags::IN)];
+    let mut watched =
+        [PollFd::from_borrowed_fd(channel.as_fd(), events), PollFd::new(children, PollFlags::IN)];
     let limit = Timespec::try_from(deadline.saturating_duration_since(Instant::now())).ok();
     match rustix::event::poll(&mut watched, limit.as_ref()) {
         Ok(_) | Err(rustix::io::Errno::INTR) => Ok(()),

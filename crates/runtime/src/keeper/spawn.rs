@@ -65,7 +65,15 @@ pub(super) struct Spawner<'a> {
 
 impl<'a> Spawner<'a> {
     pub fn new(spec: &'a Spec, file_limit: Rlimit, accelerated: bool) -> Self {
-        Self { spec, file_limit, accelerated, go: None, programs: BTreeMap::new(), cpus: Vec::new(), gpus: None }
+        Self {
+            spec,
+            file_limit,
+            accelerated,
+            go: None,
+            programs: BTreeMap::new(),
+            cpus: Vec::new(),
+            gpus: None,
+        }
     }
 
     /// Appends a piece to a program that is being shipped.
@@ -75,7 +83,9 @@ impl<'a> Spawner<'a> {
             path.parent().map_or(Ok(()), fs::create_dir_all)?;
             File::options().create(true).append(true).mode(0o700).open(path)?.write_all(piece)
         };
-        append().map_err(|error| problem("cannot store the shipped program", reason(&error), "set TMPDIR to a directory with room"))
+        append().map_err(|error| {
+            problem("cannot store the shipped program", reason(&error), "set TMPDIR to a directory with room")
+        })
     }
 
     /// Completes each program's environment, now that the network is known.
@@ -97,7 +107,8 @@ impl<'a> Spawner<'a> {
             let mut problem = cannot_start(program, &error);
             // The file itself was there a moment ago.
             if problem.status == status::NOT_FOUND {
-                problem.help = "the interpreter that its first line or its ELF header names may be missing".into();
+                problem.help =
+                    "the interpreter that its first line or its ELF header names may be missing".into();
             }
             problem
         })
@@ -111,17 +122,30 @@ impl<'a> Spawner<'a> {
         let local = spec.placement.local_rank(rank) as usize;
         let mut command = Command::new(&prepared.path);
         command.arg0(&program.path).args(&program.arguments).current_dir(&program.directory).process_group(0);
-        command.env_clear().envs(&prepared.variables).envs(environment::identity(spec, go, rank, &prepared.variables));
+        command.env_clear().envs(&prepared.variables).envs(environment::identity(
+            spec,
+            go,
+            rank,
+            &prepared.variables,
+        ));
         command.envs(wire_up).envs(program.environment.iter().cloned());
         command.envs(self.gpus.iter().filter_map(|(name, shares)| Some((name, shares.get(local)?))));
 
-        let ((stdout, its_stdout), (stderr, its_stderr)) = (outlet(spec.terminals[0])?, outlet(spec.terminals[1])?);
+        let ((stdout, its_stdout), (stderr, its_stderr)) =
+            (outlet(spec.terminals[0])?, outlet(spec.terminals[1])?);
         let (its_stdin, stdin) = spec.settings.readers.includes(rank).then(io::pipe).transpose()?.unzip();
         command.stdout(its_stdout).stderr(its_stderr).stdin(its_stdin.map_or_else(Stdio::null, Stdio::from));
         let (pmi, its_pmi) = UnixStream::pair()?;
         let cpus = self.cpus.get(local).map(|cpus| cpus.iter().collect()).unwrap_or_default();
         let descriptor = Some((its_pmi.into(), PMI_FD));
-        Setup { die_with_parent: true, file_limit: Some(self.file_limit), cpus, descriptor, ..Setup::default() }.apply(&mut command);
+        Setup {
+            die_with_parent: true,
+            file_limit: Some(self.file_limit),
+            cpus,
+            descriptor,
+            ..Setup::default()
+        }
+        .apply(&mut command);
 
         let pid = Pid::from_child(&command.spawn()?);
         Ok((pid, Ends { stdout, stderr, pmi: pmi.into(), stdin: stdin.map(Into::into) }))
@@ -139,7 +163,9 @@ fn outlet(terminal: Option<(u16, u16)>) -> io::Result<(OwnedFd, OwnedFd)> {
 pub(super) fn cannot_start(program: &Program, error: &io::Error) -> Problem {
     let (status, help) = match error.raw_os_error() {
         Some(libc::ENOENT | libc::ENOTDIR) => (status::NOT_FOUND, ""),
-        Some(libc::EACCES) => (status::CANNOT_RUN, "make it executable with chmod +x, or name its interpreter first"),
+        Some(libc::EACCES) => {
+            (status::CANNOT_RUN, "make it executable with chmod +x, or name its interpreter first")
+        }
         Some(libc::EAGAIN) => (status::LAUNCHER, "raise `ulimit -u`, or put fewer ranks on a host"),
         Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM) => (status::LAUNCHER, "put fewer ranks on a host"),
         _ => (status::CANNOT_RUN, ""),

@@ -31,23 +31,36 @@ pub(crate) struct Survey {
     pub topology: Option<(String, String)>,
 }
 
-pub(super) fn take<'a>(spec: &'a Spec, host: Option<HostId>, session: &Path, file_limit: Rlimit) -> Result<(Spawner<'a>, Survey), Problem> {
+pub(super) fn take<'a>(
+    spec: &'a Spec,
+    host: Option<HostId>,
+    session: &Path,
+    file_limit: Rlimit,
+) -> Result<(Spawner<'a>, Survey), Problem> {
     let settings = &spec.settings;
-    let ranks = host.filter(|_| !spec.programs.is_empty()).map(|host| spec.placement.ranks_on(host)).unwrap_or_default();
+    let ranks = host
+        .filter(|_| !spec.programs.is_empty())
+        .map(|host| spec.placement.ranks_on(host))
+        .unwrap_or_default();
     let accelerated = environment::has_accelerated_hardware();
     let mut spawner = Spawner::new(spec, file_limit, accelerated);
     for index in ranks.iter().map(|rank| spec.placement.program_of(rank)).collect::<BTreeSet<_>>() {
         let program = &spec.programs[index];
         check_directory(&program.directory)?;
         let variables = environment::inherited(spec, program);
-        let copy = || session.join(format!("program.{index}")).join(Path::new(&program.path).file_name().unwrap_or_default());
+        let copy = || {
+            session
+                .join(format!("program.{index}"))
+                .join(Path::new(&program.path).file_name().unwrap_or_default())
+        };
         let shipped = settings.ship && host != spec.home;
         let path = if shipped { copy() } else { locate(program, &variables)? };
         spawner.programs.insert(index, Prepared { path, shipped, variables });
     }
     check_file_limit(ranks.len())?;
 
-    let allowed = sys::process::allowed_cpus().map_err(|error| problem("cannot list the CPUs", reason(&error), ""))?;
+    let allowed =
+        sys::process::allowed_cpus().map_err(|error| problem("cannot list the CPUs", reason(&error), ""))?;
     let topology = Topology::read("/sys/devices/system".as_ref(), &allowed.into_iter().collect());
     let unplaceable = |what: &str, error: plan::Error| {
         let text = error.to_string();
@@ -55,27 +68,37 @@ pub(super) fn take<'a>(spec: &'a Spec, host: Option<HostId>, session: &Path, fil
         Problem { status: status::USAGE, ..problem(what, why, help) }
     };
     if settings.binding.binds() && !ranks.is_empty() {
-        spawner.cpus = settings.binding.assign(&topology, ranks.len()).map_err(|error| unplaceable("cannot bind ranks", error))?;
+        spawner.cpus = settings
+            .binding
+            .assign(&topology, ranks.len())
+            .map_err(|error| unplaceable("cannot bind ranks", error))?;
     }
     if let (Some(per_rank), Some(first)) = (settings.gpus_per_rank, spawner.programs.values().next()) {
         let (variable, visible) = visible_gpus(&first.variables);
-        let shares = plan::assign_gpus(&visible, per_rank, ranks.len()).map_err(|error| unplaceable("cannot share out GPUs", error))?;
+        let shares = plan::assign_gpus(&visible, per_rank, ranks.len())
+            .map_err(|error| unplaceable("cannot share out GPUs", error))?;
         spawner.gpus = Some((variable, shares));
     }
 
     // The XML has no PCI devices, so it would hide from a library the cards that it has to choose among.
-    let described = (settings.tune && !accelerated && !ranks.is_empty()).then(|| topology.hwloc_xml()).and_then(|xml| {
-        let path = session.join("topology.xml");
-        std::fs::write(&path, &xml).ok().map(|()| (xml, path.display().to_string()))
-    });
-    let bindings = spawner.cpus.iter().map(|cpus: &CpuSet| (cpus.to_string(), topology.locality(cpus))).collect();
+    let described =
+        (settings.tune && !accelerated && !ranks.is_empty()).then(|| topology.hwloc_xml()).and_then(|xml| {
+            let path = session.join("topology.xml");
+            std::fs::write(&path, &xml).ok().map(|()| (xml, path.display().to_string()))
+        });
+    let bindings =
+        spawner.cpus.iter().map(|cpus: &CpuSet| (cpus.to_string(), topology.locality(cpus))).collect();
     Ok((spawner, Survey { cores: topology.cores(), bindings, topology: described }))
 }
 
 fn check_directory(directory: &Path) -> Result<(), Problem> {
     rustix::fs::access(directory.join("."), Access::EXEC_OK).map_err(|error| Problem {
         status: status::CANNOT_RUN,
-        ..problem(format!("cannot enter {}", directory.display()), reason(&error.into()), "create it there, or choose another with --wdir")
+        ..problem(
+            format!("cannot enter {}", directory.display()),
+            reason(&error.into()),
+            "create it there, or choose another with --wdir",
+        )
     })
 }
 
@@ -95,7 +118,8 @@ fn check_file_limit(ranks: u32) -> Result<(), Problem> {
 pub(crate) fn locate(program: &Program, variables: &Environment) -> Result<PathBuf, Problem> {
     let named = Path::new(&program.path);
     let searched = !program.path.as_bytes().contains(&b'/');
-    let path = variables.get(OsStr::new("PATH")).map_or(OsStr::new("/usr/local/bin:/usr/bin:/bin"), |path| path);
+    let path =
+        variables.get(OsStr::new("PATH")).map_or(OsStr::new("/usr/local/bin:/usr/bin:/bin"), |path| path);
     let places = std::env::split_paths(path).filter(|_| searched).chain([PathBuf::new()]);
     let mut failure = io::Error::from_raw_os_error(libc::ENOENT);
     for candidate in places.map(|place| program.directory.join(place).join(named)) {
@@ -109,9 +133,14 @@ pub(crate) fn locate(program: &Program, variables: &Environment) -> Result<PathB
     let mut problem = super::spawn::cannot_start(program, &failure);
     if problem.status == status::NOT_FOUND {
         if named.is_relative() {
-            problem.why += &format!("\nlooked {}in {}", if searched { "on PATH and " } else { "" }, program.directory.display());
+            problem.why += &format!(
+                "\nlooked {}in {}",
+                if searched { "on PATH and " } else { "" },
+                program.directory.display()
+            );
         }
-        problem.help = "check the name; for a host that lacks the program, add --ship to send it with the job".into();
+        problem.help =
+            "check the name; for a host that lacks the program, add --ship to send it with the job".into();
     }
     Err(problem)
 }
@@ -120,7 +149,15 @@ pub(crate) fn locate(program: &Program, variables: &Environment) -> Result<PathB
 fn visible_gpus(variables: &Environment) -> (&'static str, Vec<String>) {
     for name in ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"] {
         if let Some(list) = variables.get(OsStr::new(name)) {
-            return (name, list.to_string_lossy().split(',').map(str::trim).filter(|gpu| !gpu.is_empty()).map(String::from).collect());
+            return (
+                name,
+                list.to_string_lossy()
+                    .split(',')
+                    .map(str::trim)
+                    .filter(|gpu| !gpu.is_empty())
+                    .map(String::from)
+                    .collect(),
+            );
         }
     }
     // CUDA numbers the devices that it can open from 0, whatever their files are called.

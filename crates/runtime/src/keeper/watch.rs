@@ -25,7 +25,13 @@ pub(super) struct Watch {
 
 impl Watch {
     pub fn new() -> Self {
-        Self { ranks: HashMap::new(), census: None, census_due: false, vacancy_due: false, memory_kills: memory_kills() }
+        Self {
+            ranks: HashMap::new(),
+            census: None,
+            census_due: false,
+            vacancy_due: false,
+            memory_kills: memory_kills(),
+        }
     }
 
     pub fn add(&mut self, pid: Pid, rank: Rank) {
@@ -42,7 +48,9 @@ impl Watch {
     /// Asks every process to end, those that have left their rank's group too.
     pub fn terminate(&mut self) {
         let mut strays = family::descendants(rustix::process::getpid());
-        strays.retain(|&pid| Stat::of(pid).and_then(|stat| stat.group()).is_some_and(|group| !self.ranks.contains_key(&group)));
+        strays.retain(|&pid| {
+            Stat::of(pid).and_then(|stat| stat.group()).is_some_and(|group| !self.ranks.contains_key(&group))
+        });
         for signal in [libc::SIGTERM, libc::SIGCONT] {
             self.ranks.keys().for_each(|&pid| drop(sys::signal::send_to_group(pid, signal)));
             strays.iter().for_each(|&pid| drop(sys::signal::send(pid, signal)));
@@ -56,7 +64,14 @@ impl Watch {
     }
 
     pub fn stacks(&self) -> Vec<(Rank, Result<Vec<Thread>, String>)> {
-        self.ranks.iter().map(|(_, &rank)| (rank, Ok(Vec::new()))).collect()
+        let (pids, ranks): (Vec<Pid>, Vec<Rank>) = self.ranks.iter().unzip();
+        let convert = |threads: Vec<stacks::Thread>| {
+            threads.into_iter().map(|stacks::Thread { process, frames }| Thread { process, frames }).collect()
+        };
+        ranks
+            .into_iter()
+            .zip(stacks::capture(&pids).into_iter().map(|threads| threads.map(convert)))
+            .collect()
     }
 
     /// Reaps whatever has ended, orphans too, and returns the news.
@@ -68,7 +83,8 @@ impl Watch {
                 outcome => break matches!(outcome, Err(Errno::CHILD)),
             };
             let Some(rank) = self.ranks.remove(&pid) else { continue };
-            let (ending, late) = (self.ending(status), self.census.as_mut().is_some_and(|exiting| !exiting.remove(&pid)));
+            let (ending, late) =
+                (self.ending(status), self.census.as_mut().is_some_and(|exiting| !exiting.remove(&pid)));
             if ending != Ending::Status(0) {
                 self.take_census();
             }
@@ -90,7 +106,9 @@ impl Watch {
             [] => false,
             children => children.iter().all(|&child| exiting(child)),
         };
-        self.census.get_or_insert_with(|| self.ranks.keys().copied().filter(|&pid| following(pid) || exiting(pid)).collect());
+        self.census.get_or_insert_with(|| {
+            self.ranks.keys().copied().filter(|&pid| following(pid) || exiting(pid)).collect()
+        });
     }
 
     fn ending(&self, status: WaitStatus) -> Ending {
@@ -110,5 +128,7 @@ fn memory_kills() -> Option<u64> {
     };
     let groups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let group = groups.lines().find_map(|line| line.strip_prefix("0::"));
-    group.and_then(|group| count(&format!("/sys/fs/cgroup{group}/memory.events"))).or_else(|| count("/proc/vmstat"))
+    group
+        .and_then(|group| count(&format!("/sys/fs/cgroup{group}/memory.events")))
+        .or_else(|| count("/proc/vmstat"))
 }

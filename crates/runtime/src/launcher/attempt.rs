@@ -19,6 +19,7 @@ use super::{Haste, Launcher, console};
 use crate::control::{JobState, Reply, Request};
 use crate::failure::{self, Failure, period, place, problem, status};
 use crate::link::Arrival;
+use crate::wait;
 
 /// How long the launcher waits for an order to leave before it stops itself.
 const SUSPEND_PATIENCE: Duration = Duration::from_secs(1);
@@ -53,7 +54,9 @@ impl<'a> Attempt<'a> {
             deserter: None,
             stalls: Stalls::default(),
             stacks: None,
-            launcher, spec, root,
+            launcher,
+            spec,
+            root,
         })
     }
 
@@ -89,8 +92,13 @@ impl<'a> Attempt<'a> {
     ) -> Answers<T> {
         let mut answers = Answers { given: BTreeMap::new(), due };
         let mut losses = self.roster.losses();
-        while !answers.due.is_empty() && !give_up(self) && deadline.is_none_or(|deadline| Instant::now() < deadline) {
-            if let Some((daemon, report)) = self.step(deadline).await && let Some(answer) = pick(report) {
+        while !answers.due.is_empty()
+            && !give_up(self)
+            && deadline.is_none_or(|deadline| Instant::now() < deadline)
+        {
+            if let Some((daemon, report)) = self.step(deadline).await
+                && let Some(answer) = pick(report)
+            {
                 answers.due.remove(&daemon);
                 answers.given.insert(daemon, answer);
             }
@@ -110,12 +118,12 @@ impl<'a> Attempt<'a> {
             piece = launcher.input.next(), if self.state == JobState::Running => self.feed(piece),
             signal = launcher.signals.next() => self.signalled(signal).await,
             call = launcher.desk.next() => self.answer(call),
-            () = crate::until(launcher.timeout) => {
+            () = wait::until(launcher.timeout) => {
                 let failure = launcher.time_out();
                 self.interrupt(failure, Haste::Asked);
             }
-            () = crate::until(self.stacks.as_ref().map(|stacks| stacks.deadline)) => self.hand_over_stacks(),
-            () = crate::until(deadline) => {}
+            () = wait::until(self.stacks.as_ref().map(|stacks| stacks.deadline)) => self.hand_over_stacks(),
+            () = wait::until(deadline) => {}
         }
         None
     }
@@ -123,13 +131,19 @@ impl<'a> Attempt<'a> {
     fn arrive(&mut self, arrival: Arrival) -> Option<(DaemonId, Report)> {
         let why = match arrival {
             Arrival::Frame(frame) => match wire::decode(&frame.message.body) {
-                Ok(report) => return self.note(frame.sender, report, frame.message.payload).map(|report| (frame.sender, report)),
+                Ok(report) => {
+                    return self
+                        .note(frame.sender, report, frame.message.payload)
+                        .map(|report| (frame.sender, report));
+                }
                 Err(error) => error.to_string(),
             },
             Arrival::Closed(why) => why,
         };
         match self.root.last_words() {
-            Some(problem) => self.note(DaemonId::ROOT, Report::Unreachable(DaemonId::ROOT, problem), Bytes::new()),
+            Some(problem) => {
+                self.note(DaemonId::ROOT, Report::Unreachable(DaemonId::ROOT, problem), Bytes::new())
+            }
             None => self.note(DaemonId::ROOT, Report::Lost(DaemonId::ROOT, why), Bytes::new()),
         };
         None
@@ -147,7 +161,8 @@ impl<'a> Attempt<'a> {
             }
             Report::Lost(daemon, why) => {
                 if self.roster.is_needed(daemon) {
-                    let help = "check the host and its network; --host-timeout sets how long a silence is borne";
+                    let help =
+                        "check the host and its network; --host-timeout sets how long a silence is borne";
                     let help = if why.contains("silent") { help } else { "" };
                     self.verdict.problem(daemon, problem("lost the daemon", why, help));
                 }
@@ -155,7 +170,10 @@ impl<'a> Attempt<'a> {
             }
             Report::Silent(daemon, silence) => {
                 let (host, limit) = (self.spec.host_name(daemon), period(self.spec.settings.host_timeout));
-                console.say(format!("{host} has been silent for {}; it counts as lost after {limit}", period(silence)));
+                console.say(format!(
+                    "{host} has been silent for {}; it counts as lost after {limit}",
+                    period(silence)
+                ));
             }
             Report::Heard(daemon) => console.say(format!("{} is heard again", self.spec.host_name(daemon))),
             Report::Failed(problem) => self.verdict.problem(from, problem),
@@ -165,7 +183,11 @@ impl<'a> Attempt<'a> {
             }
             Report::Unkillable(pids) => {
                 let pids: Vec<_> = pids.iter().take(16).map(u32::to_string).collect();
-                console.say(format!("cannot kill processes on {}: pid {}", self.spec.host_name(from), pids.join(", ")));
+                console.say(format!(
+                    "cannot kill processes on {}: pid {}",
+                    self.spec.host_name(from),
+                    pids.join(", ")
+                ));
             }
             Report::Started(pids) => {
                 console.explain(|| format!("{} started", place(&self.spec, &[from].into())));
@@ -175,7 +197,8 @@ impl<'a> Attempt<'a> {
                 console.explain(|| format!("rank {} ended: {:?}", exit.rank, exit.ending));
                 self.roster.ended(exit.rank, &exit.ending);
                 if exit.unfinalized && exit.ending == Ending::Status(0) {
-                    self.deserter.get_or_insert((exit.rank, Instant::now() + self.launcher.presentation.grace));
+                    self.deserter
+                        .get_or_insert((exit.rank, Instant::now() + self.launcher.presentation.grace));
                 }
                 self.verdict.exited(exit, payload);
             }
@@ -205,7 +228,8 @@ impl<'a> Attempt<'a> {
         if let Some(rank) = missing.iter().find(|&rank| self.roster.has_ended(rank)) {
             self.verdict.deserted(rank, false);
         } else if let Some((waited, missing)) = self.stalls.answered(ranks, round, missing) {
-            let hosts = self.spec.placement.hosts_of(&missing).into_iter().map(|host| self.spec.daemon_on(host));
+            let hosts =
+                self.spec.placement.hosts_of(&missing).into_iter().map(|host| self.spec.daemon_on(host));
             self.launcher.console.say(format!(
                 "ranks have waited {} in a fence for {} on {}\n  help: `rankrun stacks {}` shows what each is doing",
                 period(waited),
@@ -220,7 +244,9 @@ impl<'a> Attempt<'a> {
         match event {
             console::Event::Written => {}
             console::Event::Credit(daemon, credit) => self.order(daemon.into(), &Order::Credit(credit)),
-            console::Event::Awaited(stream) => self.order(self.spec.daemon_of(stream.0).into(), &Order::Continue(stream)),
+            console::Event::Awaited(stream) => {
+                self.order(self.spec.daemon_of(stream.0).into(), &Order::Continue(stream))
+            }
             console::Event::Broken(failure) => self.interrupt(failure, Haste::Asked),
         }
     }
@@ -239,11 +265,19 @@ impl<'a> Attempt<'a> {
         if let Some(failure) = stopped_by(signal) {
             // Only a person asks twice. Schedulers and closing terminals send their signal to every process in reach.
             let again = self.launcher.haste > Haste::None && signal == libc::SIGINT;
-            return self.interrupt(failure, if again || signal == libc::SIGQUIT { Haste::Insisted } else { Haste::Asked });
+            return self.interrupt(
+                failure,
+                if again || signal == libc::SIGQUIT { Haste::Insisted } else { Haste::Asked },
+            );
         }
-        match (signal, sys::terminal::size(std::io::stdout()).or_else(|| sys::terminal::size(std::io::stderr()))) {
+        match (
+            signal,
+            sys::terminal::size(std::io::stdout()).or_else(|| sys::terminal::size(std::io::stderr())),
+        ) {
             _ if self.state == JobState::Starting => {}
-            (libc::SIGWINCH, Some((rows, columns))) => self.order(Audience::ALL, &Order::Resize(rows, columns)),
+            (libc::SIGWINCH, Some((rows, columns))) => {
+                self.order(Audience::ALL, &Order::Resize(rows, columns))
+            }
             _ => self.order(Audience::ALL, &Order::Signal(signal)),
         }
         if signal == libc::SIGTSTP {
@@ -261,7 +295,9 @@ impl<'a> Attempt<'a> {
                 self.interrupt(failure, if signal == libc::SIGKILL { Haste::Insisted } else { Haste::Asked });
                 self.launcher.desk.hold(call);
             }
-            _ if self.state == JobState::Starting => call.reply(Reply::Refused("its ranks have not started yet".into())),
+            _ if self.state == JobState::Starting => {
+                call.reply(Reply::Refused("its ranks have not started yet".into()))
+            }
             Request::Kill(signal) => {
                 self.order(Audience::ALL, &Order::Signal(signal));
                 call.reply(Reply::Done);

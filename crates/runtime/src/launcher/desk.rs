@@ -46,7 +46,11 @@ impl Desk {
         let listener = std::os::unix::net::UnixListener::bind_addr(&control::address(spec)?)?;
         listener.set_nonblocking(true)?;
         let (sender, calls) = mpsc::channel(MAX_CALLERS);
-        Ok(Self { calls, held: Vec::new(), _listener: Task::spawn(listen(UnixListener::from_std(listener)?, sender)) })
+        Ok(Self {
+            calls,
+            held: Vec::new(),
+            _listener: Task::spawn(listen(UnixListener::from_std(listener)?, sender)),
+        })
     }
 
     pub async fn next(&mut self) -> Call {
@@ -78,7 +82,10 @@ async fn listen(listener: UnixListener, calls: mpsc::Sender<Call>) {
 
 async fn serve(mut socket: UnixStream, calls: mpsc::Sender<Call>) -> Option<()> {
     let mut request = Vec::new();
-    timeout(REQUEST_LIMIT, (&mut socket).take(MAX_REQUEST_BYTES).read_to_end(&mut request)).await.ok()?.ok()?;
+    timeout(REQUEST_LIMIT, (&mut socket).take(MAX_REQUEST_BYTES).read_to_end(&mut request))
+        .await
+        .ok()?
+        .ok()?;
     let (sender, mut replies) = mpsc::channel(2);
     calls.send(Call { request: wire::decode(&request).ok()?, replies: sender }).await.ok()?;
     while let Some(reply) = replies.recv().await {
@@ -109,11 +116,13 @@ impl Stacks {
     }
 
     pub fn hand_over(mut self, spec: &Spec, running: &RankSet) {
-        let unheard: Vec<_> = running.iter().filter(|&rank| self.due.contains(&spec.daemon_of(rank))).collect();
+        let unheard: Vec<_> =
+            running.iter().filter(|&rank| self.due.contains(&spec.daemon_of(rank))).collect();
         if !unheard.is_empty() {
             self.groups.insert(Err("the host did not answer".into()), unheard);
         }
-        let groups: Vec<_> = self.groups.into_iter().map(|(threads, ranks)| (RankSet::from_iter(ranks), threads)).collect();
+        let groups: Vec<_> =
+            self.groups.into_iter().map(|(threads, ranks)| (RankSet::from_iter(ranks), threads)).collect();
         self.callers.into_iter().for_each(|call| call.reply(Reply::Stacks(groups.clone())));
     }
 }

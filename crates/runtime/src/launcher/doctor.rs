@@ -10,6 +10,7 @@ use super::Launcher;
 use super::attempt::Attempt;
 use crate::failure::Failure;
 use crate::job::Plan;
+use crate::wait;
 
 const PING_LIMIT: Duration = Duration::from_secs(5);
 
@@ -56,17 +57,23 @@ pub fn examine(mut plan: Plan) -> Result<Examination, Failure> {
         let failure = attempt.dismiss().await.err();
         launcher.close(Ok(())).await?;
 
-        let (mut hosts, mut hindrances) = (Vec::new(), BTreeMap::<Problem, std::collections::BTreeSet<_>>::new());
+        let (mut hosts, mut hindrances) =
+            (Vec::new(), BTreeMap::<Problem, std::collections::BTreeSet<_>>::new());
         for daemon in (0..spec.daemons()).map(DaemonId).filter(|&daemon| spec.host_of(daemon).is_some()) {
             let round_trip = round_trips.remove(&daemon);
-            let finding = ready.remove(&daemon).and_then(|ready| Some(Finding { address: ready.address, round_trip, facts: ready.facts? }));
+            let finding = ready
+                .remove(&daemon)
+                .and_then(|ready| Some(Finding { address: ready.address, round_trip, facts: ready.facts? }));
             for problem in finding.iter().flat_map(|finding| &finding.facts.problems) {
                 hindrances.entry(problem.clone()).or_default().insert(daemon);
             }
             hosts.push((spec.host_name(daemon).to_owned(), finding));
         }
-        let warnings = hindrances.iter().map(|(problem, daemons)| Failure::at(&spec, daemons, problem).message).collect();
+        let warnings = hindrances
+            .iter()
+            .map(|(problem, daemons)| Failure::at(&spec, daemons, problem).message)
+            .collect();
         Ok(Examination { hosts, warnings, failure })
     };
-    crate::block_on(examine).map_err(Failure::cannot("start"))?
+    wait::block_on(examine).map_err(Failure::cannot("start"))?
 }

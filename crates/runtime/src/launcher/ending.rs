@@ -41,18 +41,26 @@ impl Attempt<'_> {
     }
 
     async fn hold_inquest(&mut self) {
-        let (deadline, in_haste) = (Instant::now() + INQUEST_LIMIT, |it: &Self| it.launcher.haste > Haste::None);
+        let (deadline, in_haste) =
+            (Instant::now() + INQUEST_LIMIT, |it: &Self| it.launcher.haste > Haste::None);
         self.order(Audience::ALL, &Order::Census);
-        let counted = self.gather(Some(deadline), in_haste, |report| matches!(report, Report::Counted).then_some(())).await;
+        let counted = self
+            .gather(Some(deadline), in_haste, |report| matches!(report, Report::Counted).then_some(()))
+            .await;
         counted.given.into_keys().for_each(|daemon| self.verdict.clear(daemon));
         // A program may close its connections long before it exits, as Python does.
-        while self.verdict.is_doubtful() && !self.roster.have_all_ended() && !in_haste(self) && Instant::now() < deadline {
+        while self.verdict.is_doubtful()
+            && !self.roster.have_all_ended()
+            && !in_haste(self)
+            && Instant::now() < deadline
+        {
             self.step(Some(deadline)).await;
         }
     }
 
     async fn terminate(&mut self) {
-        let (grace, insisted) = (self.launcher.presentation.grace, |it: &Self| it.launcher.haste == Haste::Insisted);
+        let (grace, insisted) =
+            (self.launcher.presentation.grace, |it: &Self| it.launcher.haste == Haste::Insisted);
         if insisted(self) {
             return;
         }
@@ -62,7 +70,9 @@ impl Attempt<'_> {
         let early = self.gather(Some(began + grace.min(SLOW_ENDING)), insisted, vacant).await;
         if !early.due.is_empty() && grace > SLOW_ENDING && !insisted(self) {
             if self.launcher.haste == Haste::Asked && self.launcher.console.has_watcher() {
-                self.launcher.console.say(format!("the ranks have {} to end; Ctrl-C kills them at once", period(grace)));
+                self.launcher
+                    .console
+                    .say(format!("the ranks have {} to end; Ctrl-C kills them at once", period(grace)));
             }
             self.gather_from(early.due, Some(began + grace), insisted, vacant).await;
         }
@@ -81,7 +91,9 @@ impl Attempt<'_> {
         }
         if !due.is_empty() {
             let hosts = failure::hosts(&self.spec, &self.roster.topmost(&due).into_iter().collect());
-            self.launcher.console.say(format!("not waiting for {hosts}, where the ranks will be ended without us"));
+            self.launcher
+                .console
+                .say(format!("not waiting for {hosts}, where the ranks will be ended without us"));
         }
     }
 

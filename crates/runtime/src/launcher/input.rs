@@ -59,7 +59,9 @@ impl Input {
     pub async fn next(&mut self) -> Bytes {
         loop {
             match &mut self.state {
-                State::Idle if self.taken.values().min().is_some_and(|taken| self.sent < taken + INPUT_WINDOW) => {
+                State::Idle
+                    if self.taken.values().min().is_some_and(|taken| self.sent < taken + INPUT_WINDOW) =>
+                {
                     self.state = State::Waiting(spawn_blocking(wait));
                 }
                 State::Idle | State::Ended => std::future::pending().await,
@@ -69,7 +71,8 @@ impl Input {
                 }
                 State::Reading(task) => {
                     let piece = task.await.unwrap_or(Some(Bytes::new()));
-                    self.state = if piece.as_ref().is_some_and(Bytes::is_empty) { State::Ended } else { State::Idle };
+                    self.state =
+                        if piece.as_ref().is_some_and(Bytes::is_empty) { State::Ended } else { State::Idle };
                     if let Some(piece) = piece {
                         self.sent += piece.len() as u64;
                         return piece;

@@ -26,7 +26,8 @@ use self::desk::Desk;
 use self::input::Input;
 use crate::failure::Failure;
 use crate::job::{Plan, Presentation};
-use crate::signals::Signals;
+
+use crate::wait::{self, Signals};
 
 /// How long a reader that has fallen behind can keep a launcher that was told to stop.
 const READER_PATIENCE: Duration = Duration::from_millis(500);
@@ -41,7 +42,7 @@ pub fn run(plan: Plan) -> Result<(), Failure> {
         };
         launcher.close(outcome).await
     };
-    crate::block_on(run).map_err(Failure::cannot("start"))?
+    wait::block_on(run).map_err(Failure::cannot("start"))?
 }
 
 /// How much the user, or the time limit, wants the job over.
@@ -88,7 +89,9 @@ impl Launcher {
     async fn close(mut self, mut outcome: Result<(), Failure>) -> Result<(), Failure> {
         self.console.release();
         outcome = outcome.and(self.flush().await);
-        if let Err(failure) = &mut outcome && !failure.message.is_empty() {
+        if let Err(failure) = &mut outcome
+            && !failure.message.is_empty()
+        {
             self.console.say(std::mem::take(&mut failure.message));
             let _ = self.flush().await;
         }
@@ -108,8 +111,8 @@ impl Launcher {
                     Some(failure) => failure,
                     None => continue,
                 },
-                () = crate::until(self.timeout) => self.time_out(),
-                () = crate::until(patience) => {
+                () = wait::until(self.timeout) => self.time_out(),
+                () = wait::until(patience) => {
                     self.console.discard();
                     continue;
                 }

@@ -14,6 +14,7 @@ use wire::{Audience, Bootstrap, DaemonId, Epoch, Frame, Identity, JobKey, Messag
 
 use crate::link::{Arrival, Link};
 use crate::start::{self, Announcement, DAEMON_FLAG};
+use crate::wait;
 
 /// How many frames may wait for the launcher before its link stops reading.
 const INBOX_FRAMES: usize = 64;
@@ -71,7 +72,7 @@ impl Root {
     pub async fn dismiss(self, limit: Duration) {
         let Self { mut child, link, .. } = self;
         drop(link);
-        crate::wait_for_exit(Pid::from_child(&child), limit).await;
+        wait::exit(Pid::from_child(&child), limit).await;
         let _ = child.try_wait();
     }
 }

@@ -74,7 +74,9 @@ impl Roster {
 
     /// Those of `daemons` that do not merely wait for another of them, higher in the tree.
     pub fn topmost(&self, daemons: &BTreeSet<DaemonId>) -> Vec<DaemonId> {
-        let waits = |daemon: &DaemonId| self.tree.parent(daemon.0).is_some_and(|parent| daemons.contains(&DaemonId(parent)));
+        let waits = |daemon: &DaemonId| {
+            self.tree.parent(daemon.0).is_some_and(|parent| daemons.contains(&DaemonId(parent)))
+        };
         daemons.iter().copied().filter(|daemon| !waits(daemon)).collect()
     }
 
@@ -93,7 +95,9 @@ impl Roster {
             Ending::Status(0) => RankState::Exited,
             _ => RankState::Failed,
         };
-        if !self.has_ended(rank) && let Some((_, its_state)) = self.ranks.get_mut(rank.0 as usize) {
+        if !self.has_ended(rank)
+            && let Some((_, its_state)) = self.ranks.get_mut(rank.0 as usize)
+        {
             *its_state = state;
             self.unfinished -= 1;
         }
@@ -107,13 +111,13 @@ impl Roster {
         self.unfinished == 0
     }
 
-    /// Whether every rank has a pid.
-    pub fn have_all_started(&self) -> bool {
-        self.ranks.iter().all(|&(pid, _)| pid != 0)
-    }
-
     pub fn running(&self) -> RankSet {
-        (0..).map(Rank).zip(&self.ranks).filter(|(_, (_, state))| *state == RankState::Running).map(|(rank, _)| rank).collect()
+        (0..)
+            .map(Rank)
+            .zip(&self.ranks)
+            .filter(|(_, (_, state))| *state == RankState::Running)
+            .map(|(rank, _)| rank)
+            .collect()
     }
 
     pub fn statuses(&self, spec: &Spec) -> Vec<RankStatus> {

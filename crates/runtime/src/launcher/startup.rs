@@ -24,14 +24,21 @@ impl Attempt<'_> {
     /// Returns whether ranks are being started.
     pub(super) async fn start(&mut self) -> bool {
         let hosts = self.await_hosts(STRAGGLER_PATIENCE).await;
-        if self.spec.settings.ship && !self.verdict.is_alarmed() && let Err(failure) = self.ship().await {
+        if self.spec.settings.ship
+            && !self.verdict.is_alarmed()
+            && let Err(failure) = self.ship().await
+        {
             self.verdict.interrupt(failure);
         }
-        let Some(first) = hosts.get(&self.spec.daemon_of(Rank(0))).filter(|_| !self.verdict.is_alarmed()) else { return false };
+        let Some(first) = hosts.get(&self.spec.daemon_of(Rank(0))).filter(|_| !self.verdict.is_alarmed())
+        else {
+            return false;
+        };
         let go = Go {
             master_address: first.address,
             master_port: first.master_port.unwrap_or_default(),
-            steer: self.spec.placement.hosts().len() > 1 && (self.spec.settings.network.is_some() || self.has_false_paths(&hosts)),
+            steer: self.spec.placement.hosts().len() > 1
+                && (self.spec.settings.network.is_some() || self.has_false_paths(&hosts)),
         };
         self.launcher.console.explain(|| format!("starting {} ranks", self.spec.placement.size()));
         self.order(Audience::ALL, &Order::Go(go));
@@ -60,9 +67,15 @@ impl Attempt<'_> {
             let wake = [Some(deadline), cut_short, progress.show(u64::from(total) - due.len() as u64)];
             match self.step(wake.into_iter().flatten().min()).await {
                 Some((daemon, Report::Ready(mut ready))) => {
-                    self.launcher.console.explain(|| format!("{} is up at {}", self.spec.host_name(daemon), ready.address));
+                    self.launcher
+                        .console
+                        .explain(|| format!("{} is up at {}", self.spec.host_name(daemon), ready.address));
                     self.roster.set(daemon, Presence::Ready);
-                    ready.problem.take().into_iter().for_each(|problem| self.verdict.problem(daemon, problem));
+                    ready
+                        .problem
+                        .take()
+                        .into_iter()
+                        .for_each(|problem| self.verdict.problem(daemon, problem));
                     due.remove(&daemon);
                     hosts.insert(daemon, ready);
                     // Unless the user set one, the limit is on making no progress.
@@ -71,7 +84,9 @@ impl Attempt<'_> {
                     }
                 }
                 Some((_, Report::Retrying(daemon, problem))) => {
-                    self.launcher.console.explain(|| format!("trying again: {}", Failure::at(&self.spec, &[daemon].into(), &problem)));
+                    self.launcher.console.explain(|| {
+                        format!("trying again: {}", Failure::at(&self.spec, &[daemon].into(), &problem))
+                    });
                     retried.insert(daemon, problem);
                 }
                 _ if losses != self.roster.losses() => due.retain(|&daemon| self.roster.is_at_work(daemon)),
@@ -90,15 +105,20 @@ impl Attempt<'_> {
         let why = format!("it did not come up within {}", period(self.spec.settings.start_limit()));
         let help = "check that `ssh HOST true` works, or allow more time with --start-timeout";
         for daemon in self.roster.topmost(&late) {
-            self.verdict.problem(daemon, retried.remove(&daemon).unwrap_or_else(|| start::cannot_start(&why, help)));
+            self.verdict
+                .problem(daemon, retried.remove(&daemon).unwrap_or_else(|| start::cannot_start(&why, help)));
         }
     }
 
     /// Whether a host has an address that does not lead to it from the others.
     fn has_false_paths(&self, hosts: &BTreeMap<DaemonId, Ready>) -> bool {
-        let distinct = hosts.iter().filter(|(daemon, _)| self.spec.host_of(**daemon).is_some_and(|host| !self.spec.aliases.contains(&host)));
+        let distinct = hosts.iter().filter(|(daemon, _)| {
+            self.spec.host_of(**daemon).is_some_and(|host| !self.spec.aliases.contains(&host))
+        });
         let mut seen = HashSet::new();
-        distinct.into_iter().any(|(_, host)| host.has_bridge || !host.addresses.iter().all(|address| seen.insert(*address)))
+        distinct
+            .into_iter()
+            .any(|(_, host)| host.has_bridge || !host.addresses.iter().all(|address| seen.insert(*address)))
     }
 
     async fn ship(&mut self) -> Result<(), Failure> {
@@ -107,14 +127,20 @@ impl Attempt<'_> {
             let path = found.map_err(|problem| Failure::of(&problem, &self.spec.head, ""))?;
             let unreadable = || Failure::cannot(format!("read {}", path.display()));
             let file = File::open(&path).map_err(unreadable())?;
-            let mut progress = self.launcher.console.progress("shipping", file.metadata().map_or(0, |it| it.len()), true);
+            let mut progress =
+                self.launcher.console.progress("shipping", file.metadata().map_or(0, |it| it.len()), true);
             let mut sent = 0;
             while !self.verdict.is_alarmed() {
                 let mut piece = Vec::new();
                 let length = (&file).take(SHIP_BYTES).read_to_end(&mut piece).map_err(unreadable())?;
                 let order = Message::new(Tag::ORDER, &Order::Ship { program: index });
                 self.root.send(Audience::ALL, order.carrying(piece.into()).bulk());
-                self.gather(None, |it| it.verdict.is_alarmed(), |report| matches!(report, Report::Shipped).then_some(())).await;
+                self.gather(
+                    None,
+                    |it| it.verdict.is_alarmed(),
+                    |report| matches!(report, Report::Shipped).then_some(()),
+                )
+                .await;
                 sent += length as u64;
                 progress.show(sent);
                 if (length as u64) < SHIP_BYTES {

@@ -93,7 +93,10 @@ impl Verdict {
 
     /// Notes that others wait for `rank`, which has exited.
     pub fn deserted(&mut self, rank: Rank, in_mpi: bool) {
-        if !self.closed && !std::mem::replace(&mut self.alarmed, true) && self.suspects.iter().all(|known| known.exit.rank != rank) {
+        if !self.closed
+            && !std::mem::replace(&mut self.alarmed, true)
+            && self.suspects.iter().all(|known| known.exit.rank != rank)
+        {
             let exit = Exit { rank, ending: Ending::Status(0), late: false, unfinalized: in_mpi };
             self.suspects.insert(0, Suspect { exit, last_words: Bytes::new(), is_consequence: false });
         }
@@ -101,7 +104,9 @@ impl Verdict {
 
     /// Whether all that has failed so far seems to follow from something that has not been reported yet.
     pub fn is_doubtful(&self) -> bool {
-        self.interruption.is_none() && self.problems.is_empty() && self.culprit().is_some_and(|it| it.is_consequence)
+        self.interruption.is_none()
+            && self.problems.is_empty()
+            && self.culprit().is_some_and(|it| it.is_consequence)
     }
 
     pub fn close(&mut self) {
@@ -112,10 +117,18 @@ impl Verdict {
     /// followers tend to have a status that says nothing, and to have the same one.
     fn culprit(&self) -> Option<&Suspect> {
         let mut counts = BTreeMap::<u8, usize>::new();
-        self.suspects.iter().for_each(|suspect| *counts.entry(status_of(&suspect.exit.ending)).or_default() += 1);
+        self.suspects
+            .iter()
+            .for_each(|suspect| *counts.entry(status_of(&suspect.exit.ending)).or_default() += 1);
         self.suspects.iter().min_by_key(|Suspect { exit, is_consequence, .. }| {
             let is_generic = matches!(exit.ending, Ending::Status(1) | Ending::Signal(libc::SIGABRT));
-            (*is_consequence, exit.ending == Ending::Status(0), exit.late, is_generic, counts[&status_of(&exit.ending)])
+            (
+                *is_consequence,
+                exit.ending == Ending::Status(0),
+                exit.late,
+                is_generic,
+                counts[&status_of(&exit.ending)],
+            )
         })
     }
 
@@ -125,9 +138,13 @@ impl Verdict {
         }
         let mut failures = self.problems.iter().map(|(problem, daemons)| Failure::at(spec, daemons, problem));
         if let Some(mut first) = failures.next() {
-            failures.by_ref().take(MAX_PROBLEMS - 1).for_each(|next| first.message += &format!("\nrankrun: {next}"));
+            failures
+                .by_ref()
+                .take(MAX_PROBLEMS - 1)
+                .for_each(|next| first.message += &format!("\nrankrun: {next}"));
             if let more @ 1.. = failures.len() {
-                first.message += &format!("\nrankrun: and {more} more problems; `rankrun doctor` lists them by host");
+                first.message +=
+                    &format!("\nrankrun: and {more} more problems; `rankrun doctor` lists them by host");
             }
             return Err(first);
         }
@@ -153,12 +170,17 @@ impl Suspect {
                 "was killed by the kernel, which ran out of memory".to_owned(),
                 "give the job more memory, or put fewer ranks on a host",
             ),
-            Ending::Abort(code, words) if words.is_empty() || words == "N/A" => (format!("aborted the job with code {code}"), ""),
+            Ending::Abort(code, words) if words.is_empty() || words == "N/A" => {
+                (format!("aborted the job with code {code}"), "")
+            }
             Ending::Abort(code, words) => (format!("aborted the job with code {code}: {words}"), ""),
         };
         let host = spec.host_name(spec.daemon_of(*rank));
         let details = format!("{what}{}", quoted(&self.last_words));
-        Failure::new(status_of(ending), failure::explained(&format!("rank {rank} on {host} "), &details, help))
+        Failure::new(
+            status_of(ending),
+            failure::explained(&format!("rank {rank} on {host} "), &details, help),
+        )
     }
 }
 
@@ -198,7 +220,10 @@ mod tests {
         use Ending::{Signal, Status};
         assert_eq!(blamed(&[(Status(9), true, ""), (Status(1), false, "")]), Some(1));
         assert_eq!(blamed(&[(Status(1), false, ""), (Status(3), false, "")]), Some(1));
-        assert_eq!(blamed(&[(Status(7), false, ""), (Status(7), false, ""), (Status(3), false, "")]), Some(2));
+        assert_eq!(
+            blamed(&[(Status(7), false, ""), (Status(7), false, ""), (Status(3), false, "")]),
+            Some(2)
+        );
         assert_eq!(blamed(&[(Signal(libc::SIGPIPE), false, ""), (Status(1), true, "")]), Some(1));
         assert_eq!(blamed(&[(Status(1), false, "Connection reset by peer"), (Status(0), true, "")]), Some(1));
     }
@@ -206,11 +231,17 @@ mod tests {
     #[test]
     fn skipping_finalize_alone_is_no_failure_and_hides_none() {
         assert_eq!(blamed(&[(Ending::Status(0), false, ""), (Ending::Status(0), false, "")]), None);
-        assert_eq!(blamed(&[(Ending::Status(0), false, ""), (Ending::Status(1), false, "bad input")]), Some(1));
+        assert_eq!(
+            blamed(&[(Ending::Status(0), false, ""), (Ending::Status(1), false, "bad input")]),
+            Some(1)
+        );
     }
 
     #[test]
     fn an_abort_code_that_is_a_multiple_of_256_still_fails() {
-        assert_eq!([0, 7, 256, -1].map(|code| status_of(&Ending::Abort(code, String::new()))), [0, 7, 1, 255]);
+        assert_eq!(
+            [0, 7, 256, -1].map(|code| status_of(&Ending::Abort(code, String::new()))),
+            [0, 7, 1, 255]
+        );
     }
 }

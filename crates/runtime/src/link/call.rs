@@ -59,7 +59,12 @@ impl Connection {
 
 /// Links to `peer` through the first of `addresses` that proves to be it. The error has a line for each
 /// address.
-pub(crate) async fn dial(me: Identity, peer: DaemonId, addresses: Vec<SocketAddr>, limit: Duration) -> Result<Connection, String> {
+pub(crate) async fn dial(
+    me: Identity,
+    peer: DaemonId,
+    addresses: Vec<SocketAddr>,
+    limit: Duration,
+) -> Result<Connection, String> {
     let deadline = Instant::now() + limit;
     let mut outcomes = vec![format!("no answer within {}", period(limit)); addresses.len()];
     let (mut waiting, mut attempts) = (addresses.iter().copied().enumerate().peekable(), JoinSet::new());

@@ -69,7 +69,12 @@ pub(crate) struct Link {
 
 impl Link {
     /// Takes over a socket. Nothing is read from it before [`Self::listen`].
-    pub fn new(peer: DaemonId, socket: impl AsyncRead + AsyncWrite + 'static, cipher: Option<Cipher>, inbox: Inbox) -> Self {
+    pub fn new(
+        peer: DaemonId,
+        socket: impl AsyncRead + AsyncWrite + 'static,
+        cipher: Option<Cipher>,
+        inbox: Inbox,
+    ) -> Self {
         let shared = Rc::new(Shared { cipher: cipher.map(RefCell::new), ..Shared::default() });
         let state = shared.clone();
         let task = Task::spawn(async move {
@@ -112,7 +117,12 @@ impl Link {
 }
 
 impl Shared {
-    async fn read(&self, peer: DaemonId, mut socket: impl AsyncRead + Unpin, inbox: &Inbox) -> io::Result<()> {
+    async fn read(
+        &self,
+        peer: DaemonId,
+        mut socket: impl AsyncRead + Unpin,
+        inbox: &Inbox,
+    ) -> io::Result<()> {
         self.opened.notified().await;
         let (mut decoder, mut sealed, mut room) = (Decoder::default(), Vec::new(), IDLE_BYTES);
         loop {
@@ -164,7 +174,13 @@ impl Shared {
         self.queues.borrow_mut().iter_mut().find_map(VecDeque::pop_front)
     }
 
-    async fn put(&self, socket: &mut (impl AsyncWrite + Unpin), heads: &[u8], payload: &[u8], out: &mut Vec<u8>) -> io::Result<()> {
+    async fn put(
+        &self,
+        socket: &mut (impl AsyncWrite + Unpin),
+        heads: &[u8],
+        payload: &[u8],
+        out: &mut Vec<u8>,
+    ) -> io::Result<()> {
         let Some(cipher) = &self.cipher else {
             return socket.write_all_buf(&mut bytes::Buf::chain(heads, payload)).await;
         };

@@ -39,9 +39,14 @@ impl Interfaces {
             Network::Interface(name) => address.interface == *name,
         });
         let Some(chosen) = chosen.map(|address| address.ip) else {
-            let found: Vec<_> = all.iter().map(|it| format!("{} {}/{}", it.interface, it.ip, it.prefix)).collect();
+            let found: Vec<_> =
+                all.iter().map(|it| format!("{} {}/{}", it.interface, it.ip, it.prefix)).collect();
             let why = format!("no interface matches\nit has {}", found.join(", "));
-            return Err(problem(format!("cannot use --network {network}"), why, "name a network that every host is on"));
+            return Err(problem(
+                format!("cannot use --network {network}"),
+                why,
+                "name a network that every host is on",
+            ));
         };
         Ok(Self { all, chosen: Some(chosen) })
     }
@@ -69,7 +74,8 @@ impl Interfaces {
     pub fn listen(&self, ports: Option<&RangeInclusive<u16>>) -> Result<TcpListener, Problem> {
         let bind = |port| match self.chosen {
             Some(ip) => listen_at((ip, port).into()),
-            None => listen_at((Ipv6Addr::UNSPECIFIED, port).into()).or_else(|_| listen_at((Ipv4Addr::UNSPECIFIED, port).into())),
+            None => listen_at((Ipv6Addr::UNSPECIFIED, port).into())
+                .or_else(|_| listen_at((Ipv4Addr::UNSPECIFIED, port).into())),
         };
         first_free(ports.cloned().unwrap_or(0..=0), bind).map_err(|error| match ports {
             Some(ports) => {
@@ -92,7 +98,9 @@ impl Interfaces {
 
     /// The addresses of `contact` in the order in which to try them. `hint` is where its ssh came from.
     pub fn order(&self, contact: &Contact, hint: Option<IpAddr>) -> Vec<SocketAddr> {
-        let near = |ip| self.all.iter().any(|it| IpNet::new(it.ip, it.prefix).is_ok_and(|subnet| subnet.contains(&ip)));
+        let near = |ip| {
+            self.all.iter().any(|it| IpNet::new(it.ip, it.prefix).is_ok_and(|subnet| subnet.contains(&ip)))
+        };
         let mut addresses = contact.addresses().to_vec();
         addresses.sort_by_key(|address| (Some(address.ip()) != hint, !near(address.ip())));
         // An address that this host has too leads back here, which is right only if all of them do.
@@ -110,7 +118,12 @@ fn is_bridge(address: &Address) -> bool {
 
 pub(crate) fn listen_at(address: SocketAddr) -> io::Result<TcpListener> {
     let family = if address.is_ipv6() { AddressFamily::INET6 } else { AddressFamily::INET };
-    let socket = rustix::net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
+    let socket = rustix::net::socket_with(
+        family,
+        SocketType::STREAM,
+        SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
+        None,
+    )?;
     if address.is_ipv6() {
         sockopt::set_ipv6_v6only(&socket, false)?;
     }
@@ -143,7 +156,9 @@ impl MasterPort {
     /// One of `preferred` if any is free, since a firewall may let nothing else through.
     pub fn claim(preferred: Option<&RangeInclusive<u16>>) -> io::Result<Self> {
         let claim = |port| {
-            let claim = UnixDatagram::bind_addr(&net::SocketAddr::from_abstract_name(format!("rankrun-port/{port}"))?)?;
+            let claim = UnixDatagram::bind_addr(&net::SocketAddr::from_abstract_name(format!(
+                "rankrun-port/{port}"
+            ))?)?;
             TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))?;
             Ok(Self { port, _claim: claim })
         };
@@ -159,7 +174,11 @@ mod tests {
     use super::*;
 
     fn host(network: Option<Network>) -> Result<Interfaces, Problem> {
-        let address = |(interface, ip): (&str, &str)| Address { interface: interface.into(), ip: ip.parse().unwrap(), prefix: 24 };
+        let address = |(interface, ip): (&str, &str)| Address {
+            interface: interface.into(),
+            ip: ip.parse().unwrap(),
+            prefix: 24,
+        };
         let all = [("lo", "127.0.0.1"), ("docker0", "172.17.0.1"), ("eth0", "10.0.0.2"), ("ib0", "10.9.0.2")];
         Interfaces::among(all.map(address).into(), network.as_ref())
     }
@@ -168,14 +187,23 @@ mod tests {
     fn the_address_that_ssh_used_comes_first_and_a_shared_one_is_dropped() {
         let contact = "rankrun://0@172.17.0.1:9,192.0.2.1:9,10.0.0.1:9,10.9.0.1:9".parse().unwrap();
         let order = host(None).unwrap().order(&contact, Some("10.9.0.1".parse().unwrap()));
-        assert_eq!(Contact::new(DaemonId(0), order).to_string(), "rankrun://0@10.9.0.1:9,10.0.0.1:9,192.0.2.1:9");
+        assert_eq!(
+            Contact::new(DaemonId(0), order).to_string(),
+            "rankrun://0@10.9.0.1:9,10.0.0.1:9,192.0.2.1:9"
+        );
     }
 
     #[test]
     fn a_chosen_network_is_the_only_one_offered() {
         for network in [Network::Interface("ib0".into()), Network::Subnet("10.9.0.0/16".parse().unwrap())] {
-            assert_eq!(host(Some(network)).unwrap().contact(DaemonId(1), 9, None).to_string(), "rankrun://1@10.9.0.2:9");
+            assert_eq!(
+                host(Some(network)).unwrap().contact(DaemonId(1), 9, None).to_string(),
+                "rankrun://1@10.9.0.2:9"
+            );
         }
-        assert!(host(Some(Network::Interface("eth7".into()))).is_err_and(|problem| problem.why.contains("eth0 10.0.0.2/24")));
+        assert!(
+            host(Some(Network::Interface("eth7".into())))
+                .is_err_and(|problem| problem.why.contains("eth0 10.0.0.2/24"))
+        );
     }
 }

@@ -31,7 +31,8 @@ impl Binary {
         if let Some(known) = self.0.get() {
             return Ok(known);
         }
-        let (mut file, mut sum, mut piece) = (File::open(SELF)?, digest::Context::new(&digest::SHA256), vec![0; PIECE_BYTES]);
+        let (mut file, mut sum, mut piece) =
+            (File::open(SELF)?, digest::Context::new(&digest::SHA256), vec![0; PIECE_BYTES]);
         while let length @ 1.. = file.read(&mut piece)? {
             sum.update(&piece[..length]);
         }
@@ -54,7 +55,10 @@ impl Binary {
             return Ok(());
         }
         let why = format!("its CPU is {machine:.40}, and this rankrun is built for {here}");
-        Err(cannot_start(why, "start the job from a host of the same architecture, with a rankrun built for it"))
+        Err(cannot_start(
+            why,
+            "start the job from a host of the same architecture, with a rankrun built for it",
+        ))
     }
 }
 

@@ -11,8 +11,8 @@ use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufRead
 use tokio::process::{Child, ChildStdin, ChildStdout};
 use wire::{Bootstrap, DaemonId, Frame, Message, Problem, Spec, Tag};
 
-pub(crate) use binary::{Binary, SELF};
 pub use binary::build_id;
+pub(crate) use binary::{Binary, SELF};
 pub(crate) use ssh::{HOST, may_pass};
 
 use crate::failure::{problem, quoted, reason};
@@ -75,7 +75,9 @@ impl Shell {
             let why = format!("cannot run {program}: {}", reason(&error));
             cannot_start(why, "install an ssh client, or name one with --ssh")
         })?;
-        let (Some(input), Some(output), Some(errors)) = (child.stdin.take(), child.stdout.take(), child.stderr.take()) else {
+        let (Some(input), Some(output), Some(errors)) =
+            (child.stdin.take(), child.stdout.take(), child.stderr.take())
+        else {
             unreachable!("all three were piped");
         };
         let words = tokio::task::spawn_local(last_words(errors));
@@ -93,7 +95,12 @@ impl Shell {
     }
 
     /// Gets a daemon running at the far end, sending rankrun there if need be.
-    pub async fn start(&mut self, bootstrap: Bootstrap, binary: &Binary, mut step: impl FnMut(&str)) -> Result<(), Problem> {
+    pub async fn start(
+        &mut self,
+        bootstrap: Bootstrap,
+        binary: &Binary,
+        mut step: impl FnMut(&str),
+    ) -> Result<(), Problem> {
         while let Some(line) = self.line.take() {
             let sent = match line.split_once(' ').unwrap_or((&line, "")) {
                 ("ready", _) => {
@@ -125,7 +132,9 @@ impl Shell {
     pub async fn ended(&mut self) -> Problem {
         let line = self.next_line().await;
         let (status, words) = self.wait().await;
-        line.as_deref().and_then(Announcement::failure).unwrap_or_else(|| cannot_start(format!("it ended early ({status}){}", quoted(&words)), ""))
+        line.as_deref()
+            .and_then(Announcement::failure)
+            .unwrap_or_else(|| cannot_start(format!("it ended early ({status}){}", quoted(&words)), ""))
     }
 
     fn pid(&self) -> Option<Pid> {

@@ -29,7 +29,10 @@ const PASSING: [&str; 8] = [
 /// Runs `/bin/sh` on the host of `daemon`. Any login shell can read that much, and all the rest comes on
 /// stdin, so no text of the user's is ever a command.
 pub(super) fn command(spec: &Spec, daemon: DaemonId) -> Command {
-    let host = spec.host_of(daemon).filter(|host| !spec.aliases.contains(host)).map(|host| spec.placement.host(host));
+    let host = spec
+        .host_of(daemon)
+        .filter(|host| !spec.aliases.contains(host))
+        .map(|host| spec.placement.host(host));
     let mut command = match (host, spec.settings.ssh.split_first()) {
         (Some(host), Some((program, options))) => {
             let mut command = std::process::Command::new(program);
@@ -38,7 +41,9 @@ pub(super) fn command(spec: &Spec, daemon: DaemonId) -> Command {
             if Path::new(program).file_name().is_some_and(|name| name == "ssh") {
                 command.args(["-o", "BatchMode=yes", "-T"]);
             }
-            command.arg(host.user.as_ref().map_or_else(|| host.name.clone(), |user| format!("{user}@{}", host.name)));
+            command.arg(
+                host.user.as_ref().map_or_else(|| host.name.clone(), |user| format!("{user}@{}", host.name)),
+            );
             command.arg("/bin/sh");
             command
         }
@@ -70,7 +75,9 @@ pub(super) fn failure(program: &str, status: &str, words: &[u8], host: &str) -> 
     } else {
         "check that `ssh HOST true` works; if the host comes up late, allow for that with --start-timeout"
     };
-    let words = [":", " "].iter().fold(words.into_owned(), |words, end| words.replace(&format!(" {host}{end}"), &format!(" {HOST}{end}")));
+    let words = [":", " "].iter().fold(words.into_owned(), |words, end| {
+        words.replace(&format!(" {host}{end}"), &format!(" {HOST}{end}"))
+    });
     cannot_start(format!("{program} failed ({status}){}", quoted(words.as_bytes())), help)
 }
 

@@ -72,7 +72,9 @@ impl Merge {
     }
 
     pub fn expire(&mut self, now: Instant) {
-        if let Some(floor) = self.floor.take_if(|floor| floor.deadline.is_some_and(|deadline| deadline <= now)) {
+        if let Some(floor) =
+            self.floor.take_if(|floor| floor.deadline.is_some_and(|deadline| deadline <= now))
+        {
             self.interrupted.insert(floor.stream);
             self.advance();
         }
@@ -91,8 +93,15 @@ impl Merge {
     }
 
     fn advance(&mut self) {
-        let may_speak = |floor: &Option<Floor>, piece: &Piece| floor.as_ref().is_none_or(|floor| floor.stream == piece.stream);
-        while let Some(piece) = self.waiting.iter().position(|piece| may_speak(&self.floor, piece)).and_then(|at| self.waiting.remove(at)) {
+        let may_speak = |floor: &Option<Floor>, piece: &Piece| {
+            floor.as_ref().is_none_or(|floor| floor.stream == piece.stream)
+        };
+        while let Some(piece) = self
+            .waiting
+            .iter()
+            .position(|piece| may_speak(&self.floor, piece))
+            .and_then(|at| self.waiting.remove(at))
+        {
             self.show(piece);
         }
     }
@@ -155,7 +164,9 @@ mod tests {
     }
 
     fn shown(merge: &mut Merge) -> String {
-        std::iter::from_fn(|| merge.poll()).map(|piece| String::from_utf8(piece.bytes.into()).unwrap()).collect()
+        std::iter::from_fn(|| merge.poll())
+            .map(|piece| String::from_utf8(piece.bytes.into()).unwrap())
+            .collect()
     }
 
     #[test]

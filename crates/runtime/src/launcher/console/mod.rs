@@ -20,6 +20,7 @@ use self::sink::{Destination, Sink, Written};
 use crate::failure::{Failure, printable};
 use crate::flow;
 use crate::job::Presentation;
+use crate::wait;
 
 /// While this many pieces wait for stderr, the launcher's own words are dropped.
 const MAX_BACKLOG: usize = 1 << 16;
@@ -63,10 +64,16 @@ impl Console {
         let (sender, written) = mpsc::unbounded_channel();
         let identity = |fd| rustix::fs::fstat(fd).ok().map(|stat| (stat.st_dev, stat.st_ino));
         let is_shared = identity(rustix::stdio::stdout()) == identity(rustix::stdio::stderr());
-        let screen = |index| (Merge::new(presentation.label, spec.placement.size() > 1), Sink::new(index, Destination::Screen, sender.clone()));
+        let screen = |index| {
+            (
+                Merge::new(presentation.label, spec.placement.size() > 1),
+                Sink::new(index, Destination::Screen, sender.clone()),
+            )
+        };
         let screens: Vec<_> = (0..if is_shared { 1 } else { 2 }).map(screen).collect();
         let files = presentation.output.as_ref().map(|directory| {
-            std::fs::create_dir_all(directory).map_err(Failure::cannot(format!("create {}", directory.display())))?;
+            std::fs::create_dir_all(directory)
+                .map_err(Failure::cannot(format!("create {}", directory.display())))?;
             Ok::<_, Failure>(Sink::new(screens.len(), Destination::files(directory), sender.clone()))
         });
         Ok(Self {
@@ -104,7 +111,11 @@ impl Console {
         self.pass_on();
         let (merge, sink) = self.screen(Channel::Stderr);
         if sink.backlog() < MAX_BACKLOG {
-            let text = format!("{}rankrun: {}\n", if merge.break_line() { "\n" } else { "" }, printable(&message.to_string()));
+            let text = format!(
+                "{}rankrun: {}\n",
+                if merge.break_line() { "\n" } else { "" },
+                printable(&message.to_string())
+            );
             sink.push(Piece { stream: Stream(Rank(0), Channel::Stderr), bytes: text.into(), debt: None });
         }
     }
@@ -134,7 +145,7 @@ impl Console {
             }
             tokio::select! {
                 Some(written) = self.written.recv() => self.settle(written),
-                () = crate::until(self.screens.iter().filter_map(|(merge, _)| merge.deadline()).min()) => {
+                () = wait::until(self.screens.iter().filter_map(|(merge, _)| merge.deadline()).min()) => {
                     self.screens.iter_mut().for_each(|(merge, _)| merge.expire(Instant::now()));
                 }
             }

@@ -26,7 +26,8 @@ impl Progress {
         if self.due.take_if(|due| *due <= Instant::now()).is_some() {
             let count = if self.in_bytes { "{bytes}/{total_bytes}" } else { "{pos}/{len}" };
             let style = ProgressStyle::with_template(&format!("rankrun: {} [{{bar:30}}] {count}", self.what));
-            self.bar = style.ok().map(|style| ProgressBar::new(self.total).with_style(style.progress_chars("=> ")));
+            self.bar =
+                style.ok().map(|style| ProgressBar::new(self.total).with_style(style.progress_chars("=> ")));
         }
         if let Some(bar) = &self.bar {
             bar.set_length(self.total);

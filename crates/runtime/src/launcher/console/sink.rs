@@ -23,7 +23,11 @@ const MAX_OPEN_FILES: usize = 256;
 pub(super) enum Destination {
     /// The launcher's own stdout and stderr.
     Screen,
-    Files { directory: PathBuf, begun: HashSet<Stream>, open: HashMap<Stream, File> },
+    Files {
+        directory: PathBuf,
+        begun: HashSet<Stream>,
+        open: HashMap<Stream, File>,
+    },
 }
 
 /// Says that some pieces have been written, or dropped.
@@ -50,7 +54,14 @@ pub(super) struct Sink {
 
 impl Sink {
     pub fn new(index: usize, destination: Destination, written: mpsc::UnboundedSender<Written>) -> Self {
-        Self { index, queue: Arc::default(), destination: Some(destination), written, backlog: 0, abandoned: false }
+        Self {
+            index,
+            queue: Arc::default(),
+            destination: Some(destination),
+            written,
+            backlog: 0,
+            abandoned: false,
+        }
     }
 
     pub fn push(&mut self, piece: Piece) {
@@ -77,7 +88,11 @@ impl Sink {
                 }
             });
             if let Err(error) = thread {
-                let _ = self.written.send(Written::new(self.index, &[], Some(Failure::cannot("start a thread")(error))));
+                let _ = self.written.send(Written::new(
+                    self.index,
+                    &[],
+                    Some(Failure::cannot("start a thread")(error)),
+                ));
             }
         }
     }
@@ -108,7 +123,12 @@ impl Sink {
 
 impl Written {
     fn new(sink: usize, pieces: &[Piece], failure: Option<Failure>) -> Self {
-        Self { sink, pieces: pieces.len(), debts: pieces.iter().filter_map(|piece| piece.debt).collect(), failure }
+        Self {
+            sink,
+            pieces: pieces.len(),
+            debts: pieces.iter().filter_map(|piece| piece.debt).collect(),
+            failure,
+        }
     }
 }
 
@@ -119,9 +139,13 @@ impl Queue {
 
     fn take_batch(&self, batch: &mut Vec<Piece>) {
         batch.clear();
-        let mut queue = self.1.wait_while(self.lock(), |queue| queue.is_empty()).unwrap_or_else(PoisonError::into_inner);
+        let mut queue =
+            self.1.wait_while(self.lock(), |queue| queue.is_empty()).unwrap_or_else(PoisonError::into_inner);
         let mut bytes = 0;
-        while batch.len() < BATCH.0 && bytes < BATCH.1 && let Some(piece) = queue.pop_front() {
+        while batch.len() < BATCH.0
+            && bytes < BATCH.1
+            && let Some(piece) = queue.pop_front()
+        {
             bytes += piece.bytes.len();
             batch.push(piece);
         }
@@ -136,23 +160,27 @@ impl Destination {
     fn write(&mut self, batch: &[Piece]) -> Result<(), Failure> {
         match self {
             Self::Screen => batch.chunk_by(|a, b| a.stream.1 == b.stream.1).try_for_each(write_to_screen),
-            Self::Files { directory, begun, open } => batch.chunk_by(|a, b| a.stream == b.stream).try_for_each(|pieces| {
-                let stream @ Stream(rank, channel) = pieces[0].stream;
-                let path = directory.join(format!("rank-{rank}.{}", name(channel)));
-                let mut write = || {
-                    let file = match open.remove(&stream) {
-                        Some(file) => file,
-                        None if begun.insert(stream) => File::create(&path)?,
-                        None => File::options().create(true).append(true).open(&path)?,
+            Self::Files { directory, begun, open } => {
+                batch.chunk_by(|a, b| a.stream == b.stream).try_for_each(|pieces| {
+                    let stream @ Stream(rank, channel) = pieces[0].stream;
+                    let path = directory.join(format!("rank-{rank}.{}", name(channel)));
+                    let mut write = || {
+                        let file = match open.remove(&stream) {
+                            Some(file) => file,
+                            None if begun.insert(stream) => File::create(&path)?,
+                            None => File::options().create(true).append(true).open(&path)?,
+                        };
+                        write_all(file.as_fd(), pieces)?;
+                        if open.len() < MAX_OPEN_FILES
+                            && pieces.last().is_some_and(|last| !last.bytes.is_empty())
+                        {
+                            open.insert(stream, file);
+                        }
+                        Ok::<_, io::Error>(())
                     };
-                    write_all(file.as_fd(), pieces)?;
-                    if open.len() < MAX_OPEN_FILES && pieces.last().is_some_and(|last| !last.bytes.is_empty()) {
-                        open.insert(stream, file);
-                    }
-                    Ok::<_, io::Error>(())
-                };
-                write().map_err(Failure::cannot(format!("write {}", path.display())))
-            }),
+                    write().map_err(Failure::cannot(format!("write {}", path.display())))
+                })
+            }
         }
     }
 }
@@ -174,13 +202,19 @@ fn write_to_screen(pieces: &[Piece]) -> Result<(), Failure> {
 }
 
 fn write_all(fd: BorrowedFd<'_>, pieces: &[Piece]) -> Result<(), Errno> {
-    let mut slices: Vec<_> = pieces.iter().filter(|piece| !piece.bytes.is_empty()).map(|piece| IoSlice::new(&piece.bytes)).collect();
+    let mut slices: Vec<_> = pieces
+        .iter()
+        .filter(|piece| !piece.bytes.is_empty())
+        .map(|piece| IoSlice::new(&piece.bytes))
+        .collect();
     let mut rest = &mut slices[..];
     while !rest.is_empty() {
         match rustix::io::writev(fd, rest) {
             Ok(written) => IoSlice::advance_slices(&mut rest, written),
             // Whoever shares the descriptor may have made it non-blocking.
-            Err(Errno::AGAIN | Errno::INTR) => drop(rustix::event::poll(&mut [PollFd::new(&fd, PollFlags::OUT)], None)),
+            Err(Errno::AGAIN | Errno::INTR) => {
+                drop(rustix::event::poll(&mut [PollFd::new(&fd, PollFlags::OUT)], None))
+            }
             Err(error) => return Err(error),
         }
     }

@@ -1,0 +1,59 @@
+//! The event loop, and the things besides sockets that are waited for in it.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, PidfdFlags};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+/// Runs `future` on this thread. One thread for each process leaves the cores to the ranks.
+pub(crate) fn block_on<T>(future: impl Future<Output = T>) -> io::Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = tokio::task::LocalSet::new().block_on(&runtime, future);
+    // A thread may be waiting for stdin.
+    runtime.shutdown_background();
+    Ok(outcome)
+}
+
+/// Waits for `deadline`, or for ever if there is none.
+pub(crate) async fn until(deadline: Option<Instant>) {
+    match deadline {
+        Some(deadline) => tokio::time::sleep_until(deadline.into()).await,
+        None => std::future::pending().await,
+    }
+}
+
+/// Has the event loop watch `fd`.
+pub(crate) fn watch(fd: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: an `OwnedFd` stays open and the same until it is dropped, and this crate never replaces one in place.
+    Ok(unsafe { AsyncFd::register_with_interest(fd, interest) }?)
+}
+
+/// Waits up to `limit` for a child to exit, and leaves it to be reaped.
+pub(crate) async fn exit(child: Pid, limit: Duration) {
+    let exit = rustix::process::pidfd_open(child, PidfdFlags::empty());
+    if let Some(exit) = exit.ok().and_then(|exit| watch(exit, Interest::READABLE).ok()) {
+        let _ = tokio::time::timeout(limit, exit.readable()).await;
+    }
+}
+
+/// Signals as events.
+pub(crate) struct Signals(AsyncFd<OwnedFd>);
+
+impl Signals {
+    /// Keeps `signals` from acting on this process. Call it before there is another thread.
+    pub fn catch(signals: &[i32]) -> io::Result<Self> {
+        watch(sys::signal::descriptor(signals)?, Interest::READABLE).map(Self)
+    }
+
+    /// The number of the next one that comes.
+    pub async fn next(&mut self) -> i32 {
+        let mut info = [0; size_of::<libc::signalfd_siginfo>()];
+        match self.0.async_io(Interest::READABLE, |fd| Ok(rustix::io::read(fd, &mut info)?)).await {
+            Ok(_) => i32::from_ne_bytes([info[0], info[1], info[2], info[3]]),
+            Err(_) => std::future::pending().await,
+        }
+    }
+}
