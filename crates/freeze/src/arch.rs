@@ -5,6 +5,19 @@
 mod native;
 
 pub use native::{
-    ExtendedState, Registers, SYSCALL_INSTRUCTION, enable_features, enabled_features, instruction_sets,
-    require_support,
+    AUDIT_ARCHITECTURE, ExtendedState, Registers, SOCKET_CALLS, SYSCALL_INSTRUCTION, enable_features,
+    enabled_features, instruction_sets, require_support,
 };
+
+/// The calls that show or take a socket's address, and are trapped in a restarted job.
+#[derive(Clone, Copy, Debug)]
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "only a port has numbers for them"))]
+pub enum SocketCall {
+    Bind,
+    Listen,
+    Connect,
+    Accept,
+    AcceptWithFlags,
+    OwnName,
+    PeerName,
+}

@@ -98,7 +98,12 @@ pub struct Loader<'a> {
 
 impl<'a> Loader<'a> {
     pub fn new(part: &'a PartReader, progress: &'a mut dyn FnMut(u64, u64)) -> Self {
-        Self { part, progress, done: 0, total: part.blob_bytes() }
+        Self { part, progress, done: 0, total: part.blob_bytes(|_| true) }
+    }
+
+    /// Shows the caller that the restore is alive, though nothing has been loaded.
+    pub fn idle(&mut self) {
+        (self.progress)(self.done, self.total);
     }
 
     pub fn fill_memory(&mut self, name: &str, memory: Memory, base: Address) -> Result<()> {

@@ -17,6 +17,8 @@ use crate::image::{Image, Living, Process, State};
 use crate::memory::sysv::Segments;
 use crate::memory::vdso::Vdso;
 use crate::memory::{self, AddressSpace};
+use crate::network::cut::{Ends, Pairing};
+use crate::network::supervisor::{Control, Report};
 use crate::process::family::{self, Kinship};
 use crate::process::{self, Execution};
 use crate::remote::Remote;
@@ -32,49 +34,87 @@ pub(crate) struct Shared {
     view: Option<View>,
 }
 
+/// A process, with its descriptors unless it is dead.
+type Member<'a> = (&'a Stopped, Kinship, Option<Table>);
+
 impl Frozen {
-    /// Writes the job into `part`. Whatever the outcome, the job stays stopped and can be resumed.
+    /// Brings the bytes in this host's TCP connections to rest, and lists the connections that leave it, for
+    /// [`pair`](crate::pair). Every host must have stopped, and all must do this at the same time: each makes
+    /// room for what the others still have to send. Gives up on bytes that have not moved for a second.
     ///
-    /// `ours` are the caller's ends of the job's pipes, terminals and sockets, which nobody may use until
-    /// this returns; a restore hands back new ones under the same labels. `private_dirs` are saved whole.
-    /// `progress` is told how many bytes are done, and of how many.
+    /// `ours` are the caller's ends of the job's pipes, terminals and sockets, its listeners included. Nobody
+    /// may use them from now until the capture has returned.
+    pub fn settle(&self, ours: &[(u64, BorrowedFd)]) -> Result<Ends> {
+        let _limit = RaisedLimit::new();
+        self.unless_killed(self.addresses().and_then(|report| self.census(ours)?.0.settle(&report.aliases)))
+    }
+
+    /// Writes the job into `part`. Whatever the outcome, the job stays stopped and can be resumed. No host may
+    /// resume until all have returned from this.
+    ///
+    /// `ours` are the same as for [`settle`](Self::settle); a restore hands back new ones under the same labels.
+    /// `private_dirs` are saved whole. `progress` is told how many bytes are done, and of how many.
     pub fn capture(
         &self,
         ours: &[(u64, BorrowedFd)],
         private_dirs: &[PathBuf],
+        pairing: &Pairing,
         part: &mut PartWriter,
         progress: &mut dyn FnMut(u64, u64),
     ) -> Result<()> {
         let _limit = RaisedLimit::new();
-        let outcome = self.describe(ours, private_dirs).and_then(|(image, bulk)| {
+        self.unless_killed(self.addresses().and_then(|report| {
+            let (image, bulk) = self.describe(ours, private_dirs, &report, pairing)?;
             bulk.write(part, progress)?;
+            report.homes.write(pairing.host, part)?;
             image.write(part)
-        });
-        // Whatever else went wrong, or even if nothing seemed to, this is the reason to give.
+        }))
+    }
+
+    /// Whatever else went wrong, or even if nothing seemed to, a death is the reason to give.
+    fn unless_killed<T>(&self, outcome: Result<T>) -> Result<T> {
         match self.processes.iter().find(|process| !process.threads.is_empty() && is_dead(process.pid)) {
             Some(killed) => Err(Error::not_now(format_args!("{killed} was killed while it was being saved"))),
             None => outcome,
         }
     }
 
-    fn describe(&self, ours: &[(u64, BorrowedFd)], private_dirs: &[PathBuf]) -> Result<(Image, Bulk)> {
-        let mut shared = Shared { store: Store::new(), ..Shared::default() };
-        let private = PrivateDirectories::capture(private_dirs, &mut shared.store)?;
+    fn addresses(&self) -> Result<Report> {
+        let report = self.supervisor.as_ref().map_or_else(Report::of_unmoved_ranks, Control::report)?;
+        if report.holds_connection {
+            return Err(Error::not_now("a rank is in the middle of accepting a TCP connection"));
+        }
+        Ok(report)
+    }
 
-        let mut census = Census::default();
-        let mut members = Vec::new();
+    fn census(&self, ours: &[(u64, BorrowedFd)]) -> Result<(Census, Vec<Member<'_>>)> {
+        let (mut census, mut members) = (Census::default(), Vec::new());
         for process in &self.processes {
             let action = format!("save {process}");
             let kinship = Kinship::capture(process).during(&action)?;
             let table = if process.threads.is_empty() {
                 None
             } else {
-                process::require_unconfined(process, self.home).during(&action)?;
+                process::require_unconfined(process, self.home, self.supervisor.is_some()).during(&action)?;
                 Some(census.add_process(process, kinship.pid).during(&action)?)
             };
             members.push((process, kinship, table));
         }
-        let descriptions = census.capture(ours, &mut shared)?;
+        census.add_ours(ours)?;
+        Ok((census, members))
+    }
+
+    fn describe(
+        &self,
+        ours: &[(u64, BorrowedFd)],
+        private_dirs: &[PathBuf],
+        addresses: &Report,
+        pairing: &Pairing,
+    ) -> Result<(Image, Bulk)> {
+        let mut shared = Shared { store: Store::new(), ..Shared::default() };
+        let private = PrivateDirectories::capture(private_dirs, &mut shared.store)?;
+        let (census, members) = self.census(ours)?;
+        let descriptions = census.capture(&addresses.aliases, pairing, &mut shared)?;
 
         let mut processes = Vec::new();
         for (process, kinship, table) in members {

@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use snapshot::PartReader;
 
 use crate::error::Result;
+use crate::files::stored;
+use crate::host::require_memory;
 use crate::image::Image;
 
 /// What the user should hear before the job resumes.
@@ -17,15 +19,16 @@ pub struct Findings {
     pub grown: Vec<(PathBuf, u64)>,
 }
 
-/// Compares the CPU, the kernel and the job's files with what they were at the snapshot. Whatever would stop
+/// Compares the CPU, the kernel, the free memory and the job's files with what they were at the snapshot. Whatever would stop
 /// the job from going on is an [`Error::Unfit`](crate::Error::Unfit).
 pub fn check(part: &PartReader) -> Result<Findings> {
-    Image::read(part)?.check()
+    Image::read(part)?.check(part)
 }
 
 impl Image {
-    pub fn check(&self) -> Result<Findings> {
+    pub fn check(&self, part: &PartReader) -> Result<Findings> {
         self.host.check()?;
+        require_memory(part.blob_bytes(|name| !stored::goes_to_disk(&self.stored, name)))?;
         self.kept.check()
     }
 }

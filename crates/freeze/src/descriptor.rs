@@ -28,8 +28,11 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 
 pub use self::census::{Census, way_out};
+pub use self::tcp::buffers::make_room;
 use crate::error::{During, Error, Result};
 use crate::files::stored::Recreated;
+use crate::network::aliases::Aliases;
+use crate::network::cut::Link;
 use crate::remote::Remote;
 
 /// Names one open file description within an image.
@@ -74,11 +77,18 @@ pub struct Opened {
 }
 
 impl Descriptions {
-    /// Adds to `created` any names that it makes in the file system.
+    /// The connections to other hosts, each with what this end has yet to read.
+    pub fn links(&self) -> Vec<(Link, &[u8])> {
+        self.tcp.links()
+    }
+
+    /// `rejoined` has a socket for each link. Adds to `created` any names that it makes in the file system.
     pub fn open<'t>(
         &self,
         tables: impl Iterator<Item = &'t Table>,
         stored: &Recreated,
+        rejoined: HashMap<usize, OwnedFd>,
+        aliases: &mut Aliases,
         created: &mut Vec<PathBuf>,
     ) -> Result<Opened> {
         let needed = tables.flat_map(|table| table.0.keys().copied()).collect();
@@ -90,7 +100,7 @@ impl Descriptions {
             .try_for_each(|pty| pty.restore(self, &mut opened))
             .during("recreate a terminal")?;
         self.unix.restore(&mut opened, created).during("recreate a Unix socket")?;
-        self.tcp.restore(&mut opened).during("recreate a TCP socket")?;
+        self.tcp.restore(rejoined, aliases, &mut opened).during("recreate a TCP socket")?;
         self.udp.iter().try_for_each(|socket| socket.restore(&mut opened)).during("recreate a UDP socket")?;
         self.epolls.iter().try_for_each(|epoll| epoll.create(&mut opened))?;
         for (id, event) in &self.events {

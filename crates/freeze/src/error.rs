@@ -40,6 +40,10 @@ pub enum Error {
 pub(crate) const SAVE_IT_YOURSELF: &str =
     "take the snapshot while the program does without it, or have the program write restart files of its own";
 
+/// The way out for a connection to something that is not part of the job.
+pub(crate) const CLOSE_IT: &str =
+    "have the program close it between uses, or start what is at its other end as part of the job";
+
 impl Error {
     pub(crate) fn refused(holder: impl Display, what: impl Display, help: &'static str) -> Self {
         Self::Refused { holder: holder.to_string(), what: what.to_string(), help }

@@ -1,5 +1,9 @@
-//! What a job has learned about its host, and relies on: name, clocks, instruction sets, vDSO.
+//! What a job has learned about its host, and relies on: name, clocks, instruction sets, vDSO, memory.
 
+use std::fs;
+use std::path::Path;
+
+use procfs::Current;
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -91,6 +95,34 @@ impl View {
     }
 }
 
+/// Refuses a load that could only end with the kernel killing something.
+pub fn require_memory(bytes: u64) -> Result<()> {
+    let memory = procfs::Meminfo::current()?;
+    let free =
+        memory.mem_available.unwrap_or(memory.mem_total).min(control_group_limit().unwrap_or(u64::MAX));
+    let available = free.saturating_add(memory.swap_free);
+    if bytes <= available {
+        return Ok(());
+    }
+    let (needed, available) = (bytes.div_ceil(1 << 20), available >> 20);
+    let why = format!("the job needs {needed} MiB of memory here, and only {available} MiB are available");
+    Err(Error::unfit(why, "free some memory, ask the scheduler for more, or restart on a larger host"))
+}
+
+/// The tightest limit on this process's control group and those above it, in either version of them.
+fn control_group_limit() -> Option<u64> {
+    let groups = fs::read_to_string("/proc/self/cgroup").ok()?;
+    let files = groups.lines().filter_map(|line| match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+        [_, "", group] => Some(("/sys/fs/cgroup", group, "memory.max")),
+        [_, "memory", group] => Some(("/sys/fs/cgroup/memory", group, "memory.limit_in_bytes")),
+        _ => None,
+    });
+    let paths = files.flat_map(|(root, group, file)| {
+        Path::new(group).ancestors().map(move |group| format!("{root}{}/{file}", group.display()))
+    });
+    paths.filter_map(|path| fs::read_to_string(path).ok()?.trim().parse().ok()).min()
+}
+
 fn now(clock: ClockId) -> i64 {
     let time = clock_gettime(clock);
     nanoseconds(time.tv_sec, time.tv_nsec)
@@ -103,6 +135,14 @@ fn nanoseconds(seconds: i64, fraction: i64) -> i64 {
 #[cfg(all(test, target_arch = "x86_64"))]
 mod tests {
     use super::*;
+
+    #[test]
+    fn job_larger_than_the_free_memory_is_refused() {
+        require_memory(1 << 20).unwrap();
+        assert!(
+            require_memory(1 << 60).unwrap_err().to_string().contains("needs 1099511627776 MiB of memory")
+        );
+    }
 
     #[test]
     fn cpu_with_fewer_instruction_sets_is_refused_by_name_and_one_with_more_is_not() {

@@ -1,7 +1,13 @@
 //! Captures and rebuilds one host's processes, from outside, with ptrace and without root.
 //!
-//! To save: [`Frozen::stop`], [`Frozen::capture`], then [`Frozen::resume`]. To restart: [`check`],
-//! [`restore`], then [`Restored::release`]. [`probe`] says beforehand whether a host can do either.
+//! To save, with a barrier across the job's hosts after each step: [`Frozen::stop`]; [`Frozen::settle`];
+//! [`pair`], once, on what all hosts returned; [`Frozen::capture`]; [`Frozen::resume`] or [`Frozen::kill`].
+//!
+//! To restart, likewise: [`check`] and [`Door::new`]; [`restore`], with all doors' nameplates;
+//! [`Restored::cut_back`]; [`Restored::release`]. [`probe`] says beforehand whether a machine can do either.
+//!
+//! A *host* is one part of a snapshot: the ranks that once shared a machine, with one process as their parent.
+//! Several may be restarted on one machine. A job on one host takes the same steps.
 //!
 //! The caller is the ranks' parent and a subreaper, has no other children and no other threads, and does not
 //! ignore `SIGCHLD`. Each kind of kernel resource has one module, which defines its record in the image and
@@ -18,6 +24,7 @@ mod files;
 mod host;
 mod image;
 mod memory;
+mod network;
 mod probe;
 mod process;
 mod remote;
@@ -27,6 +34,8 @@ mod stop;
 pub use check::{Findings, check};
 pub use error::Error;
 pub use files::kept::Cut;
+pub use network::cut::{Ends, Pairing, pair};
+pub use network::door::{Door, Nameplate};
 pub use probe::probe;
 pub use restore::{Restored, restore};
 pub use rustix::process::Pid;

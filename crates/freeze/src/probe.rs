@@ -1,5 +1,6 @@
 //! Finds out whether this host can save and restart jobs, by doing a little of each.
 
+use std::net::{Ipv4Addr, TcpListener};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
 
@@ -10,6 +11,9 @@ use crate::descriptor::unix_diag;
 use crate::error::{Error, Result};
 use crate::host::View;
 use crate::memory::sysv::Segments;
+use crate::network::aliases::Aliases;
+use crate::network::door::{Door, Homes};
+use crate::network::supervisor::Supervisor;
 use crate::restore::cradle::{Cradle, REMEDY};
 
 /// Creates namespaces and a process with a chosen pid in them, takes a descriptor from it, and removes it
@@ -17,7 +21,10 @@ use crate::restore::cradle::{Cradle, REMEDY};
 pub fn probe() -> Result<()> {
     crate::arch::require_support()?;
     let (socket, _peer) = UnixStream::pair()?;
-    let mut cradle = Cradle::new(&View::present(), &Segments::default(), Vec::new())?;
+    let door = Door::with_homes(0, Homes::first()?, TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?)?;
+    // The door is open for a moment only, and has nothing behind it to tell of.
+    let (supervisor, control) = Supervisor::new(door.among(&[], &[]), Aliases::new(false)?)?;
+    let mut cradle = Cradle::new(&View::present(), &Segments::default(), Vec::new(), supervisor, &control)?;
     let process = cradle.spawn_sibling(300).map_err(|error| match error {
         Error::Failed { what } => {
             Error::unfit(format_args!("a process cannot be given its old pid: {what}"), REMEDY)

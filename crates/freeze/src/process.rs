@@ -78,8 +78,8 @@ impl Execution {
 }
 
 /// Refuses a process that has confined itself in ways that a restore would silently undo. `home` is a
-/// process that has not.
-pub fn require_unconfined(process: &Stopped, home: Pid) -> Result<()> {
+/// process that has not. A job that has been `restarted` has one seccomp filter more than that, which is ours.
+pub fn require_unconfined(process: &Stopped, home: Pid, restarted: bool) -> Result<()> {
     let refuse = |what: &str| Err(Error::refused(process, what, SAVE_IT_YOURSELF));
     let inode =
         |pid: Pid, link: &str| fs::metadata(format!("/proc/{pid}/{link}")).map(|found| found.ino()).ok();
@@ -93,15 +93,14 @@ pub fn require_unconfined(process: &Stopped, home: Pid) -> Result<()> {
         return refuse("it has changed its user or group");
     }
     // A filter might also kill the process for a call that we make it run.
-    let filters = |pid: Pid| -> Result<Vec<String>> {
+    let filters = |pid: Pid| -> Result<usize> {
         let status = fs::read(format!("/proc/{pid}/status"))?;
-        Ok(String::from_utf8_lossy(&status)
-            .lines()
-            .filter(|line| line.starts_with("Seccomp"))
-            .map(Into::into)
-            .collect())
+        let status = String::from_utf8_lossy(&status);
+        let count = |key: &str| status.lines().find_map(|line| line.strip_prefix(key)?.trim().parse().ok());
+        // Strict mode has no filters, and allows nothing.
+        Ok(if count("Seccomp:") == Some(1) { usize::MAX } else { count("Seccomp_filters:").unwrap_or(0) })
     };
-    let allowed = filters(home)?;
+    let allowed = filters(home)? + usize::from(restarted);
     for thread in &process.threads {
         if filters(thread.tracee.id())? != allowed {
             return refuse("it has installed a seccomp filter");

@@ -18,6 +18,10 @@ use crate::files::stored::Recreated;
 use crate::host::View;
 use crate::image::{Image, State};
 use crate::memory::MappedFiles;
+use crate::network::aliases::Aliases;
+use crate::network::door::{Door, Nameplate, Neighbourhood};
+use crate::network::rejoin::rejoin;
+use crate::network::supervisor::{Control, Supervisor};
 use crate::process::family;
 
 /// A job that has been rebuilt. Dropping it before [`release`](Self::release) kills the ranks and removes
@@ -32,25 +36,31 @@ pub struct Restored {
     pub created: Vec<PathBuf>,
     init: Pid,
     brood: Brood,
-    /// The outputs to cut back and where to keep their tails, until that is done.
-    uncut: Option<(KeptFiles, PathBuf)>,
+    pub(crate) supervisor: Control,
+    /// Empty once the outputs have been cut back.
+    kept: KeptFiles,
 }
 
 /// Rebuilds the job in `part`, stopped, verifying its data as it is loaded. None of the user's files is
-/// changed until [`Restored::release`]. `progress` is told how many bytes are done, and of how many.
+/// changed until [`Restored::cut_back`].
+///
+/// All hosts must do this at the same time, since they first make their connections again; one gives up after a
+/// minute without a sign of the others. `nameplates` are those of all their doors. `secret` is the same on
+/// all, random, and new for each restart. `progress` is told how many bytes are done, and of how many.
 pub fn restore(
     part: &PartReader,
-    keep_cut_tails_in: &Path,
+    door: Door,
+    nameplates: &[Nameplate],
+    secret: &[u8],
     progress: &mut dyn FnMut(u64, u64),
 ) -> Result<Restored> {
     let image = Image::read(part)?;
-    image.check()?;
+    image.check(part)?;
     let _limit = RaisedLimit::new();
     let mut created = Vec::new();
-    match rebuild(&image, &mut Loader::new(part, progress), &mut created) {
+    match rebuild(&image, door.among(nameplates, secret), &mut Loader::new(part, progress), &mut created) {
         Ok(mut restored) => {
-            restored.created = created;
-            restored.uncut = Some((image.kept, keep_cut_tails_in.to_owned()));
+            (restored.created, restored.kept) = (created, image.kept);
             Ok(restored)
         }
         Err(error) => {
@@ -61,16 +71,21 @@ pub fn restore(
 }
 
 impl Restored {
-    /// Cuts the job's outputs back to their length at the snapshot, then lets the ranks run.
-    pub fn release(&mut self) -> Result<Vec<Cut>> {
-        let cuts = self.uncut.as_ref().map_or(Ok(Vec::new()), |(files, keep_in)| files.cut_back(keep_in))?;
-        self.uncut = None;
-        self.brood.let_go();
-        Ok(cuts)
+    /// Cuts the job's outputs back to their length at the snapshot, keeping their tails in `keep_tails_in`.
+    /// Call it once all hosts are restored, so that a restart which fails changes nothing.
+    pub fn cut_back(&mut self, keep_tails_in: &Path) -> Result<Vec<Cut>> {
+        std::mem::take(&mut self.kept).cut_back(keep_tails_in)
     }
 
-    /// The one child of the caller that is no part of the job: the init of the ranks' pid namespace. It never
-    /// exits by itself, so it must not be waited for; killing it kills whatever is left of the job.
+    /// Lets the ranks run. Call it once all hosts have cut back, since they may share files.
+    pub fn release(&mut self) {
+        self.kept = KeptFiles::default();
+        self.brood.let_go();
+    }
+
+    /// The one child of the caller that is no part of the job: the init of the ranks' pid namespace, which also
+    /// translates their addresses. It never exits by itself, so it must not be waited for; killing it kills
+    /// whatever is left of the job.
     pub fn init(&self) -> Pid {
         self.init
     }
@@ -78,24 +93,34 @@ impl Restored {
 
 impl Drop for Restored {
     fn drop(&mut self) {
-        if self.uncut.is_some() {
+        if self.brood.is_held() {
             remove(&self.created);
         }
     }
 }
 
-fn rebuild(image: &Image, loader: &mut Loader, created: &mut Vec<PathBuf>) -> Result<Restored> {
+fn rebuild(
+    image: &Image,
+    mut around: Neighbourhood,
+    loader: &mut Loader,
+    created: &mut Vec<PathBuf>,
+) -> Result<Restored> {
+    // First, while the other hosts are at the same point.
+    let rejoined = rejoin(image.descriptions.links(), &mut around, &mut || loader.idle())?;
+    let mut aliases = Aliases::new(around.is_reached_by_ipv4())?;
+
     // Everything that the processes will hold or map is opened here first, for them to inherit.
     image.private.restore(created)?;
     let stored = Recreated::new(&image.stored, loader, created)?;
-    let opened =
-        image.descriptions.open(image.living().map(|living| &living.descriptors), &stored, created)?;
+    let tables = image.living().map(|living| &living.descriptors);
+    let opened = image.descriptions.open(tables, &stored, rejoined, &mut aliases, created)?;
     let mut mapped = MappedFiles::new(&stored);
     image.living().try_for_each(|living| living.memory.open_files(&mut mapped))?;
 
     let occupied = image.living().flat_map(|living| living.memory.occupied()).collect();
-    let mut cradle =
-        Cradle::new(image.host.view.as_ref().unwrap_or(&View::present()), &image.segments, occupied)?;
+    let (present, (supervisor, control)) = (View::present(), Supervisor::new(around, aliases)?);
+    let view = image.host.view.as_ref().unwrap_or(&present);
+    let mut cradle = Cradle::new(view, &image.segments, occupied, supervisor, &control)?;
     image.segments.fill(&cradle.founder, loader)?;
     let members: Vec<_> = image.processes.iter().map(|process| &process.kinship).collect();
     let shells = family::create(&members, &mut cradle)?;
@@ -134,7 +159,15 @@ fn rebuild(image: &Image, loader: &mut Loader, created: &mut Vec<PathBuf>) -> Re
     stored.protect()?;
     let ours = image.descriptions.ours(&opened)?;
     let (init, brood) = cradle.finish()?;
-    Ok(Restored { ranks, ours, created: Vec::new(), init, brood, uncut: None })
+    Ok(Restored {
+        ranks,
+        ours,
+        created: Vec::new(),
+        init,
+        brood,
+        supervisor: control,
+        kept: KeptFiles::default(),
+    })
 }
 
 fn remove(paths: &[PathBuf]) {

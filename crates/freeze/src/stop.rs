@@ -10,6 +10,7 @@ use sys::trace::{Stop, Tracee};
 use crate::Restored;
 use crate::arch::{self, Registers};
 use crate::error::{During, Error, Result, SAVE_IT_YOURSELF};
+use crate::network::supervisor::Control;
 use crate::process::interrupted;
 
 /// The most threads that one host's ranks may have between them.
@@ -22,6 +23,8 @@ pub struct Frozen {
     pub(crate) processes: Vec<Stopped>,
     /// A process that is in the namespaces where the ranks should be.
     pub(crate) home: Pid,
+    /// Only a restarted job has one.
+    pub(crate) supervisor: Option<Control>,
 }
 
 #[derive(Debug)]
@@ -53,7 +56,8 @@ impl Frozen {
     pub fn stop(ranks: &[(u32, Pid)], earlier: Option<&Restored>) -> Result<Self> {
         arch::require_support()?;
         let init = earlier.map(Restored::init);
-        let mut frozen = Self { processes: Vec::new(), home: init.unwrap_or_else(getpid) };
+        let supervisor = earlier.map(|earlier| earlier.supervisor.try_clone()).transpose()?;
+        let mut frozen = Self { processes: Vec::new(), home: init.unwrap_or_else(getpid), supervisor };
         let mut seen: HashSet<Pid> = init.into_iter().chain(ranks.iter().map(|&(_, pid)| pid)).collect();
         let mut queue: VecDeque<_> = ranks.iter().map(|&(rank, pid)| (pid, Some(rank), None)).collect();
         // A parent stops before its children are listed, which lets a `vfork` finish. Whatever exits

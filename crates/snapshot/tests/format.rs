@@ -36,7 +36,7 @@ fn load_over(snapshot: &Snapshot, background: Vec<u8>) -> Vec<u8> {
     };
     let mut delivered = 0;
     part.read_blob("data", sink, &mut |bytes| delivered += bytes).unwrap();
-    assert_eq!(delivered, part.blob_bytes());
+    assert_eq!(delivered, part.blob_bytes(|_| true));
     loaded.into_inner().unwrap()
 }
 

@@ -7,6 +7,7 @@ pub mod namespace;
 pub mod passing;
 pub mod peer;
 pub mod process;
+pub mod seccomp;
 pub mod signal;
 pub mod terminal;
 pub mod trace;

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::os::fd::RawFd;
 use std::ptr;
 
 use libc::{c_int, c_long};
@@ -82,34 +83,39 @@ pub fn fork_sleeper(work: impl FnOnce()) -> io::Result<Pid> {
         {
             exit();
         }
-        if std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).is_err() {
-            exit();
-        }
-        sleep_forever()
+        work_then_sleep(work)
     })
 }
 
 /// Starts the first process of the pid namespace that [`enter`] made, as a child of this process's parent.
 ///
-/// It mounts a `/proc` that shows the namespace, closes every descriptor and reaps orphans until it is
-/// killed, which takes every process of the namespace with it. The pid is returned even if it fails, since
-/// somebody has to reap it.
-pub fn start_init() -> io::Result<(Pid, io::Result<()>)> {
+/// It mounts a `/proc` that shows the namespace, closes every descriptor but those in `keep`, and runs `work`,
+/// which must use no others. With all signals blocked, it reaps orphans until it is killed, which takes every
+/// process of the namespace with it. The pid is returned even if it fails, since somebody has to reap it.
+pub fn start_init(keep: &[RawFd], work: impl FnOnce()) -> io::Result<(Pid, io::Result<()>)> {
     let (mut report, mut reporter) = io::pipe()?;
     let flags = (libc::CLONE_PARENT | libc::SIGCHLD) as c_long;
     // s390x alone takes the stack before the flags.
     let (first, second) = if cfg!(target_arch = "s390x") { (0, flags) } else { (flags, 0) };
-    // SAFETY: without CLONE_VM this is a fork. The child makes only plain system calls, so it does not
-    // matter that the C library has not been told of it, and it never returns.
+    // SAFETY: without CLONE_VM this is a fork, of a process that has one thread. The child starts none, so it
+    // does not matter that the C library has not been told of it, and it never returns.
     let child = unsafe { libc::syscall(libc::SYS_clone, first, second, 0usize, 0usize, 0usize) } as c_int;
     checked(child)?;
     let Some(init) = Pid::from_raw(child) else {
         if let Err(error) = become_init() {
             let _ = reporter.write_all(&[error.raw_os_error().unwrap_or(libc::EIO) as u8]);
         }
-        // SAFETY: nothing that owns a descriptor runs in this process again.
-        unsafe { libc::syscall(libc::SYS_close_range, 0usize, c_int::MAX as usize, 0usize) };
-        sleep_forever()
+        let mut keep = keep.to_vec();
+        keep.sort_unstable();
+        let mut first = 0;
+        for kept in keep.into_iter().chain([RawFd::MAX]).map(c_long::from) {
+            if first < kept {
+                // SAFETY: nothing that owns one of these descriptors runs in this process again.
+                unsafe { libc::syscall(libc::SYS_close_range, first, kept - 1, 0usize) };
+            }
+            first = kept + 1;
+        }
+        work_then_sleep(work)
     };
     drop(reporter);
     let mut errno = [0];
@@ -132,14 +138,18 @@ fn become_init() -> io::Result<()> {
     checked(unsafe { libc::mount(c"proc".as_ptr(), c"/proc".as_ptr(), c"proc".as_ptr(), flags, ptr::null()) })
 }
 
-fn sleep_forever() -> ! {
+fn work_then_sleep(work: impl FnOnce()) -> ! {
     // SAFETY: the set is initialised before it is read. With everything blocked no inherited handler runs.
     unsafe {
         let mut all = std::mem::zeroed();
         libc::sigfillset(&mut all);
-        loop {
-            libc::sigsuspend(&all);
-        }
+        libc::sigprocmask(libc::SIG_SETMASK, &all, ptr::null_mut());
+    }
+    if std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).is_err() {
+        exit();
+    }
+    loop {
+        rustix::event::pause();
     }
 }
 

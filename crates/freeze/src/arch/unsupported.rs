@@ -5,11 +5,14 @@ use std::io;
 use serde::{Deserialize, Serialize};
 use sys::trace::Tracee;
 
+use super::SocketCall;
 use crate::address::Address;
 use crate::error::{Error, Result};
 use crate::remote::Remote;
 
 pub const SYSCALL_INSTRUCTION: &[u8] = &[];
+pub const AUDIT_ARCHITECTURE: u32 = 0;
+pub const SOCKET_CALLS: &[(libc::c_long, SocketCall)] = &[];
 
 fn refusal() -> Error {
     let why = format!("memory images work on x86-64 only, and this host is {}", std::env::consts::ARCH);

@@ -9,11 +9,25 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use sys::trace::{RegisterSet, Tracee};
 
+use super::SocketCall;
 use crate::address::Address;
 use crate::error::{Error, Result};
 use crate::remote::Remote;
 
 pub const SYSCALL_INSTRUCTION: &[u8] = &[0x0f, 0x05];
+
+/// How seccomp names this system call convention.
+pub const AUDIT_ARCHITECTURE: u32 = 0xc000_003e;
+
+pub const SOCKET_CALLS: &[(libc::c_long, SocketCall)] = &[
+    (libc::SYS_bind, SocketCall::Bind),
+    (libc::SYS_listen, SocketCall::Listen),
+    (libc::SYS_connect, SocketCall::Connect),
+    (libc::SYS_accept, SocketCall::Accept),
+    (libc::SYS_accept4, SocketCall::AcceptWithFlags),
+    (libc::SYS_getsockname, SocketCall::OwnName),
+    (libc::SYS_getpeername, SocketCall::PeerName),
+];
 
 pub fn require_support() -> Result<()> {
     Ok(())

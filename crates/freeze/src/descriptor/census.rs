@@ -8,20 +8,31 @@ use std::os::unix::fs::FileTypeExt;
 use std::path::PathBuf;
 
 use rustix::fs::OFlags;
-use rustix::net::{AddressFamily, ipproto, sockopt};
+use rustix::net::{AddressFamily, SocketType, ipproto, sockopt};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 use sys::trace::descriptor::same_description;
 
 use super::{Descriptions, Id, Slot, Table, epoll, event, file, lock, pipe, tcp, terminal, udp, unix};
 use crate::capture::Shared;
-use crate::error::{During, Error, Result, SAVE_IT_YOURSELF};
+use crate::error::{CLOSE_IT, During, Error, Result, SAVE_IT_YOURSELF};
 use crate::files::Identity;
+use crate::network::Alias;
+use crate::network::aliases::Cookie;
+use crate::network::cut::{Ends, Pairing};
 use crate::stop::Stopped;
 
 #[derive(Default)]
 pub struct Census {
     held: Vec<Held>,
     by_file: HashMap<Identity, Vec<Id>>,
+    ours: Vec<(u64, Id)>,
+}
+
+enum Protocol {
+    Unix,
+    Tcp,
+    Udp,
+    Other(u16),
 }
 
 /// Our duplicate of one description. Its offset and flags are the job's own, so it must be left as it is.
@@ -67,13 +78,26 @@ impl Census {
         Ok(table)
     }
 
-    pub fn capture(mut self, ours: &[(u64, BorrowedFd)], shared: &mut Shared) -> Result<Descriptions> {
-        let mut all = Descriptions::default();
+    pub fn add_ours(&mut self, ours: &[(u64, BorrowedFd)]) -> Result<()> {
         for (label, descriptor) in ours {
-            all.ours
-                .push((*label, self.add(descriptor.try_clone_to_owned()?, "rankrun's link to a rank")?.id));
+            let id = self.add(descriptor.try_clone_to_owned()?, "rankrun's link to a rank")?.id;
+            self.ours.push((*label, id));
         }
-        let [mut pipes, mut terminals, mut unix, mut tcp] = [const { Vec::new() }; 4];
+        Ok(())
+    }
+
+    pub fn settle(&self, aliases: &HashMap<Cookie, Alias>) -> Result<Ends> {
+        tcp::live::settle(&self.tcp_sockets(aliases)?).during("empty the job's TCP send queues")
+    }
+
+    pub fn capture(
+        self,
+        aliases: &HashMap<Cookie, Alias>,
+        pairing: &Pairing,
+        shared: &mut Shared,
+    ) -> Result<Descriptions> {
+        let mut all = Descriptions { ours: self.ours.clone(), ..Descriptions::default() };
+        let [mut pipes, mut terminals, mut unix] = [const { Vec::new() }; 3];
         for held in &self.held {
             all.flags.insert(held.id, held.flags.bits());
             let (kind, name) = (held.metadata.file_type(), held.shown_as.to_string_lossy());
@@ -86,22 +110,15 @@ impl Census {
                     Some(kind) => all.events.push((held.id, event::Event::capture(held, kind)?)),
                     None if kind.is_fifo() => pipes.push(held),
                     None if terminal::is_pseudo_terminal(held) => terminals.push(held),
-                    None if kind.is_socket() => {
-                        match (sockopt::socket_domain(held)?, sockopt::socket_protocol(held)?) {
-                            (AddressFamily::UNIX, _) => unix.push(held),
-                            (AddressFamily::INET | AddressFamily::INET6, Some(ipproto::TCP)) => {
-                                tcp.push(held)
-                            }
-                            (AddressFamily::INET | AddressFamily::INET6, Some(ipproto::UDP)) => {
-                                all.udp.push(udp::Socket::capture(held)?);
-                            }
-                            (family, _) => {
-                                let what =
-                                    format!("a socket of family {} that is not TCP or UDP", family.as_raw());
-                                return Err(held.refused(what, SAVE_IT_YOURSELF));
-                            }
+                    None if kind.is_socket() => match held.protocol()? {
+                        Protocol::Unix => unix.push(held),
+                        Protocol::Tcp => {}
+                        Protocol::Udp => all.udp.push(udp::Socket::capture(held)?),
+                        Protocol::Other(family) => {
+                            let what = format!("a socket of family {family} that is not TCP or UDP");
+                            return Err(held.refused(what, SAVE_IT_YOURSELF));
                         }
-                    }
+                    },
                     None => match file::ProcessFile::capture(held) {
                         Some(file) => drop(all.process_files.insert(held.id, file)),
                         None => all.files.push(file::OpenFile::capture(held, shared)?),
@@ -113,9 +130,15 @@ impl Census {
         }
         all.pipes = pipe::capture(&pipes).during("save a pipe")?;
         all.unix = unix::Sockets::capture(&unix).during("save a Unix socket")?;
-        all.tcp = tcp::Sockets::capture(&tcp).during("save a TCP socket")?;
+        all.tcp = tcp::Sockets::capture(&self.tcp_sockets(aliases)?, pairing).during("save a TCP socket")?;
         all.terminals = terminal::capture(&terminals).during("save a terminal")?;
         Ok(all)
+    }
+
+    fn tcp_sockets(&self, aliases: &HashMap<Cookie, Alias>) -> Result<Vec<tcp::live::Live<'_>>> {
+        let sockets = self.held.iter().filter(|held| held.metadata.file_type().is_socket());
+        let tcp: Vec<_> = sockets.filter(|held| matches!(held.protocol(), Ok(Protocol::Tcp))).collect();
+        tcp::live::examine(&tcp, aliases).during("examine a TCP socket")
     }
 
     fn add(&mut self, descriptor: OwnedFd, holder: impl Display) -> Result<&mut Held> {
@@ -149,6 +172,21 @@ impl Held {
         Info::read(rustix::process::getpid(), self.file.as_raw_fd())
     }
 
+    /// Whether some process of the job holds it, rather than the caller alone.
+    pub fn is_the_jobs(&self) -> bool {
+        !self.places.is_empty()
+    }
+
+    fn protocol(&self) -> Result<Protocol> {
+        let is_raw = sockopt::socket_type(self)? == SocketType::RAW;
+        Ok(match (sockopt::socket_domain(self)?, sockopt::socket_protocol(self)?) {
+            (AddressFamily::UNIX, _) => Protocol::Unix,
+            (AddressFamily::INET | AddressFamily::INET6, Some(ipproto::TCP)) if !is_raw => Protocol::Tcp,
+            (AddressFamily::INET | AddressFamily::INET6, Some(ipproto::UDP)) if !is_raw => Protocol::Udp,
+            (family, _) => Protocol::Other(family.as_raw()),
+        })
+    }
+
     pub fn is_readable(&self) -> bool {
         self.flags & OFlags::ACCMODE != OFlags::WRONLY
     }
@@ -173,9 +211,7 @@ impl Held {
     }
 
     pub fn refused_as_outside(&self, what: impl Display) -> Error {
-        let help =
-            "have the program close it between uses, or start what is at its other end as part of the job";
-        self.refused(format_args!("{what}, outside the job"), help)
+        self.refused(format_args!("{what}, outside the job"), CLOSE_IT)
     }
 }
 

@@ -62,8 +62,8 @@ impl Options {
     pub fn restore(&self, socket: BorrowedFd) -> Result<()> {
         for (level, name, value) in &self.0 {
             match set_socket_option(socket, *level, *name, value) {
-                // This one is fixed by binding, and of no more use by then.
-                Err(_) if (*level, *name) == (IPPROTO_IPV6, libc::IPV6_V6ONLY) => {}
+                // A connection may have come back over IPv4.
+                Err(_) if *level == IPPROTO_IPV6 => {}
                 outcome => outcome?,
             }
         }
@@ -73,8 +73,4 @@ impl Options {
 
 pub fn new_socket(family: AddressFamily, kind: SocketType) -> rustix::io::Result<OwnedFd> {
     socket_with(family, kind, SocketFlags::CLOEXEC, None)
-}
-
-pub fn family_of(address: std::net::SocketAddr) -> AddressFamily {
-    if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 }
 }

@@ -7,9 +7,10 @@ use rustix::net::{SocketType, bind, connect, getpeername, getsockname};
 use serde::{Deserialize, Serialize};
 
 use super::census::Held;
-use super::socket_options::{Options, family_of, new_socket};
+use super::socket_options::{Options, new_socket};
 use super::{Id, Opened, address_taken};
 use crate::error::Result;
+use crate::network::family_of;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Socket {

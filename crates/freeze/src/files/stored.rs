@@ -227,6 +227,14 @@ impl<'a> Recreated<'a> {
     }
 }
 
+/// Whether a blob is the contents of a plain file, which need not fit in memory.
+pub fn goes_to_disk(files: &[StoredFile], blob: &str) -> bool {
+    let file = blob.strip_prefix("file/").and_then(|index| files.get(index.parse::<usize>().ok()?));
+    file.is_some_and(|file| {
+        !file.mapped && file.memfd_name().is_none() && !file.shown_as.starts_with(SHARED_MEMORY)
+    })
+}
+
 fn blob_name(index: usize) -> String {
     format!("file/{index}")
 }

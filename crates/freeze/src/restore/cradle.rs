@@ -16,6 +16,7 @@ use crate::error::{During, Error, Result};
 use crate::host::View;
 use crate::memory::sysv::Segments;
 use crate::memory::vdso::{self, Vdso};
+use crate::network::supervisor::{Control, Supervisor};
 use crate::process::signals;
 use crate::remote::{Remote, SCRATCH_LENGTH};
 
@@ -42,9 +43,16 @@ pub struct Brood {
 
 impl Cradle {
     /// `occupied` is every range of addresses that some process of the job will need.
-    pub fn new(view: &View, segments: &Segments, occupied: Vec<Range<Address>>) -> Result<Self> {
+    pub fn new(
+        view: &View,
+        segments: &Segments,
+        occupied: Vec<Range<Address>>,
+        supervisor: Supervisor,
+        control: &Control,
+    ) -> Result<Self> {
         let (report, reporter) = io::pipe()?;
-        let pid = namespace::fork_sleeper(|| found(view, segments, &reporter)).during("start a process")?;
+        let pid = namespace::fork_sleeper(|| found(view, segments, supervisor, control, &reporter))
+            .during("start a process")?;
         drop(reporter);
         let mut brood = Brood { init: None, traced: vec![Tracee::spawned(pid)] };
 
@@ -96,6 +104,10 @@ impl Cradle {
 }
 
 impl Brood {
+    pub fn is_held(&self) -> bool {
+        self.init.is_some()
+    }
+
     /// Lets every thread run. One that has been killed meanwhile is left for the caller to reap.
     pub fn let_go(&mut self) {
         self.init = None;
@@ -119,16 +131,24 @@ impl Drop for Brood {
 }
 
 /// Runs in the founder, and reports the init's pid and what went wrong.
-fn found(view: &View, segments: &Segments, mut reporter: &PipeWriter) {
+fn found(
+    view: &View,
+    segments: &Segments,
+    mut supervisor: Supervisor,
+    control: &Control,
+    mut reporter: &PipeWriter,
+) {
     let mut init = None;
-    let mut set_up = || {
+    let set_up = || {
         namespace::enter().during("create namespaces")?;
         view.restore()?;
         segments.create()?;
         // Last, because `/proc/self` means nothing to us once the new `/proc` is mounted.
-        let (pid, mounted) = namespace::start_init().during("start a process in a pid namespace")?;
+        let (pid, mounted) = namespace::start_init(&supervisor.descriptors(), || supervisor.run())
+            .during("start a process in a pid namespace")?;
         init = Some(pid.as_raw_pid());
-        mounted.during("mount /proc for a pid namespace")
+        mounted.during("mount /proc for a pid namespace")?;
+        control.arm().during("install a seccomp filter")
     };
     let failure = set_up().err().map(|error| match error {
         Error::Failed { what } => what,

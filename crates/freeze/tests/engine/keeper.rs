@@ -2,13 +2,14 @@
 
 use std::fs::File;
 use std::io::{self, Read, Write};
+use std::net::TcpListener;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use rankrun_freeze::{Cut, Error, Frozen, Pid, Restored};
+use rankrun_freeze::{Cut, Door, Error, Frozen, Pid, Restored};
 use rustix::process::{WaitOptions, waitpid};
 use snapshot::{Compression, Directory, PartReader, PartWriter, Snapshot};
 
@@ -107,17 +108,22 @@ impl Job {
     }
 
     pub fn restore(snapshot: &Snapshot) -> Result<(Self, Vec<Cut>), Error> {
-        let mut restored = rankrun_freeze::restore(&part_of(snapshot), Path::new("cut-off"), &mut |_, _| {})?;
-        let cuts = restored.release()?;
+        let part = part_of(snapshot);
+        let door = Door::new(&part, TcpListener::bind("127.0.0.1:0").unwrap())?;
+        let nameplates = [door.nameplate()];
+        let mut restored = rankrun_freeze::restore(&part, door, &nameplates, b"secret", &mut |_, _| {})?;
+        let cuts = restored.cut_back(Path::new("cut-off"))?;
+        restored.release();
         let (rank, ours) = (restored.ranks[0].1, std::mem::take(&mut restored.ours));
         Ok((Self { rank, ours, private: Vec::new(), restored: Some(restored) }, cuts))
     }
 
     fn capture(&self, frozen: &Frozen) -> Result<Snapshot, Error> {
         let ours: Vec<_> = self.ours.iter().map(|(label, end)| (*label, end.as_fd())).collect();
+        let pairings = rankrun_freeze::pair(&[(0, frozen.settle(&ours)?)].into())?;
         let pending = Directory::create(Path::new("snapshots"))?.lock()?.begin()?;
         let mut part = PartWriter::create(pending.path(), 0, Compression::None)?;
-        frozen.capture(&ours, &self.private, &mut part, &mut |_, _| {})?;
+        frozen.capture(&ours, &self.private, &pairings[&0], &mut part, &mut |_, _| {})?;
         Ok(pending.commit(1, vec![part.finish()?], Vec::new())?)
     }
 }

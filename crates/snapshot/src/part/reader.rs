@@ -52,9 +52,10 @@ impl PartReader {
             .map_err(|why| Error::damaged(&self.path, format!("its record {name} cannot be decoded: {why}")))
     }
 
-    /// How many bytes reading every blob delivers.
-    pub fn blob_bytes(&self) -> u64 {
-        self.index.blobs.values().flatten().map(|chunk| length_of(&chunk.extents)).sum()
+    /// How many bytes reading the blobs with the chosen names delivers.
+    pub fn blob_bytes(&self, chosen: impl Fn(&str) -> bool) -> u64 {
+        let chunks = self.index.blobs.iter().filter(|(name, _)| chosen(name)).flat_map(|(_, chunks)| chunks);
+        chunks.map(|chunk| length_of(&chunk.extents)).sum()
     }
 
     /// Gives `sink` each stored extent of a blob with its offset, in any order and from several threads.

@@ -1,0 +1,166 @@
+//! The aliases of one host's sockets, and where its listeners really are.
+
+use std::collections::{HashMap, HashSet};
+use std::fs;
+use std::net::SocketAddr;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+
+use rustix::event::epoll;
+use rustix::io::Errno;
+use rustix::net::{self, sockopt};
+
+use super::{Alias, canonical, real_address, wildcard_like};
+
+/// The kernel's name for a socket, which it never gives to another.
+pub type Cookie = u64;
+
+/// Each table has an entry for at most twice as many sockets as were once open together, or this many.
+const SMALL_TABLE: usize = 1024;
+
+pub struct Aliases {
+    sockets: WhileOpen<Alias>,
+    listeners: WhileOpen<Listener>,
+    /// Whether other hosts come by IPv4, which IPv6 sockets must then be able to speak.
+    dual_stack: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Listener {
+    pub alias: Alias,
+    pub real: SocketAddr,
+}
+
+impl Aliases {
+    pub fn new(dual_stack: bool) -> Result<Self, Errno> {
+        Ok(Self { sockets: WhileOpen::new()?, listeners: WhileOpen::new()?, dual_stack })
+    }
+
+    pub fn descriptors(&self) -> [RawFd; 2] {
+        [self.sockets.witness.as_raw_fd(), self.listeners.witness.as_raw_fd()]
+    }
+
+    pub fn all(&self) -> &HashMap<Cookie, Alias> {
+        &self.sockets.entries
+    }
+
+    pub fn of(&self, socket: BorrowedFd) -> Option<Alias> {
+        self.sockets.entries.get(&sockopt::socket_cookie(socket).ok()?).copied()
+    }
+
+    pub fn set(&mut self, socket: BorrowedFd, alias: Alias) -> Result<(), Errno> {
+        self.sockets.insert(socket, alias)
+    }
+
+    pub fn forget(&mut self, socket: BorrowedFd) -> Result<(), Errno> {
+        self.sockets.entries.remove(&sockopt::socket_cookie(socket)?);
+        Ok(())
+    }
+
+    /// Binds a socket so that whoever could reach `believed` can reach it, at the real `port` or any if that
+    /// is 0. The host may no longer have the address, so all but loopback become the wildcard.
+    pub fn bind(&self, socket: BorrowedFd, believed: SocketAddr, port: u16) -> Result<(), Errno> {
+        if canonical(believed).ip().is_loopback() {
+            return net::bind(socket, &SocketAddr::new(believed.ip(), port));
+        }
+        if self.dual_stack && believed.is_ipv6() {
+            sockopt::set_ipv6_v6only(socket, false)?;
+        }
+        net::bind(socket, &SocketAddr::new(wildcard_like(believed), port))
+    }
+
+    pub fn listen(&mut self, socket: BorrowedFd, backlog: i32, home: usize) -> Result<(), Errno> {
+        net::listen(socket, backlog)?;
+        let real = real_address(socket)?;
+        let alias = self.of(socket).unwrap_or(Alias { local: real, peer: None, home });
+        self.set(socket, alias)?;
+        self.listeners.insert(socket, Listener { alias, real })
+    }
+
+    pub fn listener(&self, cookie: Cookie) -> Option<Listener> {
+        self.listeners.entries.get(&cookie).copied()
+    }
+
+    /// Those that are still open.
+    pub fn listeners(&mut self) -> impl Iterator<Item = &Listener> {
+        self.listeners.sweep();
+        self.listeners.entries.values()
+    }
+
+    /// The listener that the kernel would choose for `wanted`, if all were where they believe they are.
+    pub fn listener_at(&mut self, wanted: SocketAddr) -> Option<Listener> {
+        let closeness = |listener: &Listener| {
+            let own = canonical(listener.alias.local);
+            match (own.ip().is_unspecified(), own.is_ipv4(), wanted.is_ipv4()) {
+                _ if own.port() != wanted.port() => None,
+                (false, ..) => (own.ip() == wanted.ip()).then_some(2),
+                (true, true, false) => None,
+                (true, own, wanted) => Some(u8::from(own == wanted)),
+            }
+        };
+        let candidates = self.listeners().filter_map(|listener| Some((closeness(listener)?, *listener)));
+        candidates.max_by_key(|&(closeness, _)| closeness).map(|(_, listener)| listener)
+    }
+}
+
+/// A table that forgets sockets once they are closed. Trapping `close` would slow ranks down, and holding a
+/// socket would keep it open. But an epoll set holds its members weakly, and lists those that are left.
+struct WhileOpen<T> {
+    entries: HashMap<Cookie, T>,
+    witness: OwnedFd,
+    sweep_at: usize,
+}
+
+impl<T> WhileOpen<T> {
+    fn new() -> Result<Self, Errno> {
+        let witness = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        Ok(Self { entries: HashMap::new(), witness, sweep_at: SMALL_TABLE })
+    }
+
+    fn insert(&mut self, socket: BorrowedFd, value: T) -> Result<(), Errno> {
+        if self.entries.len() >= self.sweep_at {
+            self.sweep();
+        }
+        let cookie = sockopt::socket_cookie(socket)?;
+        match epoll::add(&self.witness, socket, epoll::EventData::new_u64(cookie), epoll::EventFlags::ONESHOT)
+        {
+            Ok(()) | Err(Errno::EXIST) => self.entries.insert(cookie, value),
+            Err(error) => return Err(error),
+        };
+        Ok(())
+    }
+
+    fn sweep(&mut self) {
+        if let Ok(members) = fs::read_to_string(format!("/proc/self/fdinfo/{}", self.witness.as_raw_fd())) {
+            let cookie = |rest: &str| u64::from_str_radix(rest.split_whitespace().next()?, 16).ok();
+            let open: HashSet<_> = members.split("data:").skip(1).filter_map(cookie).collect();
+            self.entries.retain(|cookie, _| open.contains(cookie));
+        }
+        self.sweep_at = SMALL_TABLE.max(2 * self.entries.len());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+    use std::os::fd::AsFd;
+
+    use super::*;
+
+    #[test]
+    fn exact_listener_is_chosen_before_a_wildcard_and_a_closed_one_never() {
+        let mut aliases = Aliases::new(false).unwrap();
+        let [wildcard, exact] = ["[::]:7000", "10.1.1.1:7000"].map(|believed| {
+            let socket = TcpListener::bind("127.0.0.1:0").unwrap();
+            aliases
+                .set(socket.as_fd(), Alias { local: believed.parse().unwrap(), peer: None, home: 0 })
+                .unwrap();
+            aliases.listen(socket.as_fd(), 1, 0).unwrap();
+            socket
+        });
+        let mut find = |wanted: &str| aliases.listener_at(wanted.parse().unwrap()).map(|found| found.real);
+        assert_eq!(find("10.1.1.1:7000"), exact.local_addr().ok());
+        assert_eq!(find("10.1.1.1:7001"), None);
+        drop(exact);
+        assert_eq!(find("10.1.1.1:7000"), wildcard.local_addr().ok());
+    }
+}

@@ -1,0 +1,68 @@
+//! The calls that give a socket its address or ask for it: `bind`, `listen`, `getsockname`, `getpeername`.
+
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+
+use rustix::io::Errno;
+use sys::seccomp::{Answer, Trap};
+
+use super::Supervisor;
+use super::caller::Caller;
+use crate::network::{Alias, canonical, real_address, real_peer};
+
+impl Supervisor {
+    pub(super) fn bind(&mut self, caller: &Caller) -> Result<Answer, Errno> {
+        let could_be_ours = |given: &SocketAddr| {
+            let ip = canonical(*given).ip();
+            ip.is_unspecified() || ip.is_loopback() || self.around.homes.ever_had(ip)
+        };
+        let Some(mut local) = caller.given_address().filter(could_be_ours) else {
+            return Ok(Answer::Proceed);
+        };
+        if real_address(caller)?.port() != 0 {
+            let own = self.aliases.of(caller.as_fd()).map(|alias| alias.local);
+            let repeated = own.is_some_and(|own| own == local || SocketAddr::new(own.ip(), 0) == local);
+            return Ok(if repeated { Answer::Done } else { Answer::Proceed });
+        }
+
+        // The kernel sees the real ports only, so it misses some clashes and makes others up.
+        let listeners: Vec<_> = self.aliases.listeners().copied().collect();
+        let mut real_port = local.port();
+        for listener in &listeners {
+            match (overlap(listener.alias.local, local), listener.real.port() == local.port()) {
+                (true, false) => return Err(Errno::ADDRINUSE),
+                (false, true) => real_port = 0,
+                _ => {}
+            }
+        }
+        self.aliases.bind(caller.as_fd(), local, real_port)?;
+        if local.port() == 0 {
+            let is_free = |port: &u16| listeners.iter().all(|listener| listener.alias.local.port() != *port);
+            local.set_port((1..=real_address(caller)?.port()).rfind(is_free).ok_or(Errno::ADDRINUSE)?);
+        }
+        self.aliases.set(caller.as_fd(), Alias { local, peer: None, home: self.around.present })?;
+        Ok(Answer::Done)
+    }
+
+    pub(super) fn listen(&mut self, caller: &Caller) -> Result<Answer, Errno> {
+        self.aliases.listen(caller.as_fd(), caller.call.arguments[1] as i32, self.around.present)?;
+        Ok(Answer::Done)
+    }
+
+    pub(super) fn tell_name(&self, trap: &Trap, caller: &Caller) -> Result<Answer, Errno> {
+        let Some(alias) = self.aliases.of(caller.as_fd()) else { return Ok(Answer::Proceed) };
+        caller.give_address(trap, alias.local).map(|()| Answer::Done)
+    }
+
+    pub(super) fn tell_peer(&self, trap: &Trap, caller: &Caller) -> Result<Answer, Errno> {
+        // Programs call this to learn whether they are connected, too.
+        let peer = real_peer(caller).and_then(|_| self.aliases.of(caller.as_fd())?.peer);
+        peer.map_or(Ok(Answer::Proceed), |peer| caller.give_address(trap, peer).map(|()| Answer::Done))
+    }
+}
+
+fn overlap(one: SocketAddr, other: SocketAddr) -> bool {
+    let (one, other) = (canonical(one), canonical(other));
+    let either_is_wildcard = one.ip().is_unspecified() || other.ip().is_unspecified();
+    one == other || either_is_wildcard && one.port() == other.port() && one.is_ipv4() == other.is_ipv4()
+}
