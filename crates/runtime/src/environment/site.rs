@@ -107,7 +107,11 @@ impl<'a> Site<'a> {
             settings.extend(self.exclude("mtl", &["psm", "psm2", "ofi"]));
             settings.extend(self.exclude("btl", &["ofi"]));
         }
-        settings.extend(self.unless_set("UCX_MEM_MMAP_HOOK_MODE", "reloc"));
+        // UCX patches libc, slowly, to keep its cache of registered memory true. Nothing here registers memory
+        // unless one of these drivers does. The mode `reloc` is quick too, but deadlocks UCX 1.13 in `malloc`.
+        if !["/dev/xpmem", "/dev/knem"].iter().any(|driver| Path::new(driver).exists()) {
+            settings.extend(self.unless_set("UCX_MEM_MMAP_HOOK_MODE", "none"));
+        }
         settings
     }
 
