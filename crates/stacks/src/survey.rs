@@ -6,7 +6,6 @@ mod arch;
 mod image;
 mod library;
 mod memory;
-mod ptrace;
 mod sample;
 mod task;
 mod unwind;

@@ -9,10 +9,10 @@ use std::time::Duration;
 use std::{io, thread};
 
 use libc::c_long;
+use sys::trace::{RegisterSet, Tracee};
 
 use super::arch;
 use super::memory::Memory;
-use super::ptrace::{RegisterSet, Tracee};
 use super::task::{Task, within};
 use crate::limits::{STACK_COPY, STOP_PATIENCE};
 
