@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::net::TcpListener;
+use std::net::{SocketAddr, TcpListener};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -13,6 +13,8 @@ use rankrun_freeze::{Cut, Door, Error, Frozen, Pid, Restored};
 use rustix::process::{WaitOptions, waitpid};
 use snapshot::{Compression, Directory, PartReader, PartWriter, Snapshot};
 
+use crate::cluster::{self, barrier, gather, host};
+
 pub const STDIN: u64 = 0;
 pub const STDOUT: u64 = 1;
 
@@ -21,7 +23,8 @@ pub struct Job {
     /// Our ends of its streams, by label.
     pub ours: Vec<(u64, OwnedFd)>,
     pub private: Vec<PathBuf>,
-    restored: Option<Restored>,
+    pub restored: Option<Restored>,
+    pub door: Option<SocketAddr>,
 }
 
 /// Builds one of `tests/programs` into the working directory.
@@ -50,7 +53,7 @@ impl Job {
         command.stdin(its_stdin).stderr(its_stdout.try_clone().unwrap()).stdout(its_stdout).process_group(0);
         let rank = Pid::from_child(&command.spawn().unwrap());
         let ours = vec![(STDIN, stdin.into()), (STDOUT, stdout.into())];
-        Self { rank, ours, private: Vec::new(), restored: None }
+        Self { rank, ours, private: Vec::new(), restored: None, door: None }
     }
 
     pub fn end(&self, label: u64) -> File {
@@ -73,6 +76,11 @@ impl Job {
 
     pub fn proceed(&mut self) {
         self.end(STDIN).write_all(b"\n").unwrap();
+    }
+
+    /// Waits until it has stopped itself with a signal.
+    pub fn await_stop(&self) {
+        assert!(waitpid(Some(self.rank), WaitOptions::UNTRACED).unwrap().unwrap().1.stopped());
     }
 
     /// Lets it pass its last snapshot, and requires it to end well with nothing more to say.
@@ -109,21 +117,33 @@ impl Job {
 
     pub fn restore(snapshot: &Snapshot) -> Result<(Self, Vec<Cut>), Error> {
         let part = part_of(snapshot);
-        let door = Door::new(&part, TcpListener::bind("127.0.0.1:0").unwrap())?;
-        let nameplates = [door.nameplate()];
+        let door = Door::new(&part, TcpListener::bind((cluster::address(), 0)).unwrap())?;
+        let nameplates = gather(door.nameplate());
         let mut restored = rankrun_freeze::restore(&part, door, &nameplates, b"secret", &mut |_, _| {})?;
         let cuts = restored.cut_back(Path::new("cut-off"))?;
+        barrier();
         restored.release();
         let (rank, ours) = (restored.ranks[0].1, std::mem::take(&mut restored.ours));
-        Ok((Self { rank, ours, private: Vec::new(), restored: Some(restored) }, cuts))
+        Ok((
+            Self {
+                rank,
+                ours,
+                private: Vec::new(),
+                restored: Some(restored),
+                door: Some(nameplates[host() as usize].door),
+            },
+            cuts,
+        ))
     }
 
     fn capture(&self, frozen: &Frozen) -> Result<Snapshot, Error> {
         let ours: Vec<_> = self.ours.iter().map(|(label, end)| (*label, end.as_fd())).collect();
-        let pairings = rankrun_freeze::pair(&[(0, frozen.settle(&ours)?)].into())?;
-        let pending = Directory::create(Path::new("snapshots"))?.lock()?.begin()?;
+        barrier();
+        let pairings = rankrun_freeze::pair(&(0..).zip(gather(frozen.settle(&ours)?)).collect())?;
+        let pending = Directory::create(format!("snapshots-{}", host()).as_ref())?.lock()?.begin()?;
         let mut part = PartWriter::create(pending.path(), 0, Compression::None)?;
-        frozen.capture(&ours, &self.private, &pairings[&0], &mut part, &mut |_, _| {})?;
+        frozen.capture(&ours, &self.private, &pairings[&host()], &mut part, &mut |_, _| {})?;
+        barrier();
         Ok(pending.commit(1, vec![part.finish()?], Vec::new())?)
     }
 }

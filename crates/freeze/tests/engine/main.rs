@@ -3,7 +3,12 @@
 //! Each case runs in a process of its own, which has one thread and is a subreaper as the engine requires.
 //! Under root, each runs a second time as an ordinary user.
 
+mod changes;
+mod cluster;
 mod keeper;
+mod network;
+mod ours;
+mod refusals;
 mod resources;
 
 use std::os::unix::fs::chown;
@@ -36,7 +41,10 @@ fn main() {
             let run = move || isolated(user, || resources::survives(program));
             trials.push(Trial::test(format!("restart_keeps_{program}{suffix}"), run));
         }
-        for &(name, case) in [resources::CASES].into_iter().flatten() {
+        for &(name, case) in [resources::CASES, ours::CASES, refusals::CASES, changes::CASES, network::CASES]
+            .into_iter()
+            .flatten()
+        {
             trials.push(Trial::test(format!("{name}{suffix}"), move || isolated(user, case)));
         }
     }

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use crate::keeper::{Job, compile, has_no_children};
 
-pub const PROGRAMS: [&str; 26] = [
+pub const PROGRAMS: [&str; 27] = [
     "clock",
     "epoll",
     "eventfd",
@@ -13,6 +13,7 @@ pub const PROGRAMS: [&str; 26] = [
     "file_mappings",
     "files",
     "interrupted",
+    "ipv6",
     "locks",
     "memfd",
     "pipes",

@@ -1,0 +1,80 @@
+//! What has happened to the job's files, or to the snapshot, by the time of a restart.
+
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+
+use rankrun_freeze::{Error, check};
+use snapshot::Snapshot;
+
+use crate::keeper::{Job, compile, has_no_children, part_of};
+use crate::resources::shell;
+
+crate::cases![
+    log_is_cut_back_and_its_tail_is_kept,
+    file_changed_in_place_is_named,
+    shortened_or_missing_output_is_refused,
+    rebuilt_program_is_refused_but_a_copy_of_it_is_not,
+    flipped_bit_is_found_before_anything_runs_or_is_cut,
+];
+
+/// Saves a job that has logged one line, and then lets it log another and end.
+fn logging() -> Snapshot {
+    let job = Job::start(shell("exec 3>>log; echo before >&3; echo ready; read go; echo after >&3"));
+    let snapshot = job.save().unwrap();
+    job.finish();
+    snapshot
+}
+
+#[track_caller]
+fn is_unfit(snapshot: &Snapshot, why: &str) {
+    let error = Job::restore(snapshot).err().unwrap();
+    assert!(matches!(error, Error::Unfit { .. }) && error.to_string().contains(why), "{error}");
+    assert!(has_no_children());
+}
+
+fn log_is_cut_back_and_its_tail_is_kept() {
+    let snapshot = logging();
+    let findings = check(&part_of(&snapshot)).unwrap();
+    assert_eq!(
+        (findings.grown, findings.changed_in_place),
+        (vec![(fs::canonicalize("log").unwrap(), 6)], vec![])
+    );
+    let (job, cuts) = Job::restore(&snapshot).unwrap();
+    job.finish();
+    assert_eq!(fs::read_to_string("log").unwrap(), "before\nafter\n");
+    assert_eq!(fs::read_to_string(&cuts[0].kept_as).unwrap(), "after\n");
+}
+
+fn file_changed_in_place_is_named() {
+    let snapshot = logging();
+    fs::write("log", "BEFORE\nafter\n").unwrap();
+    assert_eq!(check(&part_of(&snapshot)).unwrap().changed_in_place, [fs::canonicalize("log").unwrap()]);
+}
+
+fn shortened_or_missing_output_is_refused() {
+    let snapshot = logging();
+    fs::write("log", "bef").unwrap();
+    is_unfit(&snapshot, "log has 3 bytes, but had 7");
+    fs::remove_file("log").unwrap();
+    is_unfit(&snapshot, "log cannot be found");
+}
+
+fn rebuilt_program_is_refused_but_a_copy_of_it_is_not() {
+    let snapshot = Job::start(compile("eventfd")).save_and_kill();
+    let program = fs::read("eventfd").unwrap();
+    fs::write("eventfd", [&program[..], b"more"].concat()).unwrap();
+    is_unfit(&snapshot, "eventfd has changed since the snapshot");
+    fs::write("eventfd", program).unwrap();
+    Job::restore(&snapshot).unwrap().0.finish();
+}
+
+fn flipped_bit_is_found_before_anything_runs_or_is_cut() {
+    let snapshot = logging();
+    let part = File::options().read(true).write(true).open(snapshot.path.join("part-0")).unwrap();
+    let mut byte = [0];
+    part.read_exact_at(&mut byte, 5000).unwrap();
+    part.write_all_at(&[byte[0] ^ 1], 5000).unwrap();
+    assert!(matches!(Job::restore(&snapshot), Err(Error::Damaged(_))));
+    assert!(has_no_children());
+    assert_eq!(fs::read_to_string("log").unwrap(), "before\nafter\n");
+}

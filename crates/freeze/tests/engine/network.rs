@@ -1,0 +1,92 @@
+//! Connections between hosts, across restarts at other addresses.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+
+use rustix::process::{Signal, kill_process};
+
+use crate::cluster::{barrier, move_in_together, on_two_hosts, readdress};
+use crate::keeper::{Job, compile};
+
+crate::cases![
+    ranks_keep_their_addresses_when_moved_swapped_and_put_on_one_machine,
+    two_hosts_run_on_after_a_snapshot,
+    data_flows_while_the_supervisor_is_stopped,
+    strangers_at_a_door_get_nothing_and_stall_nothing,
+];
+
+const FIRST: [&str; 2] = ["10.9.0.1", "10.9.0.2"];
+
+fn with_neighbours(case: fn(u32)) {
+    compile("neighbour");
+    on_two_hosts(case);
+}
+
+/// Starts two ranks, and waits until each has filled a connection to the other.
+fn start(host: u32, rounds: u32) -> Job {
+    let (own, peer) = (FIRST[host as usize], FIRST[1 - host as usize]);
+    readdress(own);
+    let mut command = compile("neighbour");
+    command.args([own, peer, &rounds.to_string()]);
+    let mut job = Job::start(command);
+    step(&mut job);
+    job
+}
+
+fn step(job: &mut Job) {
+    barrier();
+    job.proceed();
+    job.expect("ready");
+    barrier();
+}
+
+fn moved(job: Job, how: impl FnOnce()) -> Job {
+    let snapshot = job.save_and_kill();
+    how();
+    Job::restore(&snapshot).unwrap().0
+}
+
+fn ranks_keep_their_addresses_when_moved_swapped_and_put_on_one_machine() {
+    with_neighbours(|host| {
+        let mut job = start(host, 4);
+        for addresses in [["10.8.0.5", "10.8.0.6"], [FIRST[1], FIRST[0]], FIRST] {
+            job = moved(job, || readdress(addresses[host as usize]));
+            step(&mut job);
+        }
+        job = moved(job, move_in_together);
+        step(&mut job);
+        job.restart().finish();
+    });
+}
+
+fn two_hosts_run_on_after_a_snapshot() {
+    with_neighbours(|host| {
+        let mut job = start(host, 1);
+        job.save().unwrap();
+        step(&mut job);
+        job.finish();
+    });
+}
+
+fn data_flows_while_the_supervisor_is_stopped() {
+    with_neighbours(|host| {
+        let mut job = moved(start(host, 1), || readdress(["10.8.0.5", "10.8.0.6"][host as usize]));
+        step(&mut job);
+        kill_process(job.restored.as_ref().unwrap().init(), Signal::STOP).unwrap();
+        barrier();
+        job.finish();
+    });
+}
+
+fn strangers_at_a_door_get_nothing_and_stall_nothing() {
+    with_neighbours(|host| {
+        let mut job = moved(start(host, 1), || readdress(["10.8.0.5", "10.8.0.6"][host as usize]));
+        let visit = || TcpStream::connect(job.door.unwrap()).unwrap();
+        let (silent, mut loud) = (Vec::from_iter((0..300).map(|_| visit())), visit());
+        loud.write_all(&[0; 256]).unwrap();
+        assert_eq!(loud.read(&mut [0]).unwrap(), 0);
+        step(&mut job);
+        assert_eq!((&silent[0]).read(&mut [0]).unwrap(), 0);
+        job.finish();
+    });
+}

@@ -1,0 +1,69 @@
+//! What cannot be saved is refused by name, and the job runs on.
+
+use std::net::TcpListener;
+use std::os::unix::net::UnixStream;
+
+use rankrun_freeze::Error;
+use rustix::process::{WaitId, WaitIdOptions, waitid};
+use sys::process::Setup;
+
+use crate::keeper::{Job, compile};
+use crate::resources::shell;
+
+crate::cases![
+    unknown_kernel_objects_and_seccomp_filters_are_refused,
+    tcp_connection_to_the_outside_is_refused,
+    pipe_or_unix_socket_to_the_outside_is_refused,
+    rank_that_has_just_exited_is_left_for_its_parent,
+];
+
+#[track_caller]
+fn is_refused(job: Job, why: &str) {
+    let error = job.save().unwrap_err();
+    let text = error.to_string();
+    assert!(
+        matches!(error, Error::Refused { .. }) && text.contains("rank 0") && text.contains(why),
+        "{text}"
+    );
+    job.finish();
+}
+
+fn holding(what: &str) -> Job {
+    let mut command = compile("unsavable");
+    command.arg(what);
+    Job::start(command)
+}
+
+fn unknown_kernel_objects_and_seccomp_filters_are_refused() {
+    is_refused(holding("inotify"), "descriptor 3 is anon_inode:inotify");
+    is_refused(holding("netlink"), "descriptor 3 is a socket of family 16");
+    is_refused(holding("seccomp"), "it has installed a seccomp filter");
+}
+
+fn tcp_connection_to_the_outside_is_refused() {
+    let outside = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = outside.local_addr().unwrap();
+    let job = holding(&address.port().to_string());
+    let _accepted = outside.accept().unwrap();
+    is_refused(job, &format!("descriptor 3 is a TCP connection to {address}, outside the job"));
+}
+
+fn pipe_or_unix_socket_to_the_outside_is_refused() {
+    let ((pipe, _writer), (socket, _peer)) = (std::io::pipe().unwrap(), UnixStream::pair().unwrap());
+    for (end, why) in
+        [(pipe.into(), "descriptor 7 is a pipe"), (socket.into(), "descriptor 7 is a Unix connection")]
+    {
+        let mut command = shell("echo ready; read go");
+        Setup { descriptor: Some((end, 7)), ..Setup::default() }.apply(&mut command);
+        is_refused(Job::start(command), why);
+    }
+}
+
+fn rank_that_has_just_exited_is_left_for_its_parent() {
+    let job = Job::spawn(shell("exit 3"));
+    let status =
+        || waitid(WaitId::Pid(job.rank), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT).unwrap().unwrap();
+    status();
+    assert!(matches!(job.save(), Err(Error::NotNow { .. })));
+    assert_eq!(status().exit_status(), Some(3));
+}
