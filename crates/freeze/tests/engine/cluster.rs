@@ -72,6 +72,8 @@ pub fn readdress(address: &str) {
 
 /// Moves host 1 onto the machine of host 0.
 pub fn move_in_together() {
+    // An empty namespace would go, and take both ends of the veth pair with it.
+    std::mem::forget(File::open("/proc/self/ns/net").unwrap());
     let machine = File::open(format!("/proc/{}/ns/net", gather(process::id())[0])).unwrap();
     move_into_link_name_space(machine.as_fd(), None).unwrap();
     barrier();
