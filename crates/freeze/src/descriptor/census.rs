@@ -114,6 +114,13 @@ impl Census {
                         Protocol::Unix => unix.push(held),
                         Protocol::Tcp => {}
                         Protocol::Udp => all.udp.push(udp::Socket::capture(held)?),
+                        // The C library has one for as long as it takes to list the network interfaces.
+                        Protocol::Other(family) if family == AddressFamily::NETLINK.as_raw() => {
+                            return Err(Error::not_now(format_args!(
+                                "{} has a netlink socket open",
+                                held.holder
+                            )));
+                        }
                         Protocol::Other(family) => {
                             let what = format!("a socket of family {family} that is not TCP or UDP");
                             return Err(held.refused(what, SAVE_IT_YOURSELF));

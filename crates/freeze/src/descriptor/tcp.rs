@@ -136,7 +136,7 @@ impl Unconnected {
         self.options.restore(socket.as_fd())?;
         if local.port() != 0 {
             aliases.bind(socket.as_fd(), local, real_port).map_err(taken)?;
-            aliases.set(socket.as_fd(), self.alias)?;
+            aliases.claim(socket.as_fd(), self.alias)?;
         }
         if let Some(backlog) = self.backlog {
             aliases.listen(socket.as_fd(), backlog as i32, home).map_err(taken)?;

@@ -19,24 +19,27 @@ const SMALL_TABLE: usize = 1024;
 
 pub struct Aliases {
     sockets: WhileOpen<Alias>,
-    listeners: WhileOpen<Listener>,
+    /// Apart from the rest, since it is searched at every `connect`.
+    claims: WhileOpen<Claim>,
     /// Whether other hosts come by IPv4, which IPv6 sockets must then be able to speak.
     dual_stack: bool,
 }
 
+/// A socket that listens, or has a port and may be about to.
 #[derive(Clone, Copy, Debug)]
-pub struct Listener {
+pub struct Claim {
     pub alias: Alias,
     pub real: SocketAddr,
+    pub listening: bool,
 }
 
 impl Aliases {
     pub fn new(dual_stack: bool) -> Result<Self, Errno> {
-        Ok(Self { sockets: WhileOpen::new()?, listeners: WhileOpen::new()?, dual_stack })
+        Ok(Self { sockets: WhileOpen::new()?, claims: WhileOpen::new()?, dual_stack })
     }
 
     pub fn descriptors(&self) -> [RawFd; 2] {
-        [self.sockets.witness.as_raw_fd(), self.listeners.witness.as_raw_fd()]
+        [self.sockets.witness.as_raw_fd(), self.claims.witness.as_raw_fd()]
     }
 
     pub fn all(&self) -> &HashMap<Cookie, Alias> {
@@ -68,36 +71,44 @@ impl Aliases {
         net::bind(socket, &SocketAddr::new(wildcard_like(believed), port))
     }
 
+    /// Like [`set`](Self::set), and keeps others from believing that they have the same port.
+    pub fn claim(&mut self, socket: BorrowedFd, alias: Alias) -> Result<(), Errno> {
+        self.set(socket, alias)?;
+        let (real, listening) = (real_address(socket)?, sockopt::socket_acceptconn(socket)?);
+        self.claims.insert(socket, Claim { alias, real, listening })
+    }
+
     pub fn listen(&mut self, socket: BorrowedFd, backlog: i32, home: usize) -> Result<(), Errno> {
         net::listen(socket, backlog)?;
-        let real = real_address(socket)?;
-        let alias = self.of(socket).unwrap_or(Alias { local: real, peer: None, home });
-        self.set(socket, alias)?;
-        self.listeners.insert(socket, Listener { alias, real })
+        self.claim(
+            socket,
+            self.of(socket).unwrap_or(Alias { local: real_address(socket)?, peer: None, home }),
+        )
     }
 
-    pub fn listener(&self, cookie: Cookie) -> Option<Listener> {
-        self.listeners.entries.get(&cookie).copied()
+    pub fn listener(&self, cookie: Cookie) -> Option<Claim> {
+        self.claims.entries.get(&cookie).copied().filter(|claim| claim.listening)
     }
 
-    /// Those that are still open.
-    pub fn listeners(&mut self) -> impl Iterator<Item = &Listener> {
-        self.listeners.sweep();
-        self.listeners.entries.values()
+    /// Those whose sockets are still open.
+    pub fn claims(&mut self) -> &HashMap<Cookie, Claim> {
+        self.claims.sweep();
+        &self.claims.entries
     }
 
     /// The listener that the kernel would choose for `wanted`, if all were where they believe they are.
-    pub fn listener_at(&mut self, wanted: SocketAddr) -> Option<Listener> {
-        let closeness = |listener: &Listener| {
+    pub fn listener_at(&mut self, wanted: SocketAddr) -> Option<Claim> {
+        let closeness = |listener: &Claim| {
             let own = canonical(listener.alias.local);
             match (own.ip().is_unspecified(), own.is_ipv4(), wanted.is_ipv4()) {
-                _ if own.port() != wanted.port() => None,
+                _ if !listener.listening || own.port() != wanted.port() => None,
                 (false, ..) => (own.ip() == wanted.ip()).then_some(2),
                 (true, true, false) => None,
                 (true, own, wanted) => Some(u8::from(own == wanted)),
             }
         };
-        let candidates = self.listeners().filter_map(|listener| Some((closeness(listener)?, *listener)));
+        let candidates =
+            self.claims().values().filter_map(|listener| Some((closeness(listener)?, *listener)));
         candidates.max_by_key(|&(closeness, _)| closeness).map(|(_, listener)| listener)
     }
 }

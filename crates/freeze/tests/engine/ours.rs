@@ -13,6 +13,7 @@ use crate::keeper::{Job, STDIN, STDOUT, compile};
 use crate::resources::shell;
 
 crate::cases![
+    port_stays_taken_for_the_job_though_its_socket_has_really_lost_it,
     sockets_keep_unread_bytes_both_ways_though_the_old_port_is_taken,
     pipes_keep_unread_bytes_after_either_end_has_closed,
     terminal_keeps_unread_output_after_the_rank_has_closed_it,
@@ -79,5 +80,16 @@ fn terminal_keeps_unread_output_after_the_rank_has_closed_it() {
     let (mut terminal, mut output): (File, _) = (job.end(TERMINAL), String::new());
     assert_eq!(terminal.read_to_string(&mut output).unwrap_err().raw_os_error(), Some(libc::EIO));
     assert_eq!(output.trim_end(), "parting");
+    job.finish();
+}
+
+fn port_stays_taken_for_the_job_though_its_socket_has_really_lost_it() {
+    let mut job = Job::spawn(compile("ports"));
+    let port: u16 = job.line().parse().unwrap();
+    job.expect("ready");
+    let snapshot = job.save_and_kill();
+    let squatter = TcpListener::bind(("127.0.0.1", port)).unwrap();
+    let (job, _) = Job::restore(&snapshot).unwrap();
+    drop(squatter);
     job.finish();
 }

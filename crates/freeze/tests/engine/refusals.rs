@@ -12,6 +12,7 @@ use crate::resources::shell;
 
 crate::cases![
     unknown_kernel_objects_and_seccomp_filters_are_refused,
+    netlink_socket_is_waited_out,
     tcp_connection_to_the_outside_is_refused,
     pipe_or_unix_socket_to_the_outside_is_refused,
     rank_that_has_just_exited_is_left_for_its_parent,
@@ -36,8 +37,14 @@ fn holding(what: &str) -> Job {
 
 fn unknown_kernel_objects_and_seccomp_filters_are_refused() {
     is_refused(holding("inotify"), "descriptor 3 is anon_inode:inotify");
-    is_refused(holding("netlink"), "descriptor 3 is a socket of family 16");
+
     is_refused(holding("seccomp"), "it has installed a seccomp filter");
+}
+
+fn netlink_socket_is_waited_out() {
+    let job = holding("netlink");
+    assert!(matches!(job.save(), Err(Error::NotNow { why }) if why.ends_with("has a netlink socket open")));
+    job.finish();
 }
 
 fn tcp_connection_to_the_outside_is_refused() {

@@ -13,7 +13,7 @@ use sys::seccomp::{Answer, Trap};
 
 use super::Supervisor;
 use super::caller::Caller;
-use crate::network::aliases::{Aliases, Cookie, Listener};
+use crate::network::aliases::{Aliases, Claim, Cookie};
 use crate::network::{Alias, canonical, real_address, wait};
 
 /// An announced connection is forgotten after between one and two times this many later ones.
@@ -34,7 +34,7 @@ pub struct Reception {
 struct Accept {
     caller: Caller,
     cookie: Cookie,
-    listener: Listener,
+    listener: Claim,
     flags: SocketFlags,
     deadline: Option<Instant>,
 }
@@ -54,8 +54,8 @@ impl Reception {
     /// Called with the ranks stopped, so no `accept` is waiting any more.
     pub fn holds_connection(&mut self, aliases: &mut Aliases) -> bool {
         self.waiting.clear();
-        aliases.listeners().count();
-        self.undelivered.retain(|(listener, ..)| aliases.listener(*listener).is_some());
+        let open = aliases.claims();
+        self.undelivered.retain(|(listener, ..)| open.contains_key(listener));
         !self.undelivered.is_empty()
     }
 }

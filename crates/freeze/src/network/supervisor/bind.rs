@@ -8,6 +8,7 @@ use sys::seccomp::{Answer, Trap};
 
 use super::Supervisor;
 use super::caller::Caller;
+use crate::network::aliases::Claim;
 use crate::network::{Alias, canonical, real_address, real_peer};
 
 impl Supervisor {
@@ -25,22 +26,34 @@ impl Supervisor {
             return Ok(if repeated { Answer::Done } else { Answer::Proceed });
         }
 
-        // The kernel sees the real ports only, so it misses some clashes and makes others up.
-        let listeners: Vec<_> = self.aliases.listeners().copied().collect();
-        let mut real_port = local.port();
-        for listener in &listeners {
-            match (overlap(listener.alias.local, local), listener.real.port() == local.port()) {
-                (true, false) => return Err(Errno::ADDRINUSE),
-                (false, true) => real_port = 0,
-                _ => {}
+        // The kernel sees the real addresses only, so it misses some clashes and makes others up.
+        let claims: Vec<_> = self.aliases.claims().values().copied().collect();
+        let (rivals, others): (Vec<_>, Vec<&Claim>) =
+            claims.iter().partition(|claim| overlap(claim.alias.local, local));
+        if rivals.iter().any(|rival| rival.real.port() != local.port()) {
+            return Err(Errno::ADDRINUSE);
+        }
+        match self.aliases.bind(caller.as_fd(), local, local.port()) {
+            Err(Errno::ADDRINUSE)
+                if rivals.is_empty() && others.iter().any(|other| other.real.port() == local.port()) =>
+            {
+                self.aliases.bind(caller.as_fd(), local, 0)?;
             }
+            outcome => outcome?,
         }
-        self.aliases.bind(caller.as_fd(), local, real_port)?;
-        if local.port() == 0 {
-            let is_free = |port: &u16| listeners.iter().all(|listener| listener.alias.local.port() != *port);
-            local.set_port((1..=real_address(caller)?.port()).rfind(is_free).ok_or(Errno::ADDRINUSE)?);
+
+        let (real_port, chosen) = (real_address(caller)?.port(), local.port() != 0);
+        if !chosen {
+            let is_free = |port: &u16| claims.iter().all(|claim| claim.alias.local.port() != *port);
+            local.set_port((1..=real_port).rfind(is_free).ok_or(Errno::ADDRINUSE)?);
         }
-        self.aliases.set(caller.as_fd(), Alias { local, peer: None, home: self.around.present })?;
+        let alias = Alias { local, peer: None, home: self.around.present };
+        // Every outgoing connection may come this way, and the kernel guards their ports.
+        if chosen || local.port() != real_port {
+            self.aliases.claim(caller.as_fd(), alias)?;
+        } else {
+            self.aliases.set(caller.as_fd(), alias)?;
+        }
         Ok(Answer::Done)
     }
 

@@ -1,0 +1,15 @@
+/* Prints the port of a socket that is bound but not yet listening, which no other socket can then have. */
+#include "inet.h"
+
+int main(void) {
+    int first = socket(AF_INET, SOCK_STREAM, 0), second = socket(AF_INET, SOCK_STREAM, 0);
+    Address at = address("127.0.0.1", 0);
+    CHECK(bind(first, (struct sockaddr *)&at, sizeof at) == 0);
+    at = name_of(first);
+    dprintf(1, "%d\n", ntohs(at.sin_port));
+    snapshot();
+    CHECK(bind(second, (struct sockaddr *)&at, sizeof at) == -1 && errno == EADDRINUSE);
+    CHECK(listen(first, 1) == 0 && connect_to(at) >= 0 && same(name_of(accept(first, NULL, NULL)), at));
+    close(first);
+    CHECK(listen(second, 1) == 0 && connect_to(at) == -1 && errno == ECONNREFUSED);
+}
