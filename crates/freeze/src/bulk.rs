@@ -24,6 +24,8 @@ pub enum Source {
 #[derive(Debug)]
 pub struct Window {
     pub range: Range<u64>,
+    /// The parts of that range which may hold anything but zeros.
+    pub data: Vec<Range<u64>>,
     pub memory: Memory,
     pub start: Address,
 }

@@ -86,7 +86,8 @@ impl Store {
         identity: Identity,
         shown_as: &Path,
         deleted: bool,
-        window: Window,
+        range: Range<u64>,
+        window: impl FnOnce() -> io::Result<Window>,
     ) -> Result<Option<StoredId>> {
         let id = match self.by_name(identity, shown_as)? {
             Some(id) => id,
@@ -95,9 +96,12 @@ impl Store {
         };
         let (file, source) = &mut self.files[id.0];
         file.mapped = true;
-        if let Source::Windows(windows) = source {
-            file.size = file.size.max(window.range.end);
-            windows.push(window);
+        let covers = |seen: &Window| seen.range.start <= range.start && range.end <= seen.range.end;
+        if let Source::Windows(windows) = source
+            && !windows.iter().any(covers)
+        {
+            file.size = file.size.max(range.end);
+            windows.push(window()?);
         }
         Ok(Some(id))
     }
@@ -253,7 +257,7 @@ fn data_in(file: &File, size: u64) -> Result<Vec<Range<u64>>> {
 }
 
 fn visible_through(windows: &[Window]) -> Vec<Range<u64>> {
-    let mut ranges: Vec<_> = windows.iter().map(|window| window.range.clone()).collect();
+    let mut ranges: Vec<_> = windows.iter().flat_map(|window| window.data.clone()).collect();
     ranges.sort_by_key(|range| range.start);
     let mut extents = Vec::new();
     ranges.into_iter().for_each(|range| push_extent(&mut extents, range));

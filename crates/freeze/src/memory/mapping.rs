@@ -9,8 +9,9 @@ use std::path::{Path, PathBuf};
 use procfs::process::{MMPermissions, MMapPath, MemoryMap, VmFlags};
 use serde::{Deserialize, Serialize};
 
+use super::pages;
 use crate::address::Address;
-use crate::bulk::Window;
+
 use crate::capture::Shared;
 use crate::descriptor::way_out;
 use crate::error::{During, Error, Result};
@@ -194,8 +195,9 @@ fn classify(
         return Ok((Backing::Kept { path: path.to_owned(), writable: false }, Saved::ModifiedPages));
     }
     let range = map.offset..map.offset + (map.address.1 - map.address.0);
-    let window = Window { range, memory: leader.memory(), start: Address(map.address.0) };
-    if let Some(id) = shared.store.offer_mapped(identity, path, named.is_none(), window)? {
+    if let Some(id) =
+        shared.store.offer_mapped(identity, path, named.is_none(), range, || pages::window(map, leader))?
+    {
         return Ok((Backing::Stored(id), Saved::Nothing));
     }
     let writable = flags.contains(VmFlags::MW);

@@ -1,13 +1,14 @@
 //! System V shared memory. Segments come back under their old ids, which UCX's peers attach by long after
 //! the owner has marked them for removal.
 
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::mem::offset_of;
 
 use procfs::process::MemoryMap;
 use serde::{Deserialize, Serialize};
 use snapshot::Zeros;
 
+use super::pages;
 use crate::address::{Address, page_size};
 use crate::bulk::{Bulk, Loader, Source, Window};
 use crate::error::{During, Error, Result, SAVE_IT_YOURSELF};
@@ -47,15 +48,16 @@ impl Segments {
         }
         // A segment of huge pages is mapped to the end of its last one, and comes back as ordinary pages.
         let size = if length == size.next_multiple_of(page_size()) { size } else { length };
-        let window = Window { range: 0..length, memory: leader.memory(), start: Address(map.address.0) };
-        self.0.entry(id).or_insert(Segment { key, size, mode, seen_through: Some(window) });
+        if let Entry::Vacant(entry) = self.0.entry(id) {
+            entry.insert(Segment { key, size, mode, seen_through: Some(pages::window(map, leader)?) });
+        }
         Ok(id)
     }
 
     pub fn add_contents(&mut self, bulk: &mut Bulk) {
         for (&id, segment) in &mut self.0 {
             if let Some(window) = segment.seen_through.take() {
-                let extents = vec![window.range.clone()];
+                let extents = window.data.clone();
                 bulk.add(blob_name(id), Source::Windows(vec![window]), extents, Zeros::Omit);
             }
         }

@@ -16,13 +16,16 @@ use serde::de::DeserializeOwned;
 /// This host's number and its line to the other. Unset in a case that has only one.
 static PLACE: OnceLock<(u32, UnixStream)> = OnceLock::new();
 
-pub fn on_two_hosts(case: fn(u32)) {
+pub fn become_root_over_own_mounts() {
     let (user, group) = (geteuid().as_raw(), getegid().as_raw());
-    unshare(UnshareFlags::NEWUSER);
+    unshare(UnshareFlags::NEWUSER | UnshareFlags::NEWNS);
     fs::write("/proc/self/setgroups", "deny").unwrap();
     fs::write("/proc/self/uid_map", format!("0 {user} 1")).unwrap();
     fs::write("/proc/self/gid_map", format!("0 {group} 1")).unwrap();
+}
 
+pub fn on_two_hosts(case: fn(u32)) {
+    become_root_over_own_mounts();
     let mut lines = Vec::from(<[_; 2]>::from(UnixStream::pair().unwrap()));
     for host in 0..2 {
         let line = lines.pop().unwrap();
@@ -91,7 +94,7 @@ fn plug_in(host: u32) {
 }
 
 fn unshare(flags: UnshareFlags) {
-    // SAFETY: neither a user nor a network namespace changes which descriptors this process has.
+    // SAFETY: no kind of namespace changes which descriptors this process has.
     unsafe { unshare_unsafe(flags) }.unwrap();
 }
 

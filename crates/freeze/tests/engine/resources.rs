@@ -3,6 +3,10 @@
 use std::fs;
 use std::process::Command;
 
+use procfs::Current;
+use rankrun_freeze::Error;
+
+use crate::cluster::become_root_over_own_mounts;
 use crate::keeper::{Job, compile, has_no_children};
 
 pub const PROGRAMS: [&str; 27] = [
@@ -37,6 +41,8 @@ pub const PROGRAMS: [&str; 27] = [
 
 crate::cases![
     probe_passes_and_leaves_no_child,
+    saving_does_not_fill_sparse_shared_memory,
+    job_runs_on_after_the_disk_has_filled,
     shell_script_is_restarted_ten_times,
     private_directory_comes_back_as_it_was,
 ];
@@ -83,5 +89,24 @@ fn private_directory_comes_back_as_it_was() {
     let (mut job, _) = Job::restore(&snapshot).unwrap();
     job.proceed();
     job.expect("kept");
+    job.finish();
+}
+
+fn saving_does_not_fill_sparse_shared_memory() {
+    let job = Job::start(compile("sparse"));
+    job.save().unwrap();
+    let status = procfs::process::Process::new(job.rank.as_raw_pid()).unwrap().status().unwrap();
+    // With swap, a page that is not in memory has to be read.
+    assert!(status.rssshmem < Some(1024) || procfs::Meminfo::current().unwrap().swap_total > 0, "{status:?}");
+    job.restart().finish();
+}
+
+fn job_runs_on_after_the_disk_has_filled() {
+    become_root_over_own_mounts();
+    let mount = "mkdir snapshots-0 && mount -t tmpfs -o size=32k,mode=700 small snapshots-0";
+    assert!(shell(mount).status().unwrap().success());
+    let job = Job::start(compile("threads"));
+    let error = job.save().unwrap_err();
+    assert!(matches!(error, Error::Storage(_)) && error.to_string().contains("free some space"), "{error}");
     job.finish();
 }
