@@ -43,6 +43,13 @@ impl HostList {
         Self(vec![Host { name: name.to_owned(), user: None, slots: 1 }])
     }
 
+    /// The list that mentions each of `hosts`, whose names are trusted.
+    pub fn of(hosts: impl IntoIterator<Item = Host>) -> Result<Self, Error> {
+        let mut list = Self(Vec::new());
+        list.extend(Self(hosts.into_iter().collect()))?;
+        if list.0.is_empty() { Self::parse("") } else { Ok(list) }
+    }
+
     /// The hosts, each with the slots of all its mentions.
     pub fn hosts(&self) -> &[Host] {
         &self.0

@@ -6,11 +6,13 @@ use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 
 use plan::{Binding, HostList, ProgramRequest};
-use runtime::{Failure, Job, Presentation, control};
-use wire::{Readers, Settings};
+use runtime::{Failure, Job, Presentation, Survival, control};
+use wire::Settings;
 
-use crate::options::{Command, Hosts, Links, Program, Run};
+use crate::options::{Command, Hosts, Links, Program, Restart, Run, Schedule};
 use crate::render::{self, print};
+
+const DEFAULT_KEEP: usize = 2;
 
 pub fn execute(command: Command) -> Result<(), Failure> {
     match command {
@@ -23,17 +25,29 @@ pub fn execute(command: Command) -> Result<(), Failure> {
         Command::Ps { job: Some(job), json } => render::ranks(&control::find(&job)?.ranks()?, json),
         Command::Kill { job, signal } => control::find(&job)?.kill(signal),
         Command::Stacks { job } => print(render::stacks(&control::find(&job)?.stacks()?)),
-        Command::Doctor { hosts, links } => {
-            let (name, settings) = (Some("doctor".into()), links.settings());
-            let job = Job {
-                name,
-                hosts: hosts.read()?,
-                ppn: Some(1),
-                programs: Vec::new(),
-                settings,
-                presentation: Presentation::default(),
+        Command::Checkpoint { job, term } => {
+            let saved = match control::find(&job.to_string_lossy()) {
+                Err(_) if job.is_dir() => control::mailbox::checkpoint(&job, term),
+                found => found?.checkpoint(term),
             };
-            let examination = runtime::examine(job.plan()?)?;
+            print(render::saved(&saved?))
+        }
+        Command::Restart(restart) => {
+            let Restart { directory, seq, force, hosts, timeout, schedule, links } = *restart;
+            runtime::restart(runtime::Restart { directory, seq, force, hosts: hosts.read()? }, |plan| {
+                plan.presentation.timeout = timeout.or(plan.presentation.timeout);
+                plan.survival = schedule.amend(std::mem::take(&mut plan.survival));
+                plan.spec.settings = links.amend(plan.spec.settings.clone());
+            })
+        }
+        Command::Migrate { job, off, onto } => control::find(&job)?.migrate(off, onto),
+        Command::Inspect { directory, verify, json } => {
+            let inspection = runtime::inspect(&directory, verify)?;
+            render::snapshots(&inspection, json)?;
+            inspection.damage.filter(|_| verify).map_or(Ok(()), Err)
+        }
+        Command::Doctor { hosts, links } => {
+            let examination = runtime::examine(hosts.read()?, links.amend(Settings::default()))?;
             print(render::examination(&examination))?;
             examination.failure.map_or(Ok(()), Err)
         }
@@ -43,7 +57,7 @@ pub fn execute(command: Command) -> Result<(), Failure> {
 impl Run {
     /// What stands before the first program holds for every program that does not say otherwise, but for `-n`.
     fn job(self) -> Result<Job, Failure> {
-        let Self { first, others, placement, streams, limits, .. } = self;
+        let Self { first, others, placement, streams, limits, checkpoints, .. } = self;
         let (hosts, shared, wdir) = (first.hosts.read()?, variables(&first.variables)?, first.wdir.clone());
         let first =
             Program { hosts: Hosts { hosts: Vec::new(), hostfile: None }, variables: Vec::new(), ..first };
@@ -75,8 +89,14 @@ impl Run {
                 readers: streams.stdin,
                 tune: !self.no_tune,
                 ship: self.ship,
-                ..self.links.settings()
+                ..self.links.amend(Settings::default())
             },
+            survival: self.schedule.amend(Survival {
+                directory: checkpoints.checkpoint_dir,
+                resume: checkpoints.resume,
+                keep: DEFAULT_KEEP,
+                ..Survival::default()
+            }),
             presentation: Presentation {
                 label: streams.label,
                 output: streams.output,
@@ -88,22 +108,33 @@ impl Run {
 }
 
 impl Links {
-    /// The settings of a job that only starts its daemons.
-    fn settings(self) -> Settings {
+    /// `settings`, but for what these options say.
+    fn amend(self, settings: Settings) -> Settings {
         Settings {
-            binding: Binding::default(),
-            gpus_per_rank: None,
-            readers: Readers::Nobody,
-            fence: self.fence,
-            tune: false,
-            ship: false,
-            ssh: self.ssh.0,
-            network: self.network,
-            ports: self.ports,
-            fanout: self.fanout,
-            start_timeout: self.start_timeout,
-            host_timeout: self.host_timeout,
+            fence: self.fence.unwrap_or(settings.fence),
+            ssh: self.ssh.map_or(settings.ssh, |words| words.0),
+            network: self.network.or(settings.network),
+            ports: self.ports.or(settings.ports),
+            fanout: self.fanout.unwrap_or(settings.fanout),
+            start_timeout: self.start_timeout.or(settings.start_timeout),
+            host_timeout: self.host_timeout.unwrap_or(settings.host_timeout),
             verbose: self.verbose,
+            ..settings
+        }
+    }
+}
+
+impl Schedule {
+    /// `survival`, but for what these options say.
+    fn amend(self, survival: Survival) -> Survival {
+        Survival {
+            every: self.checkpoint_every.or(survival.every),
+            signal: self.checkpoint_signal.or(survival.signal),
+            compress: self.checkpoint_compress || survival.compress,
+            keep: self.keep.map_or(survival.keep, |keep| keep as usize),
+            max_restarts: self.max_restarts.unwrap_or(survival.max_restarts),
+            spares: self.spare.map_or(survival.spares, |spares| spares.hosts().to_vec()),
+            ..survival
         }
     }
 }

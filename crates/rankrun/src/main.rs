@@ -6,7 +6,6 @@ mod options;
 mod render;
 mod values;
 
-use std::io::Write;
 use std::process::ExitCode;
 
 use runtime::Failure;
@@ -25,7 +24,7 @@ fn main() -> ExitCode {
 
 fn report(failure: Failure) -> ExitCode {
     if !failure.message.is_empty() {
-        let _ = writeln!(std::io::stderr(), "rankrun: {}", runtime::printable(&failure.message));
+        runtime::warn(&failure);
     }
     failure.status.into()
 }

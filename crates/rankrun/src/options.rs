@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, value_parser};
-use plan::{BindTo, MapBy};
+use plan::{BindTo, HostList, MapBy};
 use wire::{FenceAlgorithm, Network, Readers};
 
 use crate::values;
@@ -57,6 +57,38 @@ pub enum Command {
     Stacks {
         /// A name or an id
         job: String,
+    },
+    /// Save a job; returns once the snapshot is durable
+    Checkpoint {
+        /// A name, an id, or the job's checkpoint directory
+        job: PathBuf,
+        /// Then stop the job, with status 75
+        #[arg(long)]
+        term: bool,
+    },
+    /// Go on with a job from its newest good snapshot
+    Restart(Box<Restart>),
+    /// Move a running job's ranks off a host
+    Migrate {
+        /// A name or an id
+        job: String,
+        /// The host to leave, or a list of them
+        #[arg(long, value_name = "HOST", value_parser = values::hosts)]
+        off: HostList,
+        /// The host to take its place [default: a spare, else the job's other hosts]
+        #[arg(long, value_name = "HOST", value_parser = values::hosts)]
+        onto: Option<HostList>,
+    },
+    /// List the snapshots in a checkpoint directory
+    Inspect {
+        #[arg(value_name = "DIR", help = "The checkpoint directory")]
+        directory: PathBuf,
+        /// Read every byte, and exit with status 125 if a snapshot is damaged
+        #[arg(long)]
+        verify: bool,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
     },
     /// Show what works on some hosts, and how to mend the rest
     Doctor {
@@ -124,10 +156,74 @@ pub struct Run {
     #[command(flatten)]
     pub limits: Limits,
     #[command(flatten)]
+    pub checkpoints: Checkpoints,
+    #[command(flatten)]
+    pub schedule: Schedule,
+    #[command(flatten)]
     pub links: Links,
     /// The programs after the first.
     #[arg(skip)]
     pub others: Vec<Program>,
+}
+
+#[derive(Debug, Args)]
+#[command(args_override_self = true, after_help = "An option that is left out stays as the job had it.")]
+pub struct Restart {
+    /// The job's checkpoint directory
+    #[arg(value_name = "DIR", id = "checkpoint_dir")]
+    pub directory: PathBuf,
+    /// Use this snapshot and no other
+    #[arg(long, value_name = "N")]
+    pub seq: Option<u64>,
+    /// Restart a job that ran to its end, and cut back its files
+    #[arg(long)]
+    pub force: bool,
+    #[command(flatten)]
+    pub hosts: Hosts,
+    /// End the job after this long, with status 124
+    #[arg(long, value_name = "T", value_parser = values::positive_duration)]
+    pub timeout: Option<Duration>,
+    #[command(flatten)]
+    pub schedule: Schedule,
+    #[command(flatten)]
+    pub links: Links,
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Checkpoints and recovery")]
+pub struct Checkpoints {
+    /// Make the job checkpointable, with its snapshots here; SIGTERM then saves and stops it
+    #[arg(long, value_name = "DIR")]
+    pub checkpoint_dir: Option<PathBuf>,
+    /// Memory images, taken from outside, are the only kind of snapshot
+    #[arg(long, value_name = "MODE", value_parser = ["image"], requires = "checkpoint_dir")]
+    pub checkpoint_mode: Option<String>,
+    /// Go on from the newest good snapshot in DIR, or start afresh if there is none
+    #[arg(long, requires = "checkpoint_dir")]
+    pub resume: bool,
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Checkpoints and recovery")]
+pub struct Schedule {
+    /// Take a snapshot after each such time of running
+    #[arg(long, value_name = "T", value_parser = values::positive_duration, requires = "checkpoint_dir")]
+    pub checkpoint_every: Option<Duration>,
+    /// Take one when rankrun gets this signal
+    #[arg(long, value_name = "SIG", value_parser = values::spare_signal, requires = "checkpoint_dir")]
+    pub checkpoint_signal: Option<i32>,
+    /// Compress them with LZ4
+    #[arg(long, requires = "checkpoint_dir")]
+    pub checkpoint_compress: bool,
+    /// How many snapshots stay [default: 2]
+    #[arg(long, value_name = "N", value_parser = values::count, requires = "checkpoint_dir")]
+    pub keep: Option<u32>,
+    /// After a lost rank or host, go back to the newest snapshot or the start, up to N times [default: 0]
+    #[arg(long, value_name = "N")]
+    pub max_restarts: Option<u32>,
+    /// Hosts that take the place of lost ones
+    #[arg(long, value_name = "LIST", value_parser = values::hosts)]
+    pub spare: Option<HostList>,
 }
 
 #[derive(Debug, Args)]
@@ -178,9 +274,9 @@ pub struct Limits {
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Reaching the hosts")]
 pub struct Links {
-    /// The remote shell, with its options
-    #[arg(long, value_name = "COMMAND", default_value = "ssh", value_parser = values::command)]
-    pub ssh: values::Words,
+    /// The remote shell, with its options [default: ssh]
+    #[arg(long, value_name = "COMMAND", value_parser = values::command)]
+    pub ssh: Option<values::Words>,
     /// Use only this network
     #[arg(long, value_name = "CIDR|IFACE", value_parser = values::network)]
     pub network: Option<Network>,
@@ -190,15 +286,15 @@ pub struct Links {
     /// How long hosts may take to come up [default: 60s; 10s for one that refuses ssh]
     #[arg(long, value_name = "T", value_parser = values::positive_duration)]
     pub start_timeout: Option<Duration>,
-    /// The silence after which a host counts as lost
-    #[arg(long, value_name = "T", default_value = "60s", value_parser = values::positive_duration)]
-    pub host_timeout: Duration,
-    /// How ranks' start-up data travels
-    #[arg(long, value_name = "auto|tree|ring|bruck", default_value = "auto", value_parser = values::fence)]
-    pub fence: FenceAlgorithm,
-    /// The most daemons that one daemon starts and watches
-    #[arg(long, value_name = "N", default_value = "32", value_parser = value_parser!(u32).range(1..=1024))]
-    pub fanout: u32,
+    /// The silence after which a host counts as lost [default: 60s]
+    #[arg(long, value_name = "T", value_parser = values::positive_duration)]
+    pub host_timeout: Option<Duration>,
+    /// How ranks' start-up data travels [default: auto]
+    #[arg(long, value_name = "auto|tree|ring|bruck", value_parser = values::fence)]
+    pub fence: Option<FenceAlgorithm>,
+    /// The most daemons that one daemon starts and watches [default: 32]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1024))]
+    pub fanout: Option<u32>,
     /// Explain each step, with its time
     #[arg(short, long)]
     pub verbose: bool,

@@ -54,6 +54,27 @@ pub fn signal(text: &str) -> Result<i32, String> {
     sys::signal::parse(text).ok_or_else(|| "give a signal such as TERM, SIGUSR1 or 9".into())
 }
 
+/// A signal that means nothing else to a launcher, or that takes a snapshot anyway.
+pub fn spare_signal(text: &str) -> Result<i32, String> {
+    let spare = [
+        libc::SIGUSR1,
+        libc::SIGUSR2,
+        libc::SIGHUP,
+        libc::SIGALRM,
+        libc::SIGURG,
+        libc::SIGXCPU,
+        libc::SIGPWR,
+        libc::SIGTERM,
+    ];
+    Some(signal(text)?)
+        .filter(|signal| spare.contains(signal) || *signal >= libc::SIGRTMIN())
+        .ok_or_else(|| "give USR1, USR2, HUP, ALRM, URG, XCPU, PWR or a real-time signal".into())
+}
+
+pub fn hosts(text: &str) -> Result<plan::HostList, String> {
+    plan::HostList::parse(text).map_err(|error| error.to_string())
+}
+
 pub fn readers(text: &str) -> Result<Readers, String> {
     match text {
         "all" => Ok(Readers::All),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fmt::Display;
-use std::io;
+use std::io::{self, Write};
 use std::time::Duration;
 
 use plan::RankSet;
@@ -14,6 +14,8 @@ pub mod status {
     pub const DESERTED: u8 = 1;
     /// Wrong usage, or a bad hostfile.
     pub const USAGE: u8 = 2;
+    /// The job was saved and stopped on purpose.
+    pub const SAVED: u8 = 75;
     /// `--timeout` ran out.
     pub const TIMEOUT: u8 = 124;
     /// rankrun could not do its part.
@@ -103,6 +105,18 @@ impl From<plan::Error> for Failure {
     }
 }
 
+impl From<snapshot::Error> for Failure {
+    fn from(error: snapshot::Error) -> Self {
+        Self::launcher(error)
+    }
+}
+
+/// Takes apart a message that may end with a line of help. It says nothing of `what` failed.
+pub(crate) fn from_message(message: &str) -> Problem {
+    let (why, help) = message.split_once("\n  help: ").unwrap_or((message, ""));
+    problem("", why.replace("\n  ", "\n"), help)
+}
+
 /// A problem that means rankrun could not do its part.
 pub(crate) fn problem(what: impl Display, why: impl Display, help: &str) -> Problem {
     Problem { status: status::LAUNCHER, what: what.to_string(), why: why.to_string(), help: help.to_owned() }
@@ -125,6 +139,11 @@ pub fn printable(text: &str) -> String {
             || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
     };
     text.chars().map(|c| if obeyed(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
+}
+
+/// Says something on stderr, where there is no launcher to do it.
+pub fn warn(message: impl Display) {
+    let _ = writeln!(io::stderr(), "rankrun: {}", printable(&message.to_string()));
 }
 
 /// The last few lines of another program's output, each on a new line behind a bar.

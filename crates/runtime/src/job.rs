@@ -2,14 +2,15 @@
 
 use std::ffi::OsString;
 use std::io;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::IpAddr;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use plan::{Host, HostId, HostList, Placement, ProgramRequest, Request};
 use rustix::fs::Mode;
-use wire::{Build, Network, Readers, Settings, Spec, Variables};
+use serde::{Deserialize, Serialize};
+use wire::{Build, Readers, Settings, Spec, Variables};
 
 use crate::environment::{self, Site};
 use crate::failure::Failure;
@@ -30,8 +31,10 @@ pub struct Job {
     pub programs: Vec<Program>,
     /// What the daemons act on.
     pub settings: Settings,
-    /// What the launcher acts on.
+    /// How the launcher shows it.
     pub presentation: Presentation,
+    /// How it outlives its hosts.
+    pub survival: Survival,
 }
 
 /// One of a job's programs.
@@ -50,7 +53,7 @@ pub struct Program {
 }
 
 /// How the launcher shows a job and bounds it in time.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Presentation {
     /// Whether each line starts with its rank.
     pub label: bool,
@@ -62,24 +65,52 @@ pub struct Presentation {
     pub grace: Duration,
 }
 
-/// A job with every rank placed.
-#[derive(Clone, Debug)]
+/// When a job is saved, and what happens when it fails.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Survival {
+    /// Where its snapshots go. Without this it has none.
+    pub directory: Option<PathBuf>,
+    /// Whether it goes on from the newest one there.
+    pub resume: bool,
+    /// The running time between snapshots.
+    pub every: Option<Duration>,
+    /// A signal that takes one.
+    pub signal: Option<i32>,
+    /// How many stay.
+    pub keep: usize,
+    /// Whether they are compressed.
+    pub compress: bool,
+    /// How often the job goes back to its newest one, or its start, by itself.
+    pub max_restarts: u32,
+    /// Machines that take the place of lost ones.
+    pub spares: Vec<Host>,
+}
+
+/// A job with every rank placed. Part of the snapshot format.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Plan {
     /// What the daemons are told.
     pub spec: Spec,
-    pub(crate) presentation: Presentation,
+    /// How the launcher shows the job.
+    pub presentation: Presentation,
+    /// How the job outlives its hosts.
+    pub survival: Survival,
 }
 
 impl Job {
     /// Places the job, and takes down what its ranks inherit from the caller. Starts nothing.
     pub fn plan(self) -> Result<Plan, Failure> {
-        let Self { name, hosts, ppn, programs, mut settings, presentation } = self;
-        let head = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let Self { name, hosts, ppn, programs, settings, mut presentation, survival } = self;
+        presentation.output = presentation
+            .output
+            .map(|output| Ok::<_, Failure>(current_directory()?.join(output)))
+            .transpose()?;
+
         let mut requests: Vec<_> = programs.iter().map(|program| program.placement.clone()).collect();
         if requests.is_empty() {
             requests.push(ProgramRequest::default());
         }
-        let hosts = hosts.unwrap_or_else(|| HostList::single(&head));
+        let hosts = hosts.unwrap_or_else(|| HostList::single(&this_host()));
         let placement =
             Placement::new(&Request { hosts, programs: requests, ppn, map_by: settings.binding.map_by })?;
         if let Readers::One(rank) = settings.readers
@@ -91,31 +122,27 @@ impl Job {
             )));
         }
 
-        let mut aliases = local_hosts(placement.hosts(), &head);
-        let all_here = aliases.len() == placement.hosts().len();
-        if all_here && aliases.len() > 1 {
-            let loopback = ipnet::IpNet::from(IpAddr::from(Ipv4Addr::LOCALHOST));
-            settings.network.get_or_insert(Network::Subnet(loopback));
-        }
-        let home = (!aliases.is_empty()).then(|| aliases.remove(0));
-        let build = (home.is_none() || placement.hosts().len() > 1).then(this_build).transpose()?;
         let shown = presentation.output.is_none();
-        let spec = Spec {
+        let mut spec = Spec {
             id: crate::hex(&crate::random::<4>().map_err(Failure::cannot("name the job"))?),
             name: name_of(name, programs.first())?,
             placement,
-            home,
-            aliases,
-            head,
+            machines: Vec::new(),
+            is_restored: false,
+            is_savable: survival.directory.is_some(),
+            home: None,
+            aliases: Vec::new(),
+            head: String::new(),
             programs: programs.into_iter().map(Program::settle).collect::<Result<_, _>>()?,
             environment: environment::to_forward(std::env::vars_os().collect()),
             umask: umask(),
             terminals: [sys::terminal::size(io::stdout()), sys::terminal::size(io::stderr())]
                 .map(|size| size.filter(|_| shown)),
-            build,
+            build: None,
             settings,
         };
-        Ok(Plan { spec, presentation })
+        relocate(&mut spec, Vec::new())?;
+        Ok(Plan { spec, presentation, survival })
     }
 }
 
@@ -145,6 +172,39 @@ impl Plan {
         let path = crate::keeper::locate(program, &variables).ok();
         Site::read(&variables, path.as_deref(), environment::has_accelerated_hardware()).tuning()
     }
+}
+
+pub(crate) fn this_host() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// Puts the job's hosts on `machines`, or where its placement says if there are none, as seen from this one.
+pub(crate) fn relocate(spec: &mut Spec, machines: Vec<Host>) -> Result<(), Failure> {
+    (spec.head, spec.machines) = (this_host(), machines);
+    spec.aliases = local_hosts(
+        if spec.machines.is_empty() { spec.placement.hosts() } else { &spec.machines },
+        &spec.head,
+    );
+    spec.home = (!spec.aliases.is_empty()).then(|| spec.aliases.remove(0));
+    spec.build = (spec.daemons() > 1).then(this_build).transpose()?;
+    Ok(())
+}
+
+/// Places a job that is to start again from nothing. Hosts that get the same machine become one.
+pub(crate) fn place_anew(spec: &mut Spec, machines: &[Host]) -> Result<(), Failure> {
+    let old = &spec.placement;
+    let program = |index| {
+        let ranks = old.program_ranks(index);
+        let slots = ranks
+            .clone()
+            .map(|rank| Host { slots: 1, ..machines[old.host_of(plan::Rank(rank)).0 as usize].clone() });
+        Ok(ProgramRequest { ranks: Some(ranks.len() as u32), hosts: Some(HostList::of(slots)?) })
+    };
+    let programs = (0..spec.programs.len()).map(program).collect::<Result<_, Failure>>()?;
+    let hosts = HostList::single(&spec.head);
+    spec.placement =
+        Placement::new(&Request { hosts, programs, ppn: None, map_by: spec.settings.binding.map_by })?;
+    relocate(spec, Vec::new())
 }
 
 /// The hosts that are this one.

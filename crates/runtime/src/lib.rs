@@ -2,6 +2,7 @@
 //!
 //! `docs/architecture.md` follows a job through these modules.
 
+mod checkpoint;
 pub mod control;
 mod daemon;
 mod environment;
@@ -11,13 +12,14 @@ mod job;
 mod keeper;
 mod launcher;
 mod link;
+mod progress;
 mod start;
 mod wait;
 
 pub use daemon::run as run_daemon;
-pub use failure::{Failure, printable, ranks, status};
-pub use job::{Job, Plan, Presentation, Program};
-pub use launcher::{Examination, Finding, examine, run};
+pub use failure::{Failure, printable, ranks, status, warn};
+pub use job::{Job, Plan, Presentation, Program, Survival};
+pub use launcher::{Examination, Finding, Inspected, Inspection, Restart, examine, inspect, restart, run};
 pub use start::{BUILD_ID_FLAG, DAEMON_FLAG, build_id};
 
 /// Bytes that nobody can guess.

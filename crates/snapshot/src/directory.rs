@@ -130,7 +130,8 @@ impl Directory {
         self.path.join("finished")
     }
 
-    pub(crate) fn path_of(&self, seq: u64) -> PathBuf {
+    /// The directory that snapshot `seq` has, or would have.
+    pub fn path_of(&self, seq: u64) -> PathBuf {
         self.path.join(format!("snapshot-{seq:06}"))
     }
 

@@ -17,5 +17,5 @@ pub use directory::{Directory, Listed, Newest, Scrutiny, Snapshot};
 pub use error::Error;
 pub use lock::{Lock, Pending};
 pub use manifest::Manifest;
-pub use part::{Compression, PartReader, PartSummary, PartWriter, Zeros};
+pub use part::{Compression, PartReader, PartSummary, PartWriter, Zeros, path_of as part_path};
 pub use seal::{Digest, FORMAT_VERSION};

@@ -73,6 +73,7 @@ fn length_of(extents: &[Range<u64>]) -> u64 {
     extents.iter().fold(0, |sum, extent| sum.saturating_add(extent.end.saturating_sub(extent.start)))
 }
 
-fn path_of(snapshot: &Path, host: u32) -> PathBuf {
+/// The file that holds the part of `host`, for those who copy it whole.
+pub fn path_of(snapshot: &Path, host: u32) -> PathBuf {
     snapshot.join(format!("part-{host}"))
 }

@@ -22,6 +22,18 @@ struct Socket {
     inode: u32,
 }
 
+/// The user who made the far end of a Unix socket, and the process, unless that is in another pid namespace.
+pub fn unix_user(socket: impl std::os::fd::AsFd) -> io::Result<(u32, Option<rustix::process::Pid>)> {
+    let (mut peer, mut length) =
+        (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as libc::socklen_t);
+    let fd = std::os::fd::AsRawFd::as_raw_fd(&socket.as_fd());
+    // SAFETY: the kernel writes at most `length` bytes, which is the size of `peer`.
+    crate::checked(unsafe {
+        libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut length)
+    })?;
+    Ok((peer.uid, rustix::process::Pid::from_raw(peer.pid)))
+}
+
 /// Asks for one socket, with `inet_diag_req_v2` of sock_diag(7).
 fn by_diagnostics(local: SocketAddrV4, remote: SocketAddrV4) -> io::Result<Option<Socket>> {
     const SOCK_DIAG_BY_FAMILY: u16 = 20;

@@ -46,6 +46,22 @@ pub fn allowed_cpus() -> io::Result<Vec<u32>> {
     Ok((0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).map(|cpu| cpu as u32).collect())
 }
 
+/// Confines every thread of a process to `cpus`, as far as that is allowed.
+pub fn bind(process: Pid, cpus: &[u32]) {
+    let (cpus, threads) = (cpu_set(cpus), std::fs::read_dir(format!("/proc/{process}/task")));
+    for thread in threads.into_iter().flatten().flatten() {
+        if let Some(thread) = thread.file_name().to_str().and_then(|id| Pid::from_raw(id.parse().ok()?)) {
+            let _ = rustix::thread::sched_setaffinity(Some(thread), &cpus);
+        }
+    }
+}
+
+fn cpu_set(cpus: &[u32]) -> CpuSet {
+    let mut set = CpuSet::new();
+    cpus.iter().map(|&cpu| cpu as usize).filter(|&cpu| cpu < CpuSet::MAX_CPU).for_each(|cpu| set.set(cpu));
+    set
+}
+
 /// How a child differs from its parent, beyond what [`Command`] can say. Every child starts with no
 /// signal blocked or ignored.
 #[derive(Debug, Default)]
@@ -66,12 +82,7 @@ impl Setup {
     /// Makes `command` start its process this way.
     pub fn apply(self, command: &mut Command) {
         let parent = rustix::process::getpid();
-        let mut cpus = CpuSet::new();
-        self.cpus
-            .iter()
-            .map(|&cpu| cpu as usize)
-            .filter(|&cpu| cpu < CpuSet::MAX_CPU)
-            .for_each(|cpu| cpus.set(cpu));
+        let cpus = cpu_set(&self.cpus);
         let in_child = move || {
             if self.new_session {
                 rustix::process::setsid()?;

@@ -16,7 +16,7 @@ pub use contact::Contact;
 pub use frame::{Audience, DaemonId, Decoder, Epoch, Frame, Kind, Lane, MAX_PAYLOAD, Message, Tag};
 pub use handshake::{ANSWER_BYTES, Caller, Cipher, GREETING_BYTES, Identity, JobKey, MAX_RECORD, SEAL_BYTES};
 pub use message::{
-    Channel, Ending, Exit, Facts, Go, Order, Problem, Ready, Report, StartRequest, Stream, Thread,
+    Channel, Ending, Exit, Facts, Go, Loss, Order, Problem, Ready, Report, StartRequest, Stream, Thread,
 };
 pub use spec::{Bootstrap, Build, FenceAlgorithm, Network, Program, Readers, Settings, Spec, Variables};
 

@@ -34,6 +34,8 @@ pub enum Order {
     Inquire(RankSet, u64),
     /// Report every rank's call stacks.
     Stacks,
+    /// The payload is a step in saving or restoring the job.
+    Checkpoint,
     /// For the root: time a round trip to every daemon.
     Ping,
     /// Ask every process to end, and report [`Report::Vacant`] when all have.
@@ -70,8 +72,8 @@ pub enum Report {
     Silent(DaemonId, Duration),
     /// This child was silent, and is heard again.
     Heard(DaemonId),
-    /// This daemon is lost, for this reason.
-    Lost(DaemonId, String),
+    /// This daemon is lost.
+    Lost(DaemonId, Loss),
     /// The sender cannot do its part.
     Failed(Problem),
     /// The round trip to this daemon took so long.
@@ -94,6 +96,8 @@ pub enum Report {
     Missing(RankSet, u64, RankSet),
     /// The answer to [`Order::Stacks`]: each rank's threads, or why they cannot be read.
     Stacks(Vec<(Rank, Result<Vec<Thread>, String>)>),
+    /// The payload answers an [`Order::Checkpoint`].
+    Checkpoint,
     /// No process of the job is left here.
     Vacant,
     /// The sender got SIGTERM.
@@ -102,6 +106,15 @@ pub enum Report {
     Unkillable(Vec<u32>),
     /// The job's processes and files are gone, and all its output has been sent.
     Drained,
+}
+
+/// How a daemon was lost.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Loss {
+    /// Nothing has come from it for so long: its host is down, cut off or frozen.
+    Silence(Duration),
+    /// Its link broke, for this reason. Its host may be well.
+    Link(String),
 }
 
 /// From a daemon that cannot ssh to its child, to the root, which may.
@@ -126,6 +139,10 @@ pub struct Ready {
     pub master_port: Option<u16>,
     /// Why its ranks cannot start.
     pub problem: Option<Problem>,
+    /// What the user should know before its ranks start.
+    pub warnings: Vec<Problem>,
+    /// Whether a snapshot was found to be restorable there.
+    pub can_restore: bool,
     /// The rest, for a job without programs.
     pub facts: Option<Facts>,
 }

@@ -2,12 +2,13 @@
 
 use std::ffi::OsString;
 use std::fmt;
+use std::net::{IpAddr, Ipv4Addr};
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use ipnet::IpNet;
-use plan::{Binding, HostId, Placement, Rank, RankSet};
+use plan::{Binding, Host, HostId, Placement, Rank, RankSet};
 use serde::{Deserialize, Serialize};
 
 use crate::{Contact, DaemonId, Identity};
@@ -35,6 +36,12 @@ pub struct Spec {
     pub name: String,
     /// Where every rank runs.
     pub placement: Placement,
+    /// Where each host's ranks are now, if the job has been restarted. They keep their place in `placement`.
+    pub machines: Vec<Host>,
+    /// Whether the ranks come from a snapshot.
+    pub is_restored: bool,
+    /// Whether they may be saved in one.
+    pub is_savable: bool,
     /// The host that is the launcher's own, if that has ranks.
     pub home: Option<HostId>,
     /// The hosts that are the launcher's own under another name, and so need no ssh.
@@ -92,7 +99,23 @@ impl Spec {
 
     /// The name of the host on which `daemon` runs.
     pub fn host_name(&self, daemon: DaemonId) -> &str {
-        self.host_of(daemon).map_or(&self.head, |host| &self.placement.host(host).name)
+        self.host_of(daemon).map_or(&self.head, |host| &self.machine(host).name)
+    }
+
+    /// The machine that runs the ranks of `host`.
+    pub fn machine(&self, host: HostId) -> &Host {
+        self.machines.get(host.0 as usize).unwrap_or_else(|| self.placement.host(host))
+    }
+
+    /// Whether every rank runs on the launcher's machine.
+    pub fn is_local(&self) -> bool {
+        self.home.is_some() && self.aliases.len() + 1 == self.placement.hosts().len()
+    }
+
+    /// The one network to use, if there is any.
+    pub fn network(&self) -> Option<Network> {
+        let loopback = Network::Subnet(IpAddr::from(Ipv4Addr::LOCALHOST).into());
+        self.settings.network.clone().or((self.is_local() && self.daemons() > 1).then_some(loopback))
     }
 }
 
@@ -147,6 +170,26 @@ pub struct Settings {
     pub host_timeout: Duration,
     /// Whether each step is explained.
     pub verbose: bool,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            binding: Binding::default(),
+            gpus_per_rank: None,
+            readers: Readers::One(Rank(0)),
+            fence: FenceAlgorithm::Auto,
+            tune: true,
+            ship: false,
+            ssh: vec!["ssh".into()],
+            network: None,
+            ports: None,
+            fanout: 32,
+            start_timeout: None,
+            host_timeout: Duration::from_secs(60),
+            verbose: false,
+        }
+    }
 }
 
 impl Settings {

@@ -4,9 +4,10 @@ mod stacks;
 
 use std::io::{self, BufWriter, Write};
 
+use indicatif::HumanBytes;
 use plan::{HostId, Rank};
-use runtime::control::{RankStatus, RunningJob};
-use runtime::{Examination, Failure, Plan, printable};
+use runtime::control::{RankStatus, RunningJob, Saved};
+use runtime::{Examination, Failure, Inspection, Plan, printable};
 use serde::{Serialize, Serializer};
 
 pub use stacks::stacks;
@@ -71,6 +72,34 @@ pub fn ranks(ranks: &[RankStatus], json: bool) -> Result<(), Failure> {
     } else {
         print(table(["RANK", "HOST", "PID", "STATE"], ranks.iter().map(row)))
     }
+}
+
+pub fn saved(saved: &Saved) -> String {
+    format!("snapshot {} is durable: {} in {}\n", saved.seq, HumanBytes(saved.bytes), saved.path.display())
+}
+
+pub fn snapshots(inspection: &Inspection, json: bool) -> Result<(), Failure> {
+    if json {
+        return print_json(&inspection.snapshots);
+    }
+    let row = |it: &runtime::Inspected| {
+        let state = match &it.damage {
+            Some(_) => "damaged",
+            None if it.complete => "complete",
+            None => "incomplete",
+        };
+        [
+            it.seq.to_string(),
+            it.created.clone(),
+            it.ranks.to_string(),
+            HumanBytes(it.bytes).to_string(),
+            state.into(),
+        ]
+    };
+    let mut text = table(["SEQ", "CREATED", "RANKS", "SIZE", "STATE"], inspection.snapshots.iter().map(row));
+    text.extend(inspection.job.iter().map(|job| format!("\nThe job is {job}.\n")));
+    text.extend(inspection.is_finished.then_some("It has run to its end.\n"));
+    print(text)
 }
 
 /// What `--dry-run` shows.

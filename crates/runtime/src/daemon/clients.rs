@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, IoSlice};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use bytes::{Buf, Bytes};
 use pmi::{ClientId, Server};
@@ -12,6 +12,7 @@ use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use rustix::net::sockopt;
 
+use super::checkpoint::{Ends, Kind};
 use super::poller::Poller;
 
 const LISTENER: u64 = u64::MAX;
@@ -20,6 +21,9 @@ const READ_BYTES: usize = 64 << 10;
 const MAX_UNSENT: usize = 1024;
 /// How many connections are accepted or turned away in one turn.
 const ACCEPTS_PER_TURN: usize = 64;
+
+/// Each connection with its unsent replies. Part of the snapshot format.
+pub(super) type Saved = Vec<(ClientId, VecDeque<Bytes>)>;
 
 struct Client {
     socket: OwnedFd,
@@ -43,6 +47,28 @@ impl Clients {
         let mut poller = Poller::new()?;
         poller.add(&listener, LISTENER, EventFlags::IN)?;
         Ok(Self { poller, listener, clients: BTreeMap::new(), buffer: Vec::with_capacity(READ_BYTES) })
+    }
+
+    pub fn ends(&self) -> impl Iterator<Item = (u64, BorrowedFd<'_>)> {
+        let clients =
+            self.clients.iter().map(|(id, client)| (Kind::Client.label(id.0), client.socket.as_fd()));
+        clients.chain([(Kind::Listener.label(0), self.listener.as_fd())])
+    }
+
+    pub fn save(&self) -> Saved {
+        self.clients.iter().map(|(&id, client)| (id, client.unsent.clone())).collect()
+    }
+
+    pub fn load(saved: Saved, ends: &mut Ends) -> io::Result<Self> {
+        let mut end = |label| {
+            ends.remove(&label).ok_or_else(|| io::Error::other("a socket is missing from the snapshot"))
+        };
+        let mut clients = Self::new(end(Kind::Listener.label(0))?.into())?;
+        for (id, unsent) in saved {
+            clients.add(id, end(Kind::Client.label(id.0))?)?;
+            unsent.into_iter().for_each(|bytes| clients.send(id, bytes));
+        }
+        Ok(clients)
     }
 
     /// Where PMIx clients connect.
@@ -73,10 +99,13 @@ impl Clients {
         }
     }
 
-    /// Reads what clients have sent by now, such as the last request of a rank that has ended.
-    pub fn catch_up(&mut self, server: &mut Server) {
+    /// Reads what clients have sent by now, such as the last request of a rank that has ended. Returns whether
+    /// any socket was ready.
+    pub fn catch_up(&mut self, server: &mut Server) -> bool {
         self.poller.collect();
+        let has_work = self.poller.waiting() > 0;
         self.work(server);
+        has_work
     }
 
     fn accept(&mut self, server: &mut Server) {
@@ -144,20 +173,27 @@ impl Client {
         while !self.unsent.is_empty() {
             let slices: Vec<_> =
                 self.unsent.iter().take(MAX_UNSENT).map(|bytes| IoSlice::new(bytes)).collect();
-            let mut written = match rustix::io::retry_on_intr(|| rustix::io::writev(&self.socket, &slices)) {
+            let written = match rustix::io::retry_on_intr(|| rustix::io::writev(&self.socket, &slices)) {
                 Ok(written) => written,
                 Err(Errno::AGAIN) => return,
                 // It has gone, and what it sent before is still to be read.
                 Err(_) => return self.unsent.clear(),
             };
-            while let Some(bytes) = self.unsent.front_mut() {
-                if written < bytes.len() {
-                    bytes.advance(written);
-                    break;
-                }
-                written -= bytes.len();
-                self.unsent.pop_front();
-            }
+            advance(&mut self.unsent, written);
+        }
+    }
+}
+
+/// Drops the first `count` bytes of `pieces`.
+pub(super) fn advance(pieces: &mut VecDeque<Bytes>, mut count: usize) {
+    while count > 0
+        && let Some(piece) = pieces.front_mut()
+    {
+        let length = count.min(piece.len());
+        piece.advance(length);
+        count -= length;
+        if piece.is_empty() {
+            pieces.pop_front();
         }
     }
 }

@@ -26,7 +26,11 @@ pub(super) fn gather(survey: Option<&Survey>, address: IpAddr, mesh: &Mesh) -> F
         kernel: format!("{release} {machine}"),
         cores,
         file_limit,
-        problems: problems.into_iter().flatten().collect(),
+        problems: problems
+            .into_iter()
+            .flatten()
+            .chain(survey.into_iter().flat_map(|survey| survey.warnings.clone()))
+            .collect(),
     }
 }
 
@@ -60,7 +64,7 @@ fn little_shared_memory(cores: usize) -> Option<Problem> {
 
 fn little_locked_memory() -> Option<Problem> {
     let limit = rustix::process::getrlimit(Resource::Memlock).current.filter(|&limit| limit < 1 << 30)?;
-    std::fs::read_dir("/sys/class/infiniband").ok()?.next()?.ok()?;
+    crate::environment::has_rdma().then_some(())?;
     let why = format!("the limit is {} KiB, and RDMA locks all the memory that it sends", limit >> 10);
     Some(problem("little memory can be locked", why, "set `memlock unlimited` in /etc/security/limits.conf"))
 }

@@ -11,7 +11,7 @@ use wire::{Channel, DaemonId, Ending, Exit, Go, Message, Order, Problem, Ready, 
 
 use super::input::Inputs;
 use super::mesh::Mesh;
-use super::output::{Outputs, Text};
+use super::output::Outputs;
 use super::wire_up::{Demand, WireUp};
 use crate::failure::{problem, reason};
 use crate::keeper::{Ends, Keeper, Notice, Request, Survey};
@@ -44,17 +44,21 @@ enum Stage {
 }
 
 pub(super) struct Host {
-    spec: Rc<Spec>,
-    me: DaemonId,
+    pub spec: Rc<Spec>,
+    pub me: DaemonId,
     ranks: RankSet,
-    keeper: Keeper,
+    pub keeper: Keeper,
     stage: Stage,
     /// What the keeper found, until the launcher has been told.
     survey: Option<Result<Survey, Problem>>,
     master_port: Option<MasterPort>,
-    wire_up: Option<WireUp>,
-    outputs: Outputs,
-    inputs: Inputs,
+    pub wire_up: Option<WireUp>,
+    pub outputs: Outputs,
+    pub inputs: Inputs,
+    /// Whether the ranks' streams and sockets are to be left alone, while they are saved or restored.
+    pub is_paused: bool,
+    /// What the keeper has restored of them so far.
+    pub returned: super::checkpoint::Ends,
     /// The pids that the launcher has yet to hear, and how many more are to come.
     started: (Vec<(Rank, u32)>, u32),
     counted: bool,
@@ -73,6 +77,8 @@ impl Host {
             master_port: None,
             wire_up: None,
             counted: false,
+            is_paused: false,
+            returned: Default::default(),
             spec,
             me,
             ranks,
@@ -88,9 +94,9 @@ impl Host {
         let linger = if let Stage::Lingering(deadline, _) = self.stage { Some(deadline) } else { None };
         tokio::select! {
             notice = self.keeper.next() => Work::Notice(notice),
-            () = self.outputs.ready() => Work::Output,
-            () = self.inputs.ready() => Work::Input,
-            Some(()) = async { Some(self.wire_up.as_mut()?.ready().await) } => Work::WireUp,
+            () = self.outputs.ready(), if !self.is_paused => Work::Output,
+            () = self.inputs.ready(), if !self.is_paused => Work::Input,
+            Some(()) = async { Some(self.wire_up.as_mut()?.ready().await) }, if !self.is_paused => Work::WireUp,
             () = wait::until(linger) => Work::Lingered,
         }
     }
@@ -132,6 +138,7 @@ impl Host {
             Order::Go(go) => self.go(go, mesh).map_err(cannot_serve)?,
             Order::Input => self.inputs.push(&message.payload),
             Order::Credit(credit) => self.outputs.grant(credit),
+            Order::Continue(_) if self.is_paused => {}
             Order::Continue(stream) => self.outputs.hurry(stream),
             Order::Resize(rows, columns) => {
                 self.outputs.resize((rows, columns));
@@ -147,6 +154,7 @@ impl Host {
                 self.wire_up.iter_mut().for_each(|wire_up| wire_up.inquire(ranks.clone(), round, mesh));
             }
             Order::Stacks => self.keeper.ask(&Request::Stacks),
+            Order::Checkpoint => self.pass_step(&message.payload, mesh)?,
             Order::Ping => (0..self.spec.daemons()).for_each(|daemon| mesh.ping(DaemonId(daemon))),
             Order::Terminate if self.keeper.is_gone() => mesh.report(&Report::Vacant),
             Order::Terminate => self.keeper.ask(&Request::Terminate),
@@ -186,6 +194,10 @@ impl Host {
             Notice::Exited { rank, ending, late } => self.exited(rank, ending, late, mesh)?,
             Notice::Counted => mesh.report(&Report::Counted),
             Notice::Stacks(stacks) => mesh.report(&Report::Stacks(stacks)),
+            Notice::Ends(labels) => self.returned.extend(labels.into_iter().zip(descriptors)),
+            Notice::Restored(record, pids) => self.restored(&record, pids, mesh)?,
+            Notice::Checkpoint(answer) => self.pass_answer(answer, mesh)?,
+            Notice::Registered(_) | Notice::Created(_) => {}
             Notice::Vacant => mesh.report(&Report::Vacant),
             Notice::Swept(left) => {
                 if !left.is_empty() {
@@ -199,8 +211,8 @@ impl Host {
 
     fn adopt(&mut self, rank: Rank, descriptors: Vec<OwnedFd>) -> io::Result<()> {
         let ends = Ends::from_descriptors(descriptors).ok_or(rustix::io::Errno::MFILE)?;
-        self.outputs.add(Stream(rank, Channel::Stdout), ends.stdout, Text::default())?;
-        self.outputs.add(Stream(rank, Channel::Stderr), ends.stderr, Text::default())?;
+        self.outputs.add(Stream(rank, Channel::Stdout), ends.stdout)?;
+        self.outputs.add(Stream(rank, Channel::Stderr), ends.stderr)?;
         ends.stdin.map_or(Ok(()), |stdin| self.inputs.add(rank, stdin))?;
         self.wire_up.as_mut().map_or(Ok(()), |wire_up| wire_up.add(rank, ends.pmi))
     }
@@ -208,7 +220,7 @@ impl Host {
     fn exited(&mut self, rank: Rank, ending: Ending, late: bool, mesh: &mut Mesh) -> Result<(), Problem> {
         self.inputs.remove(rank);
         // An abort is reported before the exit that follows it.
-        self.wire_up.iter_mut().for_each(WireUp::catch_up);
+        self.wire_up.as_mut().map(WireUp::catch_up);
         self.serve_demands(mesh)?;
         let unfinalized = self.wire_up.as_mut().is_some_and(|wire_up| wire_up.rank_exited(rank));
         self.report_exit(Exit { rank, ending, late, unfinalized }, mesh);
@@ -250,7 +262,7 @@ impl Host {
     }
 
     fn swept(&mut self) {
-        self.stage = Stage::Draining;
+        (self.stage, self.is_paused) = (Stage::Draining, false);
         self.outputs.close();
     }
 
@@ -264,6 +276,10 @@ impl Host {
                 .programs
                 .is_empty()
                 .then(|| super::facts::gather(survey.as_ref().ok(), address, mesh));
+            let (warnings, can_restore) = survey
+                .as_ref()
+                .map(|survey| (survey.warnings.clone(), survey.can_restore))
+                .unwrap_or_default();
             let problem = survey.and_then(|survey| self.prepare(survey).map_err(cannot_serve)).err();
             let (addresses, has_bridge) = (mesh.interfaces.outward(), mesh.interfaces.has_bridge());
             let master_port = self.master_port.as_ref().map(|claimed| claimed.port);
@@ -273,6 +289,8 @@ impl Host {
                 has_bridge,
                 master_port,
                 problem,
+                warnings,
+                can_restore,
                 facts,
             }));
         }
@@ -292,7 +310,11 @@ impl Host {
     }
 
     fn prepare(&mut self, survey: Survey) -> io::Result<()> {
-        let Some(host) = self.spec.host_of(self.me).filter(|_| !self.ranks.is_empty()) else { return Ok(()) };
+        let Some(host) =
+            self.spec.host_of(self.me).filter(|_| !self.ranks.is_empty() && !self.spec.is_restored)
+        else {
+            return Ok(());
+        };
         if self.ranks.contains(Rank(0)) {
             self.master_port = Some(MasterPort::claim(self.spec.settings.ports.as_ref())?);
         }
@@ -301,10 +323,10 @@ impl Host {
     }
 }
 
-fn cannot_serve(error: io::Error) -> Problem {
+pub(super) fn cannot_serve(error: io::Error) -> Problem {
     problem("cannot serve ranks", reason(&error), "")
 }
 
-fn cannot_wire_up(error: overlay::Error) -> Problem {
+pub(super) fn cannot_wire_up(error: overlay::Error) -> Problem {
     problem("cannot wire up the ranks", error, "")
 }

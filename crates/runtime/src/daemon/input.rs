@@ -2,14 +2,16 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use plan::Rank;
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
 use wire::Report;
 
+use super::checkpoint::{Ends, Kind};
 use super::poller::Poller;
 
 #[derive(Default)]
@@ -18,6 +20,15 @@ struct Reader {
     pipe: Option<OwnedFd>,
     /// Shared with the other readers. An empty piece is the end.
     unwritten: VecDeque<Bytes>,
+}
+
+/// Part of the snapshot format.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Saved {
+    /// What the slowest reader has yet to be given.
+    pieces: VecDeque<Bytes>,
+    /// Each reader, and how many bytes of that it still lacks.
+    readers: Vec<(Rank, u64)>,
 }
 
 pub(super) struct Inputs {
@@ -38,6 +49,30 @@ impl Inputs {
     pub fn add(&mut self, rank: Rank, pipe: OwnedFd) -> io::Result<()> {
         self.poller.add(&pipe, rank.0.into(), EventFlags::OUT)?;
         self.readers.entry(rank).or_default().pipe = Some(pipe);
+        Ok(())
+    }
+
+    pub fn ends(&self) -> impl Iterator<Item = (u64, BorrowedFd<'_>)> {
+        self.readers.iter().filter_map(|(rank, reader)| {
+            Some((Kind::Input.label(rank.0.into()), reader.pipe.as_ref()?.as_fd()))
+        })
+    }
+
+    pub fn save(&self) -> Saved {
+        let slowest = self.readers.values().max_by_key(|reader| (reader.backlog(), reader.unwritten.len()));
+        let readers = self.readers.iter().map(|(&rank, reader)| (rank, reader.backlog())).collect();
+        Saved { pieces: slowest.map(|reader| reader.unwritten.clone()).unwrap_or_default(), readers }
+    }
+
+    pub fn load(&mut self, saved: Saved, ends: &mut Ends) -> io::Result<()> {
+        (self.readers, self.changed) = (BTreeMap::new(), true);
+        for (rank, backlog) in saved.readers {
+            let mut reader = Reader { pipe: None, unwritten: saved.pieces.clone() };
+            reader.skip(reader.backlog().saturating_sub(backlog) as usize);
+            self.readers.insert(rank, reader);
+            ends.remove(&Kind::Input.label(rank.0.into())).map_or(Ok(()), |pipe| self.add(rank, pipe))?;
+            self.poller.mark(rank.0.into());
+        }
         Ok(())
     }
 
@@ -75,21 +110,32 @@ impl Inputs {
         if !std::mem::take(&mut self.changed) {
             return None;
         }
-        let backlog = |reader: &Reader| reader.unwritten.iter().map(|piece| piece.len() as u64).sum::<u64>();
-        let taken =
-            self.readers.values().map(backlog).max().map(|backlog| self.received.saturating_sub(backlog));
+
+        let taken = self
+            .readers
+            .values()
+            .map(Reader::backlog)
+            .max()
+            .map(|backlog| self.received.saturating_sub(backlog));
         (std::mem::replace(&mut self.reported, taken) != taken).then_some(Report::InputTaken(taken))
     }
 }
 
 impl Reader {
+    fn backlog(&self) -> u64 {
+        self.unwritten.iter().map(|piece| piece.len() as u64).sum()
+    }
+
+    fn skip(&mut self, count: usize) {
+        super::clients::advance(&mut self.unwritten, count);
+    }
+
     /// Writes what the pipe takes. Returns whether it is to stay open.
     fn write(&mut self) -> bool {
-        while let (Some(pipe), Some(piece)) = (&self.pipe, self.unwritten.front_mut()) {
+        while let (Some(pipe), Some(piece)) = (&self.pipe, self.unwritten.front()) {
             match rustix::io::write(pipe, piece) {
                 _ if piece.is_empty() => return false,
-                Ok(length) if length == piece.len() => drop(self.unwritten.pop_front()),
-                Ok(length) => piece.advance(length),
+                Ok(length) => self.skip(length),
                 Err(Errno::INTR) => {}
                 Err(error) => return error == Errno::AGAIN,
             }

@@ -13,10 +13,12 @@ use std::time::{Duration, Instant};
 use overlay::{Change, Liveness, Output, Router, Ticket, Timing, Tree};
 use tokio::sync::mpsc;
 use tokio::time::{Interval, MissedTickBehavior};
-use wire::{Audience, Contact, DaemonId, Frame, Identity, Message, Problem, Report, Spec, StartRequest, Tag};
+use wire::{
+    Audience, Contact, DaemonId, Frame, Identity, Loss, Message, Problem, Report, Spec, StartRequest, Tag,
+};
 
 use super::children::{Children, News};
-use crate::failure::{period, problem, reason};
+use crate::failure::{problem, reason};
 use crate::link::{self, Arrival, Connection, Inbox, Interfaces, Link, Task};
 
 /// Stands for the launcher among the root's links.
@@ -65,7 +67,7 @@ impl Mesh {
         let settings = &spec.settings;
         let failed = |error| problem("cannot link to other daemons", reason(&error), "");
         let (interfaces, timing) =
-            (Interfaces::find(settings.network.as_ref())?, Timing::new(settings.host_timeout));
+            (Interfaces::find(spec.network().as_ref())?, Timing::new(settings.host_timeout));
         let (inbox, calls) = (mpsc::channel(INBOX_FRAMES), mpsc::channel(INBOX_FRAMES));
         let (mut tasks, mut port, mut liveness) = (Vec::new(), 0, Liveness::new(timing));
         if spec.daemons() > 1 {
@@ -116,6 +118,14 @@ impl Mesh {
     /// This host's address towards the others. The root learns it from its children's calls.
     pub fn address(&self) -> Option<IpAddr> {
         self.proven.or_else(|| self.expected.is_empty().then(|| self.interfaces.default_address()))
+    }
+
+    /// Listens where the other hosts' restored ranks can reach this one's.
+    pub fn open_door(&self) -> Result<std::net::TcpListener, Problem> {
+        Interfaces::listen_on(
+            self.address(),
+            self.spec.settings.ports.as_ref().filter(|_| self.spec.daemons() > 1),
+        )
     }
 
     pub fn send(&mut self, audience: Audience, message: Message) -> Result<(), overlay::Error> {
@@ -223,18 +233,18 @@ impl Mesh {
             Arrival::Frame(frame) => {
                 self.links.get(&peer).map_or(Ok(()), |_| self.router.handle(peer, frame))
             }
-            Arrival::Closed(why) => return self.lose(peer, why),
+            Arrival::Closed(why) => return self.lose(peer, Loss::Link(why)),
         };
-        self.lose(peer, outcome.err()?.to_string())
+        self.lose(peer, Loss::Link(outcome.err()?.to_string()))
     }
 
-    fn lose(&mut self, peer: DaemonId, why: String) -> Option<Event> {
+    fn lose(&mut self, peer: DaemonId, loss: Loss) -> Option<Event> {
         self.links.remove(&peer)?;
         self.liveness.forget(peer);
         if peer == self.uplink {
             return Some(Event::Orphaned);
         } else if self.router.is_neighbour(peer) {
-            self.report(&Report::Lost(peer, why));
+            self.report(&Report::Lost(peer, loss));
         } else {
             self.router.link_down(peer);
         }
@@ -283,9 +293,7 @@ impl Mesh {
         for (peer, change) in self.liveness.tick(|peer| self.links.get(&peer).is_some_and(Link::take_heard)) {
             match change {
                 Change::Lost(silence) => {
-                    if let Some(event) =
-                        self.lose(peer, format!("it has been silent for {}", period(silence)))
-                    {
+                    if let Some(event) = self.lose(peer, Loss::Silence(silence)) {
                         return event;
                     }
                 }

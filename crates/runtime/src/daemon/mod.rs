@@ -2,6 +2,7 @@
 //!
 //! Its one thread never waits for a disk or a process; the [keeper](crate::keeper) does.
 
+mod checkpoint;
 mod children;
 mod clients;
 mod facts;

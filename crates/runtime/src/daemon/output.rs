@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -15,6 +15,7 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use wire::{Channel, Spec, Stream};
 
+use super::checkpoint::{Ends, Kind};
 use super::poller::Poller;
 use crate::flow::{self, PIECE_BYTES};
 use crate::wait;
@@ -34,6 +35,9 @@ pub(super) struct Text {
     #[serde(with = "serde_bytes")]
     tail: Vec<u8>,
 }
+
+/// Part of the snapshot format.
+pub(super) type Saved = Vec<(Stream, Text)>;
 
 struct Outlet {
     /// `None` once it has ended.
@@ -81,14 +85,46 @@ impl Outputs {
         })
     }
 
-    pub fn add(&mut self, stream: Stream, fd: OwnedFd, text: Text) -> io::Result<()> {
-        self.poller.add(&fd, token(stream), EventFlags::IN)?;
-        if !text.unsent.is_empty() {
+    pub fn add(&mut self, stream: Stream, fd: OwnedFd) -> io::Result<()> {
+        self.insert(stream, Some(fd), Text::default())
+    }
+
+    fn insert(&mut self, stream: Stream, fd: Option<OwnedFd>, text: Text) -> io::Result<()> {
+        fd.iter().try_for_each(|fd| self.poller.add(fd, token(stream), EventFlags::IN))?;
+        let is_terminal = fd.as_ref().is_some_and(rustix::termios::isatty);
+        self.outlets.insert(stream, Outlet { fd, text, is_terminal, due: None, urgent: false });
+        Ok(())
+    }
+
+    pub fn ends(&self) -> impl Iterator<Item = (u64, BorrowedFd<'_>)> {
+        self.outlets.iter().filter_map(|(&stream, outlet)| {
+            Some((Kind::Output.label(token(stream)), outlet.fd.as_ref()?.as_fd()))
+        })
+    }
+
+    pub fn save(&self) -> Saved {
+        self.outlets.iter().map(|(&stream, outlet)| (stream, outlet.text.clone())).collect()
+    }
+
+    pub fn load(&mut self, saved: Saved, ends: &mut Ends) -> io::Result<()> {
+        for (stream, text) in saved {
+            self.insert(stream, ends.remove(&Kind::Output.label(token(stream))), text)?;
             self.poller.mark(token(stream));
         }
-        let is_terminal = rustix::termios::isatty(&fd);
-        self.outlets.insert(stream, Outlet { fd: Some(fd), text, is_terminal, due: None, urgent: false });
         Ok(())
+    }
+
+    /// Drops every stream, with what it holds.
+    pub fn forget(&mut self) {
+        self.outlets.clear();
+    }
+
+    /// Gives every stream that has something a turn. Returns whether there was any, and credit for it.
+    pub fn catch_up(&mut self) -> bool {
+        self.poller.collect();
+        let has_work = self.credit > 0 && self.poller.waiting() > 0;
+        self.work();
+        has_work
     }
 
     /// Waits until [`Self::work`] has some.

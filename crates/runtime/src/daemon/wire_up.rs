@@ -2,18 +2,22 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use overlay::{FenceId, FenceOutput, Fences, FetchOutput, Fetches};
 use plan::{HostId, Rank, RankSet};
 use pmi::{FetchError, Output, Server, Stage};
-use wire::{DaemonId, Message, Report, Spec, Tag};
+use serde::{Deserialize, Serialize};
+use wire::{Audience, DaemonId, Message, Report, Spec, Tag};
 
-use super::clients::Clients;
+use super::checkpoint::Ends;
+use super::clients::{self, Clients};
 use super::mesh::Mesh;
+use crate::checkpoint::Traffic;
 use crate::keeper::{PMI_FD, Survey};
 use crate::wait;
 
@@ -34,12 +38,30 @@ pub(super) enum Demand {
     Remove(String),
 }
 
+/// What this host has asked of the others, and would have to ask again after a restart.
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct Outstanding {
+    fences: BTreeMap<FenceId, Bytes>,
+    fetches: BTreeMap<Rank, Duration>,
+}
+
+/// Part of the snapshot format. `S` is the server, or a reference to it.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Saved<S> {
+    server: S,
+    clients: clients::Saved,
+    outstanding: Outstanding,
+    exited: BTreeSet<Rank>,
+}
+
 pub(super) struct WireUp {
     spec: Rc<Spec>,
     server: Server,
     clients: Clients,
     fences: Fences,
     fetches: Fetches,
+    outstanding: Outstanding,
+    traffic: Traffic,
     exited: BTreeSet<Rank>,
     /// How many checks each open fence has lasted.
     stalls: BTreeMap<(RankSet, u64), u32>,
@@ -71,21 +93,70 @@ impl WireUp {
         if let Some((xml, path)) = survey.topology {
             server.set_topology(xml, path);
         }
-        Ok(Self::around(server, Clients::listen()?, spec, host))
+        Ok(Self::around(server, Clients::listen()?, spec.daemon_on(host), spec))
     }
 
-    fn around(server: Server, clients: Clients, spec: Rc<Spec>, host: HostId) -> Self {
+    fn around(server: Server, clients: Clients, me: DaemonId, spec: Rc<Spec>) -> Self {
         Self {
-            fences: Fences::new(spec.daemon_on(host), spec.settings.fence, spec.settings.fanout),
+            fences: Fences::new(me, spec.settings.fence, spec.settings.fanout),
             spec,
             server,
             clients,
             fetches: Fetches::default(),
+            outstanding: Outstanding::default(),
+            traffic: Traffic::default(),
             exited: BTreeSet::new(),
             stalls: BTreeMap::new(),
             next_check: None,
             inquiries: BTreeMap::new(),
         }
+    }
+
+    pub fn ends(&self) -> impl Iterator<Item = (u64, BorrowedFd<'_>)> {
+        self.clients.ends()
+    }
+
+    pub fn traffic(&self) -> Traffic {
+        self.traffic
+    }
+
+    pub fn save(&self) -> Saved<&Server> {
+        Saved {
+            server: &self.server,
+            clients: self.clients.save(),
+            outstanding: self.outstanding.clone(),
+            exited: self.exited.clone(),
+        }
+    }
+
+    pub fn load(spec: Rc<Spec>, me: DaemonId, saved: Saved<Server>, ends: &mut Ends) -> io::Result<Self> {
+        let Saved { server, clients, outstanding, exited } = saved;
+        Ok(Self { outstanding, exited, ..Self::around(server, Clients::load(clients, ends)?, me, spec) })
+    }
+
+    /// Begins again what was outstanding at the snapshot. Every host must have been loaded.
+    pub fn resume(&mut self, mesh: &mut Mesh) -> Result<(), overlay::Error> {
+        let Outstanding { fences, fetches } = std::mem::take(&mut self.outstanding);
+        self.next_check = Some(Instant::now());
+        fetches.into_iter().for_each(|(rank, limit)| self.fetch(rank, limit, mesh));
+        fences.into_iter().try_for_each(|(id, data)| self.contribute(id, data))
+    }
+
+    fn contribute(&mut self, id: FenceId, data: Bytes) -> Result<(), overlay::Error> {
+        self.outstanding.fences.insert(id.clone(), data.clone());
+        let members = self.members(&id.ranks);
+        self.fences.contribute(id, members, data)
+    }
+
+    fn fetch(&mut self, rank: Rank, limit: Duration, mesh: &mut Mesh) {
+        self.outstanding.fetches.insert(rank, limit);
+        self.fetches.request(rank, self.spec.daemon_of(rank), Instant::now() + limit);
+        mesh.connect(self.spec.daemon_of(rank));
+    }
+
+    fn fetched(&mut self, rank: Rank, outcome: Result<Bytes, FetchError>) {
+        self.outstanding.fetches.remove(&rank);
+        self.server.fetched(rank, outcome);
     }
 
     /// Links to the daemons that a fence over the whole job will need, while the ranks start.
@@ -146,8 +217,8 @@ impl WireUp {
     }
 
     /// Reads the last requests of ranks that have ended. [`Self::poll`] then has what came of them.
-    pub fn catch_up(&mut self) {
-        self.clients.catch_up(&mut self.server);
+    pub fn catch_up(&mut self) -> bool {
+        self.clients.catch_up(&mut self.server)
     }
 
     /// Notes the end of a rank. Returns whether it had begun to use MPI and not finalized.
@@ -171,7 +242,10 @@ impl WireUp {
     /// Takes a message from another daemon's fences or fetches.
     pub fn hear(&mut self, from: DaemonId, message: Message) -> Result<(), overlay::Error> {
         match message.tag {
-            Tag::FENCE => self.fences.handle(message),
+            Tag::FENCE => {
+                self.traffic.received += 1;
+                self.fences.handle(message)
+            }
             Tag::FETCH => self.fetches.handle(from, message),
             _ => Err(overlay::Error::Protocol("a message of an unknown kind")),
         }
@@ -188,14 +262,9 @@ impl WireUp {
                         mesh.step(format!("closed a PMIx or PMI connection: {reason}"));
                     }
                     Output::Fence { ranks, round, data } => {
-                        let members = self.members(&ranks);
-                        self.fences.contribute(FenceId { ranks, round }, members, data)?;
+                        self.contribute(FenceId { ranks, round }, data)?
                     }
-                    Output::Fetch { rank, timeout } => {
-                        let deadline = Instant::now() + timeout.unwrap_or(FETCH_LIMIT);
-                        self.fetches.request(rank, self.spec.daemon_of(rank), deadline);
-                        mesh.connect(self.spec.daemon_of(rank));
-                    }
+                    Output::Fetch { rank, timeout } => self.fetch(rank, timeout.unwrap_or(FETCH_LIMIT), mesh),
                     Output::Committed(rank) => self.provide(rank),
                     Output::Abort { rank, code, message } => {
                         return Ok(Some(Demand::Abort(rank, code, message)));
@@ -204,16 +273,24 @@ impl WireUp {
                 }
             } else if let Some(output) = self.fences.poll() {
                 match output {
-                    FenceOutput::Send(audience, message) => mesh.send(audience, message)?,
-                    FenceOutput::Done(id, data) => self.server.fence_done(&id.ranks, id.round, data),
+                    FenceOutput::Send(audience, message) => {
+                        if let Audience::Only(daemons) = &audience {
+                            self.traffic.sent += daemons.len() as u64;
+                        }
+                        mesh.send(audience, message)?;
+                    }
+                    FenceOutput::Done(id, data) => {
+                        self.outstanding.fences.remove(&id);
+                        self.server.fence_done(&id.ranks, id.round, data);
+                    }
                 }
             } else if let Some(output) = self.fetches.poll() {
                 match output {
                     FetchOutput::Send(daemon, message) => mesh.send(daemon.into(), message)?,
                     FetchOutput::Wanted(rank) => self.provide(rank),
-                    FetchOutput::Fetched(rank, data) => self.server.fetched(rank, Ok(data)),
-                    FetchOutput::Gone(rank) => self.server.fetched(rank, Err(FetchError::Gone)),
-                    FetchOutput::TimedOut(rank) => self.server.fetched(rank, Err(FetchError::TimedOut)),
+                    FetchOutput::Fetched(rank, data) => self.fetched(rank, Ok(data)),
+                    FetchOutput::Gone(rank) => self.fetched(rank, Err(FetchError::Gone)),
+                    FetchOutput::TimedOut(rank) => self.fetched(rank, Err(FetchError::TimedOut)),
                 }
             } else {
                 return Ok(None);

@@ -13,7 +13,7 @@ use std::path::Path;
 use plan::Rank;
 use wire::{Go, Program, Spec, Variables};
 
-pub(crate) use site::{Site, has_accelerated_hardware};
+pub(crate) use site::{Site, has_accelerated_hardware, has_rdma};
 
 pub(crate) type Environment = BTreeMap<OsString, OsString>;
 

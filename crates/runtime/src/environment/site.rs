@@ -23,19 +23,26 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 
 type Parameters = BTreeMap<String, String>;
 
+pub(crate) fn has_rdma() -> bool {
+    ["/sys/class/infiniband", "/sys/class/cxi"]
+        .iter()
+        .any(|class| fs::read_dir(class).is_ok_and(|mut devices| devices.next().is_some()))
+}
+
 /// Whether this host has an RDMA device or a GPU.
 pub(crate) fn has_accelerated_hardware() -> bool {
-    let devices: [(&str, &[&str]); 4] = [
-        ("/sys/class/infiniband", &[""]),
-        ("/sys/class/cxi", &[""]),
+    let devices: [(&str, &[&str]); 2] = [
         ("/dev/dri", &["renderD"]),
         ("/dev", &["nvidia", "kfd", "dxg", "accel", "infiniband", "hfi1", "ipath", "kgni", "bxi"]),
     ];
-    devices.iter().any(|(directory, prefixes)| {
-        let mut names =
-            fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.file_name());
-        names.any(|name| prefixes.iter().any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes())))
-    })
+    has_rdma()
+        || devices.iter().any(|(directory, prefixes)| {
+            let mut names =
+                fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.file_name());
+            names.any(|name| {
+                prefixes.iter().any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
+            })
+        })
 }
 
 /// What the user and the site have configured for one program.
@@ -131,6 +138,25 @@ impl<'a> Site<'a> {
             .filter(|(_, wanted)| *wanted)
             .filter_map(|(name, _)| self.unless_set(name, interface))
             .collect()
+    }
+
+    /// Keeps libraries to what can be saved from outside: no io_uring, and shared memory and TCP for RDMA.
+    pub fn savable(&self, has_rdma: bool) -> Vec<(String, String)> {
+        let plain = [
+            ("OMPI_MCA_pml", "ob1"),
+            ("OMPI_MCA_btl", "self,vader,tcp"),
+            ("UCX_TLS", "self,sm,tcp"),
+            ("FI_PROVIDER", "tcp"),
+        ];
+        let wanted = plain.into_iter().filter(|_| has_rdma).chain([("USE_LIBUV", "0")]);
+        wanted.filter_map(|(name, value)| self.unless_set(name, value)).collect()
+    }
+
+    /// Keeps Open MPI's segments in `directory`. It names them after the host, which may be another daemon's too.
+    pub fn private_segments(&self, directory: &Path) -> Vec<(String, String)> {
+        let names = ["btl_vader", "btl_sm", "osc_sm", "osc_rdma"]
+            .map(|part| format!("OMPI_MCA_{part}_backing_directory"));
+        names.iter().filter_map(|name| self.unless_set(name, directory.to_str()?)).collect()
     }
 
     fn sets(&self, name: &str) -> bool {

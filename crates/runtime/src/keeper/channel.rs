@@ -36,6 +36,19 @@ impl Channel {
         self.unsent.push_back((bytes.freeze(), descriptors));
     }
 
+    /// Queues any number of descriptors, in as many messages as that takes, each with their labels.
+    pub fn queue_labelled<T: Serialize>(
+        &mut self,
+        mut ends: Vec<(u64, OwnedFd)>,
+        message: fn(Vec<u64>) -> T,
+    ) {
+        while !ends.is_empty() {
+            let (labels, descriptors) =
+                ends.split_off(ends.len().saturating_sub(sys::passing::MAX_DESCRIPTORS)).into_iter().unzip();
+            self.queue(&message(labels), descriptors);
+        }
+    }
+
     pub fn is_flushed(&self) -> bool {
         self.unsent.is_empty()
     }

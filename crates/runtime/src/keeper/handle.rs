@@ -35,12 +35,13 @@ impl Keeper {
         let leftovers = Leftovers::begin(spec)?;
         let fork = || {
             let (ours, theirs) = UnixStream::pair()?;
+            let (ours, mut theirs) = (Channel::new(ours)?, Channel::new(theirs)?);
             let parent = rustix::process::getpid();
             let Some(pid) = sys::process::fork()? else {
                 drop(ours);
-                super::run(spec, daemon, parent, theirs, leftovers.clone(), file_limit)
+                super::run(spec, daemon, parent, &mut theirs, leftovers.clone(), file_limit)
             };
-            Ok((pid, Channel::new(ours)?))
+            Ok((pid, ours))
         };
         let (pid, channel) = fork().map_err(|error| {
             leftovers.remove();
@@ -69,8 +70,17 @@ impl Keeper {
     }
 
     pub fn ask(&mut self, request: &Request) {
+        self.ask_with(request, Vec::new());
+    }
+
+    /// Hands over copies of the daemon's descriptors, for the snapshot that is being taken.
+    pub fn lend(&mut self, ends: Vec<(u64, OwnedFd)>) {
+        self.channel.queue_labelled(ends, Request::Ends);
+    }
+
+    pub fn ask_with(&mut self, request: &Request, descriptors: Vec<OwnedFd>) {
         if !self.is_gone() {
-            self.channel.queue(request, Vec::new());
+            self.channel.queue(request, descriptors);
             // `next` finds out why it failed.
             let _ = self.channel.flush();
         }
@@ -113,8 +123,11 @@ impl Keeper {
                 outcome => break outcome.ok().flatten(),
             }
         };
-        if matches!(received, None | Some((Notice::Swept(_), _))) {
-            self.readiness = None;
+        match &received {
+            None | Some((Notice::Swept(_), _)) => self.readiness = None,
+            Some((Notice::Registered(path), _)) => self.leftovers.add(path.clone()),
+            Some((Notice::Created(path), _)) => self.leftovers.own(path.clone()),
+            _ => {}
         }
         received
     }

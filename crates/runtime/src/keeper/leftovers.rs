@@ -37,6 +37,8 @@ const MAX_PARENT_BYTES: usize = 48;
 #[derive(Clone, Debug)]
 pub(crate) struct Leftovers {
     session: PathBuf,
+    /// What rankrun has made for the job besides.
+    own: Vec<PathBuf>,
     registered: BTreeSet<PathBuf>,
     began: SystemTime,
 }
@@ -64,6 +66,7 @@ impl Leftovers {
                 Ok(session) => {
                     return Ok(Self {
                         session,
+                        own: Vec::new(),
                         registered: BTreeSet::new(),
                         began: SystemTime::now() - Duration::from_millis(20),
                     });
@@ -85,6 +88,21 @@ impl Leftovers {
         }
     }
 
+    /// The paths that ranks want removed.
+    pub fn registered(&self) -> &BTreeSet<PathBuf> {
+        &self.registered
+    }
+
+    /// Makes another private directory, beside the session's.
+    pub fn make_scratch(&self) -> io::Result<PathBuf> {
+        make_private(self.session.parent().unwrap_or(&self.session))
+    }
+
+    /// Adds a path that rankrun has made.
+    pub fn own(&mut self, path: PathBuf) {
+        self.own.push(path);
+    }
+
     /// Removes them all. The job's processes must be gone.
     pub fn remove(&self) {
         let _ = fs::remove_dir_all(&self.session);
@@ -95,7 +113,7 @@ impl Leftovers {
                 found.uid() == me && found.created().or(found.modified()).is_ok_and(|time| time >= self.began)
             })
         };
-        for path in self.registered.iter().rev().filter(|path| ours(path)) {
+        for path in self.registered.iter().rev().filter(|path| ours(path)).chain(&self.own) {
             let _ = fs::remove_file(path).or_else(|_| fs::remove_dir_all(path));
         }
         // A segment of a job that lives is mapped, so one that nothing holds belongs to no one.

@@ -3,6 +3,7 @@
 //! It has one thread and blocks freely. It ends the job by itself when its daemon dies or falls silent.
 
 mod channel;
+mod checkpoint;
 mod handle;
 mod leftovers;
 mod spawn;
@@ -11,11 +12,11 @@ mod watch;
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use overlay::{Liveness, Timing};
+use overlay::{Change, Liveness, Timing};
 use plan::{HostId, Rank};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, Rlimit, Signal};
@@ -27,9 +28,12 @@ pub(crate) use spawn::{Ends, PMI_FD};
 pub(crate) use survey::{Survey, locate};
 
 use channel::Channel;
+use checkpoint::Checkpoints;
 use leftovers::Leftovers;
 use spawn::Spawner;
 use watch::Watch;
+
+use crate::checkpoint::{Answer, Setback, Step};
 
 /// How long killed processes may take to go before they are reported as left.
 const KILL_PATIENCE: Duration = Duration::from_secs(10);
@@ -51,6 +55,10 @@ pub(crate) enum Request {
     Census,
     Stacks,
     Terminate,
+    /// The labels of the daemon's descriptors that come with this, for a snapshot.
+    Ends(Vec<u64>),
+    /// With the daemon's state, if the step is to save it.
+    Checkpoint(Step, Bytes),
     /// Kill everything, remove the job's files, answer `Swept` and exit.
     Sweep,
 }
@@ -72,8 +80,27 @@ pub(crate) enum Notice {
     },
     Counted,
     Stacks(Vec<(Rank, Result<Vec<Thread>, String>)>),
+    /// The labels of restored descriptors, which come with this.
+    Ends(Vec<u64>),
+    /// The daemon's saved state, and the restored ranks' pids. It follows all the descriptors.
+    Restored(Bytes, Vec<(Rank, u32)>),
+    Checkpoint(Result<Answer, Setback>),
+    /// Restored ranks had asked for this path to be removed at the end.
+    Registered(String),
+    /// The keeper has made this path, and it is to be removed at the end.
+    Created(PathBuf),
     Vacant,
     Swept(Vec<u32>),
+}
+
+struct Keeping<'a> {
+    spec: &'a Spec,
+    host: Option<HostId>,
+    channel: &'a mut Channel,
+    leftovers: Leftovers,
+    spawner: Option<Spawner<'a>>,
+    watch: Watch,
+    checkpoints: Checkpoints,
 }
 
 /// The keeper's life, from the fork on.
@@ -81,103 +108,114 @@ fn run(
     spec: &Spec,
     me: DaemonId,
     daemon: Pid,
-    socket: UnixStream,
-    mut leftovers: Leftovers,
+    channel: &mut Channel,
+    leftovers: Leftovers,
     file_limit: Rlimit,
 ) -> ! {
-    let host = spec.host_of(me);
-    let mut channel = Channel::new(socket);
-    let asked = channel
-        .as_mut()
-        .is_ok_and(|channel| serve(spec, host, daemon, channel, &mut leftovers, file_limit).is_ok());
+    let (host, watch, checkpoints) = (spec.host_of(me), Watch::new(), Checkpoints::default());
+    let mut keeping = Keeping { spec, host, channel, leftovers, spawner: None, watch, checkpoints };
+    let asked = keeping.serve(daemon, file_limit).is_ok();
+    keeping.checkpoints.abandon();
     let left = sys::family::kill_descendants(&[], KILL_PATIENCE);
-    leftovers.remove();
-    if let (true, Ok(channel)) = (asked, &mut channel) {
-        channel.queue(&Notice::Swept(left.into_iter().map(number).collect()), Vec::new());
-        let _ = channel.flush_within(KILL_PATIENCE);
+    keeping.leftovers.remove();
+    keeping.checkpoints.claim = None;
+    if asked {
+        keeping.tell(&Notice::Swept(left.into_iter().map(number).collect()));
+        let _ = keeping.channel.flush_within(KILL_PATIENCE);
     }
     std::process::exit(0)
 }
 
-/// Returns `Ok` when asked to sweep, and an error when the daemon is gone.
-fn serve(
-    spec: &Spec,
-    host: Option<HostId>,
-    daemon: Pid,
-    channel: &mut Channel,
-    leftovers: &mut Leftovers,
-    file_limit: Rlimit,
-) -> io::Result<()> {
-    // `pkill -9 rankrun` must leave someone to clear up, and so must a signal to the daemon's group.
-    rustix::thread::set_name(c"rank-keeper")?;
-    rustix::process::setpgid(None, None)?;
-    [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM].into_iter().for_each(sys::signal::ignore);
-    rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
-    let children = sys::signal::descriptor(&[libc::SIGCHLD])?;
+impl Keeping<'_> {
+    /// Returns `Ok` when asked to sweep, and an error when the daemon is gone.
+    fn serve(&mut self, daemon: Pid, file_limit: Rlimit) -> io::Result<()> {
+        // `pkill -9 rankrun` must leave someone to clear up, and so must a signal to the daemon's group.
+        rustix::thread::set_name(c"rank-keeper")?;
+        rustix::process::setpgid(None, None)?;
+        [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM].into_iter().for_each(sys::signal::ignore);
+        rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
+        let children = sys::signal::descriptor(&[libc::SIGCHLD])?;
+        let survey = self.survey(file_limit);
+        self.tell(&Notice::Surveyed(survey));
 
-    let (mut spawner, survey) = match survey::take(spec, host, leftovers.session(), file_limit) {
-        Ok((spawner, survey)) => (Some(spawner), Ok(survey)),
-        Err(problem) => (None, Err(problem)),
-    };
-    channel.queue(&Notice::Surveyed(survey), Vec::new());
-    let mut watch = Watch::new();
-    let timing = Timing::new(spec.settings.host_timeout);
-    let (mut lease, mut heard, mut tick) = (Liveness::new(timing), false, Instant::now() + timing.interval);
-    loop {
-        channel.flush()?;
-        // With nothing waited for, requests that have been read already are served first.
-        wait(channel, &children, if channel.has_message() { Instant::now() } else { tick })?;
-        if let Some((request, _)) = channel.receive()? {
-            // The lease starts with the daemon's first word: until then it may be dialling its parent.
-            if !std::mem::replace(&mut heard, true) {
-                lease.watch((), timing.lease);
-            }
-            match request {
-                Request::Sweep => return Ok(()),
-                Request::Remove(path) => leftovers.add(path),
-                request => obey(request, spawner.as_mut(), &mut watch, channel),
-            }
-        }
-        while rustix::io::read(&children, &mut [0; 1024]).is_ok() {}
-        watch.reap().into_iter().for_each(|notice| channel.queue(&notice, Vec::new()));
-        if Instant::now() >= tick {
-            tick = Instant::now() + timing.interval;
-            if lease
-                .tick(|()| std::mem::take(&mut heard))
-                .iter()
-                .any(|(_, change)| matches!(change, overlay::Change::Lost(_)))
-            {
-                // A frozen daemon would hold its sockets, and so its ssh, for ever.
-                if rustix::process::getppid() == Some(daemon) {
-                    rustix::process::kill_process(daemon, Signal::KILL)?;
+        let timing = Timing::new(self.spec.settings.host_timeout);
+        let (mut lease, mut heard, mut tick) =
+            (Liveness::new(timing), false, Instant::now() + timing.interval);
+        loop {
+            self.channel.flush()?;
+            // With nothing waited for, requests that have been read already are served first.
+            wait(self.channel, &children, if self.channel.has_message() { Instant::now() } else { tick })?;
+            if let Some((request, descriptors)) = self.channel.receive()? {
+                // The lease starts with the daemon's first word: until then it may be dialling its parent.
+                if !std::mem::replace(&mut heard, true) {
+                    lease.watch((), timing.lease);
                 }
-                return Err(io::ErrorKind::TimedOut.into());
+                match request {
+                    Request::Sweep => return Ok(()),
+                    request => self.obey(request, descriptors),
+                }
+            }
+            while rustix::io::read(&children, &mut [0; 1024]).is_ok() {}
+            self.reap();
+            if Instant::now() >= tick {
+                tick = Instant::now() + timing.interval;
+                if matches!(lease.tick(|()| std::mem::take(&mut heard))[..], [((), Change::Lost(_))]) {
+                    // A frozen daemon would hold its sockets, and so its ssh, for ever.
+                    if rustix::process::getppid() == Some(daemon) {
+                        rustix::process::kill_process(daemon, Signal::KILL)?;
+                    }
+                    return Err(io::ErrorKind::TimedOut.into());
+                }
             }
         }
     }
-}
 
-fn obey(request: Request, spawner: Option<&mut Spawner<'_>>, watch: &mut Watch, channel: &mut Channel) {
-    match (request, spawner) {
-        (Request::Ship(program, piece), Some(spawner)) => {
-            channel.queue(
-                &spawner.receive(program, &piece).map_or_else(Notice::Failed, |()| Notice::Shipped),
-                Vec::new(),
-            );
+    fn survey(&mut self, file_limit: Rlimit) -> Result<Survey, Problem> {
+        let (spawner, survey) = survey::take(self.spec, self.host, self.leftovers.session(), file_limit)?;
+        self.spawner = Some(spawner);
+        if !self.spec.is_restored {
+            self.claim()?;
         }
-        (Request::Begin(go, interface), Some(spawner)) => spawner.begin(go, interface.as_deref()),
-        (Request::Spawn(rank, wire_up), Some(spawner)) => match spawner.spawn(rank, wire_up) {
-            Ok((pid, ends)) => {
-                watch.add(pid, rank);
-                channel.queue(&Notice::Spawned(rank, number(pid)), ends.into());
+        Ok(survey)
+    }
+
+    fn tell(&mut self, notice: &Notice) {
+        self.channel.queue(notice, Vec::new());
+    }
+
+    fn reap(&mut self) {
+        if !self.checkpoints.is_tracing() {
+            self.watch.reap().iter().for_each(|notice| self.tell(notice));
+        }
+    }
+
+    fn obey(&mut self, request: Request, mut descriptors: Vec<OwnedFd>) {
+        match (request, &mut self.spawner) {
+            (Request::Ship(program, piece), Some(spawner)) => {
+                let notice =
+                    spawner.receive(program, &piece).map_or_else(Notice::Failed, |()| Notice::Shipped);
+                self.tell(&notice);
             }
-            Err(problem) => channel.queue(&Notice::Failed(problem), Vec::new()),
-        },
-        (Request::Signal(signal), _) => watch.signal(signal),
-        (Request::Census, _) => watch.report_census(),
-        (Request::Stacks, _) => channel.queue(&Notice::Stacks(watch.stacks()), Vec::new()),
-        (Request::Terminate, _) => watch.terminate(),
-        _ => {}
+            (Request::Begin(go, interface), Some(spawner)) => {
+                let is_alias = self.host.is_some_and(|host| self.spec.aliases.contains(&host));
+                spawner.begin(go, interface.as_deref(), is_alias.then(|| self.leftovers.session()));
+            }
+            (Request::Spawn(rank, wire_up), Some(spawner)) => match spawner.spawn(rank, wire_up) {
+                Ok((pid, ends)) => {
+                    self.watch.add(pid, rank);
+                    self.channel.queue(&Notice::Spawned(rank, number(pid)), ends.into());
+                }
+                Err(problem) => self.tell(&Notice::Failed(problem)),
+            },
+            (Request::Remove(path), _) => self.leftovers.add(path),
+            (Request::Signal(signal), _) => self.watch.signal(signal),
+            (Request::Census, _) => self.watch.report_census(),
+            (Request::Stacks, _) => self.tell(&Notice::Stacks(self.watch.stacks())),
+            (Request::Terminate, _) => self.watch.terminate(),
+            (Request::Ends(labels), _) => self.checkpoints.ends.extend(labels.into_iter().zip(descriptors)),
+            (Request::Checkpoint(step, record), _) => self.take_step(step, record, descriptors.pop()),
+            _ => {}
+        }
     }
 }
 

@@ -7,7 +7,7 @@ use std::os::fd::{OwnedFd, RawFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use plan::{CpuSet, Rank};
@@ -88,12 +88,17 @@ impl<'a> Spawner<'a> {
         })
     }
 
-    /// Completes each program's environment, now that the network is known.
-    pub fn begin(&mut self, go: Go, interface: Option<&str>) {
+    /// Completes each program's environment, now that the network is known. `segments` is a directory for shared
+    /// memory, where other daemons of the job run on this machine too.
+    pub fn begin(&mut self, go: Go, interface: Option<&str>, segments: Option<&Path>) {
         for Prepared { path, variables, .. } in self.programs.values_mut() {
             let site = Site::read(variables, Some(path), self.accelerated);
             let mut defaults = if self.spec.settings.tune { site.tuning() } else { Vec::new() };
             defaults.extend(interface.into_iter().flat_map(|interface| site.steering(interface, go.steer)));
+            defaults.extend(segments.into_iter().flat_map(|directory| site.private_segments(directory)));
+            if self.spec.is_savable {
+                defaults.extend(site.savable(environment::has_rdma()));
+            }
             environment::add_defaults(variables, defaults);
         }
         self.go = Some(go);
@@ -112,6 +117,17 @@ impl<'a> Spawner<'a> {
             }
             problem
         })
+    }
+
+    /// Binds a restored rank and all its threads and children, if ranks are bound.
+    pub fn bind(&self, rank: Rank, pid: Pid) {
+        if let Some(cpus) = self.cpus.get(self.spec.placement.local_rank(rank) as usize) {
+            let cpus: Vec<_> = cpus.iter().collect();
+            sys::family::descendants(pid)
+                .into_iter()
+                .chain([pid])
+                .for_each(|pid| sys::process::bind(pid, &cpus));
+        }
     }
 
     fn try_spawn(&self, rank: Rank, index: usize, wire_up: Vec<(String, String)>) -> io::Result<(Pid, Ends)> {

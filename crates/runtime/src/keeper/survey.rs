@@ -13,8 +13,9 @@ use serde::{Deserialize, Serialize};
 use wire::{Problem, Program, Spec};
 
 use super::spawn::{Prepared, Spawner};
+use crate::checkpoint::explain;
 use crate::environment::{self, Environment};
-use crate::failure::{problem, reason, status};
+use crate::failure::{from_message, problem, reason, status};
 
 /// A daemon holds a rank's stdout, stderr, PMI socket and PMIx connection, and perhaps its stdin.
 const FILES_PER_RANK: u64 = 4;
@@ -29,6 +30,8 @@ pub(crate) struct Survey {
     pub bindings: Vec<(String, String)>,
     /// The machine in hwloc's XML, and a file that holds it, if libraries are to be spared finding it out.
     pub topology: Option<(String, String)>,
+    pub warnings: Vec<Problem>,
+    pub can_restore: bool,
 }
 
 pub(super) fn take<'a>(
@@ -44,7 +47,12 @@ pub(super) fn take<'a>(
         .unwrap_or_default();
     let accelerated = environment::has_accelerated_hardware();
     let mut spawner = Spawner::new(spec, file_limit, accelerated);
-    for index in ranks.iter().map(|rank| spec.placement.program_of(rank)).collect::<BTreeSet<_>>() {
+    for index in ranks
+        .iter()
+        .filter(|_| !spec.is_restored)
+        .map(|rank| spec.placement.program_of(rank))
+        .collect::<BTreeSet<_>>()
+    {
         let program = &spec.programs[index];
         check_directory(&program.directory)?;
         let variables = environment::inherited(spec, program);
@@ -57,21 +65,51 @@ pub(super) fn take<'a>(
         let path = if shipped { copy() } else { locate(program, &variables)? };
         spawner.programs.insert(index, Prepared { path, shipped, variables });
     }
-    check_file_limit(ranks.len())?;
+    check_file_limit(ranks.len(), spec.is_savable)?;
 
     let allowed =
         sys::process::allowed_cpus().map_err(|error| problem("cannot list the CPUs", reason(&error), ""))?;
     let topology = Topology::read("/sys/devices/system".as_ref(), &allowed.into_iter().collect());
-    let unplaceable = |what: &str, error: plan::Error| {
-        let text = error.to_string();
-        let (why, help) = text.split_once("\n  help: ").unwrap_or((&text, ""));
-        Problem { status: status::USAGE, ..problem(what, why, help) }
+    let unplaceable = |what: &str, error: plan::Error| Problem {
+        status: status::USAGE,
+        what: what.into(),
+        ..from_message(&error.to_string())
     };
-    if settings.binding.binds() && !ranks.is_empty() {
-        spawner.cpus = settings
-            .binding
-            .assign(&topology, ranks.len())
-            .map_err(|error| unplaceable("cannot bind ranks", error))?;
+    let mut warnings = Vec::new();
+    // A user who counts on snapshots has to know now, and not when one is needed.
+    let can_restore = host.is_none()
+        || !(spec.is_savable || spec.programs.is_empty())
+        || match freeze::probe() {
+            Ok(()) => true,
+            Err(error) if spec.is_restored => return Err(explain("cannot restart", error)),
+            Err(error) => {
+                warnings.push(explain("snapshots cannot be restarted", error));
+                false
+            }
+        };
+    if spec.is_savable && !spec.is_restored && !ranks.is_empty() && environment::has_rdma() {
+        let why = "its state cannot be saved, so MPI is told to use shared memory and TCP, which is slower";
+        warnings.push(problem("RDMA is turned off", why, "for full speed, leave out --checkpoint-dir"));
+    }
+    if let Some(host) = host.filter(|_| settings.binding.binds() && !ranks.is_empty()) {
+        // After a restart, other hosts of the job may be on this machine too.
+        let here = |other: &HostId| {
+            *other == host
+                || !spec.machines.is_empty() && spec.machine(*other).name == spec.machine(host).name
+        };
+        let count = |hosts: u32| {
+            (0..hosts).map(HostId).filter(here).map(|other| spec.placement.ranks_on(other).len()).sum::<u32>()
+        };
+        match settings.binding.assign(&topology, count(spec.placement.hosts().len() as u32)) {
+            Ok(cpus) => {
+                spawner.cpus =
+                    cpus.into_iter().skip(count(host.0) as usize).take(ranks.len() as usize).collect()
+            }
+            Err(error) if spec.is_restored => {
+                warnings.push(Problem { help: String::new(), ..unplaceable("ranks are left unbound", error) })
+            }
+            Err(error) => return Err(unplaceable("cannot bind ranks", error)),
+        }
     }
     if let (Some(per_rank), Some(first)) = (settings.gpus_per_rank, spawner.programs.values().next()) {
         let (variable, visible) = visible_gpus(&first.variables);
@@ -88,7 +126,7 @@ pub(super) fn take<'a>(
         });
     let bindings =
         spawner.cpus.iter().map(|cpus: &CpuSet| (cpus.to_string(), topology.locality(cpus))).collect();
-    Ok((spawner, Survey { cores: topology.cores(), bindings, topology: described }))
+    Ok((spawner, Survey { cores: topology.cores(), bindings, topology: described, warnings, can_restore }))
 }
 
 fn check_directory(directory: &Path) -> Result<(), Problem> {
@@ -102,8 +140,9 @@ fn check_directory(directory: &Path) -> Result<(), Problem> {
     })
 }
 
-fn check_file_limit(ranks: u32) -> Result<(), Problem> {
-    let needed = u64::from(ranks) * FILES_PER_RANK + SPARE_FILES;
+fn check_file_limit(ranks: u32, is_savable: bool) -> Result<(), Problem> {
+    // For a snapshot, the daemon makes a copy of each.
+    let needed = u64::from(ranks) * FILES_PER_RANK * if is_savable { 2 } else { 1 } + SPARE_FILES;
     match rustix::process::getrlimit(Resource::Nofile).current {
         Some(limit) if limit < needed => Err(problem(
             format!("cannot serve {ranks} ranks"),

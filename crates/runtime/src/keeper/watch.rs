@@ -21,6 +21,8 @@ pub(super) struct Watch {
     census_due: bool,
     vacancy_due: bool,
     memory_kills: Option<u64>,
+    /// The init of restored ranks: a child that never exits, and inherits their orphans.
+    init: Option<Pid>,
 }
 
 impl Watch {
@@ -31,11 +33,21 @@ impl Watch {
             census_due: false,
             vacancy_due: false,
             memory_kills: memory_kills(),
+            init: None,
         }
     }
 
     pub fn add(&mut self, pid: Pid, rank: Rank) {
         self.ranks.insert(pid, rank);
+    }
+
+    pub fn spare(&mut self, init: Pid) {
+        self.init = Some(init);
+    }
+
+    /// Those that have not been reaped.
+    pub fn ranks(&self) -> impl Iterator<Item = (Rank, Pid)> {
+        self.ranks.iter().map(|(&pid, &rank)| (rank, pid))
     }
 
     /// Sends `signal` to each rank's process group, as a terminal would.
@@ -51,6 +63,7 @@ impl Watch {
         strays.retain(|&pid| {
             Stat::of(pid).and_then(|stat| stat.group()).is_some_and(|group| !self.ranks.contains_key(&group))
         });
+        strays.retain(|&pid| Some(pid) != self.init);
         for signal in [libc::SIGTERM, libc::SIGCONT] {
             self.ranks.keys().for_each(|&pid| drop(sys::signal::send_to_group(pid, signal)));
             strays.iter().for_each(|&pid| drop(sys::signal::send(pid, signal)));
@@ -93,7 +106,9 @@ impl Watch {
         if self.census.as_ref().is_some_and(HashSet::is_empty) && std::mem::take(&mut self.census_due) {
             notices.push(Notice::Counted);
         }
-        if vacant && std::mem::take(&mut self.vacancy_due) {
+        let is_idle = |init| self.ranks.is_empty() && family::children(init).is_empty();
+        if self.vacancy_due && (vacant || self.init.is_some_and(is_idle)) {
+            self.vacancy_due = false;
             notices.push(Notice::Vacant);
         }
         notices

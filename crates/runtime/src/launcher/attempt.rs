@@ -1,24 +1,25 @@
 //! One tree of daemons, and all that goes on around it whichever step the job is at.
 //!
-//! The steps are plain sequences, in `startup` and `ending`. Whenever they wait, they do so in
+//! The steps are plain sequences, in `startup`, `restoring`, `saving` and `ending`. Whenever they wait, they do so in
 //! [`Attempt::step`], which keeps output, input, signals and visitors served.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use plan::{Rank, RankSet};
-use wire::{Audience, DaemonId, Ending, Epoch, Message, Order, Report, Spec, Tag};
+use plan::Rank;
+use wire::{Audience, DaemonId, Epoch, Message, Order, Report, Spec, Tag};
 
-use super::desk::{Call, Stacks};
+use super::archive::Origin;
+use super::career::{End, Mishap};
+use super::desk::Stacks;
 use super::root::Root;
-use super::roster::{Presence, Roster};
+use super::roster::Roster;
 use super::stalls::Stalls;
 use super::verdict::Verdict;
-use super::{Haste, Launcher, console};
-use crate::control::{JobState, Reply, Request};
-use crate::failure::{self, Failure, period, place, problem, status};
-use crate::link::Arrival;
+use super::{Haste, Launcher, console, machines};
+use crate::control::JobState;
+use crate::failure::Failure;
 use crate::wait;
 
 /// How long the launcher waits for an order to leave before it stops itself.
@@ -33,8 +34,20 @@ pub(super) struct Attempt<'a> {
     pub state: JobState,
     /// The first rank to exit 0 without finalizing, and when the others' grace runs out.
     pub deserter: Option<(Rank, Instant)>,
-    stalls: Stalls,
-    stacks: Option<Stacks>,
+    pub stalls: Stalls,
+    pub stacks: Option<Stacks>,
+    /// The daemons whose machines are lost, or cannot take the job.
+    pub unfit: BTreeSet<DaemonId>,
+    /// Whether every machine could restart the job.
+    pub is_movable: bool,
+    /// Whether the hosts have begun to rebuild the ranks.
+    pub is_restoring: bool,
+    /// When the ranks began to run, and the job's age then.
+    pub released: Option<(Instant, Duration)>,
+    /// The job's age when they stopped.
+    pub failed_at: Option<Duration>,
+    /// Whether the launcher is to stop itself, as for Ctrl-Z.
+    pub is_suspending: bool,
 }
 
 /// What [`Attempt::gather`] got, and from whom it got nothing.
@@ -54,18 +67,35 @@ impl<'a> Attempt<'a> {
             deserter: None,
             stalls: Stalls::default(),
             stacks: None,
+            unfit: BTreeSet::new(),
+            is_movable: true,
+            is_restoring: false,
+            released: None,
+            failed_at: None,
+            is_suspending: false,
             launcher,
             spec,
             root,
         })
     }
 
-    pub async fn run(mut self) -> Result<(), Failure> {
-        if self.start().await {
-            self.supervise().await;
-            self.end().await;
+    /// Starts the ranks, from `origin` if there is one, and sees them to their end.
+    pub async fn run(mut self, origin: Option<&Origin>) -> End {
+        let started = self.start(origin).await;
+        let mut retirement = None;
+        if started == Ok(true) {
+            retirement = self.supervise().await;
+            self.end(retirement.is_some()).await;
         }
-        self.dismiss().await
+        let unfit =
+            self.unfit.iter().filter_map(|&daemon| Some(self.spec.machine(self.spec.host_of(daemon)?)));
+        let (unfit, age) = (machines::distinct(unfit), self.failed_at);
+        match (started, retirement, self.dismiss().await) {
+            (Err(damage), ..) => End::Damaged(damage),
+            (_, Some((snapshot, sequel)), _) => End::Retired(snapshot, sequel),
+            (.., Err(failure)) => End::Failed(Mishap { failure, age, unfit }),
+            (.., Ok(())) => End::Finished,
+        }
     }
 
     pub fn order(&self, audience: Audience, order: &Order) {
@@ -96,7 +126,7 @@ impl<'a> Attempt<'a> {
             && !give_up(self)
             && deadline.is_none_or(|deadline| Instant::now() < deadline)
         {
-            if let Some((daemon, report)) = self.step(deadline).await
+            if let Some((daemon, report, _)) = self.step(deadline).await
                 && let Some(answer) = pick(report)
             {
                 answers.due.remove(&daemon);
@@ -110,13 +140,20 @@ impl<'a> Attempt<'a> {
     }
 
     /// Waits for one event or `deadline`, and deals with it. Returns a report that is for the present step.
-    pub async fn step(&mut self, deadline: Option<Instant>) -> Option<(DaemonId, Report)> {
+    pub async fn step(&mut self, deadline: Option<Instant>) -> Option<(DaemonId, Report, Bytes)> {
+        if self.is_suspending {
+            let _ = tokio::time::timeout(SUSPEND_PATIENCE, self.root.flush()).await;
+            self.is_suspending = false;
+            let _ = sys::signal::send(rustix::process::getpid(), libc::SIGSTOP);
+        }
+        let is_feeding = self.state == JobState::Running
+            || self.state == JobState::Saving && self.launcher.input.is_reading();
         let launcher = &mut *self.launcher;
         tokio::select! {
             arrival = self.root.next() => return self.arrive(arrival),
             event = launcher.console.next() => self.show(event),
-            piece = launcher.input.next(), if self.state == JobState::Running => self.feed(piece),
-            signal = launcher.signals.next() => self.signalled(signal).await,
+            piece = launcher.input.next(), if is_feeding => self.feed(piece),
+            signal = launcher.signals.next() => self.signalled(signal),
             call = launcher.desk.next() => self.answer(call),
             () = wait::until(launcher.timeout) => {
                 let failure = launcher.time_out();
@@ -128,130 +165,21 @@ impl<'a> Attempt<'a> {
         None
     }
 
-    fn arrive(&mut self, arrival: Arrival) -> Option<(DaemonId, Report)> {
-        let why = match arrival {
-            Arrival::Frame(frame) => match wire::decode(&frame.message.body) {
-                Ok(report) => {
-                    return self
-                        .note(frame.sender, report, frame.message.payload)
-                        .map(|report| (frame.sender, report));
-                }
-                Err(error) => error.to_string(),
-            },
-            Arrival::Closed(why) => why,
-        };
-        match self.root.last_words() {
-            Some(problem) => {
-                self.note(DaemonId::ROOT, Report::Unreachable(DaemonId::ROOT, problem), Bytes::new())
-            }
-            None => self.note(DaemonId::ROOT, Report::Lost(DaemonId::ROOT, why), Bytes::new()),
-        };
-        None
-    }
-
-    fn note(&mut self, from: DaemonId, report: Report, payload: Bytes) -> Option<Report> {
-        let console = &mut self.launcher.console;
-        match report {
-            Report::Output(stream) => console.push(from, stream, payload),
-            Report::InputTaken(taken) => self.launcher.input.taken(from, taken),
-            Report::Step(step) => console.explain(|| step),
-            Report::Unreachable(daemon, problem) if self.roster.presence(daemon) == Presence::Expected => {
-                self.verdict.problem(daemon, problem);
-                self.roster.lose(daemon);
-            }
-            Report::Lost(daemon, why) => {
-                if self.roster.is_needed(daemon) {
-                    let help =
-                        "check the host and its network; --host-timeout sets how long a silence is borne";
-                    let help = if why.contains("silent") { help } else { "" };
-                    self.verdict.problem(daemon, problem("lost the daemon", why, help));
-                }
-                self.roster.lose(daemon);
-            }
-            Report::Silent(daemon, silence) => {
-                let (host, limit) = (self.spec.host_name(daemon), period(self.spec.settings.host_timeout));
-                console.say(format!(
-                    "{host} has been silent for {}; it counts as lost after {limit}",
-                    period(silence)
-                ));
-            }
-            Report::Heard(daemon) => console.say(format!("{} is heard again", self.spec.host_name(daemon))),
-            Report::Failed(problem) => self.verdict.problem(from, problem),
-            Report::Terminated => {
-                let message = format!("stopped by a SIGTERM to the daemon on {}", self.spec.host_name(from));
-                self.interrupt(Failure::new(status::of_signal(libc::SIGTERM), message), Haste::Asked);
-            }
-            Report::Unkillable(pids) => {
-                let pids: Vec<_> = pids.iter().take(16).map(u32::to_string).collect();
-                console.say(format!(
-                    "cannot kill processes on {}: pid {}",
-                    self.spec.host_name(from),
-                    pids.join(", ")
-                ));
-            }
-            Report::Started(pids) => {
-                console.explain(|| format!("{} started", place(&self.spec, &[from].into())));
-                pids.into_iter().for_each(|(rank, pid)| self.roster.started(rank, pid));
-            }
-            Report::Exited(exit) => {
-                console.explain(|| format!("rank {} ended: {:?}", exit.rank, exit.ending));
-                self.roster.ended(exit.rank, &exit.ending);
-                if exit.unfinalized && exit.ending == Ending::Status(0) {
-                    self.deserter
-                        .get_or_insert((exit.rank, Instant::now() + self.launcher.presentation.grace));
-                }
-                self.verdict.exited(exit, payload);
-            }
-            Report::Stalled(ranks, round, waited) => {
-                let hosts = std::cell::LazyCell::new(|| self.spec.placement.hosts_of(&ranks));
-                if self.stalls.stalled(&ranks, round, waited, || hosts.len()) {
-                    let audience = hosts.iter().map(|&host| self.spec.daemon_on(host)).collect();
-                    self.order(audience, &Order::Inquire(ranks.clone(), round));
-                }
-            }
-            Report::Missing(ranks, round, missing) => self.miss(&ranks, round, &missing),
-            Report::Stacks(stacks) => {
-                if self.stacks.as_mut().is_some_and(|gathering| gathering.add(from, stacks)) {
-                    self.hand_over_stacks();
-                }
-            }
-            Report::Drained => {
-                self.roster.set(from, Presence::Drained);
-                return Some(report);
-            }
-            report => return Some(report),
-        }
-        None
-    }
-
-    fn miss(&mut self, ranks: &RankSet, round: u64, missing: &RankSet) {
-        if let Some(rank) = missing.iter().find(|&rank| self.roster.has_ended(rank)) {
-            self.verdict.deserted(rank, false);
-        } else if let Some((waited, missing)) = self.stalls.answered(ranks, round, missing) {
-            let hosts =
-                self.spec.placement.hosts_of(&missing).into_iter().map(|host| self.spec.daemon_on(host));
-            self.launcher.console.say(format!(
-                "ranks have waited {} in a fence for {} on {}\n  help: `rankrun stacks {}` shows what each is doing",
-                period(waited),
-                failure::ranks(&missing),
-                failure::hosts(&self.spec, &hosts.collect()),
-                self.spec.id,
-            ));
-        }
-    }
-
     fn show(&mut self, event: console::Event) {
         match event {
+            console::Event::Broken(failure) => self.interrupt(failure, Haste::Asked),
+            // The rest is about an earlier attempt's output.
+            _ if self.state == JobState::Starting => {}
             console::Event::Written => {}
             console::Event::Credit(daemon, credit) => self.order(daemon.into(), &Order::Credit(credit)),
             console::Event::Awaited(stream) => {
                 self.order(self.spec.daemon_of(stream.0).into(), &Order::Continue(stream))
             }
-            console::Event::Broken(failure) => self.interrupt(failure, Haste::Asked),
         }
     }
 
-    fn feed(&mut self, piece: Bytes) {
+    fn feed(&mut self, piece: Option<Bytes>) {
+        let Some(piece) = piece else { return };
         let readers = self.launcher.input.readers().collect();
         self.root.send(readers, Message::new(Tag::ORDER, &Order::Input).carrying(piece).bulk());
     }
@@ -261,65 +189,8 @@ impl<'a> Attempt<'a> {
         self.launcher.haste = self.launcher.haste.max(haste);
     }
 
-    async fn signalled(&mut self, signal: i32) {
-        if let Some(failure) = stopped_by(signal) {
-            // Only a person asks twice. Schedulers and closing terminals send their signal to every process in reach.
-            let again = self.launcher.haste > Haste::None && signal == libc::SIGINT;
-            return self.interrupt(
-                failure,
-                if again || signal == libc::SIGQUIT { Haste::Insisted } else { Haste::Asked },
-            );
-        }
-        match (
-            signal,
-            sys::terminal::size(std::io::stdout()).or_else(|| sys::terminal::size(std::io::stderr())),
-        ) {
-            _ if self.state == JobState::Starting => {}
-            (libc::SIGWINCH, Some((rows, columns))) => {
-                self.order(Audience::ALL, &Order::Resize(rows, columns))
-            }
-            _ => self.order(Audience::ALL, &Order::Signal(signal)),
-        }
-        if signal == libc::SIGTSTP {
-            let _ = tokio::time::timeout(SUSPEND_PATIENCE, self.root.flush()).await;
-            let _ = sys::signal::send(rustix::process::getpid(), libc::SIGSTOP);
-        }
+    /// How long the job has run, over all its lives.
+    pub fn age(&self) -> Duration {
+        self.released.map(|(then, age)| age + then.elapsed()).unwrap_or_default()
     }
-
-    fn answer(&mut self, call: Call) {
-        match call.request {
-            Request::State => call.reply(Reply::State(self.state)),
-            Request::Ranks => call.reply(Reply::Ranks(self.roster.statuses(&self.spec))),
-            Request::Kill(signal @ (libc::SIGTERM | libc::SIGINT | libc::SIGKILL)) => {
-                let failure = Failure::new(status::of_signal(signal), "stopped by `rankrun kill`");
-                self.interrupt(failure, if signal == libc::SIGKILL { Haste::Insisted } else { Haste::Asked });
-                self.launcher.desk.hold(call);
-            }
-            _ if self.state == JobState::Starting => {
-                call.reply(Reply::Refused("its ranks have not started yet".into()))
-            }
-            Request::Kill(signal) => {
-                self.order(Audience::ALL, &Order::Signal(signal));
-                call.reply(Reply::Done);
-            }
-            Request::Stacks => {
-                if self.stacks.is_none() {
-                    self.order(Audience::ALL, &Order::Stacks);
-                }
-                self.stacks.get_or_insert_with(|| Stacks::new(self.roster.at_work())).callers.push(call);
-            }
-        }
-    }
-
-    fn hand_over_stacks(&mut self) {
-        if let Some(stacks) = self.stacks.take() {
-            stacks.hand_over(&self.spec, &self.roster.running());
-        }
-    }
-}
-
-/// The failure that `signal` means, if it is one that stops the job.
-pub(super) fn stopped_by(signal: i32) -> Option<Failure> {
-    matches!(signal, libc::SIGINT | libc::SIGTERM | libc::SIGHUP | libc::SIGQUIT)
-        .then(|| Failure::new(status::of_signal(signal), format!("stopped by {}", sys::signal::name(signal))))
 }

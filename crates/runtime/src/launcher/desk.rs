@@ -1,81 +1,143 @@
-//! The launcher's end of the control socket, where `ps`, `kill` and `stacks` call.
+//! The launcher's end of the control socket, and of the mailbox in its checkpoint directory.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use plan::{Rank, RankSet};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::mpsc;
-use tokio::task::JoinSet;
+use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{sleep, timeout};
 use wire::{DaemonId, Spec, Thread};
 
+use crate::control::mailbox::{self, Letter};
 use crate::control::{self, Reply, Request};
+use crate::failure::Failure;
 use crate::link::Task;
 
 /// The most callers at once. Others are turned away.
 const MAX_CALLERS: usize = 64;
 const MAX_REQUEST_BYTES: u64 = 1 << 20;
+/// More than any request gets, progress aside.
+const MAX_REPLIES: usize = 8;
+/// How long the last replies get to leave.
+const CLOSING_LIMIT: Duration = Duration::from_millis(500);
 /// How long a caller gets to say what it wants.
 const REQUEST_LIMIT: Duration = Duration::from_secs(10);
 /// How long hosts get to read their ranks' stacks.
 const STACKS_LIMIT: Duration = Duration::from_secs(20);
 
-/// A request. Its caller waits until this is answered or dropped.
+/// A request. Its caller waits until this is dropped.
 pub(super) struct Call {
     pub request: Request,
     replies: mpsc::Sender<Reply>,
 }
 
 impl Call {
-    pub fn reply(self, reply: Reply) {
+    fn new(request: Request) -> (Self, mpsc::Receiver<Reply>) {
+        let (replies, receiver) = mpsc::channel(MAX_REPLIES);
+        (Self { request, replies }, receiver)
+    }
+
+    pub fn tell(&self, reply: Reply) {
         let _ = self.replies.try_send(reply);
+    }
+
+    /// For what a caller that lags can do without.
+    pub fn tell_if_idle(&self, reply: Reply) {
+        if self.replies.capacity() == MAX_REPLIES {
+            self.tell(reply);
+        }
     }
 }
 
 pub(super) struct Desk {
-    calls: mpsc::Receiver<Call>,
+    listener: UnixListener,
+    calls: (mpsc::Sender<Call>, mpsc::Receiver<Call>),
+    callers: JoinSet<Option<()>>,
     held: Vec<Call>,
-    _listener: Task,
+    letters: mpsc::Receiver<(Request, Letter)>,
+    _collector: Option<Task>,
 }
 
 impl Desk {
-    pub fn open(spec: &Spec) -> io::Result<Self> {
-        let listener = std::os::unix::net::UnixListener::bind_addr(&control::address(spec)?)?;
-        listener.set_nonblocking(true)?;
-        let (sender, calls) = mpsc::channel(MAX_CALLERS);
+    /// Takes requests that are left in `mailbox` too, if there is one.
+    pub fn open(spec: &Spec, mailbox: Option<&Path>) -> Result<Self, Failure> {
+        let listen = || {
+            let listener = std::os::unix::net::UnixListener::bind_addr(&control::address(spec)?)?;
+            listener.set_nonblocking(true)?;
+            UnixListener::from_std(listener)
+        };
+        let listener = listen().map_err(|error| match error.kind() {
+            io::ErrorKind::AddrInUse => Failure::launcher(format!(
+                "job {0} is running already\n  help: end it with `rankrun kill {0}`",
+                spec.id
+            )),
+            _ => Failure::cannot("open the job's control socket")(error),
+        })?;
+        let (sender, letters) = mpsc::channel(1);
+        let _collector = mailbox.map(|directory| Task::spawn(collect(directory.to_owned(), sender)));
         Ok(Self {
-            calls,
+            listener,
+            calls: mpsc::channel(MAX_CALLERS),
+            callers: JoinSet::new(),
             held: Vec::new(),
-            _listener: Task::spawn(listen(UnixListener::from_std(listener)?, sender)),
+            letters,
+            _collector,
         })
     }
 
     pub async fn next(&mut self) -> Call {
-        match self.calls.recv().await {
-            Some(call) => call,
-            None => std::future::pending().await,
+        loop {
+            let has_room = self.callers.len() < MAX_CALLERS;
+            tokio::select! {
+                Some(call) = self.calls.1.recv() => return call,
+                Some(_) = self.callers.join_next() => {}
+                accepted = self.listener.accept() => match accepted {
+                    Ok((socket, _)) if has_room && control::is_ours(&socket) => drop(self.callers.spawn_local(serve(socket, self.calls.0.clone()))),
+                    Ok(_) => {}
+                    Err(_) => sleep(Duration::from_millis(50)).await,
+                },
+                Some((request, letter)) = self.letters.recv(), if has_room => {
+                    let (call, replies) = Call::new(request);
+                    self.callers.spawn_local(answer(letter, replies));
+                    return call;
+                }
+            }
         }
     }
 
-    /// Keeps a caller waiting until the launcher exits.
+    /// Keeps a caller waiting until the job has ended.
     pub fn hold(&mut self, call: Call) {
         self.held.push(call);
     }
+
+    /// Lets the last replies out.
+    pub async fn close(self) {
+        let Self { listener, calls, mut callers, held, .. } = self;
+        drop((listener, calls, held));
+        let _ = timeout(CLOSING_LIMIT, async { while callers.join_next().await.is_some() {} }).await;
+    }
 }
 
-async fn listen(listener: UnixListener, calls: mpsc::Sender<Call>) {
-    let mut callers = JoinSet::new();
+async fn collect(directory: PathBuf, letters: mpsc::Sender<(Request, Letter)>) {
     loop {
-        let Ok((socket, _)) = listener.accept().await else {
-            sleep(Duration::from_millis(50)).await;
-            continue;
-        };
-        while callers.try_join_next().is_some() {}
-        if control::is_ours(&socket).is_some() && callers.len() < MAX_CALLERS {
-            callers.spawn_local(serve(socket, calls.clone()));
+        sleep(mailbox::INTERVAL).await;
+        let directory = directory.clone();
+        for letter in spawn_blocking(move || mailbox::collect(&directory)).await.unwrap_or_default() {
+            let _ = letters.send(letter).await;
+        }
+    }
+}
+
+async fn answer(letter: Letter, mut replies: mpsc::Receiver<Reply>) -> Option<()> {
+    loop {
+        let reply = replies.recv().await?;
+        if !matches!(reply, Reply::Queued | Reply::Progress(..)) {
+            return spawn_blocking(move || letter.answer(&reply)).await.ok();
         }
     }
 }
@@ -86,8 +148,8 @@ async fn serve(mut socket: UnixStream, calls: mpsc::Sender<Call>) -> Option<()> 
         .await
         .ok()?
         .ok()?;
-    let (sender, mut replies) = mpsc::channel(2);
-    calls.send(Call { request: wire::decode(&request).ok()?, replies: sender }).await.ok()?;
+    let (call, mut replies) = Call::new(wire::decode(&request).ok()?);
+    calls.send(call).await.ok()?;
     while let Some(reply) = replies.recv().await {
         socket.write_all(&control::framed(&reply)).await.ok()?;
     }
@@ -123,6 +185,6 @@ impl Stacks {
         }
         let groups: Vec<_> =
             self.groups.into_iter().map(|(threads, ranks)| (RankSet::from_iter(ranks), threads)).collect();
-        self.callers.into_iter().for_each(|call| call.reply(Reply::Stacks(groups.clone())));
+        self.callers.into_iter().for_each(|call| call.tell(Reply::Stacks(groups.clone())));
     }
 }

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use wire::{DaemonId, Epoch, Facts, Order, Problem, Report};
+use plan::HostList;
+use wire::{DaemonId, Epoch, Facts, Order, Problem, Readers, Report, Settings};
 
 use super::Launcher;
 use super::attempt::Attempt;
 use crate::failure::Failure;
-use crate::job::Plan;
+use crate::job::Job;
 use crate::wait;
 
 const PING_LIMIT: Duration = Duration::from_secs(5);
@@ -36,20 +37,29 @@ pub struct Examination {
     pub failure: Option<Failure>,
 }
 
-/// Starts a daemon on each host of a plan without programs, and asks what it sees.
-pub fn examine(mut plan: Plan) -> Result<Examination, Failure> {
+/// Fails unless a daemon starts on each of `hosts`.
+pub(crate) fn try_out(hosts: HostList, settings: Settings) -> Result<(), Failure> {
+    examine(Some(hosts), settings)?.failure.map_or(Ok(()), Err)
+}
+
+/// Starts a daemon on each of `hosts`, or on this one, and asks what it sees.
+pub fn examine(hosts: Option<HostList>, settings: Settings) -> Result<Examination, Failure> {
+    let settings =
+        Settings { readers: Readers::Nobody, binding: Default::default(), ship: false, ..settings };
+    let (name, (programs, presentation, survival)) = (Some("doctor".into()), Default::default());
+    let mut plan = Job { name, hosts, ppn: Some(1), programs, settings, presentation, survival }.plan()?;
     // So that no host hides another.
     plan.spec.settings.fanout = plan.spec.daemons();
     let examine = async {
-        let mut launcher = Launcher::new(&plan)?;
-        let spec = plan.spec;
+        let mut launcher = Launcher::new(plan, None)?;
+        let spec = launcher.plan.spec.clone();
         let mut attempt = Attempt::begin(&mut launcher, spec.clone(), Epoch::default())?;
         let mut ready = attempt.await_hosts(spec.settings.start_limit()).await;
         let (mut round_trips, deadline) = (BTreeMap::new(), Instant::now() + PING_LIMIT);
         if ready.contains_key(&DaemonId::ROOT) {
             attempt.order(DaemonId::ROOT.into(), &Order::Ping);
             while round_trips.len() < ready.len() && Instant::now() < deadline {
-                if let Some((_, Report::Pong(daemon, time))) = attempt.step(Some(deadline)).await {
+                if let Some((_, Report::Pong(daemon, time), _)) = attempt.step(Some(deadline)).await {
                     round_trips.insert(daemon, time);
                 }
             }

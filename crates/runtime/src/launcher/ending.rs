@@ -2,9 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use wire::{Audience, Order, Report};
+use snapshot::Snapshot;
+use wire::{Audience, Message, Order, Report, Tag};
 
 use super::attempt::Attempt;
+use super::wishes::Sequel;
 use super::{Haste, READER_PATIENCE};
 use crate::control::JobState;
 use crate::failure::{self, Failure, period};
@@ -15,26 +17,47 @@ const INQUEST_LIMIT: Duration = Duration::from_secs(2);
 const SLOW_ENDING: Duration = Duration::from_secs(1);
 
 impl Attempt<'_> {
-    /// Returns when every rank has ended, or the job has to be ended.
-    pub(super) async fn supervise(&mut self) {
+    /// Returns when every rank has ended, or the job has to be ended, or a snapshot has taken its place.
+    pub(super) async fn supervise(&mut self) -> Option<(Snapshot, Sequel)> {
         while !self.verdict.is_alarmed() && !self.roster.have_all_ended() {
-            match self.deserter {
-                Some((rank, deadline)) if deadline <= Instant::now() => self.verdict.deserted(rank, true),
-                deserter => drop(self.step(deserter.map(|(_, deadline)| deadline)).await),
+            if let Some((rank, _)) = self.deserter.filter(|&(_, deadline)| deadline <= Instant::now()) {
+                self.verdict.deserted(rank, true);
+            } else if let Some(wish) = self.launcher.wishes.begin() {
+                if let retirement @ Some(_) = self.grant(wish).await {
+                    return retirement;
+                }
+            } else {
+                self.step(
+                    self.deserter
+                        .map(|(_, deadline)| deadline)
+                        .into_iter()
+                        .chain(self.launcher.wishes.due)
+                        .min(),
+                )
+                .await;
             }
         }
+        None
     }
 
-    pub(super) async fn end(&mut self) {
-        self.state = JobState::Ending;
-        if self.verdict.is_alarmed() && !self.verdict.is_interrupted() {
+    pub(super) async fn end(&mut self, is_retired: bool) {
+        (self.state, self.failed_at) = (JobState::Ending, Some(self.age()));
+        let has_failed = self.verdict.is_alarmed() && !self.verdict.is_interrupted();
+        if has_failed && !is_retired {
             self.hold_inquest().await;
         }
         self.verdict.close();
+        // What ranks would save in a grace period, a restart would undo.
+        let starts_again = has_failed && self.launcher.restarts < self.launcher.plan.survival.max_restarts;
         if self.roster.have_all_ended() {
             self.order(Audience::ALL, &Order::Finish);
+        } else if is_retired {
+            // Behind the order to retire, in its lane.
+            self.root.send(Audience::ALL, Message::new(Tag::ORDER, &Order::Kill).bulk());
         } else {
-            self.terminate().await;
+            if !starts_again {
+                self.terminate().await;
+            }
             self.order(Audience::ALL, &Order::Kill);
         }
         self.drain().await;
@@ -60,7 +83,7 @@ impl Attempt<'_> {
 
     async fn terminate(&mut self) {
         let (grace, insisted) =
-            (self.launcher.presentation.grace, |it: &Self| it.launcher.haste == Haste::Insisted);
+            (self.launcher.plan.presentation.grace, |it: &Self| it.launcher.haste == Haste::Insisted);
         if insisted(self) {
             return;
         }

@@ -1,47 +1,70 @@
-//! Reads the launcher's stdin, no further ahead than the slowest rank that takes it.
+//! Reads the launcher's stdin, no further ahead than the slowest rank that takes it, and goes back in it when the
+//! job goes back to a snapshot.
 
-use std::collections::BTreeMap;
-use std::io;
+use std::collections::{BTreeMap, VecDeque};
+use std::fs::File;
+use std::io::{self, Seek, SeekFrom};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use bytes::Bytes;
 use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
 use tokio::task::{JoinHandle, spawn_blocking};
 use wire::DaemonId;
 
-use crate::flow::INPUT_WINDOW;
+use crate::failure::Failure;
+use crate::flow::{self, INPUT_WINDOW};
 
 const READ_BYTES: usize = 256 << 10;
+/// How much is remembered of a stdin that cannot be read twice.
+const MAX_HISTORY: u64 = 16 << 20;
 /// How often a launcher in the background looks whether the terminal is its own again.
 const BACKGROUND_PAUSE: Duration = Duration::from_millis(200);
 
 /// Stdin is shared with other programs, so it is left blocking, and a thread waits for it. Waiting and reading
-/// are separate steps, so that nothing is taken from it until it can be sent.
+/// are separate steps, so that nothing is taken from it while a snapshot is.
 enum State {
     Idle,
     Waiting(JoinHandle<()>),
     /// Gives `None` if there was nothing after all.
     Reading(JoinHandle<Option<Bytes>>),
-    Ended,
+}
+
+/// A place in stdin. Part of the snapshot format.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Mark {
+    /// How much the job had been sent.
+    position: u64,
+    has_ended: bool,
+    /// The file that stdin was, if it was one, and the offset in it.
+    file: Option<(PathBuf, u64)>,
 }
 
 pub(super) struct Input {
     state: State,
-    sent: u64,
-    /// The daemons that still have a reader, and how much each has passed on.
+    position: u64,
+    has_ended: bool,
+    /// The last pieces that were sent, and the memory that they take. `None` if the job never goes back.
+    history: Option<(VecDeque<Bytes>, u64)>,
+    /// Pieces to be sent again.
+    replay: VecDeque<Bytes>,
+    /// The position when the present daemons started.
+    start: u64,
+    /// Those that still have a reader, and how much each has passed on since.
     taken: BTreeMap<DaemonId, u64>,
 }
 
 impl Input {
-    pub fn new(is_wanted: bool) -> Self {
-        Self { state: if is_wanted { State::Idle } else { State::Ended }, sent: 0, taken: BTreeMap::new() }
+    pub fn new(is_wanted: bool, may_go_back: bool) -> Self {
+        let (history, replay, taken) = (may_go_back.then(Default::default), VecDeque::new(), BTreeMap::new());
+        Self { state: State::Idle, position: 0, has_ended: !is_wanted, history, replay, start: 0, taken }
     }
 
     pub fn begin(&mut self, readers: impl Iterator<Item = DaemonId>) {
-        self.taken = readers.map(|daemon| (daemon, 0)).collect();
-        self.sent = 0;
+        (self.start, self.taken) = (self.position, readers.map(|daemon| (daemon, 0)).collect());
     }
 
     pub fn readers(&self) -> impl Iterator<Item = DaemonId> {
@@ -50,37 +73,115 @@ impl Input {
 
     pub fn taken(&mut self, daemon: DaemonId, taken: Option<u64>) {
         match taken {
-            Some(taken) => self.taken.insert(daemon, taken),
-            None => self.taken.remove(&daemon),
-        };
+            Some(taken) => self.taken.get_mut(&daemon).into_iter().for_each(|known| *known = taken),
+            None => drop(self.taken.remove(&daemon)),
+        }
     }
 
-    /// The next piece for [`Self::readers`]. An empty one is the last.
-    pub async fn next(&mut self) -> Bytes {
+    /// Whether a piece is being taken from stdin, which [`Self::next`] will soon return.
+    pub fn is_reading(&self) -> bool {
+        matches!(self.state, State::Reading(_))
+    }
+
+    /// The next piece for [`Self::readers`], unless a read finds nothing. An empty one is the last.
+    pub async fn next(&mut self) -> Option<Bytes> {
         loop {
+            let is_wanted = !self.has_ended
+                && self
+                    .taken
+                    .values()
+                    .min()
+                    .is_some_and(|taken| self.position < self.start + taken + INPUT_WINDOW);
             match &mut self.state {
-                State::Idle
-                    if self.taken.values().min().is_some_and(|taken| self.sent < taken + INPUT_WINDOW) =>
-                {
-                    self.state = State::Waiting(spawn_blocking(wait));
+                State::Reading(task) => {
+                    let piece = task.await.unwrap_or(Some(Bytes::new()));
+                    self.state = State::Idle;
+                    self.replay.extend(piece);
+                    return self.advance();
                 }
-                State::Idle | State::Ended => std::future::pending().await,
+                _ if !is_wanted => std::future::pending().await,
+                _ if !self.replay.is_empty() => return self.advance(),
+                State::Idle => self.state = State::Waiting(spawn_blocking(wait)),
                 State::Waiting(task) => {
                     let _ = task.await;
                     self.state = State::Reading(spawn_blocking(read));
                 }
-                State::Reading(task) => {
-                    let piece = task.await.unwrap_or(Some(Bytes::new()));
-                    self.state =
-                        if piece.as_ref().is_some_and(Bytes::is_empty) { State::Ended } else { State::Idle };
-                    if let Some(piece) = piece {
-                        self.sent += piece.len() as u64;
-                        return piece;
-                    }
-                }
             }
         }
     }
+
+    fn advance(&mut self) -> Option<Bytes> {
+        let piece = self.replay.pop_front()?;
+        self.position += piece.len() as u64;
+        self.has_ended = piece.is_empty();
+        if let Some((history, size)) = &mut self.history {
+            *size += u64::from(flow::cost(&piece));
+            history.push_back(piece.clone());
+            while *size > MAX_HISTORY
+                && let Some(oldest) = history.pop_front()
+            {
+                *size -= u64::from(flow::cost(&oldest));
+            }
+        }
+        Some(piece)
+    }
+
+    /// Where the job's input stands. Nothing may be being read.
+    pub fn mark(&self) -> Mark {
+        let unsent: u64 = self.replay.iter().map(|piece| piece.len() as u64).sum();
+        let file = || {
+            Some((
+                std::fs::read_link("/proc/self/fd/0").ok()?,
+                as_file()?.stream_position().ok()?.checked_sub(unsent)?,
+            ))
+        };
+        Mark { position: self.position, has_ended: self.has_ended, file: file() }
+    }
+
+    /// Makes the input go on from `mark`, which this launcher has passed, or else an earlier one made.
+    pub async fn rewind(&mut self, mark: &Mark, has_passed: bool) -> Result<(), Failure> {
+        if self.is_reading() {
+            self.next().await;
+        }
+        match &mark.file {
+            Some((path, offset)) if !mark.has_ended && (has_passed || mark.position > 0) => {
+                let seek = || {
+                    if !has_passed {
+                        rustix::stdio::dup2_stdin(File::open(path)?)?;
+                    }
+                    as_file().ok_or(Errno::SPIPE)?.seek(SeekFrom::Start(*offset))
+                };
+                seek().map_err(Failure::cannot(format!("go on reading stdin from {}", path.display())))?;
+                (self.replay, self.history) = (VecDeque::new(), None);
+            }
+            _ if has_passed => self.recall(mark)?,
+            _ => {}
+        }
+        (self.position, self.has_ended) = (mark.position, mark.has_ended);
+        Ok(())
+    }
+
+    fn recall(&mut self, mark: &Mark) -> Result<(), Failure> {
+        let (history, size) = self.history.get_or_insert_default();
+        while (self.position > mark.position || self.has_ended && !mark.has_ended)
+            && let Some(piece) = history.pop_back()
+        {
+            *size -= u64::from(flow::cost(&piece));
+            (self.position, self.has_ended) = (self.position - piece.len() as u64, false);
+            self.replay.push_front(piece);
+        }
+        if self.position <= mark.position {
+            return Ok(());
+        }
+        Err(Failure::launcher(
+            "cannot go back: the job has read too much of stdin since\n  help: redirect stdin from a file, which can be read again",
+        ))
+    }
+}
+
+fn as_file() -> Option<File> {
+    let file = File::from(rustix::io::fcntl_dupfd_cloexec(io::stdin(), 0).ok()?);
+    file.metadata().ok()?.is_file().then_some(file)
 }
 
 fn wait() {

@@ -1,49 +1,52 @@
 //! The launcher: the process that the user starts. It alone decides; daemons do and report.
 //!
-//! A [`Launcher`] is what faces the user. An [`Attempt`] is one tree of daemons, from their start to their end.
+//! A [`Launcher`] is what faces the user. An `Attempt` is one tree of daemons, from their start to their end. A
+//! `Career` makes one attempt after another, for a job that is moved or recovered.
 
+mod archive;
 mod attempt;
+mod career;
 mod console;
 mod desk;
 mod doctor;
 mod ending;
+mod entry;
 mod input;
+mod inspection;
+mod machines;
+mod reports;
+mod requests;
+mod restoring;
 mod root;
 mod roster;
+mod saving;
 mod stalls;
 mod startup;
+mod steps;
 mod verdict;
+mod wishes;
 
 use std::time::{Duration, Instant};
 
-use wire::{Epoch, Readers};
+use plan::Host;
+use wire::Readers;
 
+pub(crate) use self::doctor::try_out;
 pub use self::doctor::{Examination, Finding, examine};
+pub use self::entry::{Restart, restart, run};
+pub use self::inspection::{Inspected, Inspection, inspect};
 
-use self::attempt::Attempt;
+use self::archive::Archive;
 use self::console::Console;
 use self::desk::Desk;
 use self::input::Input;
+use self::wishes::Wishes;
 use crate::failure::Failure;
-use crate::job::{Plan, Presentation};
-
+use crate::job::Plan;
 use crate::wait::{self, Signals};
 
 /// How long a reader that has fallen behind can keep a launcher that was told to stop.
 const READER_PATIENCE: Duration = Duration::from_millis(500);
-
-/// Runs a job to its end, and shows its output. A failure's message has been shown too, unless the job never began.
-pub fn run(plan: Plan) -> Result<(), Failure> {
-    let run = async {
-        let mut launcher = Launcher::new(&plan)?;
-        let outcome = match Attempt::begin(&mut launcher, plan.spec, Epoch::default()) {
-            Ok(attempt) => attempt.run().await,
-            Err(failure) => Err(failure),
-        };
-        launcher.close(outcome).await
-    };
-    wait::block_on(run).map_err(Failure::cannot("start"))?
-}
 
 /// How much the user, or the time limit, wants the job over.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -55,21 +58,28 @@ enum Haste {
 }
 
 struct Launcher {
-    presentation: Presentation,
+    plan: Plan,
     signals: Signals,
     console: Console,
     input: Input,
     desk: Desk,
+    archive: Option<Archive>,
+    wishes: Wishes,
+    /// The spares that have not been used.
+    spares: Vec<Host>,
+    restarts: u32,
     /// When `--timeout` runs out, until it has.
     timeout: Option<Instant>,
     haste: Haste,
 }
 
 impl Launcher {
-    fn new(plan: &Plan) -> Result<Self, Failure> {
-        let Plan { spec, presentation } = plan;
+    fn new(plan: Plan, archive: Option<Archive>) -> Result<Self, Failure> {
+        let Plan { spec, presentation, survival } = &plan;
+        let (in_use, mut spares) = (machines::present(spec), survival.spares.clone());
+        spares.retain(|spare| !in_use.iter().any(|machine| machines::is_same(machine, spare)));
         let mut caught = vec![libc::SIGINT, libc::SIGTERM, libc::SIGQUIT, libc::SIGTSTP, libc::SIGCONT];
-        caught.extend([libc::SIGUSR1, libc::SIGUSR2, libc::SIGWINCH]);
+        caught.extend([libc::SIGUSR1, libc::SIGUSR2, libc::SIGWINCH].into_iter().chain(survival.signal));
         caught.extend(Some(libc::SIGHUP).filter(|&hangup| !sys::signal::is_ignored(hangup)));
         // In the background, reading the terminal then fails instead of stopping this process.
         sys::signal::ignore(libc::SIGTTIN);
@@ -77,11 +87,18 @@ impl Launcher {
         Ok(Self {
             signals: Signals::catch(&caught).map_err(Failure::cannot("catch signals"))?,
             console: Console::new(spec, presentation)?,
-            input: Input::new(spec.settings.readers != Readers::Nobody),
-            desk: Desk::open(spec).map_err(Failure::cannot("open the job's control socket"))?,
+            input: Input::new(
+                spec.settings.readers != Readers::Nobody,
+                spec.is_savable || survival.max_restarts > 0,
+            ),
+            desk: Desk::open(spec, archive.as_ref().map(Archive::path))?,
             timeout: presentation.timeout.map(|timeout| Instant::now() + timeout),
-            presentation: presentation.clone(),
+            wishes: Wishes::new(survival.every),
+            restarts: 0,
             haste: Haste::None,
+            plan,
+            archive,
+            spares,
         })
     }
 
@@ -95,6 +112,9 @@ impl Launcher {
             self.console.say(std::mem::take(&mut failure.message));
             let _ = self.flush().await;
         }
+        // Whoever waits for the job's end may restart it at once.
+        drop((self.archive, self.wishes));
+        self.desk.close().await;
         outcome
     }
 
@@ -107,7 +127,11 @@ impl Launcher {
                     console::Event::Broken(failure) => failure,
                     _ => continue,
                 },
-                signal = self.signals.next() => match attempt::stopped_by(signal) {
+                signal = self.signals.next() => match requests::stopped_by(signal) {
+                    Some(failure) => failure,
+                    None => continue,
+                },
+                call = self.desk.next() => match self.answer_last(call) {
                     Some(failure) => failure,
                     None => continue,
                 },
@@ -126,7 +150,7 @@ impl Launcher {
 
     fn time_out(&mut self) -> Failure {
         self.timeout = None;
-        let limit = crate::failure::period(self.presentation.timeout.unwrap_or_default());
+        let limit = crate::failure::period(self.plan.presentation.timeout.unwrap_or_default());
         Failure::new(crate::status::TIMEOUT, format!("the job was ended after {limit}, as --timeout says"))
     }
 }

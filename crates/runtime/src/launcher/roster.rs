@@ -112,10 +112,18 @@ impl Roster {
     }
 
     pub fn running(&self) -> RankSet {
+        self.those(RankState::Running)
+    }
+
+    pub fn exited(&self) -> RankSet {
+        self.those(RankState::Exited)
+    }
+
+    fn those(&self, wanted: RankState) -> RankSet {
         (0..)
             .map(Rank)
             .zip(&self.ranks)
-            .filter(|(_, (_, state))| *state == RankState::Running)
+            .filter(|(_, (_, state))| *state == wanted)
             .map(|(rank, _)| rank)
             .collect()
     }

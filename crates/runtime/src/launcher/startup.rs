@@ -9,9 +9,10 @@ use plan::Rank;
 use wire::{Audience, DaemonId, Go, Message, Order, Problem, Ready, Report, Tag};
 
 use super::Haste;
+use super::archive::Origin;
 use super::attempt::Attempt;
 use super::roster::Presence;
-use crate::control::JobState;
+use crate::control::{JobState, Reply};
 use crate::failure::{Failure, period};
 use crate::{environment, keeper, start};
 
@@ -21,11 +22,46 @@ const STRAGGLER_PATIENCE: Duration = Duration::from_secs(3);
 const SHIP_BYTES: u64 = 1 << 20;
 
 impl Attempt<'_> {
-    /// Returns whether ranks are being started.
-    pub(super) async fn start(&mut self) -> bool {
+    /// Returns whether the ranks run, or what is wrong with the snapshot.
+    pub(super) async fn start(&mut self, origin: Option<&Origin>) -> Result<bool, String> {
         let hosts = self.await_hosts(STRAGGLER_PATIENCE).await;
+        if self.verdict.is_alarmed() {
+            return Ok(false);
+        }
+        self.warn(&hosts);
+        let runs = match origin {
+            Some(origin) => self.restore(origin).await?,
+            None => self.spawn(&hosts).await,
+        };
+        if runs {
+            let readers = self.spec.settings.readers;
+            let reads =
+                |daemon: &DaemonId| self.spec.ranks_of(*daemon).iter().any(|rank| readers.includes(rank));
+            self.launcher.input.begin(hosts.into_keys().filter(reads));
+            self.launcher.console.explain(|| format!("{} ranks run", self.spec.placement.size()));
+            self.launcher.wishes.finish(&Reply::Done);
+            self.released =
+                Some((Instant::now(), origin.map(|origin| origin.record.age).unwrap_or_default()));
+            self.state = JobState::Running;
+        }
+        Ok(runs)
+    }
+
+    fn warn(&mut self, hosts: &BTreeMap<DaemonId, Ready>) {
+        let mut warnings = BTreeMap::<&Problem, BTreeSet<DaemonId>>::new();
+        for (&daemon, warning) in
+            hosts.iter().flat_map(|(daemon, host)| host.warnings.iter().map(move |it| (daemon, it)))
+        {
+            warnings.entry(warning).or_default().insert(daemon);
+        }
+        for (warning, daemons) in warnings {
+            self.launcher.console.say(Failure::at(&self.spec, &daemons, warning));
+        }
+        self.is_movable = hosts.values().all(|host| host.can_restore);
+    }
+
+    async fn spawn(&mut self, hosts: &BTreeMap<DaemonId, Ready>) -> bool {
         if self.spec.settings.ship
-            && !self.verdict.is_alarmed()
             && let Err(failure) = self.ship().await
         {
             self.verdict.interrupt(failure);
@@ -38,15 +74,16 @@ impl Attempt<'_> {
             master_address: first.address,
             master_port: first.master_port.unwrap_or_default(),
             steer: self.spec.placement.hosts().len() > 1
-                && (self.spec.settings.network.is_some() || self.has_false_paths(&hosts)),
+                && (self.spec.network().is_some() || self.has_false_paths(hosts)),
         };
-        self.launcher.console.explain(|| format!("starting {} ranks", self.spec.placement.size()));
         self.order(Audience::ALL, &Order::Go(go));
-        let readers = self.spec.settings.readers;
-        let reads = |daemon: &DaemonId| self.spec.ranks_of(*daemon).iter().any(|rank| readers.includes(rank));
-        self.launcher.input.begin(hosts.into_keys().filter(reads));
-        self.state = JobState::Running;
         true
+    }
+
+    /// Notes that the machine of `daemon` cannot take the job.
+    pub(super) fn refuse(&mut self, daemon: DaemonId, problem: Problem) {
+        self.unfit.insert(daemon);
+        self.verdict.problem(daemon, problem);
     }
 
     /// Waits for every daemon to be ready or to fail. Once one has failed, the rest get `patience`.
@@ -66,16 +103,12 @@ impl Attempt<'_> {
             }
             let wake = [Some(deadline), cut_short, progress.show(u64::from(total) - due.len() as u64)];
             match self.step(wake.into_iter().flatten().min()).await {
-                Some((daemon, Report::Ready(mut ready))) => {
+                Some((daemon, Report::Ready(mut ready), _)) => {
                     self.launcher
                         .console
                         .explain(|| format!("{} is up at {}", self.spec.host_name(daemon), ready.address));
                     self.roster.set(daemon, Presence::Ready);
-                    ready
-                        .problem
-                        .take()
-                        .into_iter()
-                        .for_each(|problem| self.verdict.problem(daemon, problem));
+                    ready.problem.take().into_iter().for_each(|problem| self.refuse(daemon, problem));
                     due.remove(&daemon);
                     hosts.insert(daemon, ready);
                     // Unless the user set one, the limit is on making no progress.
@@ -83,7 +116,7 @@ impl Attempt<'_> {
                         deadline = Instant::now() + limit;
                     }
                 }
-                Some((_, Report::Retrying(daemon, problem))) => {
+                Some((_, Report::Retrying(daemon, problem), _)) => {
                     self.launcher.console.explain(|| {
                         format!("trying again: {}", Failure::at(&self.spec, &[daemon].into(), &problem))
                     });
@@ -105,8 +138,7 @@ impl Attempt<'_> {
         let why = format!("it did not come up within {}", period(self.spec.settings.start_limit()));
         let help = "check that `ssh HOST true` works, or allow more time with --start-timeout";
         for daemon in self.roster.topmost(&late) {
-            self.verdict
-                .problem(daemon, retried.remove(&daemon).unwrap_or_else(|| start::cannot_start(&why, help)));
+            self.refuse(daemon, retried.remove(&daemon).unwrap_or_else(|| start::cannot_start(&why, help)));
         }
     }
 

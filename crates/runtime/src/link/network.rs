@@ -72,7 +72,15 @@ impl Interfaces {
 
     /// Listens on the chosen address, or else on all.
     pub fn listen(&self, ports: Option<&RangeInclusive<u16>>) -> Result<TcpListener, Problem> {
-        let bind = |port| match self.chosen {
+        Self::listen_on(self.chosen, ports)
+    }
+
+    /// Listens on `ip`, or else on all addresses.
+    pub fn listen_on(
+        ip: Option<IpAddr>,
+        ports: Option<&RangeInclusive<u16>>,
+    ) -> Result<TcpListener, Problem> {
+        let bind = |port| match ip {
             Some(ip) => listen_at((ip, port).into()),
             None => listen_at((Ipv6Addr::UNSPECIFIED, port).into())
                 .or_else(|_| listen_at((Ipv4Addr::UNSPECIFIED, port).into())),

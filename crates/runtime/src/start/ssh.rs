@@ -29,10 +29,8 @@ const PASSING: [&str; 8] = [
 /// Runs `/bin/sh` on the host of `daemon`. Any login shell can read that much, and all the rest comes on
 /// stdin, so no text of the user's is ever a command.
 pub(super) fn command(spec: &Spec, daemon: DaemonId) -> Command {
-    let host = spec
-        .host_of(daemon)
-        .filter(|host| !spec.aliases.contains(host))
-        .map(|host| spec.placement.host(host));
+    let host =
+        spec.host_of(daemon).filter(|host| !spec.aliases.contains(host)).map(|host| spec.machine(host));
     let mut command = match (host, spec.settings.ssh.split_first()) {
         (Some(host), Some((program, options))) => {
             let mut command = std::process::Command::new(program);

@@ -59,6 +59,10 @@ impl Merge {
         self.ready.pop_front()
     }
 
+    pub fn waiting(&self) -> impl Iterator<Item = &Piece> {
+        self.waiting.iter()
+    }
+
     /// Says that all has been written. Returns the stream that others wait for, once for each of its pieces.
     pub fn urge(&mut self, now: impl FnOnce() -> Instant) -> Option<Stream> {
         let floor = self.floor.as_mut().filter(|_| !self.waiting.is_empty())?;
@@ -160,7 +164,12 @@ mod tests {
 
     fn push(merge: &mut Merge, rank: u32, text: &str) {
         let stream = Stream(Rank(rank), Channel::Stdout);
-        merge.push(Piece { stream, bytes: Bytes::copy_from_slice(text.as_bytes()), debt: None });
+        merge.push(Piece {
+            stream,
+            bytes: Bytes::copy_from_slice(text.as_bytes()),
+            unlabelled: Bytes::new(),
+            debt: None,
+        });
     }
 
     fn shown(merge: &mut Merge) -> String {

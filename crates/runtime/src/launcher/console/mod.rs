@@ -1,7 +1,6 @@
 //! All that the launcher shows: the ranks' output, and its own words.
 
 mod merge;
-mod progress;
 mod sink;
 
 use std::collections::{HashMap, VecDeque};
@@ -15,11 +14,11 @@ use tokio::sync::mpsc;
 use wire::{Channel, DaemonId, Spec, Stream};
 
 use self::merge::Merge;
-use self::progress::Progress;
 use self::sink::{Destination, Sink, Written};
 use crate::failure::{Failure, printable};
 use crate::flow;
 use crate::job::Presentation;
+use crate::progress::Progress;
 use crate::wait;
 
 /// While this many pieces wait for stderr, the launcher's own words are dropped.
@@ -30,6 +29,8 @@ const MAX_BACKLOG: usize = 1 << 16;
 struct Piece {
     stream: Stream,
     bytes: Bytes,
+    /// The bytes as the rank wrote them; none, for the launcher's own words.
+    unlabelled: Bytes,
     /// The credit that it took, and from whom.
     debt: Option<(DaemonId, u32)>,
 }
@@ -74,7 +75,11 @@ impl Console {
         let files = presentation.output.as_ref().map(|directory| {
             std::fs::create_dir_all(directory)
                 .map_err(Failure::cannot(format!("create {}", directory.display())))?;
-            Ok::<_, Failure>(Sink::new(screens.len(), Destination::files(directory), sender.clone()))
+            Ok::<_, Failure>(Sink::new(
+                screens.len(),
+                Destination::files(directory, spec.is_restored),
+                sender.clone(),
+            ))
         });
         Ok(Self {
             files: files.transpose()?,
@@ -94,10 +99,25 @@ impl Console {
     }
 
     pub fn push(&mut self, daemon: DaemonId, stream: Stream, bytes: Bytes) {
-        let piece = Piece { stream, debt: Some((daemon, flow::cost(&bytes))), bytes };
+        self.route(Piece {
+            stream,
+            debt: Some((daemon, flow::cost(&bytes))),
+            unlabelled: bytes.clone(),
+            bytes,
+        });
+    }
+
+    /// Shows what an earlier launcher of the job left [`Self::unwritten`].
+    pub fn replay(&mut self, output: &[(Stream, Bytes)]) {
+        for (stream, bytes) in output.iter().cloned() {
+            self.route(Piece { stream, debt: None, unlabelled: bytes.clone(), bytes });
+        }
+    }
+
+    fn route(&mut self, piece: Piece) {
         match &mut self.files {
             Some(files) => files.push(piece),
-            None => self.screen(stream.1).0.push(piece),
+            None => self.screen(piece.stream.1).0.push(piece),
         }
     }
 
@@ -116,7 +136,12 @@ impl Console {
                 if merge.break_line() { "\n" } else { "" },
                 printable(&message.to_string())
             );
-            sink.push(Piece { stream: Stream(Rank(0), Channel::Stderr), bytes: text.into(), debt: None });
+            sink.push(Piece {
+                stream: Stream(Rank(0), Channel::Stderr),
+                bytes: text.into(),
+                unlabelled: Bytes::new(),
+                debt: None,
+            });
         }
     }
 
@@ -134,7 +159,7 @@ impl Console {
 
     /// A bar that appears if the work turns out slow and someone watches.
     pub fn progress(&self, what: &'static str, total: u64, in_bytes: bool) -> Progress {
-        Progress::new(what, total, in_bytes, self.has_watcher() && self.verbose.is_none())
+        Progress::new(what, total, in_bytes, self.verbose.is_none())
     }
 
     pub async fn next(&mut self) -> Event {
@@ -184,6 +209,40 @@ impl Console {
     pub fn is_busy(&mut self) -> bool {
         self.pass_on();
         self.sinks().any(|sink| sink.is_busy())
+    }
+
+    /// Whether a write is under way.
+    pub fn is_writing(&mut self) -> bool {
+        self.sinks().any(|sink| sink.is_writing())
+    }
+
+    /// The ranks' output that may not have reached its reader.
+    pub fn unwritten(&mut self) -> Vec<(Stream, Bytes)> {
+        self.pass_on();
+        let mut pieces: Vec<_> = self.sinks().flat_map(|sink| sink.unwritten()).collect();
+        pieces.extend(
+            self.screens
+                .iter()
+                .flat_map(|(merge, _)| merge.waiting())
+                .map(|piece| (piece.stream, piece.unlabelled.clone())),
+        );
+        pieces.retain(|(_, bytes)| !bytes.is_empty());
+        pieces
+    }
+
+    /// Begins no more writes, until [`Self::carry_on`] or [`Self::drop_held`].
+    pub fn hold_back(&mut self) {
+        self.sinks().for_each(|sink| sink.hold(true));
+    }
+
+    pub fn carry_on(&mut self) {
+        self.sinks().for_each(|sink| sink.hold(false));
+    }
+
+    /// Drops the ranks' output that was held back, since a snapshot has it.
+    pub fn drop_held(&mut self) {
+        self.sinks().for_each(Sink::drop_held);
+        self.carry_on();
     }
 
     /// Makes no more output wait for a line to end.

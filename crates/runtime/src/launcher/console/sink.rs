@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
+use bytes::Bytes;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use tokio::sync::mpsc;
@@ -25,6 +26,7 @@ pub(super) enum Destination {
     Screen,
     Files {
         directory: PathBuf,
+        appends: bool,
         begun: HashSet<Stream>,
         open: HashMap<Stream, File>,
     },
@@ -38,9 +40,17 @@ pub(super) struct Written {
     pub failure: Option<Failure>,
 }
 
-/// Bounded by the daemons' credit.
 #[derive(Default)]
-struct Queue(Mutex<VecDeque<Piece>>, Condvar);
+struct Queue(Mutex<Unwritten>, Condvar);
+
+#[derive(Default)]
+struct Unwritten {
+    /// What the thread is writing, as the ranks wrote it.
+    writing: Vec<(Stream, Bytes)>,
+    /// Bounded by the daemons' credit.
+    queued: VecDeque<Piece>,
+    is_held: bool,
+}
 
 pub(super) struct Sink {
     index: usize,
@@ -72,7 +82,7 @@ impl Sink {
             let _ = self.written.send(Written::new(self.index, &[piece], None));
             return;
         }
-        self.queue.lock().push_back(piece);
+        self.queue.lock().queued.push_back(piece);
         self.queue.1.notify_one();
         if let Some(mut destination) = self.destination.take() {
             let (index, queue, written) = (self.index, self.queue.clone(), self.written.clone());
@@ -81,6 +91,7 @@ impl Sink {
                 loop {
                     queue.take_batch(&mut batch);
                     let failure = destination.write(&batch).err();
+                    queue.lock().writing.clear();
                     let is_last = failure.is_some();
                     if written.send(Written::new(index, &batch, failure)).is_err() || is_last {
                         return;
@@ -113,10 +124,36 @@ impl Sink {
         self.backlog() > 0
     }
 
+    pub fn is_writing(&self) -> bool {
+        !self.queue.lock().writing.is_empty()
+    }
+
+    pub fn unwritten(&self) -> Vec<(Stream, Bytes)> {
+        let queue = self.queue.lock();
+        queue
+            .writing
+            .iter()
+            .cloned()
+            .chain(queue.queued.iter().map(|piece| (piece.stream, piece.unlabelled.clone())))
+            .collect()
+    }
+
+    pub fn hold(&self, is_held: bool) {
+        self.queue.lock().is_held = is_held;
+        self.queue.1.notify_one();
+    }
+
+    pub fn drop_held(&mut self) {
+        let mut queue = self.queue.lock();
+        let (before, is_held) = (queue.queued.len(), queue.is_held);
+        queue.queued.retain(|piece| !is_held || piece.unlabelled.is_empty());
+        self.backlog -= before - queue.queued.len();
+    }
+
     /// Drops what is queued, and all that comes later.
     pub fn abandon(&mut self) {
         self.abandoned = true;
-        let dropped = Vec::from(std::mem::take(&mut *self.queue.lock()));
+        let dropped = Vec::from(std::mem::take(&mut self.queue.lock().queued));
         let _ = self.written.send(Written::new(self.index, &dropped, None));
     }
 }
@@ -133,41 +170,45 @@ impl Written {
 }
 
 impl Queue {
-    fn lock(&self) -> MutexGuard<'_, VecDeque<Piece>> {
+    fn lock(&self) -> MutexGuard<'_, Unwritten> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn take_batch(&self, batch: &mut Vec<Piece>) {
         batch.clear();
-        let mut queue =
-            self.1.wait_while(self.lock(), |queue| queue.is_empty()).unwrap_or_else(PoisonError::into_inner);
+        let mut queue = self
+            .1
+            .wait_while(self.lock(), |queue| queue.is_held || queue.queued.is_empty())
+            .unwrap_or_else(PoisonError::into_inner);
         let mut bytes = 0;
         while batch.len() < BATCH.0
             && bytes < BATCH.1
-            && let Some(piece) = queue.pop_front()
+            && let Some(piece) = queue.queued.pop_front()
         {
             bytes += piece.bytes.len();
+            queue.writing.push((piece.stream, piece.unlabelled.clone()));
             batch.push(piece);
         }
     }
 }
 
 impl Destination {
-    pub fn files(directory: &Path) -> Self {
-        Self::Files { directory: directory.to_owned(), begun: HashSet::new(), open: HashMap::new() }
+    /// Unless it `appends`, a file that is there is emptied first.
+    pub fn files(directory: &Path, appends: bool) -> Self {
+        Self::Files { directory: directory.to_owned(), appends, begun: HashSet::new(), open: HashMap::new() }
     }
 
     fn write(&mut self, batch: &[Piece]) -> Result<(), Failure> {
         match self {
             Self::Screen => batch.chunk_by(|a, b| a.stream.1 == b.stream.1).try_for_each(write_to_screen),
-            Self::Files { directory, begun, open } => {
+            Self::Files { directory, appends, begun, open } => {
                 batch.chunk_by(|a, b| a.stream == b.stream).try_for_each(|pieces| {
                     let stream @ Stream(rank, channel) = pieces[0].stream;
                     let path = directory.join(format!("rank-{rank}.{}", name(channel)));
                     let mut write = || {
                         let file = match open.remove(&stream) {
                             Some(file) => file,
-                            None if begun.insert(stream) => File::create(&path)?,
+                            None if !*appends && begun.insert(stream) => File::create(&path)?,
                             None => File::options().create(true).append(true).open(&path)?,
                         };
                         write_all(file.as_fd(), pieces)?;
@@ -213,7 +254,7 @@ fn write_all(fd: BorrowedFd<'_>, pieces: &[Piece]) -> Result<(), Errno> {
             Ok(written) => IoSlice::advance_slices(&mut rest, written),
             // Whoever shares the descriptor may have made it non-blocking.
             Err(Errno::AGAIN | Errno::INTR) => {
-                drop(rustix::event::poll(&mut [PollFd::new(&fd, PollFlags::OUT)], None))
+                let _ = rustix::event::poll(&mut [PollFd::new(&fd, PollFlags::OUT)], None);
             }
             Err(error) => return Err(error),
         }

@@ -1,5 +1,6 @@
 //! A progress bar that stays hidden while work goes quickly.
 
+use std::io::IsTerminal;
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
@@ -17,8 +18,15 @@ pub(crate) struct Progress {
 }
 
 impl Progress {
-    pub(super) fn new(what: &'static str, total: u64, in_bytes: bool, is_watched: bool) -> Self {
-        Self { what, total, in_bytes, due: is_watched.then(|| Instant::now() + DELAY), bar: None }
+    /// It shows only if `is_wanted`, and stderr is a terminal.
+    pub fn new(what: &'static str, total: u64, in_bytes: bool, is_wanted: bool) -> Self {
+        Self {
+            what,
+            total,
+            in_bytes,
+            due: (is_wanted && std::io::stderr().is_terminal()).then(|| Instant::now() + DELAY),
+            bar: None,
+        }
     }
 
     /// Shows how much is done. Returns when to call again even if no more is.

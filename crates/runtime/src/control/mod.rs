@@ -3,85 +3,29 @@
 //! A launcher listens on an abstract Unix socket whose name describes its job. So there is no file to leave
 //! behind, and a job whose launcher is stopped can still be listed. Each end checks the other's user.
 
+pub mod mailbox;
+mod messages;
+
 use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
 use std::time::Duration;
 
-use plan::RankSet;
+use plan::HostList;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::Pid;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use sys::family::Stat;
-use wire::{Spec, Thread};
+use wire::Spec;
 
-use crate::failure::{Failure, reason};
+pub use self::messages::{JobState, RankState, RankStatus, Saved, StackGroup};
+pub(crate) use self::messages::{Reply, Request};
+use crate::failure::{Failure, reason, warn};
+use crate::progress::Progress;
 
 /// How long a launcher gets to say how it is.
 const STATE_LIMIT: Duration = Duration::from_secs(2);
-
-/// Where a job is in its life.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum JobState {
-    /// Its hosts are coming up.
-    Starting,
-    /// Its ranks run.
-    Running,
-    /// Its launcher is stopped, as by Ctrl-Z.
-    Stopped,
-    /// Its ranks have ended, or are being ended.
-    Ending,
-}
-
-/// Where a rank is in its life.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum RankState {
-    /// It has no process yet.
-    Starting,
-    /// It has one.
-    Running,
-    /// It exited with status 0.
-    Exited,
-    /// It ended in another way.
-    Failed,
-}
-
-/// One rank, as `rankrun ps JOB` shows it.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct RankStatus {
-    /// Its number.
-    pub rank: u32,
-    /// Where it runs.
-    pub host: String,
-    /// Its pid, as that host sees it.
-    pub pid: Option<u32>,
-    /// How it is.
-    pub state: RankState,
-}
-
-/// Ranks that have the same threads, or the same reason why theirs cannot be read.
-pub type StackGroup = (RankSet, Result<Vec<Thread>, String>);
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) enum Request {
-    State,
-    Ranks,
-    /// One that ends the job is answered by the launcher's exit.
-    Kill(i32),
-    Stacks,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) enum Reply {
-    Done,
-    Refused(String),
-    State(JobState),
-    Ranks(Vec<RankStatus>),
-    Stacks(Vec<StackGroup>),
-}
 
 /// A job of this user's that was started on this host.
 #[derive(Clone, Debug, Serialize)]
@@ -99,7 +43,7 @@ pub struct RunningJob {
     #[serde(skip)]
     socket: String,
     #[serde(skip)]
-    launcher: Pid,
+    launcher: Option<Pid>,
 }
 
 fn prefix() -> String {
@@ -111,10 +55,9 @@ pub(crate) fn address(spec: &Spec) -> io::Result<SocketAddr> {
     SocketAddr::from_abstract_name(format!("{}{}/{ranks}/{hosts}/{}", prefix(), spec.id, spec.name))
 }
 
-/// The process at the other end, if it is this user's.
-pub(crate) fn is_ours(socket: impl AsFd) -> Option<Pid> {
-    let peer = rustix::net::sockopt::socket_peercred(socket).ok()?;
-    (peer.uid == rustix::process::geteuid()).then_some(peer.pid)
+/// Whether the process at the other end is this user's.
+pub(crate) fn is_ours(socket: impl AsFd) -> bool {
+    sys::peer::unix_user(socket).is_ok_and(|(user, _)| user == rustix::process::geteuid().as_raw())
 }
 
 pub(crate) fn framed(reply: &Reply) -> Vec<u8> {
@@ -129,7 +72,7 @@ pub fn list() -> Result<Vec<RunningJob>, Failure> {
     let described: std::collections::BTreeSet<_> =
         table.lines().filter_map(|line| Some(line.split_once(&mark)?.1)).collect();
     let mut jobs: Vec<_> = described.into_iter().filter_map(RunningJob::visit).collect();
-    jobs.sort_by_key(|job| job.launcher.as_raw_nonzero());
+    jobs.sort_by_key(|job| job.launcher.map(Pid::as_raw_nonzero));
     Ok(jobs)
 }
 
@@ -154,7 +97,7 @@ pub fn find(wanted: &str) -> Result<RunningJob, Failure> {
 }
 
 /// Never waits: anyone can make a socket of any name, and leave its queue full.
-fn connect(name: &str) -> io::Result<(UnixStream, Pid)> {
+fn connect(name: &str) -> io::Result<(UnixStream, Option<Pid>)> {
     let socket = rustix::net::socket_with(
         AddressFamily::UNIX,
         SocketType::STREAM,
@@ -162,7 +105,10 @@ fn connect(name: &str) -> io::Result<(UnixStream, Pid)> {
         None,
     )?;
     rustix::net::connect(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
-    let launcher = is_ours(&socket).ok_or(io::ErrorKind::PermissionDenied)?;
+    let (_, launcher) = sys::peer::unix_user(&socket)
+        .ok()
+        .filter(|_| is_ours(&socket))
+        .ok_or(io::ErrorKind::PermissionDenied)?;
     let socket = UnixStream::from(socket);
     socket.set_nonblocking(false)?;
     Ok((socket, launcher))
@@ -195,17 +141,17 @@ impl RunningJob {
         };
         let address = prefix() + description;
         let (mut socket, launcher) = connect(&address).ok()?;
-        let state = if Stat::of(launcher).is_some_and(|stat| stat.is_stopped()) {
-            JobState::Stopped
+        let (ranks, hosts) = (ranks.parse().ok()?, hosts.parse().ok()?);
+        let (state, hosts) = if launcher.and_then(Stat::of).is_some_and(|stat| stat.is_stopped()) {
+            (JobState::Stopped, hosts)
         } else {
             socket.set_read_timeout(Some(STATE_LIMIT)).ok()?;
             match send(&mut socket, &Request::State).and_then(|()| receive(&mut socket)) {
-                Ok(Some(Reply::State(state))) => state,
+                Ok(Some(Reply::State(state, hosts))) => (state, hosts),
                 Ok(_) => return None,
-                Err(_) => JobState::Ending,
+                Err(_) => (JobState::Starting, hosts),
             }
         };
-        let (ranks, hosts) = (ranks.parse().ok()?, hosts.parse().ok()?);
         Some(Self { id: id.into(), name: name.into(), state, ranks, hosts, socket: address, launcher })
     }
 
@@ -230,12 +176,34 @@ impl RunningJob {
         if self.state == JobState::Stopped
             && matches!(signal, libc::SIGTERM | libc::SIGINT | libc::SIGKILL | libc::SIGCONT)
         {
-            sys::signal::send(self.launcher, libc::SIGCONT).map_err(|error| self.failure(&reason(&error)))?;
+            self.launcher
+                .map_or(Ok(()), |launcher| sys::signal::send(launcher, libc::SIGCONT))
+                .map_err(|error| self.failure(&reason(&error)))?;
             self.state = JobState::Running;
         }
         self.ask(&Request::Kill(signal)).map(drop)
     }
 
+    /// Returns once a snapshot is durable, and with `stop`, once the job has ended too.
+    pub fn checkpoint(&self, stop: bool) -> Result<Saved, Failure> {
+        Saved::from_reply(self.ask(&Request::Checkpoint { stop })?.unwrap_or(Reply::Done))
+    }
+
+    /// Moves the ranks that are on the machines `off` to others, and returns once they run there.
+    pub fn migrate(&self, off: HostList, onto: Option<HostList>) -> Result<(), Failure> {
+        // The job is not disturbed for a machine that is plainly of no use.
+        if let (Some(onto), Some(Reply::Settings(settings))) = (&onto, self.ask(&Request::Settings)?) {
+            crate::launcher::try_out(onto.clone(), *settings)
+                .map_err(|failure| Failure::launcher(format!("the job stays where it is: {failure}")))?;
+        }
+        match self.ask(&Request::Migrate { off, onto })? {
+            Some(Reply::Done) => Ok(()),
+            Some(Reply::Failed(why)) => Err(Failure::launcher(why)),
+            _ => Err(self.failure("it has ended")),
+        }
+    }
+
+    /// Waits for the launcher's last reply, and shows the progress before it.
     fn ask(&self, request: &Request) -> Result<Option<Reply>, Failure> {
         if self.state == JobState::Stopped {
             return Err(self.failure(&format!(
@@ -246,7 +214,18 @@ impl RunningJob {
         let ask = || {
             let (mut socket, _) = connect(&self.socket)?;
             send(&mut socket, request)?;
-            receive(&mut socket)
+            let (mut last, mut progress) = (None, Progress::new("saving", 0, true, true));
+            while let Some(reply) = receive(&mut socket)? {
+                match reply {
+                    Reply::Queued => warn("a snapshot is already in progress; this one will follow it"),
+                    Reply::Progress(done, total) => {
+                        progress.total = total;
+                        progress.show(done);
+                    }
+                    reply => last = Some(reply),
+                }
+            }
+            Ok(last)
         };
         match ask().map_err(|error| self.failure(&reason(&error)))? {
             Some(Reply::Refused(why)) => Err(self.failure(&why)),

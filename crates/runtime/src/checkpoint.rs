@@ -1,0 +1,105 @@
+//! The steps of saving and restoring a job, as the launcher orders them and keepers answer them.
+//!
+//! The launcher gives each step to every host that has ranks, and has all their answers before it gives the next.
+
+use std::path::PathBuf;
+
+use bytes::Bytes;
+use freeze::{Nameplate, Pairing};
+use serde::{Deserialize, Serialize};
+use snapshot::{Compression, PartSummary};
+use wire::Problem;
+
+use crate::failure::problem;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Step {
+    /// Stop the ranks, and then all traffic with them.
+    Freeze,
+    /// Bring the bytes in TCP connections to rest.
+    Settle,
+    /// Do nothing; the answer counts the daemons' traffic once more.
+    Count,
+    /// Write a part into `snapshot` if that has a file called `token`, and so is shared. Else keep it to be uploaded.
+    Save { snapshot: PathBuf, token: String, compression: Compression, pairing: Pairing },
+    /// Send so many more bytes of the part that was kept.
+    Upload(u64),
+    /// Let the job go on. Has no answer.
+    Thaw,
+    /// The snapshot takes the job's place: nothing that is in it may be shown. Has no answer.
+    Retire,
+
+    /// See whether this host can take a part: the one in this directory, or else the one that was downloaded.
+    Examine(Option<PathBuf>, PartSummary),
+    /// The next bytes of this host's part.
+    Download(Bytes),
+    /// Rebuild the ranks, stopped.
+    Restore { nameplates: Vec<Nameplate>, secret: [u8; 32] },
+    /// Cut the job's files back, and keep their tails here.
+    CutBack(PathBuf),
+    /// Let the ranks run. Has no answer.
+    Release,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Answer {
+    /// So many bytes of so many are done, and the answer is still to come.
+    Progress(u64, u64),
+    Done,
+    Frozen,
+    Settled(freeze::Ends),
+    Saved {
+        summary: PartSummary,
+        is_kept: bool,
+    },
+    Piece(Bytes),
+    Thawed,
+    /// The host cannot read its part where the launcher can.
+    Lacking,
+    Examined {
+        nameplate: Nameplate,
+        changed_in_place: Vec<PathBuf>,
+    },
+    /// Each file, what it lost, and where that is kept.
+    Cut(Vec<(PathBuf, u64, PathBuf)>),
+    Released,
+}
+
+/// Why a step was not taken.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Setback {
+    /// It may work in a moment.
+    NotNow(Problem),
+    /// It may work with an earlier snapshot.
+    Damaged(String),
+    Failed(Problem),
+}
+
+/// How many messages of fences a daemon has sent and received.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Traffic {
+    pub sent: u64,
+    pub received: u64,
+}
+
+/// The payload of [`wire::Report::Checkpoint`].
+pub(crate) type Reply = (Result<Answer, Setback>, Traffic);
+
+impl Setback {
+    /// `error`, as the reason why `what` failed.
+    pub fn of(what: &str, error: impl Into<freeze::Error>) -> Self {
+        match error.into() {
+            freeze::Error::NotNow { why } => Self::NotNow(problem(what, why, "try again later")),
+            freeze::Error::Damaged(error) => Self::Damaged(error.to_string()),
+            error => Self::Failed(explain(what, error)),
+        }
+    }
+}
+
+pub(crate) fn explain(what: &str, error: freeze::Error) -> Problem {
+    match error {
+        freeze::Error::Refused { holder, what, help } => problem(format!("cannot save {holder}"), what, help),
+        freeze::Error::Unfit { why, help } => problem(what, why, help),
+        error => Problem { what: what.into(), ..crate::failure::from_message(&error.to_string()) },
+    }
+}

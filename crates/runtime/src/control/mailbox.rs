@@ -1,0 +1,108 @@
+//! Asking for a snapshot through the job's checkpoint directory, from any host that shares it.
+//!
+//! The caller leaves `requests/ID.ask`. The launcher renames it to `ID.taken`, and answers in `ID.answer`.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Read};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use snapshot::Directory;
+
+use super::{Reply, Request, Saved};
+use crate::failure::Failure;
+
+/// How often the launcher looks. A shared file system tells nobody of a change.
+pub(crate) const INTERVAL: Duration = Duration::from_millis(500);
+/// How long a request may lie unseen. NFS caches a directory for up to a minute.
+const PICKUP_LIMIT: Duration = Duration::from_secs(90);
+/// The most requests that are taken at one look.
+const MAX_REQUESTS: usize = 16;
+const MAX_BYTES: u64 = 1 << 20;
+
+/// A request that the launcher has taken.
+pub(crate) struct Letter(PathBuf);
+
+fn folder(directory: &Path) -> PathBuf {
+    directory.join("requests")
+}
+
+fn read<T: serde::de::DeserializeOwned>(path: &Path) -> Option<T> {
+    path.symlink_metadata()
+        .ok()
+        .filter(|found| found.is_file() && found.uid() == rustix::process::geteuid().as_raw())?;
+    let mut bytes = Vec::new();
+    File::open(path).ok()?.take(MAX_BYTES).read_to_end(&mut bytes).ok()?;
+    wire::decode(&bytes).ok()
+}
+
+fn post(path: &Path, value: &impl serde::Serialize) -> io::Result<()> {
+    let draft = path.with_extension("draft");
+    fs::write(&draft, wire::encode(value)).and_then(|()| fs::rename(draft, path))
+}
+
+/// Empties the mailbox of what was meant for an earlier launcher.
+pub(crate) fn clear(directory: &Path) {
+    let _ = fs::remove_dir_all(folder(directory));
+}
+
+/// Takes the requests that wait.
+pub(crate) fn collect(directory: &Path) -> Vec<(Request, Letter)> {
+    let paths = fs::read_dir(folder(directory)).into_iter().flatten().flatten().map(|entry| entry.path());
+    let take = |path: PathBuf| {
+        let request = read(&path).filter(|request| matches!(request, Request::Checkpoint { .. }))?;
+        fs::rename(&path, path.with_extension("taken")).ok().map(|()| (request, Letter(path)))
+    };
+    paths
+        .filter(|path| path.extension().is_some_and(|it| it == "ask"))
+        .filter_map(take)
+        .take(MAX_REQUESTS)
+        .collect()
+}
+
+impl Letter {
+    pub fn answer(self, reply: &Reply) {
+        let _ = post(&self.0.with_extension("answer"), reply);
+    }
+}
+
+/// Has the job that writes to the checkpoint directory at `path` saved, and with `stop`, stopped.
+pub fn checkpoint(path: &Path, stop: bool) -> Result<Saved, Failure> {
+    let directory = Directory::open(path)?;
+    let is_in_use = || matches!(directory.clone().lock(), Err(snapshot::Error::Busy { .. }));
+    let unused = |verb| {
+        Failure::launcher(format!(
+            "no job {verb} {}\n  help: `rankrun inspect` lists the snapshots that it has",
+            path.display()
+        ))
+    };
+    if !directory.path().join("lock").exists() || !is_in_use() {
+        return Err(unused("is running with the checkpoint directory"));
+    }
+    let failed = || Failure::cannot(format!("leave a request in {}", path.display()));
+    let ask = folder(directory.path())
+        .join(crate::hex(&crate::random::<8>().map_err(failed())?))
+        .with_extension("ask");
+    DirBuilder::new().recursive(true).mode(0o700).create(folder(directory.path())).map_err(failed())?;
+    post(&ask, &Request::Checkpoint { stop }).map_err(failed())?;
+
+    let (began, mut outcome) = (Instant::now(), None);
+    let outcome = loop {
+        // In this order, so that an answer given just before the job ended is seen.
+        let is_running = is_in_use();
+        outcome = outcome.or_else(|| read(&ask.with_extension("answer")).map(Saved::from_reply));
+        match outcome {
+            Some(Ok(_)) if stop && is_running => {}
+            Some(outcome) => break outcome,
+            None if !is_running => break Err(unused("is running any more with the checkpoint directory")),
+            None if began.elapsed() > PICKUP_LIMIT && ask.exists() => {
+                break Err(unused("has taken the request in"));
+            }
+            None => {}
+        }
+        std::thread::sleep(INTERVAL / 10);
+    };
+    ["ask", "taken", "answer"].into_iter().for_each(|kind| drop(fs::remove_file(ask.with_extension(kind))));
+    outcome
+}

@@ -1,0 +1,279 @@
+//! The keeper's part in saving and restoring: it alone may trace the ranks, and may wait for the disk.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::net::TcpListener;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use freeze::{Door, Frozen, Nameplate, Pairing, Restored};
+use plan::Rank;
+use snapshot::{Compression, PartReader, PartSummary, PartWriter};
+use wire::Problem;
+
+use super::{Keeping, Notice, number};
+use crate::checkpoint::{Answer, Setback, Step};
+use crate::failure::problem;
+
+/// The records that a part has beside the engine's.
+const DAEMON_RECORD: &str = "daemon";
+const KEEPER_RECORD: &str = "keeper";
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
+/// How long an earlier life of the job on this machine gets to clear up.
+const CLAIM_PATIENCE: Duration = Duration::from_secs(15);
+
+type Result<T> = std::result::Result<T, freeze::Error>;
+
+/// What lasts from one step to the next.
+#[derive(Default)]
+pub(super) struct Checkpoints {
+    frozen: Option<Frozen>,
+    /// Copies of the daemon's ends of the ranks' streams and sockets, by the daemon's labels.
+    pub ends: Vec<(u64, OwnedFd)>,
+    /// Holds a part on its way to or from a launcher whose directory is not shared.
+    scratch: Option<PathBuf>,
+    transfer: Option<File>,
+    examined: Option<(PartReader, Door)>,
+    restored: Option<Restored>,
+    is_held: bool,
+    /// The session directory that restored ranks know.
+    old_session: Option<PathBuf>,
+    /// Kept until the job's files are removed, since its next life here will use the same names.
+    pub claim: Option<UnixDatagram>,
+}
+
+impl Checkpoints {
+    /// Whether the ranks are being traced, so that waiting for any child would take the engine's events.
+    pub fn is_tracing(&self) -> bool {
+        self.frozen.is_some() || self.is_held
+    }
+
+    /// Kills ranks that are frozen, which must not run beyond their snapshot.
+    pub fn abandon(&mut self) {
+        self.frozen.take().into_iter().for_each(Frozen::kill);
+        self.restored = None;
+    }
+}
+
+impl Keeping<'_> {
+    /// Marks this machine as the one where this host of the job runs, once no earlier life of it does.
+    pub(super) fn claim(&mut self) -> std::result::Result<(), Problem> {
+        let Some(host) = self.host.filter(|_| self.spec.is_savable) else { return Ok(()) };
+        let name =
+            format!("rankrun-host/{}/{}/{}", rustix::process::geteuid().as_raw(), self.spec.id, host.0);
+        let deadline = Instant::now() + CLAIM_PATIENCE;
+        loop {
+            match SocketAddr::from_abstract_name(&name).and_then(|address| UnixDatagram::bind_addr(&address))
+            {
+                Ok(claim) => break self.checkpoints.claim = Some(claim),
+                Err(_) if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(5)),
+                Err(_) => {
+                    return Err(problem("cannot restart", "the job is still running there", "end it first"));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// `record` is the daemon's state, for saving. `door` is a listener, for examining.
+    pub(super) fn take_step(&mut self, step: Step, record: Bytes, door: Option<OwnedFd>) {
+        let (saving, restoring) = ("cannot save the job", "cannot restart");
+        let (what, outcome) = match step {
+            Step::Freeze => (saving, self.freeze()),
+            Step::Settle => {
+                (saving, self.frozen().and_then(|frozen| frozen.settle(&self.ends())).map(Answer::Settled))
+            }
+            Step::Count => (saving, Ok(Answer::Done)),
+            Step::Save { snapshot, token, compression, pairing } => {
+                let shared = snapshot.join(token).exists().then_some(snapshot);
+                (saving, self.save(shared, compression, &pairing, record))
+            }
+            Step::Upload(length) => (saving, self.upload(length)),
+            Step::Thaw => {
+                self.checkpoints.ends.clear();
+                self.checkpoints.frozen.take().into_iter().for_each(Frozen::resume);
+                (saving, Ok(Answer::Thawed))
+            }
+            Step::Retire => return,
+            Step::Examine(snapshot, summary) => (restoring, self.examine(snapshot, &summary, door)),
+            Step::Download(piece) => (restoring, self.download(&piece)),
+            Step::Restore { nameplates, secret } => match self.claim() {
+                Ok(()) => (restoring, self.restore(&nameplates, &secret)),
+                Err(problem) => return self.tell(&Notice::Checkpoint(Err(Setback::Failed(problem)))),
+            },
+            Step::CutBack(keep_in) => (restoring, self.cut_back(&keep_in)),
+            Step::Release => {
+                self.checkpoints.restored.iter_mut().for_each(Restored::release);
+                self.checkpoints.is_held = false;
+                (restoring, Ok(Answer::Released))
+            }
+        };
+        self.tell(&Notice::Checkpoint(outcome.map_err(|error| Setback::of(what, error))));
+    }
+
+    fn freeze(&mut self) -> Result<Answer> {
+        self.reap();
+        self.checkpoints.transfer = None;
+        let ranks: Vec<_> = self.watch.ranks().map(|(rank, pid)| (rank.0, pid)).collect();
+        self.checkpoints.frozen = Some(Frozen::stop(&ranks, self.checkpoints.restored.as_ref())?);
+        Ok(Answer::Frozen)
+    }
+
+    fn frozen(&self) -> Result<&Frozen> {
+        self.checkpoints.frozen.as_ref().ok_or_else(out_of_turn)
+    }
+
+    fn ends(&self) -> Vec<(u64, std::os::fd::BorrowedFd<'_>)> {
+        self.checkpoints.ends.iter().map(|(label, end)| (*label, end.as_fd())).collect()
+    }
+
+    fn save(
+        &mut self,
+        shared: Option<PathBuf>,
+        compression: Compression,
+        pairing: &Pairing,
+        record: Bytes,
+    ) -> Result<Answer> {
+        let (is_kept, host) = (shared.is_none(), self.host.ok_or_else(out_of_turn)?.0);
+        let directory = shared.map_or_else(|| self.scratch(), Ok)?;
+        let session =
+            self.checkpoints.old_session.clone().unwrap_or_else(|| self.leftovers.session().to_owned());
+        let write = |this: &mut Self| {
+            let mut part = PartWriter::create(&directory, host, compression)?;
+            part.put_bytes(DAEMON_RECORD, record.into());
+            part.put(KEEPER_RECORD, &(&session, this.leftovers.registered()))?;
+            let ends: Vec<_> =
+                this.checkpoints.ends.iter().map(|(label, end)| (*label, end.as_fd())).collect();
+            let frozen = this.checkpoints.frozen.as_ref().ok_or_else(out_of_turn)?;
+            frozen.capture(
+                &ends,
+                std::slice::from_ref(&session),
+                pairing,
+                &mut part,
+                &mut reporter(this.channel),
+            )?;
+            Ok(Answer::Saved { summary: part.finish()?, is_kept })
+        };
+        let outcome = write(self);
+        if is_kept {
+            // From here on it lasts only as long as it is open.
+            let path = snapshot::part_path(&directory, host);
+            self.checkpoints.transfer = File::open(&path).ok().filter(|_| outcome.is_ok());
+            let _ = fs::remove_file(path);
+        }
+        outcome
+    }
+
+    fn upload(&mut self, length: u64) -> Result<Answer> {
+        let mut piece = Vec::new();
+        self.checkpoints.transfer.as_ref().ok_or_else(out_of_turn)?.take(length).read_to_end(&mut piece)?;
+        self.checkpoints.transfer.take_if(|_| (piece.len() as u64) < length);
+        Ok(Answer::Piece(piece.into()))
+    }
+
+    fn download(&mut self, piece: &[u8]) -> Result<Answer> {
+        let file = match self.checkpoints.transfer.take() {
+            Some(file) => file,
+            None => {
+                let path = snapshot::part_path(&self.scratch()?, self.host.ok_or_else(out_of_turn)?.0);
+                File::options().write(true).create_new(true).mode(0o600).open(path)?
+            }
+        };
+        self.checkpoints.transfer.insert(file).write_all(piece)?;
+        Ok(Answer::Done)
+    }
+
+    fn scratch(&mut self) -> Result<PathBuf> {
+        if let Some(scratch) = &self.checkpoints.scratch {
+            return Ok(scratch.clone());
+        }
+        let scratch = self.leftovers.make_scratch()?;
+        self.own(scratch.clone());
+        Ok(self.checkpoints.scratch.insert(scratch).clone())
+    }
+
+    fn own(&mut self, path: PathBuf) {
+        self.tell(&Notice::Created(path.clone()));
+        self.leftovers.own(path);
+    }
+
+    fn examine(
+        &mut self,
+        snapshot: Option<PathBuf>,
+        summary: &PartSummary,
+        door: Option<OwnedFd>,
+    ) -> Result<Answer> {
+        let part = match snapshot.map(|snapshot| PartReader::open(&snapshot, summary)) {
+            Some(Ok(part)) => part,
+            // The launcher has opened it, so the fault is not the part's.
+            Some(Err(_)) => return Ok(Answer::Lacking),
+            None => {
+                let (scratch, _) = (self.scratch()?, self.checkpoints.transfer.take());
+                let part = PartReader::open(&scratch, summary)?;
+                fs::remove_file(snapshot::part_path(&scratch, summary.host))?;
+                part
+            }
+        };
+        let changed_in_place = freeze::check(&part)?.changed_in_place;
+        let door = Door::new(&part, TcpListener::from(door.ok_or_else(out_of_turn)?))?;
+        let nameplate = door.nameplate();
+        self.checkpoints.examined = Some((part, door));
+        Ok(Answer::Examined { nameplate, changed_in_place })
+    }
+
+    fn restore(&mut self, nameplates: &[Nameplate], secret: &[u8]) -> Result<Answer> {
+        let (part, door) = self.checkpoints.examined.take().ok_or_else(out_of_turn)?;
+        let (session, registered): (PathBuf, Vec<String>) = part.get(KEEPER_RECORD)?;
+        // Known before they exist, in case this process is killed while it makes them.
+        for path in registered.into_iter().chain([session.display().to_string()]) {
+            self.tell(&Notice::Registered(path.clone()));
+            self.leftovers.add(path);
+        }
+        let record = Bytes::copy_from_slice(part.bytes(DAEMON_RECORD)?);
+        let mut restored = freeze::restore(&part, door, nameplates, secret, &mut reporter(self.channel))?;
+        restored.created.iter().for_each(|path| self.own(path.clone()));
+        self.watch.spare(restored.init());
+        for &(rank, pid) in &restored.ranks {
+            self.watch.add(pid, Rank(rank));
+            self.spawner.iter().for_each(|spawner| spawner.bind(Rank(rank), pid));
+        }
+        self.channel.queue_labelled(std::mem::take(&mut restored.ours), Notice::Ends);
+        self.tell(&Notice::Restored(
+            record,
+            restored.ranks.iter().map(|&(rank, pid)| (Rank(rank), number(pid))).collect(),
+        ));
+        let checkpoints = &mut self.checkpoints;
+        (checkpoints.restored, checkpoints.is_held, checkpoints.old_session) =
+            (Some(restored), true, Some(session));
+        Ok(Answer::Done)
+    }
+
+    fn cut_back(&mut self, keep_in: &Path) -> Result<Answer> {
+        let is_shared = self.checkpoints.scratch.is_none();
+        let at_home = std::env::home_dir().filter(|_| !is_shared).map(|home| home.join("rankrun-cut-off"));
+        let restored = self.checkpoints.restored.as_mut().ok_or_else(out_of_turn)?;
+        let cuts = restored.cut_back(at_home.as_deref().unwrap_or(keep_in))?;
+        Ok(Answer::Cut(cuts.into_iter().map(|cut| (cut.file, cut.bytes, cut.kept_as)).collect()))
+    }
+}
+
+/// Passes the engine's progress on to the daemon, now and then.
+fn reporter(channel: &mut super::Channel) -> impl FnMut(u64, u64) {
+    let mut last = Instant::now();
+    move |done, total| {
+        if last.elapsed() >= PROGRESS_INTERVAL && channel.flush().is_ok() && channel.is_flushed() {
+            last = Instant::now();
+            channel.queue(&Notice::Checkpoint(Ok(Answer::Progress(done, total))), Vec::new());
+            let _ = channel.flush();
+        }
+    }
+}
+
+fn out_of_turn() -> freeze::Error {
+    io::Error::other("a step came out of turn").into()
+}

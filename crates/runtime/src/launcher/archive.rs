@@ -1,0 +1,162 @@
+//! A job's checkpoint directory as the launcher sees it: whose it is, and where to go on from.
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use plan::RankSet;
+use serde::{Deserialize, Serialize};
+use snapshot::{Directory, Lock, Scrutiny, Snapshot};
+use wire::{Spec, Stream};
+
+use super::input::Mark;
+use crate::control::mailbox;
+use crate::failure::Failure;
+use crate::job::Plan;
+
+/// Says which job the directory is for.
+const COMMAND_FILE: &str = "command";
+/// A launcher that has just been killed, or a `rankrun checkpoint`, may hold the lock for a moment.
+const LOCK_PATIENCE: Duration = Duration::from_millis(500);
+
+/// The launcher's share of a snapshot. Part of the snapshot format.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Record {
+    pub plan: Plan,
+    /// The ranks that had exited.
+    pub exited: RankSet,
+    pub input: Mark,
+    /// What the ranks had written and the launcher had not.
+    pub output: Vec<(Stream, Bytes)>,
+    /// How long the job had run, over all its lives.
+    pub age: Duration,
+}
+
+/// A snapshot to go on from.
+#[derive(Clone, Debug)]
+pub(super) struct Origin {
+    pub snapshot: Snapshot,
+    pub record: Record,
+}
+
+/// What has to be the same for `--resume`: each program's words, directory and number of ranks.
+type Command = Vec<(Vec<OsString>, PathBuf, usize)>;
+
+#[derive(Clone, Debug)]
+pub(super) struct Archive(pub Arc<Lock>);
+
+impl Origin {
+    pub fn of(snapshot: Snapshot) -> Result<Self, Failure> {
+        let unreadable = |error| {
+            Failure::launcher(format!(
+                "cannot read the job's description in {}: {error}",
+                snapshot.path.display()
+            ))
+        };
+        Ok(Self { record: wire::decode(&snapshot.manifest.launcher).map_err(unreadable)?, snapshot })
+    }
+}
+
+impl Archive {
+    pub fn take(directory: Directory) -> Result<Self, Failure> {
+        let deadline = Instant::now() + LOCK_PATIENCE;
+        loop {
+            match directory.clone().lock() {
+                Err(snapshot::Error::Busy { .. }) if Instant::now() < deadline => {
+                    std::thread::sleep(LOCK_PATIENCE / 20)
+                }
+                outcome => return Ok(Self(Arc::new(outcome.inspect(|lock| mailbox::clear(lock.path()))?))),
+            }
+        }
+    }
+
+    pub fn path(&self) -> &Path {
+        self.0.path()
+    }
+
+    /// Whether any snapshot was ever completed here, be it damaged now.
+    pub fn has_snapshots(&self) -> Result<bool, Failure> {
+        Ok(self
+            .0
+            .list()?
+            .iter()
+            .any(|listed| !matches!(listed.manifest, Err(snapshot::Error::Incomplete { .. }))))
+    }
+
+    /// The newest good snapshot, below `before` if that is given. `warn` hears of damaged ones.
+    pub fn newest(
+        &self,
+        before: Option<u64>,
+        mut warn: impl FnMut(String),
+    ) -> Result<Option<Origin>, Failure> {
+        let newest = self.0.newest_good(before, Scrutiny::Metadata)?;
+        for (seq, error) in
+            newest.skipped.iter().filter(|(_, error)| !matches!(error, snapshot::Error::Incomplete { .. }))
+        {
+            warn(passing_over(*seq, &error.to_string()));
+        }
+        newest.good.map(Origin::of).transpose()
+    }
+
+    pub fn no_good_snapshot(&self) -> Failure {
+        let path = self.path().display();
+        Failure::launcher(format!(
+            "{path} has no good snapshot\n  help: `rankrun inspect {path} --verify` shows what is there"
+        ))
+    }
+
+    /// Makes the directory that of a job which starts afresh.
+    pub fn dedicate(&self, spec: &Spec) -> Result<(), Failure> {
+        let path = self.path().join(COMMAND_FILE);
+        let file = std::fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(&path);
+        file.and_then(|mut file| file.write_all(&wire::encode(&command(spec))))
+            .map_err(Failure::cannot(format!("write {}", path.display())))?;
+        Ok(self.0.set_finished(false)?)
+    }
+
+    /// Refuses a job other than the one that the directory is for.
+    pub fn require_same(&self, spec: &Spec, saved: Option<&Spec>) -> Result<(), Failure> {
+        let noted =
+            || wire::decode(&std::fs::read(self.path().join(COMMAND_FILE))?).map_err(io::Error::other);
+        match saved.map(command).or_else(|| noted().ok()) {
+            Some(saved) if saved != command(spec) => Err(Failure::launcher(format!(
+                "{} is for another command line\n  saved: {}\n  given: {}\n  help: give the saved one, or another --checkpoint-dir",
+                self.path().display(),
+                describe(&saved),
+                describe(&command(spec)),
+            ))),
+            _ => Ok(()),
+        }
+    }
+}
+
+pub(super) fn passing_over(seq: u64, damage: &str) -> String {
+    format!("passing over snapshot {seq}: {}", damage.lines().next().unwrap_or_default())
+}
+
+pub(super) fn describe_job(spec: &Spec) -> String {
+    format!("{} ({}): {}", spec.name, spec.id, describe(&command(spec)))
+}
+
+fn command(spec: &Spec) -> Command {
+    let describe = |(index, program): (usize, &wire::Program)| {
+        let words = [&program.path].into_iter().chain(&program.arguments).cloned().collect();
+        (words, program.directory.clone(), spec.placement.program_ranks(index).len())
+    };
+    spec.programs.iter().enumerate().map(describe).collect()
+}
+
+fn describe(command: &Command) -> String {
+    let program = |(words, directory, ranks): &(Vec<OsString>, PathBuf, usize)| {
+        format!(
+            "-n {ranks} --wdir {} {:.400}",
+            directory.display(),
+            words.join(" ".as_ref()).to_string_lossy()
+        )
+    };
+    command.iter().take(8).map(program).collect::<Vec<_>>().join(" : ")
+}

@@ -1,0 +1,197 @@
+//! A job's whole life under one launcher: attempt after attempt, for as long as it is moved or recovered.
+
+use std::time::Duration;
+
+use plan::Host;
+use wire::{Epoch, Spec};
+
+use super::archive::{Origin, passing_over};
+use super::attempt::Attempt;
+use super::input::Mark;
+use super::wishes::Sequel;
+use super::{Haste, Launcher, machines};
+use crate::control::Reply;
+use crate::failure::{Failure, period, status};
+use crate::job;
+
+/// The least time that hosts get to come up in a recovery.
+const MIN_START: Duration = Duration::from_secs(10);
+
+/// How an attempt ended.
+pub(super) enum End {
+    Finished,
+    /// The job was saved in this snapshot, to be stopped or moved.
+    Retired(snapshot::Snapshot, Sequel),
+    /// The snapshot that it began from is damaged, in this way.
+    Damaged(String),
+    Failed(Mishap),
+}
+
+pub(super) struct Mishap {
+    pub failure: Failure,
+    /// How long the job had run over all its lives, if this attempt's ranks ran at all.
+    pub age: Option<Duration>,
+    /// The machines that are lost, or cannot take the job.
+    pub unfit: Vec<Host>,
+}
+
+pub(super) struct Career<'a> {
+    launcher: &'a mut Launcher,
+    spec: Spec,
+    origin: Option<Origin>,
+    /// Whether the user named the snapshot, so that no other will do.
+    is_pinned: bool,
+    /// Where stdin stood when the job first started.
+    first_input: Mark,
+    /// The machines to go back to, while a move is under way.
+    retreat: Option<Vec<Host>>,
+    /// The number of the last snapshot that was there before this launcher.
+    last_foreign: u64,
+    has_run: bool,
+}
+
+impl<'a> Career<'a> {
+    /// Sees the launcher's job to its end. It goes on from `origin`, if there is one.
+    pub async fn pursue(
+        launcher: &'a mut Launcher,
+        origin: Option<Origin>,
+        is_pinned: bool,
+    ) -> Result<(), Failure> {
+        let (spec, first_input) = (launcher.plan.spec.clone(), launcher.input.mark());
+        let listed = launcher.archive.as_ref().map(|archive| archive.0.list()).transpose()?;
+        let last_foreign = listed.and_then(|listed| listed.last().map(|last| last.seq)).unwrap_or(0);
+        Self { launcher, spec, origin, is_pinned, last_foreign, first_input, retreat: None, has_run: false }
+            .attempt()
+            .await
+    }
+
+    async fn attempt(mut self) -> Result<(), Failure> {
+        let mut epoch = Epoch::default();
+        loop {
+            self.spec.is_restored = self.origin.is_some();
+            let mark = self.origin.as_ref().map_or(&self.first_input, |origin| &origin.record.input);
+            self.launcher.input.rewind(mark, self.has_run).await?;
+            let end =
+                Attempt::begin(self.launcher, self.spec.clone(), epoch)?.run(self.origin.as_ref()).await;
+            match end {
+                End::Finished => {
+                    return self
+                        .launcher
+                        .archive
+                        .as_ref()
+                        .map_or(Ok(()), |archive| Ok(archive.0.set_finished(true)?));
+                }
+                End::Retired(snapshot, Sequel::Move(machines)) if self.may_go_on() => {
+                    let mut origin = Origin::of(snapshot)?;
+                    // It is still on its way to the reader.
+                    origin.record.output.clear();
+                    self.launcher
+                        .spares
+                        .retain(|spare| !machines.iter().any(|machine| machines::is_same(machine, spare)));
+                    self.retreat = Some(machines::present(&self.spec));
+                    (self.origin, self.has_run) = (Some(origin), true);
+                    job::relocate(&mut self.spec, machines)?;
+                }
+                End::Retired(snapshot, _) => return Err(self.stopped(snapshot.seq)),
+                End::Damaged(why) => self.fall_back(&why)?,
+                End::Failed(mishap) => self.recover(mishap)?,
+            }
+            epoch.0 += 1;
+        }
+    }
+
+    fn may_go_on(&self) -> bool {
+        self.launcher.haste == Haste::None && !self.launcher.wishes.is_stopping()
+    }
+
+    fn stopped(&mut self, seq: u64) -> Failure {
+        self.launcher.haste = self.launcher.haste.max(Haste::Asked);
+        self.launcher.console.drop_held();
+        let directory = self
+            .launcher
+            .archive
+            .as_ref()
+            .map(|archive| archive.path().display().to_string())
+            .unwrap_or_default();
+        let directory = shlex::try_quote(&directory).unwrap_or_default();
+        Failure::new(
+            status::SAVED,
+            format!("saved the job as snapshot {seq} and stopped it; `rankrun restart {directory}` goes on"),
+        )
+    }
+
+    fn fall_back(&mut self, damage: &str) -> Result<(), Failure> {
+        let (Some(archive), Some(origin), false) =
+            (self.launcher.archive.clone(), &self.origin, self.is_pinned && !self.has_run)
+        else {
+            return Err(Failure::launcher(damage));
+        };
+        self.launcher.console.say(passing_over(origin.snapshot.seq, damage));
+        let earlier =
+            archive.newest(Some(origin.snapshot.seq), |warning| self.launcher.console.say(warning))?;
+        let earlier = self.origin.insert(earlier.ok_or_else(|| archive.no_good_snapshot())?);
+        self.launcher.console.say(format!("going on from snapshot {}", earlier.snapshot.seq));
+        Ok(())
+    }
+
+    fn recover(&mut self, Mishap { failure, age, unfit }: Mishap) -> Result<(), Failure> {
+        self.has_run |= age.is_some();
+        let retreat = self.retreat.take().filter(|_| age.is_none());
+        let what = failure.message.lines().next().unwrap_or_default().trim_end_matches(':');
+        if !self.may_go_on() || failure.status == 0 {
+            return Err(failure);
+        } else if let Some(machines) = retreat {
+            self.launcher.console.say(format!("the move failed, so the job goes on where it was: {failure}"));
+            self.launcher.wishes.finish(&Reply::Failed(format!(
+                "the move failed, and the job goes on where it was: {failure}"
+            )));
+            return job::relocate(&mut self.spec, machines);
+        }
+
+        // Passing over a machine that does not come up uses up machines, and not restarts.
+        let max_restarts = self.launcher.plan.survival.max_restarts;
+        let is_substitution = age.is_none() && !unfit.is_empty() && failure.status == status::LAUNCHER;
+        let is_allowed = match (is_substitution, self.has_run) {
+            (true, true) => max_restarts > 0,
+            (true, false) => max_restarts > 0 && self.launcher.spares.len() >= unfit.len(),
+            (false, has_run) => has_run && self.launcher.restarts < max_restarts,
+        };
+        let Some(machines) =
+            machines::evacuate(&self.spec, &unfit, &mut self.launcher.spares).filter(|_| is_allowed)
+        else {
+            return Err(failure);
+        };
+        self.launcher.restarts += u32::from(!is_substitution);
+
+        if let (Some(archive), Some(_)) = (self.launcher.archive.clone(), age) {
+            let newest = archive.newest(None, |warning| self.launcher.console.say(warning))?;
+            // A snapshot that this life neither began from nor wrote is of another line of the job's history.
+            self.origin =
+                newest.filter(|newest| newest.snapshot.seq > self.last_foreign).or(self.origin.take());
+        }
+        let names = plan::compress_hosts(machines.iter().map(|machine| &*machine.name));
+        let (point, kept) = match &mut self.origin {
+            Some(origin) => {
+                // This launcher has shown that already.
+                origin.record.output.retain(|_| age.is_none());
+                job::relocate(&mut self.spec, machines)?;
+                (format!("snapshot {}", origin.snapshot.seq), origin.record.age)
+            }
+            None => {
+                job::place_anew(&mut self.spec, &machines)?;
+                ("the start".to_owned(), Duration::ZERO)
+            }
+        };
+        let settings = &mut self.spec.settings;
+        settings.start_timeout.get_or_insert(settings.host_timeout.max(MIN_START));
+        let lost =
+            age.map(|age| format!(", {} of work lost", period(age.saturating_sub(kept)))).unwrap_or_default();
+        let count = if is_substitution {
+            String::new()
+        } else {
+            format!(" (restart {} of {max_restarts})", self.launcher.restarts)
+        };
+        self.launcher.console.say(format!("{what}; going back to {point} on {names:.400}{lost}{count}"));
+        Ok(())
+    }
+}

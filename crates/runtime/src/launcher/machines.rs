@@ -1,0 +1,66 @@
+//! Chooses the machines for a job's hosts when it restarts, moves or recovers.
+//!
+//! A *host* here is a group of ranks that once shared a machine. They share memory, so they stay together.
+
+use plan::{Host, HostId};
+use wire::Spec;
+
+pub(super) fn is_same(a: &Host, b: &Host) -> bool {
+    a.name.eq_ignore_ascii_case(&b.name)
+}
+
+/// The machine of each host, as things stand.
+pub(super) fn present(spec: &Spec) -> Vec<Host> {
+    (0..spec.placement.hosts().len() as u32).map(|host| spec.machine(HostId(host)).clone()).collect()
+}
+
+/// Spreads the hosts over `machines`, of which there is at least one. Each machine keeps one that it has.
+pub(super) fn spread(spec: &Spec, machines: &[Host]) -> Vec<Host> {
+    let mut free: std::collections::HashMap<_, _> =
+        machines.iter().map(|machine| (machine.name.to_lowercase(), machine)).collect();
+    let stays = present(spec).into_iter().map(|now| free.remove(&now.name.to_lowercase()).cloned());
+    fill(spec, stays.collect(), machines)
+}
+
+/// Takes the hosts off the machines that are `leaving`: each machine's to one of the `spares`, while those last,
+/// and the rest to the machines that stay. `None` if that leaves nowhere to go.
+pub(super) fn evacuate(spec: &Spec, leaving: &[Host], spares: &mut Vec<Host>) -> Option<Vec<Host>> {
+    let mut hosts: Vec<_> = present(spec).into_iter().map(Some).collect();
+    for machine in leaving {
+        let mut its: Vec<_> = hosts
+            .iter_mut()
+            .filter(|host| host.as_ref().is_some_and(|host| is_same(host, machine)))
+            .collect();
+        let spare = (!its.is_empty() && !spares.is_empty()).then(|| spares.remove(0));
+        its.iter_mut().for_each(|host| **host = spare.clone());
+    }
+    let staying = distinct(hosts.iter().flatten());
+    (!staying.is_empty()).then(|| fill(spec, hosts, &staying))
+}
+
+/// Each machine once, in the order of first mention.
+pub(super) fn distinct<'a>(machines: impl IntoIterator<Item = &'a Host>) -> Vec<Host> {
+    let mut seen = std::collections::HashSet::new();
+    machines.into_iter().filter(|machine| seen.insert(machine.name.to_lowercase())).cloned().collect()
+}
+
+/// Gives each host that has no machine the one with the fewest ranks.
+fn fill(spec: &Spec, hosts: Vec<Option<Host>>, machines: &[Host]) -> Vec<Host> {
+    let weight = |host: usize| spec.placement.ranks_on(HostId(host as u32)).len();
+    let mut loads = std::collections::HashMap::<_, u32>::new();
+    for (host, machine) in
+        hosts.iter().enumerate().filter_map(|(host, machine)| Some((host, machine.as_ref()?)))
+    {
+        *loads.entry(machine.name.to_lowercase()).or_default() += weight(host);
+    }
+    let load = |(index, machine): (usize, &Host)| {
+        (loads.get(&machine.name.to_lowercase()).copied().unwrap_or(0), index)
+    };
+    let mut queue: std::collections::BTreeSet<_> = machines.iter().enumerate().map(load).collect();
+    let mut emptiest = |host| {
+        let (load, index) = queue.pop_first().unwrap_or_default();
+        queue.insert((load + weight(host), index));
+        machines[index].clone()
+    };
+    hosts.into_iter().enumerate().map(|(host, machine)| machine.unwrap_or_else(|| emptiest(host))).collect()
+}

@@ -1,0 +1,135 @@
+//! What the launcher does with the reports that may come at any step of a job.
+
+use std::time::Instant;
+
+use bytes::Bytes;
+use plan::RankSet;
+use wire::{DaemonId, Ending, Loss, Order, Report};
+
+use super::attempt::Attempt;
+use super::roster::Presence;
+use crate::failure::{self, period, place, problem};
+use crate::link::Arrival;
+
+impl Attempt<'_> {
+    /// Returns a report that is for the present step, with its sender and payload.
+    pub(super) fn arrive(&mut self, arrival: Arrival) -> Option<(DaemonId, Report, Bytes)> {
+        let why = match arrival {
+            Arrival::Frame(frame) => match wire::decode(&frame.message.body) {
+                Ok(report) => {
+                    return self
+                        .note(frame.sender, report, frame.message.payload.clone())
+                        .map(|report| (frame.sender, report, frame.message.payload));
+                }
+                Err(error) => error.to_string(),
+            },
+            Arrival::Closed(why) => why,
+        };
+        match self.root.last_words() {
+            Some(problem) => {
+                self.note(DaemonId::ROOT, Report::Unreachable(DaemonId::ROOT, problem), Bytes::new())
+            }
+            None => self.note(DaemonId::ROOT, Report::Lost(DaemonId::ROOT, Loss::Link(why)), Bytes::new()),
+        };
+        None
+    }
+
+    fn note(&mut self, from: DaemonId, report: Report, payload: Bytes) -> Option<Report> {
+        let console = &mut self.launcher.console;
+        match report {
+            Report::Output(stream) => console.push(from, stream, payload),
+            Report::InputTaken(taken) => self.launcher.input.taken(from, taken),
+            Report::Step(step) => console.explain(|| step),
+            Report::Unreachable(daemon, problem) if self.roster.presence(daemon) == Presence::Expected => {
+                self.refuse(daemon, problem);
+                self.roster.lose(daemon);
+            }
+            Report::Lost(daemon, loss) => self.lose(daemon, loss),
+            Report::Silent(daemon, silence) => {
+                let (host, limit) = (self.spec.host_name(daemon), period(self.spec.settings.host_timeout));
+                console.say(format!(
+                    "{host} has been silent for {}; it counts as lost after {limit}",
+                    period(silence)
+                ));
+            }
+            Report::Heard(daemon) => console.say(format!("{} is heard again", self.spec.host_name(daemon))),
+            Report::Failed(problem) => self.verdict.problem(from, problem),
+            Report::Terminated => {
+                self.terminated(format!("a SIGTERM to the daemon on {}", self.spec.host_name(from)))
+            }
+            Report::Unkillable(pids) => {
+                let pids: Vec<_> = pids.iter().take(16).map(u32::to_string).collect();
+                console.say(format!(
+                    "cannot kill processes on {}: pid {}",
+                    self.spec.host_name(from),
+                    pids.join(", ")
+                ));
+            }
+            Report::Started(pids) => {
+                console.explain(|| format!("{} started", place(&self.spec, &[from].into())));
+                pids.into_iter().for_each(|(rank, pid)| self.roster.started(rank, pid));
+            }
+            Report::Exited(exit) => {
+                console.explain(|| format!("rank {} ended: {:?}", exit.rank, exit.ending));
+                self.roster.ended(exit.rank, &exit.ending);
+                if exit.unfinalized && exit.ending == Ending::Status(0) {
+                    self.deserter
+                        .get_or_insert((exit.rank, Instant::now() + self.launcher.plan.presentation.grace));
+                }
+                self.verdict.exited(exit, payload);
+            }
+            Report::Stalled(ranks, round, waited) => {
+                let hosts = std::cell::LazyCell::new(|| self.spec.placement.hosts_of(&ranks));
+                if self.stalls.stalled(&ranks, round, waited, || hosts.len()) {
+                    let audience = hosts.iter().map(|&host| self.spec.daemon_on(host)).collect();
+                    self.order(audience, &Order::Inquire(ranks.clone(), round));
+                }
+            }
+            Report::Missing(ranks, round, missing) => self.miss(&ranks, round, &missing),
+            Report::Stacks(stacks) => {
+                if self.stacks.as_mut().is_some_and(|gathering| gathering.add(from, stacks)) {
+                    self.hand_over_stacks();
+                }
+            }
+            Report::Drained => {
+                self.roster.set(from, Presence::Drained);
+                return Some(report);
+            }
+            report => return Some(report),
+        }
+        None
+    }
+
+    fn miss(&mut self, ranks: &RankSet, round: u64, missing: &RankSet) {
+        if let Some(rank) = missing.iter().find(|&rank| self.roster.has_ended(rank)) {
+            self.verdict.deserted(rank, false);
+        } else if let Some((waited, missing)) = self.stalls.answered(ranks, round, missing) {
+            let hosts =
+                self.spec.placement.hosts_of(&missing).into_iter().map(|host| self.spec.daemon_on(host));
+            self.launcher.console.say(format!(
+                "ranks have waited {} in a fence for {} on {}\n  help: `rankrun stacks {}` shows what each is doing",
+                period(waited),
+                failure::ranks(&missing),
+                failure::hosts(&self.spec, &hosts.collect()),
+                self.spec.id,
+            ));
+        }
+    }
+
+    fn lose(&mut self, daemon: DaemonId, loss: Loss) {
+        if self.roster.is_needed(daemon) {
+            let (why, help) = match loss {
+                Loss::Link(why) => (why, ""),
+                Loss::Silence(silence) => {
+                    self.unfit.insert(daemon);
+                    (
+                        format!("it has been silent for {}", period(silence)),
+                        "check the host and its network; --host-timeout sets how long silence is borne",
+                    )
+                }
+            };
+            self.verdict.problem(daemon, problem("lost the daemon", why, help));
+        }
+        self.roster.lose(daemon);
+    }
+}

@@ -1,0 +1,161 @@
+//! What the launcher does when it gets a signal, or a command calls.
+
+use plan::{Host, HostList};
+use wire::{Audience, Order};
+
+use super::attempt::Attempt;
+use super::desk::{Call, Stacks};
+use super::wishes::Sequel;
+use super::{Haste, Launcher, machines};
+use crate::control::{JobState, Reply, Request};
+use crate::failure::{Failure, status};
+
+impl Attempt<'_> {
+    pub(super) fn signalled(&mut self, signal: i32) {
+        if signal == libc::SIGTERM {
+            return self.terminated("SIGTERM".into());
+        } else if Some(signal) == self.launcher.plan.survival.signal {
+            self.launcher.wishes.add(Sequel::Continue, None);
+            return;
+        } else if let Some(failure) = stopped_by(signal) {
+            // Only a person asks twice. Schedulers and closing terminals send their signal to every process in reach.
+            let is_insistent =
+                signal == libc::SIGQUIT || signal == libc::SIGINT && self.launcher.haste > Haste::None;
+            return self.interrupt(failure, if is_insistent { Haste::Insisted } else { Haste::Asked });
+        }
+        match (
+            signal,
+            sys::terminal::size(std::io::stdout()).or_else(|| sys::terminal::size(std::io::stderr())),
+        ) {
+            _ if self.state == JobState::Starting => {}
+            (libc::SIGWINCH, Some((rows, columns))) => {
+                self.order(Audience::ALL, &Order::Resize(rows, columns))
+            }
+            _ => self.order(Audience::ALL, &Order::Signal(signal)),
+        }
+        self.is_suspending = signal == libc::SIGTSTP;
+    }
+
+    /// A job that can be saved is, before it stops.
+    pub(super) fn terminated(&mut self, by: String) {
+        let failure = Failure::new(status::of_signal(libc::SIGTERM), format!("stopped by {by}"));
+        match self.state {
+            JobState::Running | JobState::Saving if self.spec.is_savable => {
+                self.launcher.wishes.add(Sequel::Stop, None).otherwise = Some(failure);
+            }
+            JobState::Starting if self.spec.is_restored => {
+                self.interrupt(
+                    Failure::new(
+                        status::SAVED,
+                        format!("{failure} before the job had resumed; its snapshot stands"),
+                    ),
+                    Haste::Asked,
+                );
+            }
+            _ => self.interrupt(failure, Haste::Asked),
+        }
+    }
+
+    pub(super) fn answer(&mut self, call: Call) {
+        if let Some((failure, haste)) = killed_by(&call.request) {
+            self.interrupt(failure, haste);
+            return self.launcher.desk.hold(call);
+        }
+        let refusal = |why: &str| Reply::Refused(why.into());
+        let reply = match &call.request {
+            Request::State => {
+                Reply::State(self.state, machines::distinct(&machines::present(&self.spec)).len() as u32)
+            }
+            Request::Ranks => Reply::Ranks(self.roster.statuses(&self.spec)),
+            Request::Settings => Reply::Settings(Box::new(self.spec.settings.clone())),
+            Request::Checkpoint { .. } | Request::Migrate { .. } if !self.spec.is_savable => {
+                refusal("checkpoints are not enabled for it\n  help: start the job with --checkpoint-dir DIR")
+            }
+            &Request::Checkpoint { stop } => {
+                self.launcher.wishes.add(if stop { Sequel::Stop } else { Sequel::Continue }, Some(call));
+                return;
+            }
+            _ if self.state == JobState::Starting => refusal("its ranks have not started yet"),
+            Request::Migrate { off, onto } => match self.route(off, onto.as_ref()) {
+                Ok(machines) => {
+                    self.launcher.wishes.add(Sequel::Move(machines), Some(call));
+                    return;
+                }
+                Err(why) => Reply::Refused(why),
+            },
+            &Request::Kill(signal) => {
+                self.order(Audience::ALL, &Order::Signal(signal));
+                Reply::Done
+            }
+            Request::Stacks => {
+                if self.stacks.is_none() {
+                    self.order(Audience::ALL, &Order::Stacks);
+                }
+                return self
+                    .stacks
+                    .get_or_insert_with(|| Stacks::new(self.roster.at_work()))
+                    .callers
+                    .push(call);
+            }
+        };
+        call.tell(reply);
+    }
+
+    /// The machine of each host after a move, or why there can be none.
+    fn route(&self, off: &HostList, onto: Option<&HostList>) -> Result<Vec<Host>, String> {
+        let present = machines::present(&self.spec);
+        let is_among = |machines: &[Host], machine: &Host| {
+            machines.iter().any(|other| machines::is_same(other, machine))
+        };
+        let mut targets = onto.map_or(&self.launcher.spares[..], HostList::hosts).to_vec();
+        targets.retain(|target| onto.is_some() || !is_among(&present, target));
+        if let Some(stranger) = off.hosts().iter().find(|machine| !is_among(&present, machine)) {
+            let names = plan::compress_hosts(present.iter().map(|machine| &*machine.name));
+            Err(format!("it has no ranks on {}\n  it runs on {names:.400}", stranger.name))
+        } else if let Some(both) = targets.iter().find(|target| is_among(off.hosts(), target)) {
+            Err(format!("{} is named by both --off and --onto", both.name))
+        } else if self.launcher.wishes.is_moving {
+            Err("it is being moved already\n  help: try again when that is done".into())
+        } else if !self.is_movable {
+            Err("it could not go on where it is if the move failed\n  help: `rankrun doctor` says why it cannot be restarted there".into())
+        } else {
+            machines::evacuate(&self.spec, off.hosts(), &mut targets)
+                .ok_or("that would leave it no host\n  help: name another with --onto".into())
+        }
+    }
+
+    pub(super) fn hand_over_stacks(&mut self) {
+        if let Some(stacks) = self.stacks.take() {
+            stacks.hand_over(&self.spec, &self.roster.running());
+        }
+    }
+}
+
+impl Launcher {
+    /// Answers a call while only output is left of the job. Returns a failure if the call ends that too.
+    pub(super) fn answer_last(&mut self, call: Call) -> Option<Failure> {
+        let killed = killed_by(&call.request);
+        match call.request {
+            _ if killed.is_some() => self.desk.hold(call),
+            Request::State => {
+                call.tell(Reply::State(JobState::Ending, self.plan.spec.placement.hosts().len() as u32))
+            }
+            _ => call.tell(Reply::Refused("its ranks have ended".into())),
+        }
+        killed.map(|(failure, _)| failure)
+    }
+}
+
+/// The failure that `signal` means, if it is one that stops the job.
+pub(super) fn stopped_by(signal: i32) -> Option<Failure> {
+    matches!(signal, libc::SIGINT | libc::SIGTERM | libc::SIGHUP | libc::SIGQUIT)
+        .then(|| Failure::new(status::of_signal(signal), format!("stopped by {}", sys::signal::name(signal))))
+}
+
+fn killed_by(request: &Request) -> Option<(Failure, Haste)> {
+    let &Request::Kill(signal @ (libc::SIGTERM | libc::SIGINT | libc::SIGKILL)) = request else {
+        return None;
+    };
+    let haste = if signal == libc::SIGKILL { Haste::Insisted } else { Haste::Asked };
+    Some((Failure::new(status::of_signal(signal), "stopped by `rankrun kill`"), haste))
+}

@@ -1,0 +1,109 @@
+//! Brings a job back from a snapshot. No file is changed until every host has rebuilt its ranks.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use wire::DaemonId;
+
+use super::archive::Origin;
+use super::attempt::Attempt;
+use super::steps::Halt;
+use crate::checkpoint::{Answer, Setback, Step};
+use crate::failure::Failure;
+
+/// The most files that are named in a message.
+const MAX_NAMED: usize = 16;
+
+impl Attempt<'_> {
+    /// Returns whether the ranks run, or what is wrong with the snapshot.
+    pub(super) async fn restore(&mut self, origin: &Origin) -> Result<bool, String> {
+        match self.try_to_restore(origin).await {
+            Ok(()) => return Ok(true),
+            Err(Halt::Alarmed) => {}
+            Err(Halt::Launcher(failure)) => self.verdict.interrupt(failure),
+            Err(Halt::Setbacks(setbacks)) => {
+                for (daemon, setback) in setbacks {
+                    match setback {
+                        Setback::Damaged(why) => return Err(why),
+                        Setback::NotNow(problem) | Setback::Failed(problem) => {
+                            self.unfit.extend((!self.is_restoring).then_some(daemon));
+                            self.verdict.problem(daemon, problem);
+                        }
+                    }
+                }
+            }
+        }
+        Ok(false)
+    }
+
+    async fn try_to_restore(&mut self, Origin { snapshot, record }: &Origin) -> Result<(), Halt> {
+        let parts: BTreeMap<_, _> = snapshot
+            .manifest
+            .parts
+            .iter()
+            .map(|part| (self.spec.daemon_on(plan::HostId(part.host)), *part))
+            .collect();
+        let examine = |(&daemon, &part)| (daemon, Step::Examine(Some(snapshot.path.clone()), part));
+        let mut answers = self.take_each(parts.iter().map(examine)).await?.answers;
+        let lacking: Vec<DaemonId> = answers
+            .iter()
+            .filter(|(_, answer)| matches!(answer, Answer::Lacking))
+            .map(|(&daemon, _)| daemon)
+            .collect();
+        self.download(&lacking, &snapshot.path).await?;
+        answers.extend(
+            self.take_each(lacking.iter().map(|&daemon| (daemon, Step::Examine(None, parts[&daemon]))))
+                .await?
+                .answers,
+        );
+
+        let (mut nameplates, mut changed) = (Vec::new(), BTreeSet::new());
+        for answer in answers.into_values() {
+            let Answer::Examined { nameplate, changed_in_place } = answer else { continue };
+            nameplates.push(nameplate);
+            changed.extend(changed_in_place);
+        }
+        self.launcher.console.explain(|| format!("restoring snapshot {}", snapshot.seq));
+        self.is_restoring = true;
+        let secret = crate::random().map_err(Failure::cannot("make a key"))?;
+        self.take_all(&Step::Restore { nameplates, secret }).await?;
+
+        let changed = changed.iter().map(|path| path.display().to_string()).collect();
+        self.name(
+            "these files may have been changed in place since the snapshot, which cannot be undone",
+            changed,
+        );
+        let mut keep_in = PathBuf::new();
+        if let Some(archive) = self.launcher.archive.clone() {
+            keep_in = archive.0.cut_tails();
+            self.offload(
+                move || if archive.0.is_finished() { Ok(archive.0.set_finished(false)?) } else { Ok(()) },
+            )
+            .await?;
+        }
+        let mut cuts = Vec::new();
+        for answer in self.take_all(&Step::CutBack(keep_in)).await?.answers.into_values() {
+            let Answer::Cut(its_cuts) = answer else { continue };
+            let describe = |(file, bytes, kept_as): (PathBuf, u64, PathBuf)| {
+                format!("{}, whose last {bytes} bytes are kept as {}", file.display(), kept_as.display())
+            };
+            cuts.extend(its_cuts.into_iter().map(describe));
+        }
+        self.name("these files are cut back to their length at the snapshot", cuts);
+
+        record.exited.iter().for_each(|rank| self.roster.ended(rank, &wire::Ending::Status(0)));
+        self.launcher.console.replay(&record.output);
+        self.give_all(&Step::Release);
+        self.is_restoring = false;
+        Ok(())
+    }
+
+    fn name(&mut self, heading: &str, mut files: Vec<String>) {
+        if let more @ 1.. = files.len().saturating_sub(MAX_NAMED) {
+            files.splice(MAX_NAMED.., [format!("and {more} more")]);
+        }
+        if !files.is_empty() {
+            self.launcher.console.say(format!("{heading}:\n  {}", files.join("\n  ")));
+        }
+    }
+}

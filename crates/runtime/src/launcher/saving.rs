@@ -1,0 +1,218 @@
+//! Takes a snapshot: freeze every host, let all traffic come to rest, write, commit.
+//!
+//! Whatever goes wrong, the job is thawed and runs on, and the snapshots before this one stand.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::time::{Duration, Instant};
+
+use snapshot::{Compression, Snapshot};
+use wire::DaemonId;
+
+use super::archive::{Archive, Record};
+use super::attempt::Attempt;
+use super::console::Console;
+use super::steps::Halt;
+use super::wishes::{Sequel, Wish};
+use super::{Haste, READER_PATIENCE};
+use crate::checkpoint::{Answer, Setback, Step};
+use crate::control::{JobState, Reply, Saved};
+use crate::failure::{Failure, period};
+use crate::job::Plan;
+
+/// How long a snapshot waits for a moment at which the job can be saved.
+const STALL_LIMIT: Duration = Duration::from_secs(30);
+const FIRST_PAUSE: Duration = Duration::from_millis(2);
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+
+impl Attempt<'_> {
+    /// Takes a snapshot, and answers those who wished for it. Returns it if the job stays frozen, to be killed.
+    pub(super) async fn grant(&mut self, Wish { sequel, otherwise, .. }: Wish) -> Option<(Snapshot, Sequel)> {
+        let archive = self.launcher.archive.clone()?;
+        let snapshot = match self.save(&archive, &sequel).await {
+            Ok(snapshot) => snapshot,
+            Err(failure) => {
+                let callers = self.launcher.wishes.finish(&Reply::Failed(failure.message.clone()));
+                let is_over = self.verdict.is_alarmed() || self.roster.have_all_ended();
+                if callers.is_empty() && !is_over && self.launcher.wishes.is_news(&failure) {
+                    self.launcher.console.say(format!("no snapshot was taken: {failure}"));
+                }
+                otherwise
+                    .filter(|_| !is_over)
+                    .into_iter()
+                    .for_each(|failure| self.interrupt(failure, Haste::Asked));
+                return None;
+            }
+        };
+        let saved = Reply::Saved(Saved {
+            seq: snapshot.seq,
+            path: snapshot.path.clone(),
+            bytes: snapshot.manifest.bytes,
+        });
+        match sequel {
+            Sequel::Continue => {
+                self.launcher.wishes.finish(&saved);
+                return None;
+            }
+            Sequel::Stop => {
+                self.launcher.wishes.finish(&saved).into_iter().for_each(|call| self.launcher.desk.hold(call))
+            }
+            Sequel::Move(_) => self.launcher.wishes.show(&saved),
+        }
+        Some((snapshot, sequel))
+    }
+
+    async fn save(&mut self, archive: &Archive, sequel: &Sequel) -> Result<Snapshot, Failure> {
+        let retire = !matches!(sequel, Sequel::Continue);
+        let (deadline, mut pause) = (Instant::now() + STALL_LIMIT, FIRST_PAUSE);
+        while !self.verdict.is_alarmed() && !self.roster.have_all_ended() {
+            self.state = JobState::Saving;
+            let outcome = self.try_to_save(archive, sequel).await;
+            // A rank that was killed meanwhile, or a host that was lost, does not spoil a snapshot that is whole.
+            if retire && outcome.is_ok() {
+                self.give_all(&Step::Retire);
+            } else {
+                self.thaw();
+            }
+            let setbacks = match outcome {
+                Ok(snapshot) => return Ok(snapshot),
+                Err(Halt::Alarmed) => break,
+                Err(Halt::Launcher(failure)) => return Err(failure),
+                Err(Halt::Setbacks(setbacks)) => setbacks,
+            };
+            let lasting = setbacks.iter().find(|(_, setback)| !matches!(setback, Setback::NotNow(_)));
+            let (daemon, setback) = lasting.unwrap_or(&setbacks[0]);
+            let failure = match setback {
+                Setback::NotNow(problem) | Setback::Failed(problem) => {
+                    Failure::of(problem, self.spec.host_name(*daemon), "")
+                }
+                Setback::Damaged(why) => Failure::launcher(why),
+            };
+            if lasting.is_some() || Instant::now() > deadline {
+                return Err(failure);
+            }
+            self.launcher.console.explain(|| format!("trying again in {}: {failure}", period(pause)));
+            let resumption = Instant::now() + pause;
+            while Instant::now() < resumption {
+                self.step(Some(resumption)).await;
+            }
+            pause = (pause * 2).min(LONGEST_PAUSE);
+        }
+        Err(Failure::launcher("the job ended before it could be saved"))
+    }
+
+    fn thaw(&mut self) {
+        if self.state == JobState::Saving {
+            self.give_all(&Step::Thaw);
+            self.launcher.console.carry_on();
+            self.state = JobState::Running;
+        }
+    }
+
+    async fn try_to_save(&mut self, archive: &Archive, sequel: &Sequel) -> Result<Snapshot, Halt> {
+        let (lock, token) =
+            (archive.0.clone(), crate::hex(&crate::random::<8>().map_err(Failure::cannot("make a token"))?));
+        let begin = |token: String| {
+            move || {
+                let pending = lock.begin()?;
+                File::create(pending.path().join(token))
+                    .map_err(Failure::cannot(format!("write in {}", pending.path().display())))?;
+                Ok(pending)
+            }
+        };
+        let pending = self.offload(begin(token.clone())).await?;
+        while self.launcher.input.is_reading() {
+            self.step(None).await;
+        }
+
+        let (began, age, input) = (Instant::now(), self.age(), self.launcher.input.mark());
+        let pairings = self.cut().await?;
+        let policy = self.launcher.plan.survival.clone();
+        let compression = if policy.compress { Compression::Lz4 } else { Compression::None };
+        let save = |(daemon, pairing)| {
+            (
+                daemon,
+                Step::Save {
+                    snapshot: pending.path().to_owned(),
+                    token: token.clone(),
+                    compression,
+                    pairing,
+                },
+            )
+        };
+        let (mut parts, mut kept) = (Vec::new(), Vec::new());
+        for (daemon, answer) in
+            self.take_each(pairings.into_iter().map(save).collect::<Vec<_>>()).await?.answers
+        {
+            let Answer::Saved { summary, is_kept } = answer else { continue };
+            parts.push(summary);
+            kept.extend(is_kept.then_some(daemon));
+        }
+        parts.sort_by_key(|part| part.host);
+
+        let output = self.unwritten_output(matches!(sequel, Sequel::Stop)).await;
+        let plan = Plan { spec: self.spec.clone(), ..self.launcher.plan.clone() };
+        let record = wire::encode(&Record { plan, exited: self.roster.exited(), input, output, age });
+        if matches!(sequel, Sequel::Continue) {
+            self.thaw();
+            self.launcher.console.explain(|| format!("the job was frozen for {}", period(began.elapsed())));
+        }
+        self.upload(&kept, pending.path()).await?;
+        let (lock, ranks) = (archive.0.clone(), self.spec.placement.size());
+        let commit = move || {
+            let _ = std::fs::remove_file(pending.path().join(token));
+            let snapshot = pending.commit(ranks, parts, record.into())?;
+            Ok((snapshot, lock.prune(policy.keep).err()))
+        };
+        let (snapshot, unpruned) = self.offload(commit).await?;
+        unpruned.into_iter().for_each(|error| self.launcher.console.say(error));
+        self.launcher
+            .console
+            .explain(|| format!("snapshot {} is durable, after {}", snapshot.seq, period(began.elapsed())));
+        Ok(snapshot)
+    }
+
+    /// Freezes the job, and waits until nothing is in flight between its hosts.
+    async fn cut(&mut self) -> Result<BTreeMap<DaemonId, freeze::Pairing>, Halt> {
+        let mut earlier = self.take_all(&Step::Freeze).await?.traffic;
+        let settled = self.take_all(&Step::Settle).await?;
+        // Once all that was sent by the end of one round had come by the end of the round before, no fence is
+        // done on one host and not on another. Each open one can then be begun again after a restart.
+        let mut later = settled.traffic;
+        while earlier.received != later.sent {
+            earlier = std::mem::replace(&mut later, self.take_all(&Step::Count).await?.traffic);
+        }
+        let ends = settled.answers.into_iter().filter_map(|(daemon, answer)| match answer {
+            Answer::Settled(ends) => Some((self.spec.host_of(daemon)?.0, ends)),
+            _ => None,
+        });
+        match freeze::pair(&ends.collect()) {
+            Ok(pairings) => Ok(pairings
+                .into_iter()
+                .map(|(host, pairing)| (self.spec.daemon_on(plan::HostId(host)), pairing))
+                .collect()),
+            Err(error @ freeze::Error::NotNow { .. }) => {
+                Err(Halt::Setbacks(vec![(DaemonId::ROOT, Setback::of("cannot save the job", error))]))
+            }
+            Err(error) => Err(Failure::launcher(error).into()),
+        }
+    }
+
+    /// The output that a reader has yet to take. For a job that stops, that is left to its next life.
+    async fn unwritten_output(&mut self, is_stopping: bool) -> Vec<(wire::Stream, bytes::Bytes)> {
+        if is_stopping {
+            self.launcher.console.release();
+            self.await_reader(Console::is_busy).await;
+            self.launcher.console.hold_back();
+            self.await_reader(Console::is_writing).await;
+        }
+        self.launcher.console.unwritten()
+    }
+
+    async fn await_reader(&mut self, is_behind: fn(&mut Console) -> bool) {
+        let deadline = Instant::now() + READER_PATIENCE;
+        while is_behind(&mut self.launcher.console) && Instant::now() < deadline {
+            self.step(Some(deadline)).await;
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! Takes the hosts through one step of saving or restoring, and moves parts for those that share no directory.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use bytes::Bytes;
+use wire::{Audience, DaemonId, Message, Order, Report, Tag};
+
+use super::attempt::Attempt;
+use crate::checkpoint::{Answer, Reply, Setback, Step, Traffic};
+use crate::failure::{Failure, problem};
+
+/// How much of their parts all hosts together have on the way, and the least and most for one.
+const TRANSFER_BYTES: (u64, u64, u64) = (16 << 20, 64 << 10, 4 << 20);
+/// The most parts that are moved at once, each with an open file.
+const MAX_TRANSFERS: usize = 256;
+
+/// Why a sequence of steps was broken off.
+pub(super) enum Halt {
+    /// The job has failed or was stopped; the verdict says why.
+    Alarmed,
+    /// Never empty.
+    Setbacks(Vec<(DaemonId, Setback)>),
+    Launcher(Failure),
+}
+
+impl<E: Into<Failure>> From<E> for Halt {
+    fn from(error: E) -> Self {
+        Self::Launcher(error.into())
+    }
+}
+
+/// Every host's answer, and the sum of their traffic when they gave them.
+pub(super) struct Round {
+    pub answers: BTreeMap<DaemonId, Answer>,
+    pub traffic: Traffic,
+}
+
+impl Attempt<'_> {
+    /// The daemons that have ranks.
+    pub(super) fn hosts(&self) -> BTreeSet<DaemonId> {
+        (0..self.spec.daemons()).map(DaemonId).filter(|&daemon| self.spec.host_of(daemon).is_some()).collect()
+    }
+
+    /// All steps go in the bulk lane: in order, and behind any stdin.
+    pub(super) fn give(&self, audience: Audience, step: &Step) {
+        self.root
+            .send(audience, Message::new(Tag::ORDER, &Order::Checkpoint).carrying(wire::encode(step)).bulk());
+    }
+
+    pub(super) fn give_all(&self, step: &Step) {
+        self.give(
+            Audience::AllBut(self.spec.home.is_none().then_some(DaemonId::ROOT).into_iter().collect()),
+            step,
+        );
+    }
+
+    pub(super) async fn take_all(&mut self, step: &Step) -> Result<Round, Halt> {
+        self.give_all(step);
+        self.answers(self.hosts()).await
+    }
+
+    /// Gives each of some hosts a step of its own.
+    pub(super) async fn take_each(
+        &mut self,
+        steps: impl IntoIterator<Item = (DaemonId, Step)>,
+    ) -> Result<Round, Halt> {
+        let due =
+            steps.into_iter().map(|(daemon, step)| (self.give(daemon.into(), &step), daemon).1).collect();
+        self.answers(due).await
+    }
+
+    async fn answers(&mut self, mut due: BTreeSet<DaemonId>) -> Result<Round, Halt> {
+        let (mut round, mut setbacks) =
+            (Round { answers: BTreeMap::new(), traffic: Traffic::default() }, Vec::new());
+        let what = if self.released.is_some() { "saving" } else { "restoring" };
+        let (mut bar, mut bytes, mut done) =
+            (self.launcher.console.progress(what, 0, true), BTreeMap::new(), 0);
+        // Hosts that restore wait for each other, and one that has given up would keep the rest waiting.
+        while !due.is_empty() && (setbacks.is_empty() || !self.is_restoring) {
+            if self.verdict.is_alarmed() {
+                return Err(Halt::Alarmed);
+            }
+            let Some((daemon, Report::Checkpoint, payload)) = self.step(None).await else { continue };
+            let unreadable = |error| {
+                (Err(Setback::Failed(problem("cannot read an answer", error, ""))), Traffic::default())
+            };
+            let (answer, traffic): Reply = wire::decode(&payload).unwrap_or_else(unreadable);
+            match answer {
+                Ok(Answer::Progress(its_done, its_total)) => {
+                    let (was_done, was_total) =
+                        bytes.insert(daemon, (its_done, its_total)).unwrap_or_default();
+                    (done, bar.total) = (done + its_done - was_done, bar.total + its_total - was_total);
+                    bar.show(done);
+                    self.launcher.wishes.show_progress(done, bar.total);
+                    continue;
+                }
+                Ok(answer) => drop(round.answers.insert(daemon, answer)),
+                Err(setback) => setbacks.push((daemon, setback)),
+            }
+            round.traffic.sent += traffic.sent;
+            round.traffic.received += traffic.received;
+            due.remove(&daemon);
+        }
+        if setbacks.is_empty() { Ok(round) } else { Err(Halt::Setbacks(setbacks)) }
+    }
+
+    /// Does something that may wait for a disk, and keeps the job served meanwhile.
+    pub(super) async fn offload<T: Send + 'static>(
+        &mut self,
+        work: impl FnOnce() -> Result<T, Failure> + Send + 'static,
+    ) -> Result<T, Halt> {
+        let mut task = tokio::task::spawn_blocking(work);
+        while self.launcher.haste < super::Haste::Insisted {
+            tokio::select! {
+                outcome = &mut task => return Ok(outcome.map_err(Failure::launcher)??),
+                _ = self.step(None) => {}
+            }
+        }
+        Err(Halt::Alarmed)
+    }
+
+    /// Fetches the parts that `daemons` have kept, and makes them durable in `snapshot`.
+    pub(super) async fn upload(&mut self, daemons: &[DaemonId], snapshot: &Path) -> Result<(), Halt> {
+        let failed = move |path: &Path| Failure::cannot(format!("write a part in {}", path.display()));
+        for daemons in daemons.chunks(MAX_TRANSFERS) {
+            let create = |path: &Path| File::options().write(true).create_new(true).mode(0o600).open(path);
+            let (mut files, length) =
+                (self.open_parts(daemons, snapshot, create).await?, piece_length(daemons));
+            while !files.is_empty() {
+                let round = self
+                    .take_each(files.keys().map(|&daemon| (daemon, Step::Upload(length))).collect::<Vec<_>>())
+                    .await?;
+                let store = move || {
+                    for (daemon, answer) in round.answers {
+                        let (Answer::Piece(piece), Some(file)) = (answer, files.get_mut(&daemon)) else {
+                            continue;
+                        };
+                        file.write_all(&piece)?;
+                        if (piece.len() as u64) < length {
+                            file.sync_all()?;
+                            files.remove(&daemon);
+                        }
+                    }
+                    Ok::<_, io::Error>(files)
+                };
+                let snapshot = snapshot.to_owned();
+                files = self.offload(move || store().map_err(failed(&snapshot))).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Sends `daemons` their parts.
+    pub(super) async fn download(&mut self, daemons: &[DaemonId], snapshot: &Path) -> Result<(), Halt> {
+        for daemons in daemons.chunks(MAX_TRANSFERS) {
+            let (mut files, length) =
+                (self.open_parts(daemons, snapshot, |path| File::open(path)).await?, piece_length(daemons));
+            while !files.is_empty() {
+                let load = move || {
+                    let read = |(&daemon, file): (&DaemonId, &File)| {
+                        let mut piece = Vec::new();
+                        file.take(length).read_to_end(&mut piece).map(|_| (daemon, Bytes::from(piece)))
+                    };
+                    let pieces = files
+                        .iter()
+                        .map(read)
+                        .collect::<io::Result<BTreeMap<_, _>>>()
+                        .map_err(Failure::cannot("read a part"))?;
+                    files.retain(|daemon, _| pieces[daemon].len() as u64 == length);
+                    Ok((files, pieces))
+                };
+                let pieces;
+                (files, pieces) = self.offload(load).await?;
+                self.take_each(pieces.into_iter().map(|(daemon, piece)| (daemon, Step::Download(piece))))
+                    .await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn open_parts(
+        &mut self,
+        daemons: &[DaemonId],
+        snapshot: &Path,
+        open: fn(&Path) -> io::Result<File>,
+    ) -> Result<BTreeMap<DaemonId, File>, Halt> {
+        let path =
+            |&daemon: &DaemonId| Some((daemon, snapshot::part_path(snapshot, self.spec.host_of(daemon)?.0)));
+        let paths: Vec<_> = daemons.iter().filter_map(path).collect();
+        let open = move |(daemon, path): (_, std::path::PathBuf)| {
+            Ok((daemon, open(&path).map_err(Failure::cannot(format!("open {}", path.display())))?))
+        };
+        self.offload(move || paths.into_iter().map(open).collect()).await
+    }
+}
+
+fn piece_length(daemons: &[DaemonId]) -> u64 {
+    let (all, least, most) = TRANSFER_BYTES;
+    (all / daemons.len() as u64).clamp(least, most)
+}
