@@ -63,7 +63,7 @@ impl<'a> Launch<'a> {
 
     /// Gives it a terminal of its own. All that shows there counts as stdout.
     pub fn on_terminal(self) -> Self {
-        Self { on_terminal: true, ..self }
+        Self { on_terminal: true, ..self }.env("TERM", "xterm")
     }
 
     #[track_caller]

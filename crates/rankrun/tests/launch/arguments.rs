@@ -1,0 +1,146 @@
+//! The command line: what belongs to the program, and what is refused.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+
+use crate::harness::Site;
+
+#[test]
+fn awkward_arguments_arrive_unchanged() {
+    let Some(site) = Site::cluster(2) else { return };
+    let long = vec![b'x'; 100_000];
+    let words: [&[u8]; 11] =
+        [b"", b"a b", b"'\"", b"$HOME `id`", b"one\ntwo\n", b"\xff\xfe", b"*", b"\\", b"::", b"--", &long];
+    site.write_script("my dir/it's $odd", r#"printf '<%s>' "$@""#);
+    let job = site.rankrun("-H node1 --wdir 'my dir'").args(["./it's $odd"]);
+    let outcome = job.args(words.map(OsStr::from_bytes)).run();
+    let expected = words.map(|word| [b"<", word, b">"].concat()).concat();
+    assert!(outcome.assert_ok().out == expected, "{outcome}");
+}
+
+#[test]
+fn the_program_gets_options_that_rankrun_also_has() {
+    let site = Site::local();
+    site.write_script("show", r#"printf '%s\n' "$*""#);
+    for options in ["-n 3", "--help", "-np 2 -h", "--version", "-- -x", "--daemon", "--label -v"] {
+        for start in ["./show", "run -np 1 ./show", "-n 1 -- ./show"] {
+            site.rankrun(&format!("{start} {options}"))
+                .run()
+                .assert_ok()
+                .assert_stdout(&format!("{options}\n"));
+        }
+    }
+}
+
+#[test]
+fn a_colon_separates_programs_unless_two_dashes_came_first() {
+    let site = Site::local();
+    site.rankrun("--label -n 1 echo a : -np 2 echo b")
+        .run()
+        .assert_ok()
+        .assert_lines(["[0] a", "[1] b", "[2] b"]);
+    site.rankrun("-- echo a : b").run().assert_ok().assert_stdout("a : b\n");
+}
+
+#[test]
+fn a_program_that_is_named_like_a_command_runs_after_run_or_an_option() {
+    let site = Site::local();
+    for start in ["run", "-n 1", "--"] {
+        site.rankrun(&format!("{start} ps --version")).run().assert_ok().assert_prints("procps");
+    }
+}
+
+#[test]
+fn times_are_read_in_every_form() {
+    let site = Site::local();
+    for time in ["500ms", "90s", "10m", "2h", "1:30:00", "45", "0"] {
+        site.rankrun(&format!("--grace {time} true")).run().assert_ok();
+    }
+}
+
+#[test]
+fn enormous_times_are_refused_or_never_run_out() {
+    let site = Site::local();
+    for option in ["--timeout", "--grace", "--host-timeout", "--start-timeout"] {
+        for time in ["18446744073709551615", "9223372036854775807s", "99999999999h", "876000h", "1e30"] {
+            let outcome = site.rankrun(&format!("{option} {time} false")).run();
+            assert!(matches!(outcome.status(), Some(1 | 2)) && outcome.messages().len() == 1, "{outcome}");
+        }
+    }
+}
+
+#[test]
+fn wrong_usage_gets_status_2_and_one_message_that_names_the_fault() {
+    let site = Site::local();
+    for (arguments, named) in [
+        ("-n 2", "PROGRAM"),
+        ("-n 0 true", "0"),
+        ("-n -1 true", "-1"),
+        ("-n many true", "many"),
+        ("-n 16777217 true", "16777216"),
+        ("--no-such-flag true", "--no-such-flag"),
+        ("--timeout soon true", "soon"),
+        ("--timeout 0 true", "--timeout"),
+        ("--map-by rack true", "rack"),
+        ("--fence star true", "star"),
+        ("--ports 9-1 true", "9-1"),
+        ("--ports 1-70000 true", "70000"),
+        ("--network 10.0.0.0/33 true", "10.0.0.0/33"),
+        ("--ssh '' true", "--ssh"),
+        ("-n 2 --stdin 2 true", "--stdin"),
+        ("-x =1 true", "-x"),
+        ("-H '' true", "host"),
+        ("-H 'node[3-1]' true", "node[3-1]"),
+        ("-H node:0 true", "node"),
+        ("--hostfile missing true", "missing"),
+        ("-H a --hostfile b true", "--hostfile"),
+        ("-n 3 --ppn 1 -H a,b true", "--ppn"),
+        ("true :", "PROGRAM"),
+        ("-n 1 true : --label true", "--label"),
+        ("kill", "JOB"),
+        ("kill job --signal NOPE", "NOPE"),
+    ] {
+        let outcome = site.rankrun(arguments).run();
+        outcome.assert_fails(2, &[]).assert_stdout("");
+        assert!(outcome.stderr().starts_with("rankrun:") && outcome.stderr().contains(named), "{outcome}");
+    }
+}
+
+#[test]
+fn help_and_version_go_to_stdout() {
+    let site = Site::local();
+    site.rankrun("--version").run().assert_ok().assert_prints(env!("CARGO_PKG_VERSION"));
+    site.rankrun("--help").run().assert_ok().assert_prints("doctor");
+    site.rankrun("run --help").run().assert_ok().assert_prints("--hostfile");
+    site.rankrun("").run().assert_status(2).assert_stdout("");
+}
+
+#[test]
+fn a_program_that_is_missing_gives_127_and_one_that_cannot_run_126() {
+    let site = Site::local().unprivileged();
+    site.write("plain", "echo hello");
+    site.write("directory/file", "");
+    site.shell("printf '#!/no/such/python\\n' >script; head -c 99 /bin/true >broken; chmod +x script broken")
+        .run();
+    for (program, status) in
+        [("nowhere", 127), ("./nowhere", 127), ("./plain", 126), ("./directory", 126), ("./broken", 126)]
+    {
+        site.rankrun(&format!("-n 8 {program}")).run().assert_fails(status, &[program]);
+    }
+    site.rankrun("-n 8 ./script").run().assert_fails(127, &["./script", "/no/such/python"]);
+    site.assert_nothing_left();
+}
+
+#[test]
+fn no_rank_runs_if_one_of_several_programs_is_missing() {
+    let site = Site::local();
+    site.rankrun("-n 1 touch ran : -n 1 ./nowhere").run().assert_fails(127, &["./nowhere"]);
+    assert!(!site.path("ran").exists());
+}
+
+#[test]
+fn a_program_in_the_working_directory_runs_by_its_bare_name() {
+    let site = Site::local();
+    site.write_script("solver", "echo solved");
+    site.rankrun("solver").run().assert_ok().assert_stdout("solved\n");
+}
