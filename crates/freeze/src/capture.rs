@@ -3,6 +3,7 @@
 use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
 
+use procfs::process::MemoryMap;
 use snapshot::PartWriter;
 
 use crate::address::Memory;
@@ -43,7 +44,8 @@ impl Frozen {
     /// room for what the others still have to send. Gives up on bytes that have not moved for a second.
     ///
     /// `ours` are the caller's ends of the job's pipes, terminals and sockets, its listeners included. Nobody
-    /// may use them from now until the capture has returned.
+    /// may use them from now until the capture has returned. Read terminals empty first: one that holds more
+    /// than 4000 bytes cannot be saved.
     pub fn settle(&self, ours: &[(u64, BorrowedFd)]) -> Result<Ends> {
         let _limit = RaisedLimit::new();
         self.unless_killed(self.addresses().and_then(|report| self.census(ours)?.0.settle(&report.aliases)))
@@ -53,7 +55,7 @@ impl Frozen {
     /// resume until all have returned from this.
     ///
     /// `ours` are the same as for [`settle`](Self::settle); a restore hands back new ones under the same labels.
-    /// `private_dirs` are saved whole. `progress` is told how many bytes are done, and of how many.
+    /// `private_dirs` are saved whole, and a restore replaces them whole. `progress` is told how many bytes are done, and of how many.
     pub fn capture(
         &self,
         ours: &[(u64, BorrowedFd)],
@@ -126,6 +128,12 @@ impl Frozen {
         }
 
         let Shared { kept, store, mut segments, mut bulk, view } = shared;
+        if let Some(any) = self.processes.iter().find(|process| !process.threads.is_empty()) {
+            let pids: Vec<_> = processes.iter().map(|process| process.kinship.pid).collect();
+            let note =
+                |leader: &Remote| segments.note_detached(any, leader, &pids, self.supervisor.is_some());
+            interrogate(any, &memory::maps_of(any.pid)?, note).during("list System V segments")?;
+        }
         let stored = store.finish(&mut bulk)?;
         segments.add_contents(&mut bulk);
         Ok((
@@ -142,21 +150,27 @@ fn capture_living(
     shared: &mut Shared,
 ) -> Result<Box<Living>> {
     let maps = memory::maps_of(process.pid)?;
-    let gadget = Vdso::find(&maps)?.gadget(Memory(process.pid))?;
+    interrogate(process, &maps, |leader| {
+        if shared.view.is_none() {
+            shared.view = Some(View::capture(leader)?);
+        }
+        let memory = AddressSpace::capture(process, known_as, &maps, leader, shared)?;
+        Ok(Box::new(Living { memory, descriptors, execution: Execution::capture(process, leader)? }))
+    })
+}
+
+/// Lends `ask` a living process's leader, and leaves the process as it was.
+fn interrogate<T>(
+    process: &Stopped,
+    maps: &[MemoryMap],
+    ask: impl FnOnce(&Remote) -> Result<T>,
+) -> Result<T> {
+    let gadget = Vdso::find(maps)?.gadget(Memory(process.pid))?;
     let mut leader = Remote::new(process.threads[0].tracee, gadget)?;
     leader.map_scratch(None).during("borrow some memory in it")?;
-    let mut interrogate = || -> Result<_> {
-        if shared.view.is_none() {
-            shared.view = Some(View::capture(&leader)?);
-        }
-        Ok((
-            AddressSpace::capture(process, known_as, &maps, &leader, shared)?,
-            Execution::capture(process, &leader)?,
-        ))
-    };
-    let answers = interrogate();
+    let answer = ask(&leader);
     leader.unmap_scratch()?;
     // Resuming does this too, but we might be killed before then, and ranks may be meant to survive us.
     process.threads.iter().try_for_each(StoppedThread::put_back)?;
-    answers.map(|(memory, execution)| Box::new(Living { memory, descriptors, execution }))
+    answer
 }

@@ -79,7 +79,7 @@ fn is_stateless(device: u64) -> bool {
     rustix::fs::major(device) == 1 && [3, 5, 7, 8, 9].contains(&rustix::fs::minor(device))
 }
 
-/// A file under `/proc/PID`, which only a process inside the job's pid namespace can find.
+/// A file under `/proc`, which a restarted job has its own mount of.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ProcessFile {
     path: PathBuf,
@@ -88,9 +88,8 @@ pub struct ProcessFile {
 
 impl ProcessFile {
     pub fn capture(held: &Held) -> Option<Self> {
-        let first = held.shown_as.strip_prefix("/proc").ok()?.iter().next();
-        let is_one = first.is_none_or(|name| name.as_encoded_bytes().iter().all(u8::is_ascii_digit));
-        is_one.then(|| Self { path: held.shown_as.clone(), offset: rustix::fs::tell(held).unwrap_or(0) })
+        let saved = || Self { path: held.shown_as.clone(), offset: rustix::fs::tell(held).unwrap_or(0) };
+        held.shown_as.starts_with("/proc").then(saved)
     }
 
     pub(super) fn restore(&self, process: &Remote, flags: OFlags, number: RawFd, slot: &Slot) -> Result<()> {

@@ -17,11 +17,15 @@ use serde_bytes::{ByteArray, ByteBuf};
 use sys::trace::descriptor::{set_terminal_settings, terminal_settings};
 
 use super::census::Held;
-use super::{Descriptions, Id, Opened, readiness};
+use super::{Descriptions, Id, Opened, await_readiness, readiness};
 use crate::error::{Error, Result};
 
 /// How long the kernel gets to make room for output that we put back.
 const PATIENCE: Duration = Duration::from_secs(2);
+
+/// The most unread output that can be saved. It is all in the reader's buffer, and so certain to fit again; how
+/// much the kernel holds behind that buffer depends on how it was written.
+const MAX_OUTPUT: u64 = 4000;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Terminal {
@@ -74,6 +78,11 @@ impl Master {
         let Winsize { ws_row, ws_col, ws_xpixel, ws_ypixel } = tcgetwinsize(master)?;
 
         // A terminal cannot be peeked at, so its output is taken out and put back.
+        if ioctl_fionread(master)? > MAX_OUTPUT
+            || !await_readiness(&slave, PollFlags::OUT, 0)?.contains(PollFlags::OUT)
+        {
+            return Err(Error::not_now("a rank's terminal is full of output that nobody has read"));
+        }
         let (mut output, mut buffer) = (Vec::new(), [0; 4096]);
         while readiness(master)?.contains(PollFlags::IN) {
             let length = rustix::io::read(master, &mut buffer)?;

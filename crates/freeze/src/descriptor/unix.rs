@@ -229,7 +229,9 @@ impl Name {
         let address = SocketAddrUnix::try_from(address).ok()?;
         let path =
             address.path_bytes().map(|bytes| Self::Path(Path::new(OsStr::from_bytes(bytes)).to_owned()));
-        path.or_else(|| Some(Self::Abstract(address.abstract_name()?.to_vec().into())))
+        // A socket without a name reports an empty abstract one.
+        let name = address.abstract_name().filter(|name| !name.is_empty());
+        path.or(name.map(|name| Self::Abstract(name.to_vec().into())))
     }
 
     fn address(&self) -> rustix::io::Result<SocketAddrUnix> {

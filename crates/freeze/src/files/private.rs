@@ -56,6 +56,12 @@ impl PrivateDirectories {
 
     /// Adds the roots to `created`.
     pub fn restore(&self, created: &mut Vec<PathBuf>) -> Result<()> {
+        // What the job made there after the snapshot would be in its way when it makes it again.
+        for root in &self.roots {
+            if fs::symlink_metadata(root).is_ok_and(|found| found.is_dir() && is_ours(&found)) {
+                fs::remove_dir_all(root).during(format_args!("clear {}", root.display()))?;
+            }
+        }
         for (path, mode) in &self.directories {
             let made = DirBuilder::new().recursive(true).mode(mode | 0o700).create(path);
             made.during(format_args!("create {}", path.display()))?;

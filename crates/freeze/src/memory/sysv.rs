@@ -18,7 +18,7 @@ use crate::stop::Stopped;
 /// In a segment's mode: it goes when the last process detaches.
 const REMOVED: u16 = 0o1000;
 
-/// The segments that the job has attached, by id.
+/// The job's segments, by id.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Segments(BTreeMap<i32, Segment>);
 
@@ -27,6 +27,8 @@ struct Segment {
     key: i32,
     size: u64,
     mode: u16,
+    /// Whether it has been created but never attached, and so is empty.
+    unused: bool,
     #[serde(skip)]
     seen_through: Option<Window>,
 }
@@ -36,10 +38,7 @@ impl Segments {
     pub fn note(&mut self, process: &Stopped, map: &MemoryMap, leader: &Remote) -> Result<i32> {
         let id = map.inode as i32;
         leader.call(libc::SYS_shmctl, &[id as u64, libc::IPC_STAT as u64, leader.scratch()])?;
-        let status = leader.fetch(size_of::<libc::shmid_ds>())?;
-        let key = i32::from_ne_bytes(field(&status, 0));
-        let mode = u16::from_ne_bytes(field(&status, offset_of!(libc::ipc_perm, mode)));
-        let size = u64::from_ne_bytes(field(&status, offset_of!(libc::shmid_ds, shm_segsz)));
+        let Status { key, mode, size, .. } = Status::fetch(leader)?;
 
         let length = map.address.1 - map.address.0;
         if map.offset != 0 || length < size {
@@ -49,9 +48,48 @@ impl Segments {
         // A segment of huge pages is mapped to the end of its last one, and comes back as ordinary pages.
         let size = if length == size.next_multiple_of(page_size()) { size } else { length };
         if let Entry::Vacant(entry) = self.0.entry(id) {
-            entry.insert(Segment { key, size, mode, seen_through: Some(pages::window(map, leader)?) });
+            entry.insert(Segment {
+                key,
+                size,
+                mode,
+                unused: false,
+                seen_through: Some(pages::window(map, leader)?),
+            });
         }
         Ok(id)
+    }
+
+    /// Notes the segments that the job has made but does not have attached. Must come after all that it has.
+    /// `pids` are the job's own. A `restarted` job has its namespace to itself.
+    pub fn note_detached(
+        &mut self,
+        process: &Stopped,
+        leader: &Remote,
+        pids: &[i32],
+        restarted: bool,
+    ) -> Result<()> {
+        const SHM_STAT: u64 = 13;
+        const SHM_INFO: u64 = 14;
+        for index in 0..=leader.call(libc::SYS_shmctl, &[0, SHM_INFO, leader.scratch()])? {
+            // The slot may be empty, or another user's.
+            let Ok(id) = leader.call(libc::SYS_shmctl, &[index, SHM_STAT, leader.scratch()]) else {
+                continue;
+            };
+            let Status { key, mode, size, creator, last_user } = Status::fetch(leader)?;
+            match self.0.entry(id as i32) {
+                Entry::Vacant(entry) if restarted || pids.contains(&creator) => match last_user {
+                    None => _ = entry.insert(Segment { key, size, mode, unused: true, seen_through: None }),
+                    // Otherwise it is likelier to be left over from an earlier process with the same pid.
+                    Some(user) if restarted || pids.contains(&user) => {
+                        let what = format!("the job has detached System V segment {id} without removing it");
+                        return Err(Error::refused(process, what, SAVE_IT_YOURSELF));
+                    }
+                    Some(_) => {}
+                },
+                _ => {}
+            }
+        }
+        Ok(())
     }
 
     pub fn add_contents(&mut self, bulk: &mut Bulk) {
@@ -78,7 +116,7 @@ impl Segments {
 
     /// Loads their contents through any process of the namespace.
     pub fn fill(&self, process: &Remote, loader: &mut Loader) -> Result<()> {
-        for &id in self.0.keys() {
+        for (&id, _) in self.0.iter().filter(|(_, segment)| !segment.unused) {
             let start = Address(process.call(libc::SYS_shmat, &[id as u64, 0, 0])?);
             loader.fill_memory(&blob_name(id), process.memory(), start)?;
             process.call(libc::SYS_shmdt, &[start.0])?;
@@ -92,6 +130,32 @@ impl Segments {
             process.call(libc::SYS_shmctl, &[id as u64, libc::IPC_RMID as u64, 0])?;
         }
         Ok(())
+    }
+}
+
+/// Some fields of a `shmid_ds`.
+struct Status {
+    key: i32,
+    mode: u16,
+    size: u64,
+    creator: i32,
+    /// Who last attached or detached it.
+    last_user: Option<i32>,
+}
+
+impl Status {
+    /// Reads the one that a call has left in the scratch area.
+    fn fetch(process: &Remote) -> Result<Self> {
+        let status = process.fetch(size_of::<libc::shmid_ds>())?;
+        let was_attached = field::<8>(&status, offset_of!(libc::shmid_ds, shm_atime)) != [0; 8];
+        Ok(Self {
+            key: i32::from_ne_bytes(field(&status, 0)),
+            mode: u16::from_ne_bytes(field(&status, offset_of!(libc::ipc_perm, mode))),
+            size: u64::from_ne_bytes(field(&status, offset_of!(libc::shmid_ds, shm_segsz))),
+            creator: i32::from_ne_bytes(field(&status, offset_of!(libc::shmid_ds, shm_cpid))),
+            last_user: was_attached
+                .then(|| i32::from_ne_bytes(field(&status, offset_of!(libc::shmid_ds, shm_lpid)))),
+        })
     }
 }
 

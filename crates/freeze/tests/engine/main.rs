@@ -64,6 +64,9 @@ fn isolated(user: Option<u32>, case: impl FnOnce()) -> Result<(), Failed> {
     let Some(child) = sys::process::fork()? else {
         let passed = panic::catch_unwind(panic::AssertUnwindSafe(|| {
             env::set_current_dir(work).unwrap();
+            // A killed program's System V segments then go with the case. Only root can do this.
+            // SAFETY: this flag changes none of the process's descriptors.
+            let _ = unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWIPC) };
             user.into_iter().for_each(become_user);
             rustix::process::set_child_subreaper(Some(rustix::process::getpid())).unwrap();
             sys::process::seal_inherited_descriptors().unwrap();

@@ -7,12 +7,15 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 
 use rankrun_freeze::Error;
+
+use rustix::io::ioctl_fionread;
 use sys::process::Setup;
 
 use crate::keeper::{Job, STDIN, STDOUT, compile};
 use crate::resources::shell;
 
 crate::cases![
+    full_terminal_is_waited_out_and_loses_no_output,
     port_stays_taken_for_the_job_though_its_socket_has_really_lost_it,
     sockets_keep_unread_bytes_both_ways_though_the_old_port_is_taken,
     pipes_keep_unread_bytes_after_either_end_has_closed,
@@ -92,4 +95,21 @@ fn port_stays_taken_for_the_job_though_its_socket_has_really_lost_it() {
     let (job, _) = Job::restore(&snapshot).unwrap();
     drop(squatter);
     job.finish();
+}
+
+fn full_terminal_is_waited_out_and_loses_no_output() {
+    const TERMINAL: u64 = 10;
+    let (master, slave) = sys::terminal::open((24, 80)).unwrap();
+
+    let mut command = shell("exec seq 10000 >&7");
+    Setup { descriptor: Some((slave, 7)), ..Setup::default() }.apply(&mut command);
+    let mut job = Job::spawn(command);
+    job.ours.push((TERMINAL, master));
+    while ioctl_fionread(job.end(TERMINAL)).unwrap() < 4095 {
+        std::thread::yield_now();
+    }
+    assert!(matches!(job.save(), Err(Error::NotNow { why }) if why.contains("terminal is full")));
+    let mut output = String::new();
+    job.end(TERMINAL).read_to_string(&mut output).unwrap_err();
+    assert!(output.lines().eq((1..=10_000).map(|number| number.to_string())));
 }

@@ -85,10 +85,12 @@ fn private_directory_comes_back_as_it_was() {
     let mut job = Job::start(shell(script));
     job.private = vec![fs::canonicalize("session").unwrap()];
     let snapshot = job.save_and_kill();
-    fs::remove_dir_all("session").unwrap();
+    fs::remove_dir_all("session/deep").unwrap();
+    fs::write("session/later", "").unwrap();
     let (mut job, _) = Job::restore(&snapshot).unwrap();
     job.proceed();
     job.expect("kept");
+    assert!(!fs::exists("session/later").unwrap());
     job.finish();
 }
 
