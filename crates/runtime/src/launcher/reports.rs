@@ -81,6 +81,7 @@ impl Attempt<'_> {
             Report::Stalled(ranks, round, waited) => {
                 let hosts = std::cell::LazyCell::new(|| self.spec.placement.hosts_of(&ranks));
                 if self.stalls.stalled(&ranks, round, waited, || hosts.len()) {
+                    console.explain(|| format!("{} waits in a fence", self.spec.host_name(from)));
                     let audience = hosts.iter().map(|&host| self.spec.daemon_on(host)).collect();
                     self.order(audience, &Order::Inquire(ranks.clone(), round));
                 }

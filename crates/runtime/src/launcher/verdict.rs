@@ -113,7 +113,8 @@ impl Verdict {
         self.closed = true;
     }
 
-    /// The rank whose failure is least likely to follow from another's. Among ranks that died together, the
+    /// The rank whose failure is least likely to follow from another's. An abort is reported while its rank
+    /// lives, so an exit that is not late cannot follow from it. Among ranks that died together, the
     /// followers tend to have a status that says nothing, and to have the same one.
     fn culprit(&self) -> Option<&Suspect> {
         let mut counts = BTreeMap::<u8, usize>::new();
@@ -124,8 +125,9 @@ impl Verdict {
             let is_generic = matches!(exit.ending, Ending::Status(1) | Ending::Signal(libc::SIGABRT));
             (
                 *is_consequence,
-                exit.ending == Ending::Status(0),
                 exit.late,
+                matches!(exit.ending, Ending::Abort(..)),
+                exit.ending == Ending::Status(0),
                 is_generic,
                 counts[&status_of(&exit.ending)],
             )
@@ -220,6 +222,7 @@ mod tests {
         use Ending::{Signal, Status};
         assert_eq!(blamed(&[(Status(9), true, ""), (Status(1), false, "")]), Some(1));
         assert_eq!(blamed(&[(Status(1), false, ""), (Status(3), false, "")]), Some(1));
+        assert_eq!(blamed(&[(Ending::Abort(14, String::new()), false, ""), (Status(0), false, "")]), Some(1));
         assert_eq!(
             blamed(&[(Status(7), false, ""), (Status(7), false, ""), (Status(3), false, "")]),
             Some(2)

@@ -1,0 +1,102 @@
+//! Real programs on one host end as if they had never been stopped.
+
+use rand::SeedableRng;
+use rand::rngs::SmallRng;
+
+use crate::harness::{Mpi, Site, installed, peer};
+use crate::{conclude, dawdle, stop, uninterrupted};
+
+/// Stops `command` once it has printed `cue`, and restarts it with nothing of it left in between.
+fn stop_and_restart(site: &Site, command: &str, cue: &str) {
+    let mut job = site.rankrun(&format!("--checkpoint-dir snaps {command}")).start();
+    job.await_output(cue);
+    let first = stop(job);
+    site.assert_nothing_left();
+    let second = site.rankrun("restart snaps").run();
+    assert_eq!(first.stdout() + second.assert_ok().stdout(), uninterrupted(site, command));
+    site.assert_nothing_left();
+}
+
+fn churn(mpi: Mpi) {
+    for site in [Site::local(), Site::local().unprivileged()] {
+        let Some(()) = site.build(mpi, "workloads/churn.c") else { return };
+        stop_and_restart(&site, "-n 3 ./churn 1000 4", "step 100\n");
+    }
+}
+
+#[test]
+fn open_mpi_4_resumes() {
+    churn(Mpi::OpenMpi4);
+}
+
+#[test]
+fn open_mpi_5_resumes() {
+    churn(Mpi::OpenMpi5);
+}
+
+#[test]
+fn mpich_4_resumes() {
+    churn(Mpi::Mpich4);
+}
+
+#[test]
+fn mpich_5_resumes() {
+    churn(Mpi::Mpich5);
+}
+
+#[test]
+fn a_rank_may_be_a_script_around_the_program() {
+    let site = Site::local().unprivileged();
+    let Some(()) = site.build(Mpi::OpenMpi4, "workloads/churn.c") else { return };
+    site.write_script("wrapper", r#"./churn 1000 | cat; [ $RANK != 0 ] || echo "status $?""#);
+    stop_and_restart(&site, "-n 2 ./wrapper", "step 100\n");
+}
+
+#[test]
+fn pytorch_reaches_the_uninterrupted_parameters() {
+    let Some(python) = peer("torch/bin/python") else { return };
+    for site in [Site::local(), Site::local().unprivileged()] {
+        site.copy("workloads/ddp.py");
+        stop_and_restart(
+            &site,
+            &format!(
+                "-n 2 -x TORCHINDUCTOR_CACHE_DIR=cache {} ddp.py --steps 400 --sleep 0.005",
+                python.display()
+            ),
+            "step 100\n",
+        );
+    }
+}
+
+#[test]
+fn a_plain_python_program_keeps_its_threads_and_its_state() {
+    let Some(python) = installed("/usr/bin/python3") else { return };
+    let site = Site::local().unprivileged();
+    let program = "import random, threading\nrandom.seed(1)\nthread = threading.Thread(target=lambda: print(input(), random.random()))\n\
+                   thread.start()\nprint('ready', flush=True)\nthread.join()";
+    let mut job = site
+        .rankrun("--checkpoint-dir snaps")
+        .args([python.as_os_str(), "-c".as_ref(), program.as_ref()])
+        .start();
+    job.await_output("ready");
+    stop(job);
+    let mut job = site.rankrun("restart snaps").start();
+    job.send("back\n");
+    conclude(job).assert_ok().assert_stdout("back 0.13436424411240122\n");
+}
+
+#[test]
+fn hpcc_succeeds_after_ten_stops_at_random_moments() {
+    let (site, mut random) = (Site::local().unprivileged(), SmallRng::seed_from_u64(1));
+    let Some(input) = installed("/usr/share/doc/hpcc/examples/_hpccinf.txt") else { return };
+    site.write("hpccinf.txt", std::fs::read(input).unwrap());
+    let resume = || site.rankrun("-v -n 4 --checkpoint-dir snaps --resume hpcc");
+    for _ in 0..10 {
+        let mut job = resume().start();
+        job.await_message("4 ranks run");
+        dawdle(&mut random, 150);
+        stop(job);
+    }
+    resume().run().assert_status(0);
+    assert_eq!(site.read("hpccoutf.txt").matches("\nSuccess=1\n").count(), 1);
+}
