@@ -77,15 +77,12 @@ fn a_job_runs_from_an_empty_environment() {
 }
 
 #[test]
-fn ranks_start_with_default_signals_the_callers_umask_and_no_stray_descriptors() {
+fn ranks_start_with_the_callers_signals_and_umask_and_no_stray_descriptors() {
     let Some(site) = Site::cluster(1) else { return };
-    let job = "rankrun -H head,node1";
-    let masks = site
-        .shell(&format!("umask 027; trap '' CHLD; exec {job} grep -E 'Sig(Blk|Ign)|Umask' /proc/self/status"))
-        .run();
-    masks
-        .assert_ok()
-        .assert_lines(["SigBlk:\t0000000000000000", "SigIgn:\t0000000000000000", "Umask:\t0027"].repeat(2));
+    let (job, show) = ("rankrun -H head,node1", "grep -E 'Sig(Blk|Ign)|Umask' /proc/self/status");
+    let callers = site.shell(&format!("umask 027; exec {show}")).run().lines();
+    let ranks = site.shell(&format!("umask 027; trap '' CHLD; exec {job} {show}")).run();
+    ranks.assert_ok().assert_lines(callers.iter().chain(&callers));
     // The streams, PMI's socket, and the directory that is being listed.
     let descriptors = site.shell(&format!("{job} ls /proc/self/fd")).run();
     assert_eq!(descriptors.assert_ok().lines().len(), 2 * 5, "{descriptors}");

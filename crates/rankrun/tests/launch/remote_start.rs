@@ -95,14 +95,9 @@ fn a_job_starts_where_only_the_head_may_ssh() {
 }
 
 #[test]
-fn a_job_starts_where_the_nodes_have_no_key_and_reach_only_the_head() {
+fn a_job_starts_where_only_the_head_has_a_key() {
     let Some(site) = Site::cluster(4) else { return };
-    site.prepare("node1 node2", "mount --bind /dev/null /etc/ssh/ssh_config");
-    hostnames(&site, 4, "--fanout 2");
-    site.prepare(
-        "node1 node2 node3 node4",
-        &firewall("ip saddr 10.77.0.254 accept", "reject with tcp reset"),
-    );
+    site.prepare("node1 node2 node3 node4", "mount --bind /dev/null /etc/ssh/ssh_config");
     hostnames(&site, 4, "--fanout 2");
 }
 

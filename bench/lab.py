@@ -1,0 +1,155 @@
+"""What every subject works with: the binary, the peers, a scratch directory and a test bed."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import shutil
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Union
+
+REPOSITORY = Path(__file__).resolve().parent.parent
+PEERS = Path(os.environ.get("RANKRUN_PEERS", "/opt/rankrun-peers"))
+TESTBED = REPOSITORY / "tests/testbed"
+# Some launchers hang now and then.
+PATIENCE_SECONDS = 60
+
+Command = Sequence[Union[str, Path]]
+
+
+class Unavailable(Exception):
+    """A subject cannot be measured here."""
+
+
+class Failed(Exception):
+    """One run went wrong."""
+
+
+@dataclass(frozen=True)
+class Mpi:
+    name: str
+    compiler: Path
+    launcher: Path
+    flags: tuple[str, ...] = ()
+
+    def mpiexec(self, *arguments: str | Path) -> Command:
+        return [installed(self.launcher), *self.flags, *arguments]
+
+
+_PERMISSIVE = ("--allow-run-as-root", "--oversubscribe")
+OPEN_MPI_4 = Mpi("Open MPI 4", Path("/usr/bin/mpicc.openmpi"), Path("/usr/bin/mpirun.openmpi"), _PERMISSIVE)
+OPEN_MPI_5 = Mpi("Open MPI 5", PEERS / "openmpi5/bin/mpicc", PEERS / "openmpi5/bin/mpirun", _PERMISSIVE)
+MPICH_4 = Mpi("MPICH 4", Path("/usr/bin/mpicc.mpich"), Path("/usr/bin/mpiexec.mpich"))
+MPICH_5 = Mpi("MPICH 5", PEERS / "mpich5/bin/mpicc", PEERS / "mpich5/bin/mpiexec")
+
+
+def installed(path: Path) -> Path:
+    if not path.exists():
+        raise Unavailable(f"{path} is missing; run tests/install-peers")
+    return path
+
+
+class Lab:
+    def __init__(self, binary: Path, directory: Path, rounds: int) -> None:
+        self.directory = directory
+        self.rounds = rounds
+        # All hosts of a test bed share this directory, so none has to be sent the binary.
+        self.rankrun = Path(shutil.copy(binary, directory / "rankrun"))
+
+    def build(self, mpi: Mpi, workload: str) -> Path:
+        source, program = REPOSITORY / f"tests/workloads/{workload}.c", self.directory / workload
+        subprocess.run([installed(mpi.compiler), "-O2", "-o", program, source], check=True)
+        return program
+
+    @contextmanager
+    def cluster(self, nodes: int) -> Iterator[list[str]]:
+        """Yields the names of a test bed's nodes. Meanwhile commands start on its head."""
+        if os.geteuid() != 0:
+            raise Unavailable("a test bed needs root")
+        self.testbed("up", str(nodes))
+        try:
+            with _entered(int((self.directory / "testbed-bed/head.pid").read_text())):
+                yield [f"node{number}" for number in range(1, nodes + 1)]
+        finally:
+            self.testbed("down")
+
+    def testbed(self, *arguments: str) -> str:
+        variables = {**os.environ, "TESTBED_ROOT": str(self.directory), "TESTBED": "bed"}
+        return subprocess.check_output([TESTBED, *arguments], cwd=self.directory, env=variables, text=True)
+
+    @contextmanager
+    def running(self, command: Command) -> Iterator[subprocess.Popen[bytes]]:
+        """Starts a command whose stdout is a pipe. It is killed if it hangs, or outlasts the block."""
+        with (self.directory / "stderr").open("wb") as errors:
+            process = subprocess.Popen(
+                command,
+                cwd=self.directory,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                start_new_session=True,
+            )
+
+        def kill() -> None:
+            if process.returncode is None:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+
+        # A timeout given to `wait` would poll, which blurs the time by milliseconds.
+        watchdog = threading.Timer(PATIENCE_SECONDS, kill)
+        watchdog.start()
+        with process:
+            try:
+                yield process
+            finally:
+                watchdog.cancel()
+                kill()
+
+    def check(self, process: subprocess.Popen[bytes]) -> None:
+        if status := process.wait():
+            words = (self.directory / "stderr").read_text(errors="replace").strip()
+            raise Failed(f"status {status}: {words[-300:]}")
+
+    def seconds(self, command: Command, expected: bytes = b"") -> float:
+        """The time from its start to its exit."""
+        began = time.perf_counter()
+        with self.running(command) as process:
+            printed, _ = process.communicate()
+            took = time.perf_counter() - began
+        self.check(process)
+        if expected not in printed:
+            raise Failed(f"it printed {printed[-300:]!r}")
+        return took
+
+
+@contextmanager
+def _entered(pid: int) -> Iterator[None]:
+    """Puts this thread in the namespaces of `pid`, so that the way there is no part of any time."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    clone_fs = 0x200
+
+    def enter(namespaces: list[int]) -> None:
+        # A thread that shares its root directory with another cannot change its mount namespace.
+        if libc.unshare(clone_fs) or any(libc.setns(namespace, 0) for namespace in namespaces):
+            raise OSError(ctypes.get_errno(), "cannot change namespaces")
+
+    kinds = ("net", "uts", "ipc", "mnt")
+    here, there = (
+        [os.open(f"/proc/{who}/ns/{kind}", os.O_RDONLY) for kind in kinds] for who in ("self", pid)
+    )
+    directory = os.getcwd()
+    try:
+        enter(there)
+        yield
+    finally:
+        enter(here)
+        os.chdir(directory)
+        for namespace in here + there:
+            os.close(namespace)
