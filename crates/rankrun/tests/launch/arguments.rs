@@ -79,6 +79,7 @@ fn wrong_usage_gets_status_2_and_one_message_that_names_the_fault() {
         ("-n many true", "many"),
         ("-n 16777217 true", "16777216"),
         ("--no-such-flag true", "--no-such-flag"),
+        ("-hostfile missing true", "hostfile"),
         ("--timeout soon true", "soon"),
         ("--timeout 0 true", "--timeout"),
         ("--map-by rack true", "rack"),

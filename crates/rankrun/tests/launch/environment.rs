@@ -170,3 +170,11 @@ fn a_host_with_an_rdma_device_is_not_tuned_though_the_others_are() {
     let outcome = site.rankrun("-H node[1-2]").script("echo $RANKRUN_HOST${OMPI_MCA_mtl+ tuned}").run();
     outcome.assert_ok().assert_lines(["node1 tuned", "node2"]);
 }
+
+#[test]
+fn paths_need_not_be_utf_8() {
+    let Some(site) = Site::cluster(1) else { return };
+    let script = r"mkdir $'caf\xe9' && cd $_ && cp /bin/pwd $'\xff' && cp $(which rankrun) . &&
+        ./rankrun -H head,node1 --output logs ./$'\xff' && cat logs/rank-1.stdout";
+    assert!(site.shell(script).run().assert_ok().out.ends_with(b"/caf\xe9\n"));
+}

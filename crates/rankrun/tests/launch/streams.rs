@@ -228,3 +228,10 @@ fn floods_in_both_directions_stall_in_bounded_memory() {
         assert!(process.peak_mib() < 32, "{process:?} took {} MiB", process.peak_mib());
     }
 }
+
+#[test]
+fn a_prompt_shows_even_after_a_long_menu() {
+    let site = Site::local();
+    site.write("menu", "a choice\n".repeat(1000) + "which? ");
+    site.rankrun("-n 2").script("[ $RANK = 1 ] || cat menu; read _").start().await_output("which? ");
+}

@@ -96,3 +96,12 @@ fn a_slow_start_shows_progress_on_a_terminal_and_nowhere_else() {
     piped.signal(Signal::KILL);
     assert_eq!(piped.finish().stderr(), "");
 }
+
+#[test]
+fn ctrl_c_also_ends_the_script_that_ran_rankrun() {
+    let site = Site::local();
+    let mut job = site.shell("rankrun sh -c 'echo up; sleep 999'; echo the next job").on_terminal().start();
+    job.await_output("up");
+    job.send("\x03");
+    assert_eq!(job.finish().assert_status(130).count("the next job"), 0);
+}

@@ -151,3 +151,11 @@ fn a_sigkill_that_the_kernel_counts_as_its_own_is_put_down_to_memory() {
     killed("echo oom_kill 6 >/run/vmstat").assert_fails(137, &["rank 0", "out of memory"]);
     assert!(!killed("true").assert_fails(137, &["SIGKILL"]).stderr().contains("memory"));
 }
+
+#[test]
+fn a_wrapper_that_outlives_its_program_does_not_hang_the_job() {
+    let site = Site::local();
+    let Some(()) = site.build(Mpi::OpenMpi4, "programs/quit.c") else { return };
+    let outcome = site.rankrun("-n 2").script("./quit raise 1 9; sleep 999").run();
+    assert!(outcome.assert_says("rank 1").status() != Some(0), "{outcome}");
+}

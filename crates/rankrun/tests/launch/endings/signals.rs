@@ -120,6 +120,32 @@ fn ctrl_z_stops_every_rank_and_is_not_taken_for_a_lost_host() {
 }
 
 #[test]
+fn a_launcher_under_sigstop_is_not_taken_for_a_lost_host() {
+    let Some(site) = Site::cluster(2) else { return };
+    let script = format!("echo up; {AWAIT_GO}; seq 100000");
+    let job = started(&site, &format!("-H node[1-2] {}", short_host_timeout()), &script);
+    job.signal(Signal::STOP);
+    site.write("go", "");
+    outlast_the_host_timeout();
+    job.signal(Signal::CONT);
+    assert_eq!(job.finish().assert_ok().count("100000"), 4);
+}
+
+#[test]
+fn one_signal_that_is_sent_to_rankrun_and_to_its_group_counts_once() {
+    let site = Site::local();
+    let saving = trapping(&format!("echo saving; {AWAIT_GO}; echo saved; exit 0"));
+    // `timeout` passes a signal on in both ways.
+    site.write_script("rank", &saving);
+    let mut job = site.shell("exec timeout 1h rankrun --grace 1h ./rank").start();
+    job.await_output("up");
+    job.signal(Signal::INT);
+    job.await_output("saving");
+    site.write("go", "");
+    job.finish().assert_prints("saved");
+}
+
+#[test]
 fn under_nohup_a_hangup_is_ignored() {
     let site = Site::local();
     let script = format!("trap \"echo still here\" USR1; echo up; {AWAIT_GO}");

@@ -130,3 +130,23 @@ fn a_job_that_ends_leaves_another_jobs_shared_memory_alone() {
     first.finish().assert_status(143);
     assert_eq!(segments(), before);
 }
+
+#[test]
+fn a_keeper_that_is_stopped_does_not_hang_the_job() {
+    let site = Site::local();
+    let mut job = site.rankrun("--grace 200ms").script(IDLE).start();
+    job.await_output("up");
+    site.process(Process::is_keeper).signal(Signal::STOP);
+    job.signal(Signal::TERM);
+    job.finish().assert_status(143);
+    site.assert_nothing_left();
+}
+
+#[test]
+fn a_child_that_cannot_be_killed_does_not_hang_the_job() {
+    let Some(site) = Site::cluster(1).map(Site::unprivileged) else { return };
+    // As after `sudo monitor &`. Only this host sees its /run.
+    site.prepare("node1", "install -m 4755 /usr/bin/setpriv /run/sudo");
+    let script = "/run/sudo --reuid 0 sh -c 'touch /run/up; exec sleep 999' & until [ -e /run/up ]; do sleep 0.05; done";
+    site.rankrun("-H node1").script(script).run().assert_status(0);
+}
