@@ -144,7 +144,7 @@ fn a_host_name_is_never_an_ssh_option_or_shell_text() {
     let site = Site::local();
     site.write_script("spy", "touch called");
     for name in
-        ["-oProxyCommand=x", "-l@a", "ada@-F", "a$(id)", "`id`", "a&b", "a'b", "$USER@a", "a\u{1b}[2J"]
+        ["-oProxyCommand=x", "-l@a", "ada@-F", "a$(id)", "`id`", "a&b", "a|b", "a'b", "$USER@a", "a\u{1b}[2J"]
     {
         site.write("hosts", format!("{name}\n"));
         for option in [format!("--hosts={name}"), "--hostfile=hosts".into()] {

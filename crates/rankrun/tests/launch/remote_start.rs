@@ -57,6 +57,17 @@ fn another_build_at_the_same_path_and_a_damaged_copy_are_not_used() {
 }
 
 #[test]
+fn what_another_user_put_at_rankruns_path_is_not_run() {
+    let Some(site) = bare_nodes(1) else { return };
+    site.write_script("spy", &format!("touch {}", site.path("ran").display()));
+    // The script is root's, but the link and its directory are not, so what it leads to can change at any time.
+    let plant = format!("ln -s {} rankrun; chown -h 65533 . rankrun", site.path("spy").display());
+    site.prepare("node1", &format!("cd {}; {plant}", site.binary().parent().unwrap().display()));
+    hostnames(&site, 1, "");
+    assert!(!site.path("ran").exists());
+}
+
+#[test]
 fn a_home_that_is_noexec_read_only_or_full_is_worked_around() {
     let Some(site) = bare_nodes(3) else { return };
     let home = site.bed_file("shared/ada");

@@ -233,5 +233,5 @@ fn floods_in_both_directions_stall_in_bounded_memory() {
 fn a_prompt_shows_even_after_a_long_menu() {
     let site = Site::local();
     site.write("menu", "a choice\n".repeat(1000) + "which? ");
-    site.rankrun("-n 2").script("[ $RANK = 1 ] || cat menu; read _").start().await_output("which? ");
+    site.rankrun("-n 2 --stdin all").script("[ $RANK = 1 ] || cat menu; read _").start().await_output("which? ");
 }
