@@ -65,9 +65,12 @@ impl Process {
         status.lines().find_map(|line| Some(line.strip_prefix(field)?.strip_prefix(':')?.trim().to_owned()))
     }
 
-    /// The most memory that it ever had resident.
-    pub fn peak_mib(&self) -> u64 {
-        self.status("VmHWM").unwrap().trim_end_matches(" kB").parse::<u64>().unwrap() >> 10
+    /// It has stayed under 32 MiB. Code counts as 8 MiB, as in a release build; a debug build's is larger.
+    #[track_caller]
+    pub fn assert_small(&self) {
+        let mib = |field| self.status(field).unwrap().trim_end_matches(" kB").parse::<u64>().unwrap() >> 10;
+        let data = mib("VmHWM").saturating_sub(mib("RssFile"));
+        assert!(data + 8 < 32, "{self:?} took {data} MiB beside its code");
     }
 
     #[track_caller]

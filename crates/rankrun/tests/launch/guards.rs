@@ -36,7 +36,7 @@ impl Target {
 
     fn assert_unharmed(self, site: &Site) {
         for process in site.processes().iter().filter(|process| process.name == "rankrun") {
-            assert!(process.peak_mib() < 32, "{process:?} took {} MiB", process.peak_mib());
+            process.assert_small();
         }
         site.rankrun("ps sh").run().assert_ok().assert_prints("running");
         site.write("go", "");

@@ -225,7 +225,7 @@ fn floods_in_both_directions_stall_in_bounded_memory() {
     let ours: Vec<_> = site.processes().into_iter().filter(|it| it.name.starts_with("rank")).collect();
     assert_eq!(ours.len(), 9, "{ours:#?}");
     for process in ours {
-        assert!(process.peak_mib() < 32, "{process:?} took {} MiB", process.peak_mib());
+        process.assert_small();
     }
 }
 
