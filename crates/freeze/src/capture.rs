@@ -19,6 +19,7 @@ use crate::memory::sysv::Segments;
 use crate::memory::vdso::Vdso;
 use crate::memory::{self, AddressSpace};
 use crate::network::cut::{Ends, Pairing};
+use crate::network::door::Door;
 use crate::network::supervisor::{Control, Report};
 use crate::process::family::{self, Kinship};
 use crate::process::{self, Execution};
@@ -68,7 +69,7 @@ impl Frozen {
         self.unless_killed(self.addresses().and_then(|report| {
             let (image, bulk) = self.describe(ours, private_dirs, &report, pairing)?;
             bulk.write(part, progress)?;
-            report.homes.write(pairing.host, part)?;
+            Door::describe(pairing.host, &report.homes, part)?;
             image.write(part)
         }))
     }

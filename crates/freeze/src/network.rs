@@ -8,6 +8,7 @@
 pub mod aliases;
 pub mod cut;
 pub mod door;
+pub mod homes;
 pub mod knock;
 pub mod rejoin;
 pub mod supervisor;
@@ -26,8 +27,6 @@ use serde::{Deserialize, Serialize};
 pub struct Alias {
     pub local: SocketAddr,
     pub peer: Option<SocketAddr>,
-    /// Which of the [`Homes`](door::Homes) it was made in.
-    pub home: usize,
 }
 
 /// A socket's own address, as the kernel has it.

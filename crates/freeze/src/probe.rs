@@ -12,7 +12,8 @@ use crate::error::{Error, Result};
 use crate::host::View;
 use crate::memory::sysv::Segments;
 use crate::network::aliases::Aliases;
-use crate::network::door::{Door, Homes};
+use crate::network::door::Door;
+use crate::network::homes::Homes;
 use crate::network::supervisor::Supervisor;
 use crate::restore::cradle::{Cradle, REMEDY};
 
@@ -21,7 +22,7 @@ use crate::restore::cradle::{Cradle, REMEDY};
 pub fn probe() -> Result<()> {
     crate::arch::require_support()?;
     let (socket, _peer) = UnixStream::pair()?;
-    let door = Door::with_homes(0, Homes::first()?, TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?)?;
+    let door = Door::with_homes(0, Homes::here()?, TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?)?;
     // The door is open for a moment only, and has nothing behind it to tell of.
     let (supervisor, control) = Supervisor::new(door.among(&[], &[]), Aliases::new(false)?)?;
     let mut cradle = Cradle::new(&View::present(), &Segments::default(), Vec::new(), supervisor, &control)?;

@@ -1,9 +1,10 @@
 //! Has another process answer chosen system calls, with seccomp's user notification.
 
 use std::io;
+use std::mem::offset_of;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
-use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W, c_long, sock_filter};
+use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W, c_long, seccomp_data, sock_filter};
 use rustix::io::Errno;
 use rustix::process::Pid;
 
@@ -37,26 +38,11 @@ pub enum Answer {
 }
 
 impl Trap {
-    /// Traps `calls` in this thread and all its future offspring, for good. `architecture` is the
-    /// `AUDIT_ARCH` value that their numbers belong to. Needs `CAP_SYS_ADMIN` in the thread's own user
-    /// namespace, and Linux 5.14.
-    pub fn install(architecture: u32, calls: &[c_long]) -> io::Result<Self> {
-        let step = |code: u32, k, jt, jf| sock_filter { code: code as u16, jt, jf, k };
-        let load = |offset: usize| step(BPF_LD | BPF_W | BPF_ABS, offset as u32, 0, 0);
-        let count = u8::try_from(calls.len() + 1).map_err(io::Error::other)?;
-        let mut filter = vec![
-            load(std::mem::offset_of!(libc::seccomp_data, arch)),
-            step(BPF_JMP | BPF_JEQ, architecture, 0, count),
-            load(std::mem::offset_of!(libc::seccomp_data, nr)),
-        ];
-        let to_last = (1..count).rev();
-        filter.extend(
-            calls.iter().zip(to_last).map(|(&call, skip)| step(BPF_JMP | BPF_JEQ, call as u32, skip, 0)),
-        );
-        filter.extend(
-            [libc::SECCOMP_RET_ALLOW, libc::SECCOMP_RET_USER_NOTIF].map(|end| step(BPF_RET, end, 0, 0)),
-        );
-
+    /// Traps `calls`, and `ioctl` with these `requests`, in this thread and all its future offspring, for good.
+    /// `architecture` is the `AUDIT_ARCH` value that the numbers belong to. Needs `CAP_SYS_ADMIN` in the
+    /// thread's own user namespace, and Linux 5.14.
+    pub fn install(architecture: u32, calls: &[c_long], requests: &[u32]) -> io::Result<Self> {
+        let mut filter = filter(architecture, calls, requests)?;
         let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
         // This is no sandbox, so older kernels need not slow the thread down as they would one.
         let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
@@ -79,7 +65,7 @@ impl Trap {
 
     /// Takes the next call. Blocks unless the trap is readable, and fails if the call has been interrupted.
     pub fn receive(&self) -> Result<Call, Errno> {
-        let data = libc::seccomp_data { nr: 0, arch: 0, instruction_pointer: 0, args: [0; 6] };
+        let data = seccomp_data { nr: 0, arch: 0, instruction_pointer: 0, args: [0; 6] };
         let mut notice = libc::seccomp_notif { id: 0, pid: 0, flags: 0, data };
         // SAFETY: this request writes one `seccomp_notif`.
         unsafe { self.control(libc::SECCOMP_IOCTL_NOTIF_RECV, &mut notice) }?;
@@ -126,6 +112,30 @@ impl Trap {
             checked(unsafe { libc::ioctl(self.0.as_raw_fd(), request, std::ptr::from_mut(argument)) });
         outcome.map(drop).map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))
     }
+}
+
+fn filter(architecture: u32, calls: &[c_long], requests: &[u32]) -> io::Result<Vec<sock_filter>> {
+    let step = |code: u32, k, jt, jf| sock_filter { code: code as u16, jt, jf, k };
+    let load = |offset: usize| step(BPF_LD | BPF_W | BPF_ABS, offset as u32, 0, 0);
+    let request = offset_of!(seccomp_data, args) + if cfg!(target_endian = "big") { 12 } else { 8 };
+
+    // Jumps count the steps that they skip, so the program is built from its end.
+    let mut backwards =
+        [libc::SECCOMP_RET_USER_NOTIF, libc::SECCOMP_RET_ALLOW].map(|end| step(BPF_RET, end, 0, 0)).to_vec();
+    let test = |steps: &mut Vec<sock_filter>, value: u32, trap_if_equal: bool| {
+        let to_trap = u8::try_from(steps.len() - 1).map_err(io::Error::other)?;
+        let (equal, unequal) = if trap_if_equal { (to_trap, 0) } else { (0, to_trap - 1) };
+        steps.push(step(BPF_JMP | BPF_JEQ, value, equal, unequal));
+        io::Result::Ok(())
+    };
+    requests.iter().try_for_each(|&request| test(&mut backwards, request, true))?;
+    backwards.push(load(request));
+    test(&mut backwards, libc::SYS_ioctl as u32, false)?;
+    calls.iter().try_for_each(|&call| test(&mut backwards, call as u32, true))?;
+    backwards.push(load(offset_of!(seccomp_data, nr)));
+    test(&mut backwards, architecture, false)?;
+    backwards.push(load(offset_of!(seccomp_data, arch)));
+    Ok(backwards.into_iter().rev().collect())
 }
 
 impl AsFd for Trap {

@@ -130,7 +130,7 @@ impl Sockets {
 
 impl Unconnected {
     fn restore(&self, real_port: u16, aliases: &mut Aliases) -> Result<OwnedFd> {
-        let Alias { local, home, .. } = self.alias;
+        let local = self.alias.local;
         let taken = |error| address_taken(format_args!("TCP {local}"), error);
         let socket = new_socket(family_of(local), SocketType::STREAM).map_err(taken)?;
         self.options.restore(socket.as_fd())?;
@@ -139,7 +139,7 @@ impl Unconnected {
             aliases.claim(socket.as_fd(), self.alias)?;
         }
         if let Some(backlog) = self.backlog {
-            aliases.listen(socket.as_fd(), backlog as i32, home).map_err(taken)?;
+            aliases.listen(socket.as_fd(), backlog as i32).map_err(taken)?;
         }
         Ok(socket)
     }

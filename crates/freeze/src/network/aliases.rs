@@ -78,12 +78,9 @@ impl Aliases {
         self.claims.insert(socket, Claim { alias, real, listening })
     }
 
-    pub fn listen(&mut self, socket: BorrowedFd, backlog: i32, home: usize) -> Result<(), Errno> {
+    pub fn listen(&mut self, socket: BorrowedFd, backlog: i32) -> Result<(), Errno> {
         net::listen(socket, backlog)?;
-        self.claim(
-            socket,
-            self.of(socket).unwrap_or(Alias { local: real_address(socket)?, peer: None, home }),
-        )
+        self.claim(socket, self.of(socket).unwrap_or(Alias { local: real_address(socket)?, peer: None }))
     }
 
     pub fn listener(&self, cookie: Cookie) -> Option<Claim> {
@@ -162,10 +159,8 @@ mod tests {
         let mut aliases = Aliases::new(false).unwrap();
         let [wildcard, exact] = ["[::]:7000", "10.1.1.1:7000"].map(|believed| {
             let socket = TcpListener::bind("127.0.0.1:0").unwrap();
-            aliases
-                .set(socket.as_fd(), Alias { local: believed.parse().unwrap(), peer: None, home: 0 })
-                .unwrap();
-            aliases.listen(socket.as_fd(), 1, 0).unwrap();
+            aliases.set(socket.as_fd(), Alias { local: believed.parse().unwrap(), peer: None }).unwrap();
+            aliases.listen(socket.as_fd(), 1).unwrap();
             socket
         });
         let mut find = |wanted: &str| aliases.listener_at(wanted.parse().unwrap()).map(|found| found.real);

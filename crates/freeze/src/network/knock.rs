@@ -30,8 +30,6 @@ pub struct Question {
     pub to: SocketAddr,
     /// The port that the connection will really come from.
     pub real_port: u16,
-    /// Whether only a listener will do that was made on the machine that had this address.
-    pub strict: bool,
 }
 
 /// A padded MessagePack body, then a keyed BLAKE3 hash of it and of a context that is not sent.
@@ -145,7 +143,7 @@ mod tests {
     #[test]
     fn longest_knock_opens_only_with_its_secret_at_its_door() {
         let far = "[ffff:ffff:ffff:ffff:ffff:ffff:ffff:ffff]:65535".parse().unwrap();
-        let knock = Knock::Ask(Question { from: far, to: far, real_port: 65535, strict: true });
+        let knock = Knock::Ask(Question { from: far, to: far, real_port: 65535 });
         let sealed = Key::new(b"secret").seal_knock(1, &knock).unwrap();
         let open = |secret: &[u8], host: u32| Key::new(secret).open::<Knock>(&host.to_le_bytes(), &sealed);
         assert_eq!((open(b"secret", 1), open(b"secret", 2), open(b"guess", 1)), (Some(knock), None, None));

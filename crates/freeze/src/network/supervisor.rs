@@ -8,6 +8,7 @@ mod accept;
 mod bind;
 mod caller;
 mod connect;
+mod interfaces;
 
 use std::collections::HashMap;
 use std::io::{self, BufReader, BufWriter, Read, Write};
@@ -23,7 +24,8 @@ use self::accept::Reception;
 use self::caller::Caller;
 use self::connect::Lookup;
 use super::aliases::{Aliases, Cookie};
-use super::door::{Homes, Neighbourhood};
+use super::door::Neighbourhood;
+use super::homes::Homes;
 use super::{Alias, wait};
 use crate::arch::{self, SocketCall};
 use crate::error::{During, Error, Result};
@@ -55,7 +57,7 @@ pub struct Report {
 
 impl Report {
     pub fn of_unmoved_ranks() -> Result<Self> {
-        Ok(Self { aliases: HashMap::new(), homes: Homes::first()?, holds_connection: false })
+        Ok(Self { aliases: HashMap::new(), homes: Homes::here()?, holds_connection: false })
     }
 }
 
@@ -63,7 +65,7 @@ impl Control {
     /// Traps the calls of this process and its offspring, and hands the trap to the supervisor.
     pub fn arm(&self) -> io::Result<()> {
         let calls: Vec<_> = arch::SOCKET_CALLS.iter().map(|&(number, _)| number).collect();
-        let trap = Trap::install(arch::AUDIT_ARCHITECTURE, &calls)?;
+        let trap = Trap::install(arch::AUDIT_ARCHITECTURE, &calls, &interfaces::REQUESTS)?;
         sys::passing::send(&self.0, &[0], &[trap.as_fd()]).map(drop)
     }
 
@@ -136,6 +138,9 @@ impl Supervisor {
 
     /// Returns no answer if one has been given, or is to come later.
     fn handle(&mut self, trap: &Trap, call: Call) -> Option<Answer> {
+        if call.number == libc::SYS_ioctl {
+            return Some(self.show_interfaces(trap, &call));
+        }
         let kind = arch::SOCKET_CALLS.iter().find(|(number, _)| *number == call.number);
         // Whatever is not a TCP socket is the kernel's business.
         let (Some(&(_, kind)), Some(caller)) = (kind, Caller::of(trap, call)) else {

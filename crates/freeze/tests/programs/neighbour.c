@@ -1,7 +1,9 @@
 /* neighbour OWN_IP PEER_IP ROUNDS: one of two ranks, which open a new connection after each snapshot. */
 #include "inet.h"
 
+#include <net/if.h>
 #include <sys/epoll.h>
+#include <sys/ioctl.h>
 
 enum { PORT = 7000 };
 static Address own, peer;
@@ -28,6 +30,17 @@ static void call(int bound) {
     CHECK(same(seen, name_of(fd)) && seen.sin_addr.s_addr == own.sin_addr.s_addr && same(peer_of(fd), peer));
 }
 
+/* As Open MPI finds its address. The loopback interface comes first. */
+static void list_interfaces(int fd) {
+    struct ifreq all[4];
+    struct ifconf list = {sizeof all, {.ifcu_req = all}};
+    Address *shown = (Address *)&all[1].ifr_addr;
+    CHECK(ioctl(fd, SIOCGIFCONF, &list) == 0 && list.ifc_len == 2 * sizeof *all);
+    CHECK(shown->sin_addr.s_addr == own.sin_addr.s_addr);
+    shown->sin_addr.s_addr = 0;
+    CHECK(ioctl(fd, SIOCGIFADDR, &all[1]) == 0 && shown->sin_addr.s_addr == own.sin_addr.s_addr);
+}
+
 int main(int count, char **arguments) {
     pthread_t thread;
     own = address(arguments[1], PORT), peer = address(arguments[2], PORT);
@@ -40,7 +53,7 @@ int main(int count, char **arguments) {
     shutdown(out, SHUT_WR);
     for (int rounds = atoi(arguments[3]); rounds; rounds--) {
         snapshot();
-        call(0), call(1);
+        call(0), call(1), list_interfaces(listener);
         CHECK(connect_to(address(arguments[2], PORT + 1)) == -1 && errno == ECONNREFUSED);
     }
     snapshot();

@@ -20,7 +20,7 @@ use crate::descriptor::readiness;
 use crate::error::{Error, Result};
 use crate::network::aliases::Cookie;
 use crate::network::cut::{Ends, LooseEnd, Route};
-use crate::network::door::addresses_here;
+use crate::network::homes::{addresses_of, interfaces_here};
 use crate::network::{Alias, canonical, real_address, real_peer};
 
 /// The most closed sockets that a host reports. A connection to one beyond these is taken to lead outside.
@@ -88,7 +88,7 @@ pub fn settle(all: &[Live]) -> Result<Ends> {
         loose: loose().filter_map(|socket| socket.as_loose_end().transpose()).collect::<Result<_>>()?,
         closing: closing(),
         listening: all.iter().filter(is_listening).map(|socket| canonical(socket.real)).collect(),
-        addresses: addresses_here()?,
+        addresses: addresses_of(&interfaces_here()?),
     })
 }
 
@@ -145,7 +145,7 @@ impl<'a> Live<'a> {
             CLOSED if !ready.contains(PollFlags::RDHUP) => Role::Unconnected,
             _ => Role::Connected { writing_shut: !matches!(state, ESTABLISHED | CLOSE_WAIT) },
         };
-        let alias = aliases.get(&cookie).copied().unwrap_or(Alias { local: real, peer, home: 0 });
+        let alias = aliases.get(&cookie).copied().unwrap_or(Alias { local: real, peer });
         let route = peer.map(|peer| (canonical(real), canonical(peer)));
         Ok(Self { held, cookie, alias, role, far: None, real, route })
     }

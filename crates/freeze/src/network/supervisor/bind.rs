@@ -47,7 +47,7 @@ impl Supervisor {
             let is_free = |port: &u16| claims.iter().all(|claim| claim.alias.local.port() != *port);
             local.set_port((1..=real_port).rfind(is_free).ok_or(Errno::ADDRINUSE)?);
         }
-        let alias = Alias { local, peer: None, home: self.around.present };
+        let alias = Alias { local, peer: None };
         // Every outgoing connection may come this way, and the kernel guards their ports.
         if chosen || local.port() != real_port {
             self.aliases.claim(caller.as_fd(), alias)?;
@@ -58,7 +58,7 @@ impl Supervisor {
     }
 
     pub(super) fn listen(&mut self, caller: &Caller) -> Result<Answer, Errno> {
-        self.aliases.listen(caller.as_fd(), caller.call.arguments[1] as i32, self.around.present)?;
+        self.aliases.listen(caller.as_fd(), caller.call.arguments[1] as i32)?;
         Ok(Answer::Done)
     }
 

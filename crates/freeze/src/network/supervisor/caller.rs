@@ -84,7 +84,7 @@ fn decode(bytes: &[u8]) -> Option<SocketAddr> {
     }
 }
 
-fn encode(address: SocketAddr) -> Vec<u8> {
+pub fn encode(address: SocketAddr) -> Vec<u8> {
     let start = |family: i32| [(family as u16).to_ne_bytes(), address.port().to_be_bytes()].concat();
     match address {
         SocketAddr::V4(v4) => [&start(libc::AF_INET)[..], &v4.ip().octets(), &[0; 8]].concat(),

@@ -26,8 +26,8 @@ const MAX_RETRIES: u32 = 3;
 pub struct Lookup {
     caller: Caller,
     question: Question,
-    /// The hosts yet to be asked, each with how strictly; the next one is last.
-    untried: Vec<(u32, bool)>,
+    /// The hosts yet to be asked; the next one is last.
+    untried: Vec<u32>,
     call: Option<DoorCall>,
     retries: u32,
     deadline: Instant,
@@ -71,12 +71,8 @@ impl Supervisor {
         if from.ip().is_unspecified() {
             from = SocketAddr::new(self.around.homes.source_for(to), from.port());
         }
-        // Where ranks have moved onto each other's machines, several hosts answer to one address. A listener
-        // that was made on the machine with that address is then the likelier one.
-        let passes = if hosts.len() > 1 { &[true, false][..] } else { &[false] };
-        let untried =
-            passes.iter().flat_map(|&strict| hosts.iter().map(move |&host| (host, strict))).rev().collect();
-        let question = Question { from, to, real_port: real.port(), strict: false };
+        let untried = hosts.into_iter().rev().collect();
+        let question = Question { from, to, real_port: real.port() };
         let deadline = Instant::now() + PATIENCE;
         self.pursue(trap, Lookup { caller, question, untried, call: None, retries: 0, deadline })
     }
@@ -126,8 +122,8 @@ impl Supervisor {
     }
 
     fn search(&mut self, lookup: &mut Lookup) -> Result<Search, Errno> {
-        while let Some(&(host, strict)) = lookup.untried.last() {
-            let question = Question { strict, ..lookup.question };
+        while let Some(&host) = lookup.untried.last() {
+            let question = lookup.question;
             let found = if host == self.around.own {
                 self.find_listener(question, loopback_like)
             } else {
@@ -192,17 +188,14 @@ impl Supervisor {
         question: Question,
         source: impl Fn(SocketAddr) -> IpAddr,
     ) -> Option<SocketAddr> {
-        let Question { from, to, real_port, strict } = question;
+        let Question { from, to, real_port } = question;
         let listener = self.aliases.listener_at(to)?;
-        if strict && !self.around.homes.had(listener.alias.home, to.ip()) {
-            return None;
-        }
         let mut real = canonical(listener.real);
         if real.ip().is_unspecified() {
             real.set_ip(loopback_like(to));
         }
         let (local, peer) = (in_form_of(listener.real, to), Some(in_form_of(listener.real, from)));
-        let alias = Alias { local, peer, home: self.around.present };
+        let alias = Alias { local, peer };
         self.reception.expect(SocketAddr::new(source(real), real_port), real.port(), alias);
         Some(real)
     }
@@ -210,7 +203,7 @@ impl Supervisor {
     fn redirect(&mut self, caller: &Caller, question: &Question, real: SocketAddr) -> Result<Answer, Errno> {
         let own = real_address(caller)?;
         let (local, peer) = (in_form_of(own, question.from), Some(in_form_of(own, question.to)));
-        self.aliases.set(caller.as_fd(), Alias { local, peer, home: self.around.present })?;
+        self.aliases.set(caller.as_fd(), Alias { local, peer })?;
         let flags = fcntl_getfl(caller)?;
         fcntl_setfl(caller, flags | OFlags::NONBLOCK)?;
         let outcome = rustix::net::connect(caller, &in_form_of(own, real));
