@@ -84,7 +84,14 @@ impl Cradle {
     }
 
     pub fn spawn(&mut self, parent: &Remote, id: i32, flags: i32, exit_signal: i32) -> Result<Remote> {
-        let child = parent.spawn(id, flags, exit_signal)?;
+        let child =
+            parent.spawn(id, flags, exit_signal).map_err(|error| match procfs::sys::kernel::pid_max() {
+                Ok(limit) if id >= limit && error.raw_os_error() == Some(libc::EINVAL) => {
+                    let why = format!("the job needs its old pid {id}, and pids end at {limit} here");
+                    Error::unfit(why, "raise the sysctl kernel.pid_max to what the first host had")
+                }
+                _ => error.into(),
+            })?;
         self.brood.traced.push(child.tracee);
         Ok(child)
     }

@@ -136,7 +136,7 @@ impl Job {
         ))
     }
 
-    fn capture(&self, frozen: &Frozen) -> Result<Snapshot, Error> {
+    pub fn capture(&self, frozen: &Frozen) -> Result<Snapshot, Error> {
         let ours: Vec<_> = self.ours.iter().map(|(label, end)| (*label, end.as_fd())).collect();
         barrier();
         let pairings = rankrun_freeze::pair(&(0..).zip(gather(frozen.settle(&ours)?)).collect())?;

@@ -1,14 +1,16 @@
-//! Connections between hosts, across restarts at other addresses.
+//! TCP connections that are made after a restart, and those between hosts.
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
 
+use rankrun_freeze::Error;
 use rustix::process::{Signal, kill_process};
 
 use crate::cluster::{barrier, move_in_together, on_two_hosts, readdress};
-use crate::keeper::{Job, compile};
+use crate::keeper::{Job, compile, kill_frozen};
 
 crate::cases![
+    connections_are_made_right_whenever_signals_and_snapshots_fall,
     ranks_keep_their_addresses_when_moved_swapped_and_put_on_one_machine,
     two_hosts_run_on_after_a_snapshot,
     data_flows_while_the_supervisor_is_stopped,
@@ -89,4 +91,20 @@ fn strangers_at_a_door_get_nothing_and_stall_nothing() {
         assert_eq!((&silent[0]).read(&mut [0]).unwrap(), 0);
         job.finish();
     });
+}
+
+fn connections_are_made_right_whenever_signals_and_snapshots_fall() {
+    let (mut job, mut restarts) = (Job::spawn(compile("dialling")), 0);
+    while restarts < 5 {
+        step(&mut job);
+        let frozen = job.stop().unwrap();
+        match job.capture(&frozen) {
+            Err(Error::NotNow { .. }) => frozen.resume(),
+            snapshot => {
+                kill_frozen(frozen);
+                (job, restarts) = (Job::restore(&snapshot.unwrap()).unwrap().0, restarts + 1);
+            }
+        }
+    }
+    step(&mut job);
 }
