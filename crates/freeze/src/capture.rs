@@ -52,11 +52,12 @@ impl Frozen {
         self.unless_killed(self.addresses().and_then(|report| self.census(ours)?.0.settle(&report.aliases)))
     }
 
-    /// Writes the job into `part`. Whatever the outcome, the job stays stopped and can be resumed. No host may
-    /// resume until all have returned from this.
+    /// Writes the job into `part`. Whatever the outcome, the job stays stopped and can be resumed. No host
+    /// may resume until all have returned from this.
     ///
-    /// `ours` are the same as for [`settle`](Self::settle); a restore hands back new ones under the same labels.
-    /// `private_dirs` are saved whole, and a restore replaces them whole. `progress` is told how many bytes are done, and of how many.
+    /// `ours` are the same as for [`settle`](Self::settle); a restore hands back new ones under the same
+    /// labels. `private_dirs` are saved whole, and a restore replaces them whole. `progress` is told how many
+    /// bytes are done, and of how many.
     pub fn capture(
         &self,
         ours: &[(u64, BorrowedFd)],

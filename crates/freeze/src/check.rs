@@ -19,8 +19,8 @@ pub struct Findings {
     pub grown: Vec<(PathBuf, u64)>,
 }
 
-/// Compares the CPU, the kernel, the free memory and the job's files with what they were at the snapshot. Whatever would stop
-/// the job from going on is an [`Error::Unfit`](crate::Error::Unfit).
+/// Compares the CPU, the kernel, the free memory and the job's files with what they were at the snapshot.
+/// Whatever would stop the job from going on is an [`Error::Unfit`](crate::Error::Unfit).
 pub fn check(part: &PartReader) -> Result<Findings> {
     Image::read(part)?.check(part)
 }

@@ -3,11 +3,12 @@
 //! To save, with a barrier across the job's hosts after each step: [`Frozen::stop`]; [`Frozen::settle`];
 //! [`pair`], once, on what all hosts returned; [`Frozen::capture`]; [`Frozen::resume`] or [`Frozen::kill`].
 //!
-//! To restart, likewise: [`check`] and [`Door::new`]; [`restore`], with all doors' nameplates;
-//! [`Restored::cut_back`]; [`Restored::release`]. [`probe`] says beforehand whether a machine can do either.
+//! To restart, likewise: [`check()`] and [`Door::new`]; [`restore()`], with all doors' nameplates;
+//! [`Restored::cut_back`]; [`Restored::release`]. [`probe()`] says beforehand whether a machine can do
+//! either.
 //!
-//! A *host* is one part of a snapshot: the ranks that once shared a machine, with one process as their parent.
-//! Several may be restarted on one machine. A job on one host takes the same steps.
+//! A *host* is one part of a snapshot: the ranks that once shared a machine, with one process as their
+//! parent. Several may be restarted on one machine. A job on one host takes the same steps.
 //!
 //! The caller is the ranks' parent and a subreaper, has no other children and no other threads, and does not
 //! ignore `SIGCHLD`. Each kind of kernel resource has one module, which defines its record in the image and

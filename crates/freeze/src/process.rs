@@ -77,8 +77,8 @@ impl Execution {
     }
 }
 
-/// Refuses a process that has confined itself in ways that a restore would silently undo. `home` is a
-/// process that has not. A job that has been `restarted` has one seccomp filter more than that, which is ours.
+/// Refuses a process that has confined itself in ways that a restore would silently undo. `home` is a process
+/// that has not. A job that has been `restarted` has one seccomp filter more than that, which is ours.
 pub fn require_unconfined(process: &Stopped, home: Pid, restarted: bool) -> Result<()> {
     let refuse = |what: &str| Err(Error::refused(process, what, SAVE_IT_YOURSELF));
     let inode =

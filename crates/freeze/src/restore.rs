@@ -44,8 +44,8 @@ pub struct Restored {
 /// Rebuilds the job in `part`, stopped, verifying its data as it is loaded. None of the user's files is
 /// changed until [`Restored::cut_back`].
 ///
-/// All hosts must do this at the same time, since they first make their connections again; one gives up after a
-/// minute without a sign of the others. `nameplates` are those of all their doors. `secret` is the same on
+/// All hosts must do this at the same time, since they first make their connections again; one gives up after
+/// a minute without a sign of the others. `nameplates` are those of all their doors. `secret` is the same on
 /// all, random, and new for each restart. `progress` is told how many bytes are done, and of how many.
 pub fn restore(
     part: &PartReader,
@@ -83,9 +83,9 @@ impl Restored {
         self.brood.let_go();
     }
 
-    /// The one child of the caller that is no part of the job: the init of the ranks' pid namespace, which also
-    /// translates their addresses. It never exits by itself, so it must not be waited for; killing it kills
-    /// whatever is left of the job.
+    /// The one child of the caller that is no part of the job: the init of the ranks' pid namespace, which
+    /// also translates their addresses. It never exits by itself, so it must not be waited for; killing it
+    /// kills whatever is left of the job.
     pub fn init(&self) -> Pid {
         self.init
     }

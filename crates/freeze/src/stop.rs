@@ -51,8 +51,8 @@ impl Frozen {
     /// Stops the ranks, their descendants, and the orphans they have left, which are taken to be all other
     /// children of this process. `earlier` is the restore that these ranks came from, if they did.
     ///
-    /// A rank that has exited gives [`Error::NotNow`], and its status is left for the caller to reap. A thread
-    /// in an uninterruptible sleep is waited for.
+    /// A rank that has exited gives [`Error::NotNow`], and its status is left for the caller to reap. A
+    /// thread in an uninterruptible sleep is waited for.
     pub fn stop(ranks: &[(u32, Pid)], earlier: Option<&Restored>) -> Result<Self> {
         arch::require_support()?;
         let init = earlier.map(Restored::init);

@@ -89,9 +89,10 @@ pub fn fork_sleeper(work: impl FnOnce()) -> io::Result<Pid> {
 
 /// Starts the first process of the pid namespace that [`enter`] made, as a child of this process's parent.
 ///
-/// It mounts a `/proc` that shows the namespace, closes every descriptor but those in `keep`, and runs `work`,
-/// which must use no others. With all signals blocked, it reaps orphans until it is killed, which takes every
-/// process of the namespace with it. The pid is returned even if it fails, since somebody has to reap it.
+/// It mounts a `/proc` that shows the namespace, closes every descriptor but those in `keep`, and runs
+/// `work`, which must use no others. With all signals blocked, it reaps orphans until it is killed, which
+/// takes every process of the namespace with it. The pid is returned even if it fails, since somebody has to
+/// reap it.
 pub fn start_init(keep: &[RawFd], work: impl FnOnce()) -> io::Result<(Pid, io::Result<()>)> {
     let (mut report, mut reporter) = io::pipe()?;
     let flags = (libc::CLONE_PARENT | libc::SIGCHLD) as c_long;

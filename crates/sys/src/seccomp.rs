@@ -38,9 +38,9 @@ pub enum Answer {
 }
 
 impl Trap {
-    /// Traps `calls`, and `ioctl` with these `requests`, in this thread and all its future offspring, for good.
-    /// `architecture` is the `AUDIT_ARCH` value that the numbers belong to. Needs `CAP_SYS_ADMIN` in the
-    /// thread's own user namespace, and Linux 5.14.
+    /// Traps `calls`, and `ioctl` with these `requests`, in this thread and all its future offspring, for
+    /// good. `architecture` is the `AUDIT_ARCH` value that the numbers belong to. Needs `CAP_SYS_ADMIN` in
+    /// the thread's own user namespace, and Linux 5.14.
     pub fn install(architecture: u32, calls: &[c_long], requests: &[u32]) -> io::Result<Self> {
         let mut filter = filter(architecture, calls, requests)?;
         let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };

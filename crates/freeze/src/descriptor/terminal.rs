@@ -23,8 +23,8 @@ use crate::error::{Error, Result};
 /// How long the kernel gets to make room for output that we put back.
 const PATIENCE: Duration = Duration::from_secs(2);
 
-/// The most unread output that can be saved. It is all in the reader's buffer, and so certain to fit again; how
-/// much the kernel holds behind that buffer depends on how it was written.
+/// The most unread output that can be saved. It is all in the reader's buffer, and so certain to fit again;
+/// how much the kernel holds behind that buffer depends on how it was written.
 const MAX_OUTPUT: u64 = 4000;
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -27,6 +27,9 @@ use crate::files::private::make_way;
 
 /// More than the kernel lets one datagram have.
 const MAX_MESSAGE: usize = 8 << 20;
+/// On many clusters, looking a user up leaves a connection to SSSD open. It comes back closed, as it would be
+/// after SSSD's own idle timeout.
+const NAME_SERVICE: &str = "sss/pipes/nss";
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Sockets(BTreeMap<Id, Socket>);
@@ -124,6 +127,9 @@ impl Socket {
             (Some(_), Some(name)) if kind == SocketType::DGRAM => Role::SendingTo(name),
             (Some(inode), name) => match by_inode.get(&inode) {
                 Some(&peer) => Role::Paired(Some(peer)),
+                None if matches!(&name, Some(Name::Path(path)) if path.ends_with(NAME_SERVICE)) => {
+                    Role::Paired(None)
+                }
                 None => {
                     let whom = name.map_or("a process".to_owned(), |name| name.to_string());
                     return Err(held.refused_as_outside(format_args!("a Unix connection to {whom}")));

@@ -11,7 +11,8 @@ use crate::error::{CLOSE_IT, Error, Result};
 /// A connection's real local and remote address. Unlike aliases, no two sockets have the same.
 pub(crate) type Route = (SocketAddr, SocketAddr);
 
-/// What one stopped host says of its connections to elsewhere. From [`Frozen::settle`](crate::Frozen::settle).
+/// What one stopped host says of its connections to elsewhere. From
+/// [`Frozen::settle`](crate::Frozen::settle).
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Ends {
     pub(crate) loose: Vec<LooseEnd>,
@@ -53,9 +54,9 @@ pub(crate) struct Link {
 
 /// Decides whether the stopped hosts make a consistent cut, and if so returns each one's [`Pairing`].
 ///
-/// The keys are the caller's numbers for the hosts; each part's [`Nameplate`](crate::Nameplate) will carry its
-/// own. With [`Error::NotNow`], resume all hosts and try again. [`Error::Refused`] names a rank that has a
-/// connection to the outside. Does no I/O.
+/// The keys are the caller's numbers for the hosts; each part's [`Nameplate`](crate::Nameplate) will carry
+/// its own. With [`Error::NotNow`], resume all hosts and try again. [`Error::Refused`] names a rank that has
+/// a connection to the outside. Does no I/O.
 pub fn pair(hosts: &BTreeMap<u32, Ends>) -> Result<BTreeMap<u32, Pairing>> {
     let all: Vec<_> =
         hosts.iter().flat_map(|(&host, ends)| ends.loose.iter().map(move |end| (host, end))).collect();

@@ -62,8 +62,8 @@ impl Homes {
         nearest.filter(|_| !peer.ip().is_loopback()).map_or(loopback_like(peer), |(_, own)| own)
     }
 
-    /// The `present` IPv4 interfaces, each with the address that its counterpart had on the first machine: the
-    /// one of the same name, or else the next of those that are left over.
+    /// The `present` IPv4 interfaces, each with the address that its counterpart had on the first machine:
+    /// the one of the same name, or else the next of those that are left over.
     pub fn disguise(&self, present: &[Interface]) -> Vec<(String, Ipv4Addr)> {
         let (mut spare, mut shown) = (ipv4_of(&self.first), ipv4_of(present));
         let mut unmatched = Vec::new();

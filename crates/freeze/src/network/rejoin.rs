@@ -1,7 +1,7 @@
 //! Makes the saved connections between hosts again, door to door, with the bytes that they held.
 //!
-//! The host with the lower number dials. Only a peer can put bytes into a socket's receive queue, so each side
-//! sends what it had not yet read, behind a length, and the other sends that back.
+//! The host with the lower number dials. Only a peer can put bytes into a socket's receive queue, so each
+//! side sends what it had not yet read, behind a length, and the other sends that back.
 
 use std::collections::HashMap;
 use std::io::{self, Read, Write};

@@ -1,8 +1,8 @@
 //! The supervisor: answers a restarted job's calls about addresses, and its neighbours' questions.
 //!
-//! It is the init of the ranks' pid namespace, so it lives exactly as long as they may. It has one thread, and
-//! waits for nothing but its one `poll`. A signal or a snapshot can interrupt a trapped call at any point, after
-//! which the call comes again: so every handler can be repeated.
+//! It is the init of the ranks' pid namespace, so it lives exactly as long as they may. It has one thread,
+//! and waits for nothing but its one `poll`. A signal or a snapshot can interrupt a trapped call at any
+//! point, after which the call comes again: so every handler can be repeated.
 
 mod accept;
 mod bind;

@@ -1,7 +1,7 @@
 //! Hides a stop from the thread that it interrupted, in a system call or a restartable sequence.
 //!
-//! The kernel restarts a call whose result is one of its private `ERESTART` codes when the thread is let
-//! go, and turns that into `EINTR` if a signal handler runs first. All that is done here is to choose the code.
+//! The kernel restarts a call whose result is one of its private `ERESTART` codes when the thread is let go,
+//! and turns that into `EINTR` if a signal handler runs first. All that is done here is to choose the code.
 
 use std::cell::RefCell;
 use std::collections::HashMap;

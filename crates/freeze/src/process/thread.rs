@@ -47,6 +47,7 @@ struct Rseq {
 }
 
 impl Thread {
+    #[cfg_attr(not(target_arch = "x86_64"), allow(unused, reason = "without a port there are no registers"))]
     pub fn capture(stopped: &StoppedThread, remote: &Remote) -> Result<Self> {
         let (tracee, out) = (stopped.tracee, remote.scratch());
         let ask_prctl = |option: i32| remote.ask(libc::SYS_prctl, &[option as u64, out]).map(|[word]| word);

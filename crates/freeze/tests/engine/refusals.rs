@@ -1,7 +1,7 @@
 //! What cannot be saved is refused by name, and the job runs on.
 
 use std::net::TcpListener;
-use std::os::unix::net::UnixStream;
+use std::os::unix::net::{UnixListener, UnixStream};
 
 use rankrun_freeze::Error;
 use rustix::process::{WaitId, WaitIdOptions, waitid};
@@ -11,6 +11,7 @@ use crate::keeper::{Job, compile};
 use crate::resources::shell;
 
 crate::cases![
+    connection_to_the_name_service_comes_back_closed,
     unknown_kernel_objects_and_seccomp_filters_are_refused,
     netlink_socket_is_waited_out,
     tcp_connection_to_the_outside_is_refused,
@@ -73,4 +74,14 @@ fn rank_that_has_just_exited_is_left_for_its_parent() {
     status();
     assert!(matches!(job.save(), Err(Error::NotNow { .. })));
     assert_eq!(status().exit_status(), Some(3));
+}
+
+fn connection_to_the_name_service_comes_back_closed() {
+    std::fs::create_dir_all("sss/pipes").unwrap();
+    let service = UnixListener::bind("sss/pipes/nss").unwrap();
+    let mut command = shell("echo ready; read go; cat <&7");
+    let descriptor = Some((UnixStream::connect("sss/pipes/nss").unwrap().into(), 7));
+    Setup { descriptor, ..Setup::default() }.apply(&mut command);
+    let _accepted = service.accept().unwrap();
+    Job::start(command).restart().finish();
 }

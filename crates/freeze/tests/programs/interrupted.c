@@ -23,7 +23,8 @@ static void *block(void *which) {
 int main(void) {
     pthread_t threads[3];
     CHECK(pipe(wake) == 0);
-    for (long n = 0; n < 3; n++) pthread_create(&threads[n], NULL, block, (void *)n), await_call(&ids[n], calls[n]);
+    for (long n = 0; n < 3; n++)
+        pthread_create(&threads[n], NULL, block, (void *)n), await_call(&ids[n], calls[n]);
     snapshot();
     await_call(&ids[0], SYS_epoll_wait);
     put(wake[1], "x");

@@ -6,7 +6,8 @@ int main(void) {
     int listener = socket(AF_INET6, SOCK_STREAM, 0);
     if (listener < 0 && errno == EAFNOSUPPORT) return snapshot(), 0;
     setsockopt(listener, IPPROTO_IPV6, IPV6_V6ONLY, &(int){0}, sizeof(int));
-    CHECK(listen(listener, 4) == 0 && getsockname(listener, (struct sockaddr *)&at, &(socklen_t){sizeof at}) == 0);
+    CHECK(listen(listener, 4) == 0);
+    CHECK(getsockname(listener, (struct sockaddr *)&at, &(socklen_t){sizeof at}) == 0);
     Address server = address("127.0.0.1", ntohs(at.sin6_port));
     int clients[2] = {connect_to(server)}, served[2] = {accept(listener, NULL, NULL)};
     snapshot();

@@ -12,7 +12,8 @@ int main(void) {
     char name[64];
     int go[2];
     snprintf(name, sizeof name, "/rankrun-test-%d", getpid());
-    char *areas[] = {map(-1), map(open("gone", O_RDWR | O_CREAT, 0600)), map(shm_open(name, O_RDWR | O_CREAT, 0600))};
+    char *areas[] = {map(-1), map(open("gone", O_RDWR | O_CREAT, 0600)),
+                     map(shm_open(name, O_RDWR | O_CREAT, 0600))};
     CHECK(unlink("gone") == 0 && pipe(go) == 0);
     for (int n = 0; n < 3; n++) areas[n][5000] = 10 + n;
     pid_t child = fork();

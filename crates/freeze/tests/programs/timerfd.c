@@ -11,6 +11,7 @@ int main(void) {
     timerfd_settime(expired, 0, &(struct itimerspec){.it_value = {0, 1}}, NULL);
     poll(&(struct pollfd){expired, POLLIN}, 1, -1);
     snapshot();
-    CHECK(timerfd_gettime(running, &left) == 0 && left.it_value.tv_sec > 8000 && left.it_interval.tv_sec == 5);
+    CHECK(timerfd_gettime(running, &left) == 0 && left.it_value.tv_sec > 8000);
+    CHECK(left.it_interval.tv_sec == 5);
     CHECK(read(expired, &ticks, 8) == 8 && ticks == 1);
 }

@@ -21,7 +21,8 @@ int main(void) {
     snapshot();
     put(sender, "three"), put(datagram[0], "still");
     CHECK(gives(datagram[1], "paired") && gives(datagram[1], "still"));
-    CHECK(gives(stream[1], "there") && gives(stream[0], "back") && gives(closed[0], "last") && gives(closed[0], ""));
+    CHECK(gives(stream[1], "there") && gives(stream[0], "back") && gives(closed[0], "last"));
+    CHECK(gives(closed[0], ""));
     CHECK(gives(inbox, "one") && gives(inbox, "two") && gives(inbox, "three"));
     CHECK(connect(socket(AF_UNIX, SOCK_STREAM, 0), (struct sockaddr *)&path, sizeof path) == 0);
     CHECK(accept(listener, NULL, NULL) >= 0);

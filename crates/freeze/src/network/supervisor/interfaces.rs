@@ -1,8 +1,8 @@
 //! The two `ioctl` requests that list IPv4 addresses. They show the first machine's.
 //!
-//! Open MPI learns its address this way, and has the same ports on every host. Ranks that were saved before they
-//! had looked, and restarted on each other's machines, could otherwise not be told apart. Libraries that use
-//! `getifaddrs` see the real addresses, and are told apart by their random ports.
+//! Open MPI learns its address this way, and has the same ports on every host. Ranks that were saved before
+//! they had looked, and restarted on each other's machines, could otherwise not be told apart. Libraries that
+//! use `getifaddrs` see the real addresses, and are told apart by their random ports.
 
 use std::io;
 use std::net::Ipv4Addr;
