@@ -109,7 +109,7 @@ impl Binding {
         let domains = match self.map_by {
             MapBy::Socket => topology.allowed_packages(),
             MapBy::Numa => topology.allowed_nodes(),
-            MapBy::Slot | MapBy::Node => Vec::new(),
+            MapBy::Slot | MapBy::Node | MapBy::Cycle => Vec::new(),
         };
         let mut inside = vec![Vec::new(); domains.len().max(1)];
         for core in cores {
@@ -126,7 +126,7 @@ impl Binding {
         let within = match self.map_by {
             MapBy::Socket => " within a socket",
             MapBy::Numa => " within a NUMA node",
-            MapBy::Slot | MapBy::Node => "",
+            MapBy::Slot | MapBy::Node | MapBy::Cycle => "",
         };
         let problem = format!(
             "too few cores to bind {} to {width} each{within}: there is room for {seats}\n  \

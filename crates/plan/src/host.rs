@@ -33,7 +33,9 @@ impl HostList {
     pub fn parse(list: &str) -> Result<Self, Error> {
         let mut tally = Tally::default();
         for entry in split_outside_brackets(list, |c| c == ',' || c.is_whitespace()) {
-            Mention::parse(entry).and_then(|mention| tally.add(&mention)).map_err(|e| e.at("host list"))?;
+            Mention::parse(entry)
+                .and_then(|mention| tally.add(&mention))
+                .map_err(|e| e.at(format!("host list, at {}", quoted(entry))))?;
         }
         tally.finish().ok_or_else(|| Error::new("the host list is empty", "name some hosts, as in -H a,b:4"))
     }

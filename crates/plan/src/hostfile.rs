@@ -39,7 +39,14 @@ fn without_comment(line: &str) -> &str {
 
 /// Drops quotes, and the spaces that people put around `=` and around the `:` before a count.
 fn tidy(line: &str) -> String {
-    let unquoted = line.replace(['"', '\'', '“', '”', '‘', '’'], " ");
+    let is_name = |c: Option<char>| c.is_some_and(char::is_alphanumeric);
+    // One within a name stays, to be refused.
+    let unquote = |(at, c): (usize, char)| {
+        let is_inner =
+            is_name(line[..at].chars().next_back()) && is_name(line[at + c.len_utf8()..].chars().next());
+        if ['"', '\'', '“', '”', '‘', '’'].contains(&c) && !is_inner { ' ' } else { c }
+    };
+    let unquoted: String = line.char_indices().map(unquote).collect();
     let mut tidy = String::with_capacity(line.len());
     for word in unquoted.split_whitespace() {
         let is_open = tidy.ends_with('=') || (tidy.ends_with(':') && !tidy.ends_with("::"));

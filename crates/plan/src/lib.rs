@@ -3,6 +3,7 @@
 //! The launcher turns a [`Request`] into a [`Placement`], which says which host runs each rank. Each
 //! daemon then applies the job's [`Binding`] to its own [`Topology`], which says which CPUs a rank gets.
 
+mod allocation;
 mod binding;
 mod cpuset;
 mod error;
@@ -17,6 +18,7 @@ mod sysfs;
 mod text;
 mod topology;
 
+pub use allocation::Allocation;
 pub use binding::{BindTo, Binding, assign_gpus};
 pub use cpuset::{CpuSet, MAX_CPUS};
 pub use error::Error;

@@ -43,6 +43,8 @@ pub enum MapBy {
     Slot,
     /// To the next host.
     Node,
+    /// To the same host until that is full, and after the last host to the first again, as Hydra does.
+    Cycle,
     /// To the same host's next socket.
     Socket,
     /// To the same host's next NUMA node.
@@ -68,6 +70,7 @@ impl fmt::Display for MapBy {
         f.write_str(match self {
             Self::Slot => "slot",
             Self::Node => "node",
+            Self::Cycle => "cycle",
             Self::Socket => "socket",
             Self::Numa => "numa",
         })
@@ -146,6 +149,15 @@ impl Request {
     fn deal<'a>(&self, list: &'a HostList, ranks: u32) -> Result<Vec<Deal<'a>>, Error> {
         let hosts = list.hosts().len() as u32;
         let beyond = u64::from(ranks).saturating_sub(self.total_slots(list)) as u32;
+        if self.map_by == MapBy::Cycle {
+            let room = list.hosts().iter().map(|host| (host, self.slots(host)));
+            let is_one_each = hosts == 1 || room.clone().all(|(_, slots)| slots == 1);
+            return Ok(if is_one_each {
+                in_turn(room.map(|(host, _)| (host, ranks)).collect(), ranks)
+            } else {
+                in_blocks(room.cycle(), ranks)
+            });
+        }
         if let Some(ppn) = self.ppn.filter(|_| beyond > 0) {
             return Err(Error::new(
                 format!("{ranks} ranks do not fit: --ppn {ppn} leaves room for {}", ranks - beyond),

@@ -218,8 +218,14 @@ impl Server {
     }
 
     /// Forgets a connection. What its rank committed stays, and so does its place in fences.
-    pub fn disconnected(&mut self, client: ClientId) {
-        self.clients.remove(&client);
+    /// Returns the rank if that was its last PMIx connection, and it had not finalized.
+    pub fn disconnected(&mut self, client: ClientId) -> Option<Rank> {
+        let rank_of = |client: &Client| {
+            if let Protocol::Pmix(session) = &client.protocol { Some(session.rank) } else { None }
+        };
+        let rank =
+            rank_of(&self.clients.remove(&client)?).filter(|&rank| self.stage(rank) == Stage::Initialized)?;
+        self.clients.values().all(|other| rank_of(other) != Some(rank)).then_some(rank)
     }
 
     /// Notes that a local rank is gone, so that nobody waits for data that it will never give.

@@ -2,16 +2,19 @@
 
 use std::ffi::OsString;
 
+use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser};
 use runtime::Failure;
 
-use crate::options::{Command, CommandLine, Program};
+use crate::options::{Command, CommandLine, Program, Run};
 
 pub fn parse(mut words: Vec<OsString>) -> Result<Command, Failure> {
     let grammar = CommandLine::command();
     let first = words.first().map(|word| word.to_string_lossy().into_owned());
     match first.as_deref() {
         Some("run") => drop(words.remove(0)),
+        Some("mpiexec" | "mpirun") => return Ok(Command::Mpiexec { words: words.split_off(1) }),
+        Some("torchrun") => return Ok(Command::Torchrun { words: words.split_off(1) }),
         None | Some("help" | "-h" | "--help" | "-V" | "--version") => return read(words),
         Some(name) if grammar.find_subcommand(name).is_some() => return read(words),
         Some(_) => {}
@@ -39,6 +42,11 @@ fn split(words: Vec<OsString>, options: &clap::Command) -> Result<Vec<Vec<OsStri
             return Err(Failure::usage(
                 "a `:` must stand between two programs\n  help: rankrun -n 1 ./master : -n 7 ./worker",
             ));
+        } else if text.starts_with("-h") && text != "-h" {
+            // clap would take it for `-h`, print the help, and exit 0.
+            return Err(Failure::usage(format!(
+                "{text:.40} is not an option\n  help: write -{text:.40}, or use mpirun's flags with `rankrun mpiexec`"
+            )));
         } else if text.starts_with('-') && text != "-" {
             let text = if text == "-np" { "-n" } else { &text };
             let has_value = awaits_value(text, options);
@@ -70,22 +78,42 @@ fn awaits_value(flag: &str, options: &clap::Command) -> bool {
     }
 }
 
+/// Whether an option of `run`, by its long name, takes a value. `None` if there is no such option.
+pub fn run_option(name: &str) -> Option<bool> {
+    let grammar = CommandLine::command();
+    let mut options = grammar.find_subcommand("run")?.get_arguments();
+    options.find(|option| option.get_long() == Some(name)).map(|option| option.get_action().takes_values())
+}
+
+/// Reads options of `run`, for a caller that has the programs from elsewhere.
+pub fn options_alone(options: &[OsString]) -> Result<Run, Failure> {
+    match read([&["run".into()], options, &["--".into(), "program".into()]].concat())? {
+        Command::Run(run) => Ok(*run),
+        _ => unreachable!("the first word is `run`"),
+    }
+}
+
 fn read(words: impl IntoIterator<Item = OsString>) -> Result<Command, Failure> {
     let line = CommandLine::try_parse_from([OsString::from("rankrun")].into_iter().chain(words));
-    line.map(|line| line.command).map_err(|error| match error.kind() {
-        clap::error::ErrorKind::DisplayHelp
-        | clap::error::ErrorKind::DisplayVersion
-        | clap::error::ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
+    line.map(|line| line.command).map_err(|error| {
+        failure(&error, "`rankrun --help` lists the commands, and `rankrun run --help` the options")
+    })
+}
+
+/// `help` is given where clap has none. If help was asked for, this prints it.
+pub fn failure(error: &clap::Error, help: &str) -> Failure {
+    match error.kind() {
+        ErrorKind::DisplayHelp
+        | ErrorKind::DisplayVersion
+        | ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
             let _ = error.print();
             Failure::new(error.exit_code() as u8, "")
         }
-        _ => match summary(&error) {
+        _ => match summary(error) {
             explained if explained.contains("help: ") => Failure::usage(explained),
-            bare => Failure::usage(
-                bare + "\n  help: `rankrun --help` lists the commands, and `rankrun run --help` the options",
-            ),
+            bare => Failure::usage(format!("{bare}\n  help: {help}")),
         },
-    })
+    }
 }
 
 /// clap's message, without its usage text and in rankrun's form.

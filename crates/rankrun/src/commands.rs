@@ -1,26 +1,28 @@
 //! Carries out a parsed command line.
 
 use std::ffi::{OsStr, OsString};
-use std::fs::File;
-use std::io::Read;
+use std::ops::RangeInclusive;
 use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::time::Duration;
 
 use plan::{Binding, HostList, ProgramRequest};
-use runtime::{Failure, Job, Presentation, Survival, control};
+use runtime::{Failure, Job, Join, Place, Presentation, Survival, control};
 use wire::Settings;
 
-use crate::options::{Command, Hosts, Links, Program, Restart, Run, Schedule};
+use crate::options::{Checkpoints, Command, Hosts, Links, Program, Restart, Run, Schedule};
 use crate::render::{self, print};
 
 const DEFAULT_KEEP: usize = 2;
+/// Pods and batch tasks may start minutes apart.
+const JOIN_TIMEOUT: Duration = Duration::from_secs(600);
+const LAST_CALL: Duration = Duration::from_secs(30);
 
 pub fn execute(command: Command) -> Result<(), Failure> {
     match command {
-        Command::Run(run) => {
-            let (dry_run, json) = (run.dry_run, run.json);
-            let plan = run.job()?.plan()?;
-            if dry_run { render::placement(&plan, json) } else { runtime::run(plan) }
-        }
+        Command::Run(run) => run.launch()?.execute(),
+        Command::Mpiexec { words } => crate::mpiexec::translate(words)?.execute(),
+        Command::Torchrun { words } => crate::torchrun::translate(words)?.execute(),
         Command::Ps { job: None, json } => render::jobs(&control::list()?, json),
         Command::Ps { job: Some(job), json } => render::ranks(&control::find(&job)?.ranks()?, json),
         Command::Kill { job, signal } => control::find(&job)?.kill(signal),
@@ -54,7 +56,94 @@ pub fn execute(command: Command) -> Result<(), Failure> {
     }
 }
 
+/// What every way of writing a command line comes down to.
+pub struct Launch {
+    pub job: Job,
+    pub join: Option<Join>,
+    pub dry_run: bool,
+    pub json: bool,
+}
+
+impl Launch {
+    fn execute(self) -> Result<(), Failure> {
+        if self.join.is_some() && self.job.programs.len() > 1 {
+            return Err(Failure::usage(
+                "--join takes one program on each host\n  help: give each host its own on its own command line",
+            ));
+        }
+        match (self.job.plan()?, self.join) {
+            (plan, _) if self.dry_run => render::placement(&plan, self.json),
+            (plan, Some(join)) => runtime::join(plan, join),
+            (plan, None) => runtime::run(plan),
+        }
+    }
+}
+
+/// How a host with one slot joins, with the secret that the file or the environment has.
+pub fn join(
+    place: Place,
+    nodes: RangeInclusive<u32>,
+    node_rank: Option<u32>,
+    secret_file: Option<PathBuf>,
+) -> Result<Join, Failure> {
+    if let Some(rank) = node_rank.filter(|rank| rank >= nodes.end()) {
+        return Err(Failure::usage(format!(
+            "node rank {rank} is not among those of {} nodes, which count from 0",
+            nodes.end()
+        )));
+    }
+    let secret = match secret_file.or_else(|| std::env::var_os("RANKRUN_SECRET_FILE").map(PathBuf::from)) {
+        Some(path) => Some(runtime::read_input(&path, "secret")?),
+        None => std::env::var_os("RANKRUN_SECRET").map(OsString::into_encoded_bytes),
+    };
+    let secret = secret.map(|secret| secret.trim_ascii().to_vec());
+    if secret.as_ref().is_some_and(Vec::is_empty) {
+        return Err(Failure::usage(
+            "the secret is empty\n  help: make one with `head -c 32 /dev/urandom | base64`",
+        ));
+    }
+    let secret = secret.unwrap_or_default();
+    Ok(Join {
+        place,
+        nodes,
+        node_rank,
+        ranks: None,
+        slots: 1,
+        secret,
+        timeout: JOIN_TIMEOUT,
+        last_call: LAST_CALL,
+        frees_port: false,
+    })
+}
+
+impl Checkpoints {
+    pub fn survival(self) -> Survival {
+        Survival {
+            directory: self.checkpoint_dir,
+            resume: self.resume,
+            keep: DEFAULT_KEEP,
+            ..Survival::default()
+        }
+    }
+}
+
 impl Run {
+    pub fn launch(mut self) -> Result<Launch, Failure> {
+        let (dry_run, json, joining) = (self.dry_run, self.json, &mut self.joining);
+        let Some((place, nodes)) = joining.join.take().zip(joining.nodes.take()) else {
+            return Ok(Launch { job: self.job()?, join: None, dry_run, json });
+        };
+        let join = join(place, nodes, joining.node_rank, joining.secret_file.take())?;
+        let (ranks, slots) = (self.first.ranks.take(), self.placement.ppn.unwrap_or(1));
+        let join = Join { ranks, slots, timeout: self.links.start_timeout.unwrap_or(join.timeout), ..join };
+        Ok(Launch {
+            job: Job { hosts: Some(HostList::single(&runtime::this_host())), ..self.job()? },
+            join: Some(join),
+            dry_run,
+            json,
+        })
+    }
+
     /// What stands before the first program holds for every program that does not say otherwise, but for `-n`.
     fn job(self) -> Result<Job, Failure> {
         let Self { first, others, placement, streams, limits, checkpoints, .. } = self;
@@ -91,14 +180,12 @@ impl Run {
                 ship: self.ship,
                 ..self.links.amend(Settings::default())
             },
-            survival: self.schedule.amend(Survival {
-                directory: checkpoints.checkpoint_dir,
-                resume: checkpoints.resume,
-                keep: DEFAULT_KEEP,
-                ..Survival::default()
-            }),
+            survival: self.schedule.amend(checkpoints.survival()),
+            cycles: false,
+            elastic: None,
             presentation: Presentation {
-                label: streams.label,
+                label: streams.label.then(|| "[%r] ".into()),
+                logs: None,
                 output: streams.output,
                 timeout: limits.timeout,
                 grace: limits.grace,
@@ -109,10 +196,10 @@ impl Run {
 
 impl Links {
     /// `settings`, but for what these options say.
-    fn amend(self, settings: Settings) -> Settings {
+    pub fn amend(self, settings: Settings) -> Settings {
         Settings {
             fence: self.fence.unwrap_or(settings.fence),
-            ssh: self.ssh.map_or(settings.ssh, |words| words.0),
+            ssh: self.ssh.map(|words| words.0).or(settings.ssh),
             network: self.network.or(settings.network),
             ports: self.ports.or(settings.ports),
             fanout: self.fanout.unwrap_or(settings.fanout),
@@ -126,10 +213,11 @@ impl Links {
 
 impl Schedule {
     /// `survival`, but for what these options say.
-    fn amend(self, survival: Survival) -> Survival {
+    pub fn amend(self, survival: Survival) -> Survival {
         Survival {
             every: self.checkpoint_every.or(survival.every),
             signal: self.checkpoint_signal.or(survival.signal),
+            margin: self.checkpoint_margin.or(survival.margin),
             compress: self.checkpoint_compress || survival.compress,
             keep: self.keep.map_or(survival.keep, |keep| keep as usize),
             max_restarts: self.max_restarts.unwrap_or(survival.max_restarts),
@@ -146,16 +234,14 @@ impl Hosts {
                 .then(|| HostList::parse(&self.hosts.join(",")))
                 .transpose()?);
         };
-        let (name, mut contents) = (path.display().to_string(), Vec::new());
-        // One byte more than the limit, for the parser to refuse.
-        let read = File::open(path)
-            .and_then(|file| file.take(plan::MAX_HOSTFILE_BYTES as u64 + 1).read_to_end(&mut contents));
-        read.map_err(|error| Failure::usage(Failure::cannot(format!("read the hostfile {name}"))(error)))?;
-        Ok(Some(HostList::from_hostfile(&name, &contents)?))
+        Ok(Some(HostList::from_hostfile(
+            &path.display().to_string(),
+            &runtime::read_input(path, "hostfile")?,
+        )?))
     }
 }
 
-fn variables(assignments: &[OsString]) -> Result<wire::Variables, Failure> {
+pub fn variables(assignments: &[OsString]) -> Result<wire::Variables, Failure> {
     let variable = |assignment: &OsString| {
         let mut parts = assignment.as_bytes().splitn(2, |&byte| byte == b'=').map(OsStr::from_bytes);
         let name = parts

@@ -2,8 +2,10 @@
 
 mod arguments;
 mod commands;
+mod mpiexec;
 mod options;
 mod render;
+mod torchrun;
 mod values;
 
 use std::process::ExitCode;
@@ -11,13 +13,23 @@ use std::process::ExitCode;
 use runtime::Failure;
 
 fn main() -> ExitCode {
-    let arguments: Vec<_> = std::env::args_os().skip(1).collect();
-    let outcome = match &arguments[..] {
+    let mut words = std::env::args_os();
+    let called = std::path::PathBuf::from(words.next().unwrap_or_default());
+    let mut words: Vec<_> = words.collect();
+    let outcome = match &words[..] {
         [flag] if flag == runtime::DAEMON_FLAG => return runtime::run_daemon().into(),
         [flag] if flag == runtime::BUILD_ID_FLAG => runtime::build_id()
             .map_err(Failure::cannot("read rankrun's own executable"))
             .and_then(|id| render::print(id + "\n")),
-        _ => arguments::parse(arguments).and_then(commands::execute),
+        _ => {
+            // By the name of a symbolic link, which may have a suffix, as `mpiexec.hydra` does.
+            match called.file_stem().and_then(|name| name.to_str()) {
+                Some("mpiexec" | "mpirun") => words.insert(0, "mpiexec".into()),
+                Some("torchrun") => words.insert(0, "torchrun".into()),
+                _ => {}
+            }
+            arguments::parse(words).and_then(commands::execute)
+        }
     };
     outcome.map_or_else(report, |()| ExitCode::SUCCESS)
 }
@@ -26,5 +38,6 @@ fn report(failure: Failure) -> ExitCode {
     if !failure.message.is_empty() {
         runtime::warn(&failure);
     }
+    runtime::pass_on_interruption();
     failure.status.into()
 }

@@ -90,6 +90,16 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Run a job with the flags of mpiexec or mpirun
+    Mpiexec {
+        #[arg(skip)]
+        words: Vec<OsString>,
+    },
+    /// Run a job with the flags of torchrun
+    Torchrun {
+        #[arg(skip)]
+        words: Vec<OsString>,
+    },
     /// Show what works on some hosts, and how to mend the rest
     Doctor {
         #[command(flatten)]
@@ -121,7 +131,7 @@ pub struct Program {
 
 #[derive(Debug, Args)]
 pub struct Hosts {
-    /// Hosts and their slots, such as node[01-16]:4,gpu1,ada@bigmem [default: this host]
+    /// Hosts and their slots, such as node[01-16]:4,gpu1,ada@bigmem [default: the allocation, or this host]
     #[arg(short = 'H', long, value_name = "LIST")]
     pub hosts: Vec<String>,
     /// Read hosts from a file of Open MPI, Hydra, PBS, LSF, Grid Engine or DeepSpeed
@@ -161,6 +171,8 @@ pub struct Run {
     pub schedule: Schedule,
     #[command(flatten)]
     pub links: Links,
+    #[command(flatten)]
+    pub joining: Joining,
     /// The programs after the first.
     #[arg(skip)]
     pub others: Vec<Program>,
@@ -212,6 +224,9 @@ pub struct Schedule {
     /// Take one when rankrun gets this signal
     #[arg(long, value_name = "SIG", value_parser = values::spare_signal, requires = "checkpoint_dir")]
     pub checkpoint_signal: Option<i32>,
+    /// Under Slurm, save and stop this long before the time limit [default: a tenth of it, from 20s to 10m]
+    #[arg(long, value_name = "T", value_parser = values::positive_duration, requires = "checkpoint_dir")]
+    pub checkpoint_margin: Option<Duration>,
     /// Compress them with LZ4
     #[arg(long, requires = "checkpoint_dir")]
     pub checkpoint_compress: bool,
@@ -247,6 +262,23 @@ pub struct Placement {
 }
 
 #[derive(Debug, Args)]
+#[command(next_help_heading = "Joining, where every host starts its own rankrun")]
+pub struct Joining {
+    /// Meet the other hosts at tcp://HOST:PORT, or in the shared directory file:///DIR
+    #[arg(long, value_name = "URL", value_parser = values::place, requires = "nodes", conflicts_with_all = ["hosts", "hostfile", "ship", "spare"])]
+    pub join: Option<runtime::Place>,
+    /// How many hosts join; --ppn gives this one's ranks, or -n those of all
+    #[arg(long, value_name = "N", value_parser = values::nodes, requires = "join")]
+    pub nodes: Option<RangeInclusive<u32>>,
+    /// This host's place among them, from 0 [default: by name]
+    #[arg(long, value_name = "I", requires = "join")]
+    pub node_rank: Option<u32>,
+    /// Holds a secret that the hosts share [default: RANKRUN_SECRET_FILE, or the value of RANKRUN_SECRET]
+    #[arg(long, value_name = "FILE", requires = "join")]
+    pub secret_file: Option<PathBuf>,
+}
+
+#[derive(Debug, Args)]
 #[command(next_help_heading = "Streams")]
 pub struct Streams {
     /// Start each line with [RANK]
@@ -274,7 +306,7 @@ pub struct Limits {
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Reaching the hosts")]
 pub struct Links {
-    /// The remote shell, with its options [default: ssh]
+    /// The remote shell, with its options [default: ssh; in a Slurm allocation, srun]
     #[arg(long, value_name = "COMMAND", value_parser = values::command)]
     pub ssh: Option<values::Words>,
     /// Use only this network
@@ -287,7 +319,7 @@ pub struct Links {
     #[arg(long, value_name = "T", value_parser = values::positive_duration)]
     pub start_timeout: Option<Duration>,
     /// The silence after which a host counts as lost [default: 60s]
-    #[arg(long, value_name = "T", value_parser = values::positive_duration)]
+    #[arg(long, value_name = "T", value_parser = values::host_timeout)]
     pub host_timeout: Option<Duration>,
     /// How ranks' start-up data travels [default: auto]
     #[arg(long, value_name = "auto|tree|ring|bruck", value_parser = values::fence)]

@@ -50,6 +50,48 @@ pub fn positive_duration(text: &str) -> Result<Duration, String> {
         .ok_or_else(|| "give a time above zero".into())
 }
 
+pub fn host_timeout(text: &str) -> Result<Duration, String> {
+    Some(duration(text)?)
+        .filter(|timeout| timeout.as_secs() >= 1)
+        .ok_or_else(|| "give 1s or more, or healthy hosts will be lost".into())
+}
+
+pub fn nodes(text: &str) -> Result<RangeInclusive<u32>, String> {
+    let (least, most) = text.split_once(':').unwrap_or((text, text));
+    let range = least
+        .parse()
+        .ok()
+        .zip(most.parse().ok())
+        .filter(|&(least, most)| 0 < least && least <= most && most <= plan::MAX_HOSTS);
+    range
+        .map(|(least, most)| least..=most)
+        .ok_or_else(|| format!("give a number from 1 to {}, or MIN:MAX", plan::MAX_HOSTS))
+}
+
+/// `HOST:PORT`, with an IPv6 address in brackets.
+pub fn endpoint(text: &str, default_port: Option<u16>) -> Result<(String, u16), String> {
+    let (host, port) = match text.rsplit_once(':').filter(|_| !text.ends_with(']')) {
+        Some((host, port)) => (host, port.parse().ok()),
+        None => (text, default_port),
+    };
+    let host = host.trim_start_matches('[').trim_end_matches(']');
+    port.filter(|_| !host.is_empty())
+        .map(|port| (host.to_owned(), port))
+        .ok_or_else(|| "give HOST:PORT".into())
+}
+
+pub fn place(text: &str) -> Result<runtime::Place, String> {
+    match text.split_once("://").unwrap_or(("file", text)) {
+        ("tcp", address) => {
+            endpoint(address.trim_end_matches('/'), None).map(|(host, port)| runtime::Place::Tcp(host, port))
+        }
+        ("file", directory) if directory.starts_with(['/', '.']) => {
+            Ok(runtime::Place::Directory(directory.into()))
+        }
+        _ => Err("give tcp://HOST:PORT or file:///DIRECTORY".into()),
+    }
+}
+
 pub fn signal(text: &str) -> Result<i32, String> {
     sys::signal::parse(text).ok_or_else(|| "give a signal such as TERM, SIGUSR1 or 9".into())
 }

@@ -2,7 +2,7 @@
 //!
 //! The launcher gives each step to every host that has ranks, and has all their answers before it gives the next.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 use freeze::{Nameplate, Pairing};
@@ -21,7 +21,13 @@ pub(crate) enum Step {
     /// Do nothing; the answer counts the daemons' traffic once more.
     Count,
     /// Write a part into `snapshot` if that has a file called `token`, and so is shared. Else keep it to be uploaded.
-    Save { snapshot: PathBuf, token: String, compression: Compression, pairing: Pairing },
+    Save {
+        #[serde(with = "wire::path")]
+        snapshot: PathBuf,
+        token: String,
+        compression: Compression,
+        pairing: Pairing,
+    },
     /// Send so many more bytes of the part that was kept.
     Upload(u64),
     /// Let the job go on. Has no answer.
@@ -30,13 +36,13 @@ pub(crate) enum Step {
     Retire,
 
     /// See whether this host can take a part: the one in this directory, or else the one that was downloaded.
-    Examine(Option<PathBuf>, PartSummary),
+    Examine(#[serde(with = "wire::path::optional")] Option<PathBuf>, PartSummary),
     /// The next bytes of this host's part.
     Download(Bytes),
     /// Rebuild the ranks, stopped.
     Restore { nameplates: Vec<Nameplate>, secret: [u8; 32] },
     /// Cut the job's files back, and keep their tails here.
-    CutBack(PathBuf),
+    CutBack(#[serde(with = "wire::path")] PathBuf),
     /// Let the ranks run. Has no answer.
     Release,
 }
@@ -58,10 +64,10 @@ pub(crate) enum Answer {
     Lacking,
     Examined {
         nameplate: Nameplate,
-        changed_in_place: Vec<PathBuf>,
+        changed_in_place: Vec<String>,
     },
-    /// Each file, what it lost, and where that is kept.
-    Cut(Vec<(PathBuf, u64, PathBuf)>),
+    /// For each file, what it lost and where that is kept.
+    Cut(Vec<String>),
     Released,
 }
 
@@ -84,6 +90,44 @@ pub(crate) struct Traffic {
 
 /// The payload of [`wire::Report::Checkpoint`].
 pub(crate) type Reply = (Result<Answer, Setback>, Traffic);
+
+impl Step {
+    /// The step as a daemon may take it that trusts only its own command line: within its own checkpoint `directory`.
+    pub fn confine(self, directory: Option<&Path>) -> Result<Self, Problem> {
+        let refusal = || {
+            let why = "the hosts of a job that is joined do not hand each other files";
+            problem(
+                "cannot use a snapshot",
+                why,
+                "give every host the same --checkpoint-dir, on a file system that they share",
+            )
+        };
+        let directory = directory.ok_or_else(refusal)?;
+        let within = |path: PathBuf| {
+            let name = path.file_name().filter(|name| name.as_encoded_bytes().starts_with(b"snapshot-"));
+            name.map(|name| directory.join(name)).ok_or_else(refusal)
+        };
+        Ok(match self {
+            Self::Save { snapshot, token, compression, pairing }
+                if token.bytes().all(|byte| byte.is_ascii_hexdigit()) =>
+            {
+                Self::Save { snapshot: within(snapshot)?, token, compression, pairing }
+            }
+            Self::Examine(Some(snapshot), part) => Self::Examine(Some(within(snapshot)?), part),
+            Self::CutBack(_) => Self::CutBack(directory.join("cut-off")),
+            Self::Save { .. } | Self::Upload(_) | Self::Examine(None, _) | Self::Download(_) => {
+                return Err(refusal());
+            }
+            Self::Freeze
+            | Self::Settle
+            | Self::Count
+            | Self::Thaw
+            | Self::Retire
+            | Self::Restore { .. }
+            | Self::Release => self,
+        })
+    }
+}
 
 impl Setback {
     /// `error`, as the reason why `what` failed.

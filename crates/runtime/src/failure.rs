@@ -152,7 +152,9 @@ pub(crate) fn quoted(output: &[u8]) -> String {
     const COLUMNS: usize = 300;
     let text = String::from_utf8_lossy(output);
     let lines: Vec<_> = text.split(['\n', '\r']).filter(|line| !line.trim().is_empty()).collect();
-    let shown = &lines[lines.len().saturating_sub(LINES)..];
+    // The daemon has kept only so much, and a traceback is worth all of it.
+    let traceback = lines.iter().rposition(|line| line.contains("Traceback (most recent call last)"));
+    let shown = &lines[traceback.unwrap_or(usize::MAX).min(lines.len().saturating_sub(LINES))..];
     shown.iter().map(|line| format!("\n| {line:.COLUMNS$}")).collect()
 }
 

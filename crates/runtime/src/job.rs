@@ -1,5 +1,6 @@
 //! The one description of a job that every command line is parsed into, and the plan made from it.
 
+use std::collections::HashSet;
 use std::ffi::OsString;
 use std::io;
 use std::net::IpAddr;
@@ -7,10 +8,10 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use plan::{Host, HostId, HostList, Placement, ProgramRequest, Request};
+use plan::{Host, HostId, HostList, MapBy, Placement, ProgramRequest, Request};
 use rustix::fs::Mode;
 use serde::{Deserialize, Serialize};
-use wire::{Build, Readers, Settings, Spec, Variables};
+use wire::{Build, DaemonId, Elastic, Readers, Settings, Spec, Starter, Variables};
 
 use crate::environment::{self, Site};
 use crate::failure::Failure;
@@ -19,14 +20,18 @@ use crate::failure::Failure;
 const MAX_NAME: usize = 56;
 
 /// A job as the user asked for it.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Job {
     /// What to call it; by default, after its first program.
     pub name: Option<String>,
-    /// Where to run it; by default, here.
+    /// Where to run it; by default, on the batch system's allocation, or else here.
     pub hosts: Option<HostList>,
     /// Ranks per host.
     pub ppn: Option<u32>,
+    /// Whether ranks beyond the slots go round the hosts again, as under Hydra.
+    pub cycles: bool,
+    /// What ranks are told if they are started as `torchrun` would.
+    pub elastic: Option<Elastic>,
     /// What to run.
     pub programs: Vec<Program>,
     /// What the daemons act on.
@@ -55,9 +60,12 @@ pub struct Program {
 /// How the launcher shows a job and bounds it in time.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Presentation {
-    /// Whether each line starts with its rank.
-    pub label: bool,
+    /// What each line starts with. `%r` stands for its rank, `%h` for its host and `%s` for `stdout` or `stderr`.
+    pub label: Option<String>,
+    /// What goes where, in place of `label` and `output`, for a job that was started as `torchrun` would.
+    pub logs: Option<Logs>,
     /// A directory that takes the output, in a file for each rank and stream.
+    #[serde(with = "wire::path::optional")]
     pub output: Option<PathBuf>,
     /// How long the whole job may take.
     pub timeout: Option<Duration>,
@@ -65,10 +73,24 @@ pub struct Presentation {
     pub grace: Duration,
 }
 
+/// Where `torchrun` sends each worker's stdout and stderr.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Logs {
+    /// Starts the label of a line that goes both ways.
+    pub role: String,
+    /// By local rank, the streams that go to a file alone: 1 for stdout, 2 for stderr, 3 for both.
+    pub redirects: Vec<u8>,
+    /// Likewise, those that go to a file and are shown too.
+    pub tee: Vec<u8>,
+    /// The only local ranks whose output is shown, if not all.
+    pub shown: Option<Vec<u32>>,
+}
+
 /// When a job is saved, and what happens when it fails.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Survival {
     /// Where its snapshots go. Without this it has none.
+    #[serde(with = "wire::path::optional")]
     pub directory: Option<PathBuf>,
     /// Whether it goes on from the newest one there.
     pub resume: bool,
@@ -76,6 +98,8 @@ pub struct Survival {
     pub every: Option<Duration>,
     /// A signal that takes one.
     pub signal: Option<i32>,
+    /// How long before the end of a Slurm allocation the job is saved and stopped, if the user said.
+    pub margin: Option<Duration>,
     /// How many stay.
     pub keep: usize,
     /// Whether they are compressed.
@@ -100,7 +124,7 @@ pub struct Plan {
 impl Job {
     /// Places the job, and takes down what its ranks inherit from the caller. Starts nothing.
     pub fn plan(self) -> Result<Plan, Failure> {
-        let Self { name, hosts, ppn, programs, settings, mut presentation, survival } = self;
+        let Self { name, hosts, ppn, cycles, elastic, programs, settings, mut presentation, survival } = self;
         presentation.output = presentation
             .output
             .map(|output| Ok::<_, Failure>(current_directory()?.join(output)))
@@ -110,9 +134,11 @@ impl Job {
         if requests.is_empty() {
             requests.push(ProgramRequest::default());
         }
-        let hosts = hosts.unwrap_or_else(|| HostList::single(&this_host()));
-        let placement =
-            Placement::new(&Request { hosts, programs: requests, ppn, map_by: settings.binding.map_by })?;
+        let hosts = hosts
+            .map_or_else(crate::allocation, |hosts| Ok(Some(hosts)))?
+            .unwrap_or_else(|| HostList::single(&this_host()));
+        let map_by = if cycles { MapBy::Cycle } else { settings.binding.map_by };
+        let placement = Placement::new(&Request { hosts, programs: requests, ppn, map_by })?;
         if let Readers::One(rank) = settings.readers
             && rank.0 >= placement.size()
         {
@@ -122,7 +148,7 @@ impl Job {
             )));
         }
 
-        let shown = presentation.output.is_none();
+        let shown = presentation.output.is_none() && presentation.logs.is_none();
         let mut spec = Spec {
             id: crate::hex(&crate::random::<4>().map_err(Failure::cannot("name the job"))?),
             name: name_of(name, programs.first())?,
@@ -130,6 +156,10 @@ impl Job {
             machines: Vec::new(),
             is_restored: false,
             is_savable: survival.directory.is_some(),
+            restarts: 0,
+            starter: Starter::Ssh,
+            is_in_slurm: false,
+            elastic,
             home: None,
             aliases: Vec::new(),
             head: String::new(),
@@ -169,29 +199,41 @@ impl Plan {
             return Vec::new();
         };
         let variables = environment::inherited(&self.spec, program);
-        let path = crate::keeper::locate(program, &variables).ok();
+        let path = crate::keeper::locate(program, &variables, false).ok();
         Site::read(&variables, path.as_deref(), environment::has_accelerated_hardware()).tuning()
     }
 }
 
-pub(crate) fn this_host() -> String {
+/// This machine's name.
+pub fn this_host() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
 /// Puts the job's hosts on `machines`, or where its placement says if there are none, as seen from this one.
 pub(crate) fn relocate(spec: &mut Spec, machines: Vec<Host>) -> Result<(), Failure> {
-    (spec.head, spec.machines) = (this_host(), machines);
+    let nodes = crate::batch::slurm_nodes();
+    (spec.head, spec.machines, spec.is_in_slurm) = (this_host(), machines, nodes.is_some());
+    if spec.starter == Starter::Join {
+        return Ok(());
+    }
     spec.aliases = local_hosts(
         if spec.machines.is_empty() { spec.placement.hosts() } else { &spec.machines },
         &spec.head,
     );
     spec.home = (!spec.aliases.is_empty()).then(|| spec.aliases.remove(0));
     spec.build = (spec.daemons() > 1).then(this_build).transpose()?;
+    let nodes: HashSet<_> = nodes.iter().flat_map(HostList::hosts).map(|node| &*node.name).collect();
+    let mut remote = (0..spec.daemons()).map(DaemonId).filter(|&daemon| spec.is_remote(daemon));
+    let by_srun = spec.settings.ssh.is_none() && remote.all(|daemon| nodes.contains(spec.host_name(daemon)));
+    spec.starter = if by_srun && spec.is_in_slurm { Starter::Slurm } else { Starter::Ssh };
     Ok(())
 }
 
 /// Places a job that is to start again from nothing. Hosts that get the same machine become one.
 pub(crate) fn place_anew(spec: &mut Spec, machines: &[Host]) -> Result<(), Failure> {
+    if spec.placement.hosts().iter().map(|host| &host.name).eq(machines.iter().map(|machine| &machine.name)) {
+        return relocate(spec, Vec::new());
+    }
     let old = &spec.placement;
     let program = |index| {
         let ranks = old.program_ranks(index);
@@ -232,16 +274,18 @@ fn name_of(given: Option<String>, first: Option<&Program>) -> Result<String, Fai
             Err(Failure::usage(format!("--name takes 1 to {MAX_NAME} bytes, and no control characters")))
         }
         Some(name) => Ok(name),
-        None => {
-            let file =
-                first.and_then(|program| Path::new(&program.path).file_name()).unwrap_or("job".as_ref());
-            let mut name = file.to_string_lossy().replace(char::is_control, "?");
-            while name.len() > MAX_NAME {
-                name.pop();
-            }
-            Ok(name)
-        }
+        None => Ok(default_name(first.map_or(Path::new(""), |program| program.path.as_ref()))),
     }
+}
+
+/// What a job is called after this program or script.
+pub fn default_name(program: &Path) -> String {
+    let mut name =
+        program.file_name().unwrap_or("job".as_ref()).to_string_lossy().replace(char::is_control, "?");
+    while name.len() > MAX_NAME {
+        name.pop();
+    }
+    name
 }
 
 /// By the shell's name for it where that is right: an automounter's link is valid on all hosts, and its

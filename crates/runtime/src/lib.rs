@@ -2,6 +2,7 @@
 //!
 //! `docs/architecture.md` follows a job through these modules.
 
+mod batch;
 mod checkpoint;
 pub mod control;
 mod daemon;
@@ -16,11 +17,17 @@ mod progress;
 mod start;
 mod wait;
 
+pub use batch::{allocation, read_input};
 pub use daemon::run as run_daemon;
+pub use environment::libraries;
 pub use failure::{Failure, printable, ranks, status, warn};
-pub use job::{Job, Plan, Presentation, Program, Survival};
-pub use launcher::{Examination, Finding, Inspected, Inspection, Restart, examine, inspect, restart, run};
+pub use job::{Job, Logs, Plan, Presentation, Program, Survival, default_name, this_host};
+pub use keeper::gpus;
+pub use launcher::{
+    Examination, Finding, Inspected, Inspection, Join, Place, Restart, examine, inspect, join, restart, run,
+};
 pub use start::{BUILD_ID_FLAG, DAEMON_FLAG, build_id};
+pub use wait::pass_on_interruption;
 
 /// Bytes that nobody can guess.
 fn random<const N: usize>() -> std::io::Result<[u8; N]> {

@@ -1,7 +1,9 @@
 //! The event loop, and the things besides sockets that are waited for in it.
 
 use std::io;
+use std::mem::offset_of;
 use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, PidfdFlags};
@@ -39,6 +41,18 @@ pub(crate) async fn exit(child: Pid, limit: Duration) {
     }
 }
 
+/// Whether Ctrl-C has been pressed.
+static WAS_INTERRUPTED: AtomicBool = AtomicBool::new(false);
+
+/// After Ctrl-C in a script, dies of SIGINT. The shell would take a mere exit for a sign that it should go on.
+pub fn pass_on_interruption() {
+    let me = rustix::process::getpid();
+    if WAS_INTERRUPTED.load(Ordering::Relaxed) && rustix::process::getpgrp() != me {
+        sys::signal::reset_all();
+        let _ = sys::signal::send(me, libc::SIGINT);
+    }
+}
+
 /// Signals as events.
 pub(crate) struct Signals(AsyncFd<OwnedFd>);
 
@@ -52,7 +66,17 @@ impl Signals {
     pub async fn next(&mut self) -> i32 {
         let mut info = [0; size_of::<libc::signalfd_siginfo>()];
         match self.0.async_io(Interest::READABLE, |fd| Ok(rustix::io::read(fd, &mut info)?)).await {
-            Ok(_) => i32::from_ne_bytes([info[0], info[1], info[2], info[3]]),
+            Ok(_) => {
+                let field =
+                    |at: usize| i32::from_ne_bytes([info[at], info[at + 1], info[at + 2], info[at + 3]]);
+                let (signal, code) = (
+                    field(offset_of!(libc::signalfd_siginfo, ssi_signo)),
+                    field(offset_of!(libc::signalfd_siginfo, ssi_code)),
+                );
+                WAS_INTERRUPTED
+                    .fetch_or(signal == libc::SIGINT && code == libc::SI_KERNEL, Ordering::Relaxed);
+                signal
+            }
             Err(_) => std::future::pending().await,
         }
     }

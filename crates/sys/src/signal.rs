@@ -75,7 +75,7 @@ fn set_of(signals: &[i32]) -> libc::sigset_t {
 }
 
 /// Leaves no signal blocked, ignored or handled. Safe to call between fork and exec.
-pub(crate) fn reset_all() {
+pub fn reset_all() {
     // SAFETY: both calls are async-signal-safe, install no handler, and get a valid set.
     unsafe {
         for signal in 1..32 {

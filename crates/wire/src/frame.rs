@@ -52,6 +52,8 @@ impl Tag {
     pub const FENCE: Self = Self(5);
     /// A request for a rank's data, or its answer.
     pub const FETCH: Self = Self(6);
+    /// Between the launchers of a job that was joined.
+    pub const JOIN: Self = Self(7);
 }
 
 /// Messages keep their order within a lane, and control overtakes bulk.

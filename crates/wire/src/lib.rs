@@ -6,6 +6,7 @@ mod contact;
 mod frame;
 mod handshake;
 mod message;
+pub mod path;
 mod spec;
 
 use bytes::Bytes;
@@ -18,7 +19,9 @@ pub use handshake::{ANSWER_BYTES, Caller, Cipher, GREETING_BYTES, Identity, JobK
 pub use message::{
     Channel, Ending, Exit, Facts, Go, Loss, Order, Problem, Ready, Report, StartRequest, Stream, Thread,
 };
-pub use spec::{Bootstrap, Build, FenceAlgorithm, Network, Program, Readers, Settings, Spec, Variables};
+pub use spec::{
+    Bootstrap, Build, Elastic, FenceAlgorithm, Network, Program, Readers, Settings, Spec, Starter, Variables,
+};
 
 /// Why bytes from a peer were refused. The connection that they came on is of no further use.
 #[derive(Debug, thiserror::Error)]

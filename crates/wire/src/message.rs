@@ -66,6 +66,8 @@ pub enum Report {
     Retrying(DaemonId, Problem),
     /// This daemon cannot be started.
     Unreachable(DaemonId, Problem),
+    /// This daemon is to be started by the rankrun that has joined for it.
+    Summon(StartRequest),
     /// The sender is up.
     Ready(Ready),
     /// This child has been silent for so long.
@@ -88,6 +90,8 @@ pub enum Report {
     InputTaken(Option<u64>),
     /// A rank ended, or asked to end the job. The payload is the end of its stderr.
     Exited(Exit),
+    /// A rank's MPI program has ended without finalizing. A script around it may still run.
+    Left(Rank),
     /// Every rank that was dying at the census has been reported.
     Counted,
     /// Ranks have waited so long in this round of the fence over these ranks.
@@ -156,6 +160,10 @@ pub struct Facts {
     pub kernel: String,
     /// The cores that a job may use.
     pub cores: usize,
+    /// The sockets that those are in.
+    pub sockets: usize,
+    /// The NUMA nodes that they are in.
+    pub numa_nodes: usize,
     /// The hard limit on open files.
     pub file_limit: Option<u64>,
     /// What would hinder a job there.

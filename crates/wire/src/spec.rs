@@ -25,6 +25,16 @@ pub struct Bootstrap {
     pub parent: Option<Contact>,
     /// The job.
     pub spec: Spec,
+    /// The daemon's own checkpoint directory, where it does not take the launcher's word for that.
+    #[serde(with = "crate::path::optional")]
+    pub directory: Option<PathBuf>,
+}
+
+impl Bootstrap {
+    /// Whether it is for all the tasks of a Slurm step, which have yet to find out who they are.
+    pub fn is_for_step(&self) -> bool {
+        self.identity.daemon == DaemonId::ROOT && self.parent.is_some()
+    }
 }
 
 /// A job, placed and ready to start.
@@ -42,6 +52,14 @@ pub struct Spec {
     pub is_restored: bool,
     /// Whether they may be saved in one.
     pub is_savable: bool,
+    /// How often the job has gone back to a snapshot or its start.
+    pub restarts: u32,
+    /// How daemons get to run on other machines.
+    pub starter: Starter,
+    /// Whether the job runs in a Slurm allocation.
+    pub is_in_slurm: bool,
+    /// What ranks are told if they were started as `torchrun` would.
+    pub elastic: Option<Elastic>,
     /// The host that is the launcher's own, if that has ranks.
     pub home: Option<HostId>,
     /// The hosts that are the launcher's own under another name, and so need no ssh.
@@ -107,15 +125,55 @@ impl Spec {
         self.machines.get(host.0 as usize).unwrap_or_else(|| self.placement.host(host))
     }
 
+    /// Whether `daemon` runs on another machine than the launcher.
+    pub fn is_remote(&self, daemon: DaemonId) -> bool {
+        daemon != DaemonId::ROOT && self.host_of(daemon).is_some_and(|host| !self.aliases.contains(&host))
+    }
+
+    /// Whether `daemon` was started by a rankrun that joined the job, and so trusts no order with its files.
+    pub fn is_guest(&self, daemon: DaemonId) -> bool {
+        self.starter == Starter::Join && daemon != DaemonId::ROOT
+    }
+
     /// Whether every rank runs on the launcher's machine.
     pub fn is_local(&self) -> bool {
-        self.home.is_some() && self.aliases.len() + 1 == self.placement.hosts().len()
+        self.starter != Starter::Join
+            && self.home.is_some()
+            && self.aliases.len() + 1 == self.placement.hosts().len()
     }
 
     /// The one network to use, if there is any.
     pub fn network(&self) -> Option<Network> {
         let loopback = Network::Subnet(IpAddr::from(Ipv4Addr::LOCALHOST).into());
         self.settings.network.clone().or((self.is_local() && self.daemons() > 1).then_some(loopback))
+    }
+}
+
+/// How daemons get to run on other machines.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Starter {
+    /// Each by its parent, through a remote shell.
+    Ssh,
+    /// All by the root, through one `srun`.
+    Slurm,
+    /// Each by a rankrun that the user has started there, with a command line of its own.
+    Join,
+}
+
+/// What `torchrun` tells its workers beyond their ranks.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Elastic {
+    /// Holds a directory for each attempt, and in it one for each local rank.
+    #[serde(with = "crate::path::optional")]
+    pub logs: Option<PathBuf>,
+    /// Whether every worker is told that it is local rank 0.
+    pub is_virtual: bool,
+}
+
+impl Elastic {
+    /// The directory for a worker's logs and its report of an error.
+    pub fn directory(&self, restarts: u32, local_rank: u32) -> Option<PathBuf> {
+        Some(self.logs.as_ref()?.join(format!("attempt_{restarts}/{local_rank}")))
     }
 }
 
@@ -129,6 +187,7 @@ pub struct Program {
     /// What `-x` sets, which wins over all else.
     pub environment: Variables,
     /// Where it runs.
+    #[serde(with = "crate::path")]
     pub directory: PathBuf,
 }
 
@@ -138,6 +197,7 @@ pub struct Build {
     /// What `rankrun --build-id` prints.
     pub id: String,
     /// Where the launcher's is, in case the hosts share that file system.
+    #[serde(with = "crate::path")]
     pub path: PathBuf,
 }
 
@@ -156,8 +216,8 @@ pub struct Settings {
     pub tune: bool,
     /// Whether the launcher sends the programs.
     pub ship: bool,
-    /// The remote shell and its options.
-    pub ssh: Vec<String>,
+    /// The remote shell and its options, if the user chose.
+    pub ssh: Option<Vec<String>>,
     /// The one network to use.
     pub network: Option<Network>,
     /// Where daemons may listen.
@@ -181,7 +241,7 @@ impl Default for Settings {
             fence: FenceAlgorithm::Auto,
             tune: true,
             ship: false,
-            ssh: vec!["ssh".into()],
+            ssh: None,
             network: None,
             ports: None,
             fanout: 32,

@@ -95,6 +95,7 @@ pub struct Saved {
     /// Its number.
     pub seq: u64,
     /// Its directory.
+    #[serde(with = "wire::path")]
     pub path: PathBuf,
     /// Its size on disk.
     pub bytes: u64,

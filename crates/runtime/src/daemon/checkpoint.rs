@@ -50,6 +50,14 @@ struct State<W> {
 impl Host {
     pub(super) fn pass_step(&mut self, payload: &[u8], mesh: &mut Mesh) -> Result<(), Problem> {
         let step = wire::decode(payload).map_err(|error| problem("cannot read an order", error, ""))?;
+        let step = match self.spec.is_guest(self.me) {
+            true => Step::confine(step, self.directory.as_deref()),
+            false => Ok(step),
+        };
+        let step = match step {
+            Ok(step) => step,
+            Err(problem) => return self.pass_answer(Err(Setback::Failed(problem)), mesh),
+        };
         let (mut record, mut door) = (Bytes::new(), Vec::new());
         match (&step, &self.wire_up) {
             (Step::Settle, Some(wire_up)) => {

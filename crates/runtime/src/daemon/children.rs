@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::sync::{Semaphore, mpsc};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
-use wire::{Bootstrap, DaemonId, Identity, Problem, Report, Spec, StartRequest};
+use wire::{Bootstrap, Contact, DaemonId, Identity, Problem, Report, Spec, StartRequest};
 
 use crate::start::{self, Binary, Shell};
 
@@ -40,6 +40,8 @@ pub(super) struct Children {
     news: mpsc::UnboundedReceiver<News>,
     /// Those that carry a daemon end with it.
     shells: JoinSet<()>,
+    /// Takes one contact for each daemon that is to start in a Slurm step.
+    step: Option<mpsc::UnboundedSender<Contact>>,
     logging_in: Vec<(DaemonId, tokio::task::AbortHandle)>,
 }
 
@@ -48,12 +50,23 @@ impl Children {
         let (sender, news) = mpsc::unbounded_channel();
         let starter =
             Starter { spec, me, binary: Rc::default(), logins: Semaphore::new(MAX_LOGINS), news: sender };
-        Self { starter: Rc::new(starter), news, shells: JoinSet::new(), logging_in: Vec::new() }
+        Self { starter: Rc::new(starter), news, shells: JoinSet::new(), step: None, logging_in: Vec::new() }
     }
 
     pub fn start(&mut self, request: StartRequest) {
         let (starter, daemon) = (self.starter.clone(), request.daemon);
         let is_mine = request.parent.daemon() == starter.me.daemon;
+        let is_root = starter.me.daemon == DaemonId::ROOT;
+        match starter.spec.starter {
+            wire::Starter::Join if is_root => return starter.report(Report::Summon(request)),
+            wire::Starter::Slurm if is_root && starter.spec.is_remote(daemon) => {
+                return self.start_in_step(request.parent);
+            }
+            // Only the root can start a daemon on the launcher's machine.
+            wire::Starter::Ssh if starter.spec.is_remote(daemon) => {}
+            _ if is_root => {}
+            _ => return drop(starter.news.send(News::Delegate(request))),
+        }
         let task = self.shells.spawn_local(async move {
             let news = match starter.carry(&request).await {
                 Some(problem) => News::Report(Report::Unreachable(daemon, problem)),
@@ -62,6 +75,25 @@ impl Children {
             let _ = starter.news.send(news);
         });
         self.logging_in.extend(is_mine.then_some((daemon, task)));
+    }
+
+    /// Has the tasks of the Slurm step start the children of `parent`.
+    fn start_in_step(&mut self, parent: Contact) {
+        let parents = self.step.get_or_insert_with(|| {
+            let (starter, (sender, parents)) = (self.starter.clone(), mpsc::unbounded_channel());
+            let (identity, spec) = (starter.me.clone(), Spec::clone(&starter.spec));
+            let bootstrap = Bootstrap { identity, parent: Some(parent.clone()), spec, directory: None };
+            self.shells.spawn_local(async move {
+                let failed = |daemon, problem| starter.report(Report::Unreachable(daemon, problem));
+                let problem = start::slurm::carry(bootstrap, parents, failed).await;
+                let daemons = (0..starter.spec.daemons())
+                    .map(DaemonId)
+                    .filter(|&daemon| starter.spec.is_remote(daemon));
+                daemons.for_each(|daemon| failed(daemon, problem.clone()));
+            });
+            sender
+        });
+        let _ = parents.send(parent);
     }
 
     /// Notes that `daemon` has called, so that its shell is worth waiting for at the end.
@@ -75,6 +107,7 @@ impl Children {
 
     /// Waits, briefly, for the daemons to exit.
     pub async fn wait(mut self) {
+        self.step = None;
         self.logging_in.iter().for_each(|(_, task)| task.abort());
         let _ = timeout(EXIT_PATIENCE, async { while self.shells.join_next().await.is_some() {} }).await;
         self.shells.shutdown().await;
@@ -94,8 +127,12 @@ impl Starter {
             Err(problem) => return Some(problem),
         };
         let identity = Identity { daemon, ..self.me.clone() };
-        let bootstrap =
-            Bootstrap { identity, parent: Some(request.parent.clone()), spec: Spec::clone(&self.spec) };
+        let bootstrap = Bootstrap {
+            identity,
+            parent: Some(request.parent.clone()),
+            spec: Spec::clone(&self.spec),
+            directory: None,
+        };
         let step = |step: &str| self.report(Report::Step(format!("{} {step}", self.spec.host_name(daemon))));
         let started = shell.start(bootstrap, &self.binary, step).await;
         Some(match started {

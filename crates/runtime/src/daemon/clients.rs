@@ -36,6 +36,8 @@ pub(super) struct Clients {
     listener: TcpListener,
     clients: BTreeMap<ClientId, Client>,
     buffer: Vec<u8>,
+    /// The ranks that have hung up without finalizing, for the owner to take.
+    pub leavers: Vec<plan::Rank>,
 }
 
 impl Clients {
@@ -46,7 +48,13 @@ impl Clients {
     fn new(listener: TcpListener) -> io::Result<Self> {
         let mut poller = Poller::new()?;
         poller.add(&listener, LISTENER, EventFlags::IN)?;
-        Ok(Self { poller, listener, clients: BTreeMap::new(), buffer: Vec::with_capacity(READ_BYTES) })
+        Ok(Self {
+            poller,
+            listener,
+            clients: BTreeMap::new(),
+            buffer: Vec::with_capacity(READ_BYTES),
+            leavers: Vec::new(),
+        })
     }
 
     pub fn ends(&self) -> impl Iterator<Item = (u64, BorrowedFd<'_>)> {
@@ -147,7 +155,7 @@ impl Clients {
             Err(Errno::AGAIN) => {}
             _ => {
                 self.clients.remove(&id);
-                server.disconnected(id);
+                self.leavers.extend(server.disconnected(id));
             }
         }
     }

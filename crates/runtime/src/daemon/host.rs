@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -48,6 +49,8 @@ pub(super) struct Host {
     pub me: DaemonId,
     ranks: RankSet,
     pub keeper: Keeper,
+    /// The only place where a guest reads or writes snapshots.
+    pub directory: Option<PathBuf>,
     stage: Stage,
     /// What the keeper found, until the launcher has been told.
     survey: Option<Result<Survey, Problem>>,
@@ -61,11 +64,17 @@ pub(super) struct Host {
     pub returned: super::checkpoint::Ends,
     /// The pids that the launcher has yet to hear, and how many more are to come.
     started: (Vec<(Rank, u32)>, u32),
+    has_begun: bool,
     counted: bool,
 }
 
 impl Host {
-    pub fn new(spec: Rc<Spec>, me: DaemonId, mut keeper: Keeper) -> io::Result<Self> {
+    pub fn new(
+        spec: Rc<Spec>,
+        me: DaemonId,
+        mut keeper: Keeper,
+        directory: Option<PathBuf>,
+    ) -> io::Result<Self> {
         let ranks = spec.ranks_of(me);
         keeper.attach()?;
         Ok(Self {
@@ -76,6 +85,7 @@ impl Host {
             survey: None,
             master_port: None,
             wire_up: None,
+            has_begun: false,
             counted: false,
             is_paused: false,
             returned: Default::default(),
@@ -83,6 +93,7 @@ impl Host {
             me,
             ranks,
             keeper,
+            directory,
         })
     }
 
@@ -125,6 +136,9 @@ impl Host {
         // Without its keeper a host is as good as frozen.
         if self.keeper.renew_lease() {
             mesh.heartbeat();
+        } else if self.me == DaemonId::ROOT {
+            // Nobody watches this one.
+            self.keeper.wake();
         }
     }
 
@@ -134,6 +148,7 @@ impl Host {
 
     pub fn obey(&mut self, message: Message, mesh: &mut Mesh) -> Result<(), Problem> {
         match wire::decode(&message.body).map_err(|error| problem("cannot read an order", error, ""))? {
+            Order::Ship { .. } | Order::Input if self.spec.is_guest(self.me) => {}
             Order::Ship { program } => self.keeper.ask(&Request::Ship(program, message.payload)),
             Order::Go(go) => self.go(go, mesh).map_err(cannot_serve)?,
             Order::Input => self.inputs.push(&message.payload),
@@ -167,12 +182,17 @@ impl Host {
     }
 
     fn go(&mut self, go: Go, mesh: &mut Mesh) -> io::Result<()> {
-        let Some(wire_up) = &self.wire_up else { return Ok(()) };
+        let is_first = !std::mem::replace(&mut self.has_begun, true) && !self.spec.is_restored;
+        let Some(wire_up) = self.wire_up.as_ref().filter(|_| is_first) else { return Ok(()) };
         let address = if go.master_address.is_loopback() { Some(go.master_address) } else { mesh.address() };
         let interface = address.and_then(|address| mesh.interfaces.name_of(address)).map(str::to_owned);
         self.keeper.ask(&Request::Begin(go, interface));
         for rank in self.ranks.iter() {
             self.keeper.ask(&Request::Spawn(rank, wire_up.environment(rank)?));
+        }
+        if self.spec.is_guest(self.me) {
+            // Its launcher may speak once it has been spoken to.
+            mesh.show(&Report::Started(Vec::new()), Bytes::new());
         }
         wire_up.connect_early(mesh);
         Ok(())
@@ -295,14 +315,17 @@ impl Host {
             }));
         }
         while let Some((stream, piece)) = self.outputs.poll() {
-            mesh.send_up(Message::new(Tag::REPORT, &Report::Output(stream)).carrying(piece).bulk());
+            mesh.show(&Report::Output(stream), piece);
         }
         self.inputs.poll().inspect(|report| mesh.report(report));
         match self.stage {
             Stage::Lingering(..) if self.outputs.have_ended() => self.sweep(),
             Stage::Draining if self.outputs.have_ended() => {
                 self.stage = Stage::Done;
-                mesh.send_up(Message::new(Tag::REPORT, &Report::Drained).bulk());
+                mesh.show(&Report::Drained, Bytes::new());
+                if self.spec.is_guest(self.me) {
+                    mesh.report(&Report::Drained);
+                }
             }
             _ => {}
         }

@@ -1,6 +1,7 @@
 //! A daemon's place among the others: drives the router and the liveness watch with real links.
 //!
-//! The root has the launcher in place of a parent. It passes reports up and orders down, and does not watch it.
+//! The root has the launcher in place of a parent. It passes reports up and orders down, and does not watch it. A
+//! daemon that has joined another's job has a launcher beside its parent, to show its output.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -10,6 +11,7 @@ use std::os::unix::net::UnixStream;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use overlay::{Change, Liveness, Output, Router, Ticket, Timing, Tree};
 use tokio::sync::mpsc;
 use tokio::time::{Interval, MissedTickBehavior};
@@ -86,7 +88,11 @@ impl Mesh {
                 (peer, Link::new(peer, socket, Some(cipher), inbox.0.clone()), Some(proven))
             }
         };
-        link.listen();
+        let mut links = BTreeMap::from([(uplink, link)]);
+        if spec.is_guest(me.daemon) {
+            links.insert(LAUNCHER, Link::new(LAUNCHER, launcher().map_err(failed)?, None, inbox.0.clone()));
+        }
+        links.values().for_each(Link::listen);
 
         let contact = interfaces.contact(me.daemon, port, proven);
         let router = Router::new(contact.clone(), me.epoch, Tree::new(spec.daemons(), settings.fanout));
@@ -96,7 +102,7 @@ impl Mesh {
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         Ok(Self {
             expected: router.children().collect(),
-            links: BTreeMap::from([(uplink, link)]),
+            links,
             switched: BTreeSet::new(),
             pings: BTreeMap::new(),
             spec,
@@ -140,6 +146,17 @@ impl Mesh {
     pub fn send_up(&mut self, message: Message) {
         if let Err(error) = self.router.send(DaemonId::ROOT.into(), message) {
             self.report(&Report::Failed(problem("cannot report", error, "")));
+        }
+    }
+
+    /// Sends a report about output to the launcher that shows it: the one beside this daemon, if there is any.
+    pub fn show(&mut self, report: &Report, payload: Bytes) {
+        let message = Message::new(Tag::REPORT, report).carrying(payload).bulk();
+        match self.links.get(&LAUNCHER) {
+            Some(launcher) => {
+                launcher.send(Frame::new(self.me.epoch, self.me.daemon, LAUNCHER.into(), message))
+            }
+            None => self.send_up(message),
         }
     }
 
@@ -208,6 +225,7 @@ impl Mesh {
             }
             Output::Deliver(from, message) => match message.tag {
                 Tag::NONE => {}
+                Tag::REPORT | Tag::START if self.uplink != LAUNCHER => {}
                 Tag::REPORT => {
                     self.links.get(&LAUNCHER)?.send(Frame::new(self.me.epoch, from, LAUNCHER.into(), message))
                 }
@@ -228,6 +246,9 @@ impl Mesh {
 
     fn take(&mut self, peer: DaemonId, arrival: Arrival) -> Option<Event> {
         let outcome = match arrival {
+            Arrival::Frame(frame) if peer == LAUNCHER && self.uplink != LAUNCHER => {
+                return Some(Event::Message(DaemonId::ROOT, frame.message));
+            }
             Arrival::Frame(frame) if peer == LAUNCHER => self.router.send(frame.audience, frame.message),
             // What a link had read before it was given up is dropped with it.
             Arrival::Frame(frame) => {
@@ -241,7 +262,7 @@ impl Mesh {
     fn lose(&mut self, peer: DaemonId, loss: Loss) -> Option<Event> {
         self.links.remove(&peer)?;
         self.liveness.forget(peer);
-        if peer == self.uplink {
+        if peer == self.uplink || peer == LAUNCHER {
             return Some(Event::Orphaned);
         } else if self.router.is_neighbour(peer) {
             self.report(&Report::Lost(peer, loss));
@@ -324,7 +345,7 @@ async fn call_parent(
     let limit = DIAL_LIMIT.min(spec.settings.start_limit() / 2);
     link::dial(me.clone(), parent.daemon(), interfaces.order(parent, hint), limit).await.map_err(|outcomes| {
         let why = format!("it reaches {} at none of its addresses{outcomes}", spec.host_name(parent.daemon()));
-        let help = "name a network that joins the hosts with --network, or ports that the firewall leaves open with --ports";
+        let help = "name a network that joins the hosts with --network, or open ports with --ports; if hosts can reach only the launcher's, give a --fanout as large as their number";
         crate::start::cannot_start(why, help)
     })
 }

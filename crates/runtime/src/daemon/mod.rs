@@ -11,6 +11,7 @@ mod input;
 mod mesh;
 mod output;
 mod poller;
+mod proxy;
 mod wire_up;
 
 use std::fs::File;
@@ -18,13 +19,16 @@ use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 use std::rc::Rc;
 
-use wire::{Bootstrap, DaemonId, Decoder, Problem, Report, Tag};
+use tokio::io::AsyncReadExt;
+use wire::{Bootstrap, DaemonId, Decoder, Frame, Problem, Report, Tag};
 
 use self::host::Host;
 use self::mesh::{Event, Mesh};
+use self::proxy::Lifeline;
 use crate::failure::{problem, reason, status};
 use crate::keeper::Keeper;
 use crate::start::Announcement;
+use crate::start::slurm::COPY_PREFIX;
 use crate::wait;
 
 /// Serves the job whose bootstrap comes on stdin. Returns the exit status.
@@ -33,54 +37,87 @@ pub fn run() -> u8 {
     let announce =
         |announcement: Announcement<'_>| drop(io::stdout().write_all(announcement.line().as_bytes()));
     announce(Announcement::Ready);
-    match start() {
-        Ok(()) => 0,
-        Err(problem) => {
-            announce(Announcement::Failed(&problem));
-            status::LAUNCHER
-        }
-    }
+    let Ok(found) = find_role() else { return status::LAUNCHER };
+    let Some((bootstrap, lifeline)) = found else { return 0 };
+    let me = bootstrap.identity.daemon;
+    start(bootstrap, lifeline)
+        .inspect_err(|problem| announce(Announcement::Failed(me, problem)))
+        .map_or(status::LAUNCHER, |()| 0)
 }
 
-fn start() -> Result<(), Problem> {
+/// Which daemon this process is to be. `None` in a [`proxy`], once its work is done.
+fn find_role() -> io::Result<Option<(Bootstrap, Option<Lifeline>)>> {
+    let mut stdin = Stdin {
+        file: io::stdin().as_fd().try_clone_to_owned()?.into(),
+        decoder: Decoder::default(),
+        has_ended: false,
+    };
+    if let Ok(copy) = std::env::current_exe()
+        && copy.to_str().is_some_and(|copy| copy.starts_with(COPY_PREFIX))
+    {
+        let _ = std::fs::remove_file(copy);
+    }
+    let bootstrap: Bootstrap = loop {
+        match stdin.next_frame()? {
+            Some(frame) => break wire::decode(&frame.message.body).map_err(io::Error::other)?,
+            None if stdin.fill()? => {}
+            None => return Ok(None),
+        }
+    };
+    if bootstrap.is_for_step() || bootstrap.spec.is_in_slurm && bootstrap.spec.is_savable {
+        return Ok(proxy::run(bootstrap, stdin)?.map(|(bootstrap, lifeline)| (bootstrap, Some(lifeline))));
+    }
+    Ok(Some((bootstrap, None)))
+}
+
+fn start(bootstrap: Bootstrap, lifeline: Option<Lifeline>) -> Result<(), Problem> {
     let failed = |error| crate::start::cannot_start(reason(&error), "");
-    let bootstrap = read_bootstrap().map_err(failed)?;
     detach().map_err(failed)?;
     let file_limit = sys::process::raise_file_limit();
     let keeper = Keeper::fork(&bootstrap.spec, bootstrap.identity.daemon, file_limit)?;
-    wait::block_on(serve(bootstrap, keeper)).map_err(failed)?
+    wait::block_on(serve(bootstrap, keeper, lifeline)).map_err(failed)?
 }
 
-fn read_bootstrap() -> io::Result<Bootstrap> {
-    let (mut stdin, mut decoder) =
-        (File::from(io::stdin().as_fd().try_clone_to_owned()?), Decoder::default());
-    loop {
-        if let Some(frame) = decoder.next_frame().map_err(io::Error::other)? {
-            return wire::decode(&frame.message.body).map_err(io::Error::other);
-        }
+/// The frames that come before there is an event loop.
+struct Stdin {
+    file: File,
+    decoder: Decoder,
+    has_ended: bool,
+}
+
+impl Stdin {
+    fn next_frame(&mut self) -> io::Result<Option<Frame>> {
+        self.decoder.next_frame().map_err(io::Error::other)
+    }
+
+    /// Waits for more. Returns false at the end.
+    fn fill(&mut self) -> io::Result<bool> {
         let mut piece = [0; 16 << 10];
-        match stdin.read(&mut piece)? {
-            0 => return Err(io::ErrorKind::UnexpectedEof.into()),
-            length => decoder.buffer().extend_from_slice(&piece[..length]),
-        }
+        let length = self.file.read(&mut piece)?;
+        self.decoder.buffer().extend_from_slice(&piece[..length]);
+        self.has_ended = length == 0;
+        Ok(!self.has_ended)
     }
 }
 
 /// Makes this process independent of the login that started it, and heir to its keeper's children.
 fn detach() -> io::Result<()> {
     rustix::thread::set_name(c"rankrun")?;
-    sys::signal::ignore(libc::SIGHUP);
+    [libc::SIGHUP, libc::SIGUSR1, libc::SIGUSR2].into_iter().for_each(sys::signal::ignore);
     sys::process::seal_inherited_descriptors()?;
     Ok(rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?)
 }
 
-async fn serve(bootstrap: Bootstrap, keeper: Keeper) -> Result<(), Problem> {
-    let Bootstrap { identity, parent, spec } = bootstrap;
+async fn serve(bootstrap: Bootstrap, keeper: Keeper, lifeline: Option<Lifeline>) -> Result<(), Problem> {
+    let Bootstrap { identity, parent, spec, directory } = bootstrap;
     let (me, spec) = (identity.daemon, Rc::new(spec));
     let failed = |error| problem("cannot serve ranks", reason(&error), "");
     let mut terminations = crate::wait::Signals::catch(&[libc::SIGTERM]).map_err(failed)?;
+    let lifeline = lifeline
+        .map(|socket| socket.set_nonblocking(true).and_then(|()| tokio::net::UnixStream::from_std(socket)));
+    let mut lifeline = lifeline.transpose().map_err(failed)?;
     let mut mesh = Mesh::join(spec.clone(), identity, parent).await?;
-    let mut host = Host::new(spec, me, keeper).map_err(failed)?;
+    let mut host = Host::new(spec, me, keeper, directory).map_err(failed)?;
     loop {
         let outcome = tokio::select! {
             event = mesh.next() => match event {
@@ -93,6 +130,10 @@ async fn serve(bootstrap: Bootstrap, keeper: Keeper) -> Result<(), Problem> {
                 Event::Orphaned => break,
             },
             work = host.next() => host.work(work, &mut mesh),
+            Some(heard) = async { Some(lifeline.as_mut()?.read_u8().await) } => match heard {
+                Ok(_) => Ok(mesh.report(&Report::Terminated)),
+                Err(_) => break,
+            },
             _ = terminations.next() => Ok(mesh.report(&Report::Terminated)),
         };
         if let Err(problem) = outcome.and_then(|()| host.speak(&mut mesh)) {

@@ -179,7 +179,7 @@ impl Outputs {
         let overdue = outlet.due.is_some_and(|due| due <= now) || outlet.urgent && lines.is_empty();
         let flush = ended || overdue || unsent.len() >= PIECE_BYTES;
         let start = if flush { Bytes::from(std::mem::take(unsent)) } else { Bytes::new() };
-        let buffered = fresh >= BURST_BYTES && !lines.is_empty() && !outlet.is_terminal && is_text(unsent);
+        let buffered = !lines.is_empty() && !outlet.is_terminal && is_from_buffer(fresh, unsent);
         if unsent.is_empty() {
             outlet.due = None;
         } else if outlet.due.is_none() && !buffered && (fresh > 0 || !lines.is_empty()) {
@@ -286,9 +286,12 @@ impl Outlet {
     }
 }
 
-/// Whether the start of a line is neither binary data nor a progress bar.
-fn is_text(start: &[u8]) -> bool {
-    memchr::memchr2(0, b'\r', start).is_none()
+/// Whether a burst of so many bytes, which ends with the `start` of a line, is a buffer's worth of text. C's buffers
+/// are whole blocks. Python's end anywhere, and so does a long menu with its prompt.
+fn is_from_buffer(burst: usize, start: &[u8]) -> bool {
+    let is_prompt =
+        !burst.is_multiple_of(BURST_BYTES) && start.last().is_some_and(|last| b" :?>".contains(last));
+    burst >= BURST_BYTES && !is_prompt && memchr::memchr2(0, b'\r', start).is_none()
 }
 
 fn token(Stream(rank, channel): Stream) -> u64 {

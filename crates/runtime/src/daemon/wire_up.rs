@@ -253,6 +253,7 @@ impl WireUp {
 
     /// Passes on what the server, the fences and the fetches have to say, until there is something for the host.
     pub fn poll(&mut self, mesh: &mut Mesh) -> Result<Option<Demand>, overlay::Error> {
+        self.clients.leavers.drain(..).for_each(|rank| mesh.report(&Report::Left(rank)));
         loop {
             if let Some(output) = self.server.poll() {
                 match output {

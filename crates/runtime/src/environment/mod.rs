@@ -3,6 +3,7 @@
 //! From weakest to strongest: the host's login, the caller's variables, rankrun's defaults (only where
 //! nothing is set), the rank's identity and wire-up, and `-x`.
 
+mod linkage;
 mod site;
 
 use std::collections::BTreeMap;
@@ -11,8 +12,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use plan::Rank;
-use wire::{Go, Program, Spec, Variables};
+use wire::{Elastic, Go, Program, Spec, Variables};
 
+pub(crate) use linkage::is_runnable;
+pub use linkage::libraries;
 pub(crate) use site::{Site, has_accelerated_hardware, has_rdma};
 
 pub(crate) type Environment = BTreeMap<OsString, OsString>;
@@ -23,7 +26,7 @@ const DEFAULTS_LIST: &str = "RANKRUN_DEFAULTS";
 // In these lists a final `*` stands for any ending.
 
 /// What a launcher tells a rank about its job. Inherited, it would tie the new job to the old one.
-const WIRE_UP: &str = "RANKRUN_JOB RANKRUN_RANK RANKRUN_SIZE RANKRUN_LOCAL_* RANKRUN_HOST RANKRUN_DEFAULTS \
+const WIRE_UP: &str = "RANKRUN_JOB RANKRUN_RANK RANKRUN_SIZE RANKRUN_LOCAL_* RANKRUN_HOST RANKRUN_DEFAULTS RANKRUN_SECRET \
     PMI_* PMIX_NAMESPACE PMIX_RANK PMIX_ID PMIX_SERVER_* PMIX_SYSTEM_TMPDIR PMIX_SECURITY_MODE PMIX_PTL_MODULE \
     PMIX_GDS_MODULE PMIX_BFROP_* PMIX_DSTORE_* PMIX_VERSION PMIX_HOSTNAME PMIX_LAUNCHER_* PRTE_LAUNCHED \
     PRTE_SHARED_FS OMPI_COMM_WORLD_* OMPI_WORLD_* OMPI_UNIVERSE_SIZE OMPI_APP_CTX_NUM_PROCS OMPI_NUM_APP_CTX \
@@ -125,6 +128,45 @@ pub(crate) fn identity(
     numbers.filter(|(name, _)| in_slurm || !name.starts_with("SLURM_")).chain(words).collect()
 }
 
+/// What `torchrun` tells a worker besides, and that depends on where and when it runs.
+pub(crate) fn elastic(spec: &Spec, elastic: &Elastic, rank: Rank) -> Vec<(&'static str, OsString)> {
+    let (placement, local_rank) = (&spec.placement, spec.placement.local_rank(rank));
+    let numbers = [
+        ("ROLE_RANK", rank.0),
+        ("ROLE_WORLD_SIZE", placement.size()),
+        ("GROUP_WORLD_SIZE", placement.hosts().len() as u32),
+        ("TORCHELASTIC_RESTART_COUNT", spec.restarts),
+        ("LOCAL_RANK", if elastic.is_virtual { 0 } else { local_rank }),
+    ];
+    let report = elastic
+        .directory(spec.restarts, local_rank)
+        .filter(|directory| std::fs::create_dir_all(directory).is_ok());
+    let numbers = numbers.into_iter().map(|(name, number)| (name, number.to_string().into()));
+    numbers
+        .chain([(
+            "TORCHELASTIC_ERROR_FILE",
+            report.map(|directory| directory.join("error.json")).unwrap_or_default().into(),
+        )])
+        .collect()
+}
+
+/// An argument as `torchrun` passes it on: with the worker's local rank for `${local_rank}`, and `$` for `$$`.
+pub(crate) fn expand(argument: &OsStr, local_rank: usize) -> OsString {
+    let (mut rest, mut expanded) = (argument.as_bytes(), Vec::new());
+    while let [first, tail @ ..] = rest {
+        let is_word = |byte: &u8| byte.is_ascii_alphanumeric() || *byte == b'_';
+        let bare = rest.strip_prefix(b"$local_rank").filter(|after| !after.first().is_some_and(is_word));
+        if let Some(after) = rest.strip_prefix(b"${local_rank}").or(bare) {
+            expanded.extend(local_rank.to_string().bytes());
+            rest = after;
+        } else {
+            expanded.push(*first);
+            rest = rest.strip_prefix(b"$$").unwrap_or(tail);
+        }
+    }
+    OsStr::from_bytes(&expanded).into()
+}
+
 #[cfg(test)]
 fn parse(assignments: &str) -> Environment {
     assignments
@@ -144,6 +186,12 @@ mod tests {
             "A=1;PMI_FD=7;PMIX_SERVER_URI41=x;RANK=3;HOSTNAME=h;SSH_TTY=t;B=2;C=4;RANKRUN_DEFAULTS=B=2 C=3",
         );
         assert_eq!(Environment::from_iter(to_forward(caller)), parse("A=1;C=4"));
+    }
+
+    #[test]
+    fn torchruns_macro_is_expanded_as_a_python_template_would_be() {
+        let expanded = expand("${local_rank}/$local_rank.$local_ranks $$local_rank $other $".as_ref(), 3);
+        assert_eq!(expanded, "3/3.$local_ranks $local_rank $other $");
     }
 
     #[test]

@@ -9,10 +9,8 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use elf::endian::AnyEndian;
-use elf::{ElfStream, abi};
-
 use super::Environment;
+use super::linkage::run_paths;
 
 /// Open MPI's components that do nothing without special hardware.
 const HARDWARE_COMPONENTS: [&str; 9] =
@@ -64,7 +62,7 @@ impl<'a> Site<'a> {
             .and_then(Path::parent)
             .map(Path::to_owned)
             .into_iter()
-            .chain(program.and_then(run_paths).into_iter().flatten());
+            .chain(program.into_iter().flat_map(run_paths));
         let directories: BTreeSet<_> = (near.chain(paths("LD_LIBRARY_PATH")).chain(paths("PATH")))
             .filter_map(|directory| Some(directory.parent()?.join("etc")))
             .chain(paths("OPAL_PREFIX").map(|prefix| prefix.join("etc")))
@@ -212,21 +210,6 @@ fn read_parameters(path: PathBuf) -> Option<Parameters> {
         Some((name.trim().to_owned(), value.trim().trim_matches(['"', '\'']).to_owned()))
     };
     Some(String::from_utf8_lossy(&text).lines().filter_map(parameter).collect())
-}
-
-/// The directories in which an ELF program says that its libraries are.
-fn run_paths(program: &Path) -> Option<Vec<PathBuf>> {
-    let mut file = ElfStream::<AnyEndian, _>::open_stream(File::open(program).ok()?).ok()?;
-    let entry =
-        file.dynamic().ok()??.iter().find(|entry| [abi::DT_RUNPATH, abi::DT_RPATH].contains(&entry.d_tag))?;
-    let strings = *file.section_header_by_name(".dynstr").ok()??;
-    let list = file.section_data_as_strtab(&strings).ok()?.get(entry.d_val() as usize).ok()?;
-    let origin = program.parent()?.to_str()?;
-    Some(
-        list.split(':')
-            .map(|path| path.replace("${ORIGIN}", origin).replace("$ORIGIN", origin).into())
-            .collect(),
-    )
 }
 
 #[cfg(test)]

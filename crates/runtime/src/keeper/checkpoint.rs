@@ -219,7 +219,8 @@ impl Keeping<'_> {
                 part
             }
         };
-        let changed_in_place = freeze::check(&part)?.changed_in_place;
+        let changed_in_place =
+            freeze::check(&part)?.changed_in_place.iter().map(|path| path.display().to_string()).collect();
         let door = Door::new(&part, TcpListener::from(door.ok_or_else(out_of_turn)?))?;
         let nameplate = door.nameplate();
         self.checkpoints.examined = Some((part, door));
@@ -258,7 +259,15 @@ impl Keeping<'_> {
         let at_home = std::env::home_dir().filter(|_| !is_shared).map(|home| home.join("rankrun-cut-off"));
         let restored = self.checkpoints.restored.as_mut().ok_or_else(out_of_turn)?;
         let cuts = restored.cut_back(at_home.as_deref().unwrap_or(keep_in))?;
-        Ok(Answer::Cut(cuts.into_iter().map(|cut| (cut.file, cut.bytes, cut.kept_as)).collect()))
+        let describe = |cut: &freeze::Cut| {
+            format!(
+                "{}, whose last {} bytes are kept as {}",
+                cut.file.display(),
+                cut.bytes,
+                cut.kept_as.display()
+            )
+        };
+        Ok(Answer::Cut(cuts.iter().map(describe).collect()))
     }
 }
 

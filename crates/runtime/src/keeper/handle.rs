@@ -93,6 +93,11 @@ impl Keeper {
 
     pub fn sweep(&mut self) {
         self.ask(&Request::Sweep);
+        self.wake();
+    }
+
+    /// Continues it, if a signal has stopped it.
+    pub fn wake(&self) {
         let _ = sys::signal::send(self.pid, libc::SIGCONT);
     }
 

@@ -25,6 +25,7 @@ use wire::{DaemonId, Ending, Go, Problem, Spec, Thread};
 
 pub(crate) use handle::Keeper;
 pub(crate) use spawn::{Ends, PMI_FD};
+pub use survey::gpus;
 pub(crate) use survey::{Survey, locate};
 
 use channel::Channel;
@@ -88,7 +89,7 @@ pub(crate) enum Notice {
     /// Restored ranks had asked for this path to be removed at the end.
     Registered(String),
     /// The keeper has made this path, and it is to be removed at the end.
-    Created(PathBuf),
+    Created(#[serde(with = "wire::path")] PathBuf),
     Vacant,
     Swept(Vec<u32>),
 }
@@ -132,7 +133,10 @@ impl Keeping<'_> {
         // `pkill -9 rankrun` must leave someone to clear up, and so must a signal to the daemon's group.
         rustix::thread::set_name(c"rank-keeper")?;
         rustix::process::setpgid(None, None)?;
-        [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM].into_iter().for_each(sys::signal::ignore);
+        // Ranks may signal their parent, to say that they are ready.
+        let standard =
+            (1..32).filter(|signal| ![libc::SIGCHLD, libc::SIGKILL, libc::SIGSTOP].contains(signal));
+        standard.chain(libc::SIGRTMIN()..=libc::SIGRTMAX()).for_each(sys::signal::ignore);
         rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
         let children = sys::signal::descriptor(&[libc::SIGCHLD])?;
         let survey = self.survey(file_limit);

@@ -137,13 +137,19 @@ impl<'a> Spawner<'a> {
         };
         let local = spec.placement.local_rank(rank) as usize;
         let mut command = Command::new(&prepared.path);
-        command.arg0(&program.path).args(&program.arguments).current_dir(&program.directory).process_group(0);
+        command.arg0(&program.path).current_dir(&program.directory).process_group(0);
         command.env_clear().envs(&prepared.variables).envs(environment::identity(
             spec,
             go,
             rank,
             &prepared.variables,
         ));
+        if let Some(elastic) = &spec.elastic {
+            command.args(program.arguments.iter().map(|argument| environment::expand(argument, local)));
+            command.envs(environment::elastic(spec, elastic, rank));
+        } else {
+            command.args(&program.arguments);
+        }
         command.envs(wire_up).envs(program.environment.iter().cloned());
         command.envs(self.gpus.iter().filter_map(|(name, shares)| Some((name, shares.get(local)?))));
 
@@ -182,6 +188,7 @@ pub(super) fn cannot_start(program: &Program, error: &io::Error) -> Problem {
         Some(libc::EACCES) => {
             (status::CANNOT_RUN, "make it executable with chmod +x, or name its interpreter first")
         }
+        Some(libc::ENOEXEC) => (status::CANNOT_RUN, "it is damaged, or built for another kind of CPU"),
         Some(libc::EAGAIN) => (status::LAUNCHER, "raise `ulimit -u`, or put fewer ranks on a host"),
         Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM) => (status::LAUNCHER, "put fewer ranks on a host"),
         _ => (status::CANNOT_RUN, ""),

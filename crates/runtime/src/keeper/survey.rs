@@ -6,11 +6,11 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use plan::{CpuSet, HostId, Topology};
+use plan::{BindTo, Binding, CpuSet, HostId, Topology};
 use rustix::fs::Access;
 use rustix::process::{Resource, Rlimit};
 use serde::{Deserialize, Serialize};
-use wire::{Problem, Program, Spec};
+use wire::{Problem, Program, Spec, Starter};
 
 use super::spawn::{Prepared, Spawner};
 use crate::checkpoint::explain;
@@ -26,6 +26,8 @@ const SPARE_FILES: u64 = 32;
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Survey {
     pub cores: usize,
+    pub sockets: usize,
+    pub numa_nodes: usize,
     /// Each local rank's CPUs, and what they share. Empty where ranks are not bound.
     pub bindings: Vec<(String, String)>,
     /// The machine in hwloc's XML, and a file that holds it, if libraries are to be spared finding it out.
@@ -62,7 +64,11 @@ pub(super) fn take<'a>(
                 .join(Path::new(&program.path).file_name().unwrap_or_default())
         };
         let shipped = settings.ship && host != spec.home;
-        let path = if shipped { copy() } else { locate(program, &variables)? };
+        let path = if shipped {
+            copy()
+        } else {
+            locate(program, &variables, !spec.is_local() && spec.starter != Starter::Join)?
+        };
         spawner.programs.insert(index, Prepared { path, shipped, variables });
     }
     check_file_limit(ranks.len(), spec.is_savable)?;
@@ -124,9 +130,24 @@ pub(super) fn take<'a>(
             let path = session.join("topology.xml");
             std::fs::write(&path, &xml).ok().map(|()| (xml, path.display().to_string()))
         });
+    let count = |bind_to| {
+        let shares = Binding { bind_to, ..Binding::default() }.assign(&topology, topology.cores() as u32);
+        shares.iter().flatten().filter_map(|cpus| cpus.iter().next()).collect::<BTreeSet<_>>().len()
+    };
     let bindings =
         spawner.cpus.iter().map(|cpus: &CpuSet| (cpus.to_string(), topology.locality(cpus))).collect();
-    Ok((spawner, Survey { cores: topology.cores(), bindings, topology: described, warnings, can_restore }))
+    Ok((
+        spawner,
+        Survey {
+            cores: topology.cores(),
+            sockets: count(BindTo::Socket),
+            numa_nodes: count(BindTo::Numa),
+            bindings,
+            topology: described,
+            warnings,
+            can_restore,
+        },
+    ))
 }
 
 fn check_directory(directory: &Path) -> Result<(), Problem> {
@@ -154,7 +175,11 @@ fn check_file_limit(ranks: u32, is_savable: bool) -> Result<(), Problem> {
 }
 
 /// Finds a program as a shell would, and then, like mpirun, in its working directory.
-pub(crate) fn locate(program: &Program, variables: &Environment) -> Result<PathBuf, Problem> {
+pub(crate) fn locate(
+    program: &Program,
+    variables: &Environment,
+    is_remote: bool,
+) -> Result<PathBuf, Problem> {
     let named = Path::new(&program.path);
     let searched = !program.path.as_bytes().contains(&b'/');
     let path =
@@ -163,7 +188,10 @@ pub(crate) fn locate(program: &Program, variables: &Environment) -> Result<PathB
     let mut failure = io::Error::from_raw_os_error(libc::ENOENT);
     for candidate in places.map(|place| program.directory.join(place).join(named)) {
         match rustix::fs::access(&candidate, Access::EXEC_OK) {
-            Ok(()) if candidate.is_file() => return Ok(candidate.components().collect()),
+            Ok(()) if candidate.is_file() && environment::is_runnable(&candidate) => {
+                return Ok(candidate.components().collect());
+            }
+            Ok(()) if candidate.is_file() => failure = rustix::io::Errno::NOEXEC.into(),
             Ok(()) if !searched => failure = rustix::io::Errno::ISDIR.into(),
             Err(error) if !searched || candidate.is_file() => failure = error.into(),
             _ => {}
@@ -178,10 +206,19 @@ pub(crate) fn locate(program: &Program, variables: &Environment) -> Result<PathB
                 program.directory.display()
             );
         }
-        problem.help =
-            "check the name; for a host that lacks the program, add --ship to send it with the job".into();
+        problem.help = if is_remote {
+            "check the name, or add --ship to send the program with the job"
+        } else {
+            "check the name"
+        }
+        .into();
     }
     Err(problem)
+}
+
+/// How many GPUs a job that is started here may use.
+pub fn gpus() -> u32 {
+    visible_gpus(&std::env::vars_os().collect()).1.len() as u32
 }
 
 /// The variable that limits a rank's GPUs, and those that the job may use.

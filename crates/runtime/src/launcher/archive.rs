@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -44,7 +44,7 @@ pub(super) struct Origin {
 }
 
 /// What has to be the same for `--resume`: each program's words, directory and number of ranks.
-type Command = Vec<(Vec<OsString>, PathBuf, usize)>;
+type Command = Vec<(Vec<OsString>, OsString, usize)>;
 
 #[derive(Clone, Debug)]
 pub(super) struct Archive(pub Arc<Lock>);
@@ -145,13 +145,13 @@ pub(super) fn describe_job(spec: &Spec) -> String {
 fn command(spec: &Spec) -> Command {
     let describe = |(index, program): (usize, &wire::Program)| {
         let words = [&program.path].into_iter().chain(&program.arguments).cloned().collect();
-        (words, program.directory.clone(), spec.placement.program_ranks(index).len())
+        (words, program.directory.clone().into(), spec.placement.program_ranks(index).len())
     };
     spec.programs.iter().enumerate().map(describe).collect()
 }
 
 fn describe(command: &Command) -> String {
-    let program = |(words, directory, ranks): &(Vec<OsString>, PathBuf, usize)| {
+    let program = |(words, directory, ranks): &(Vec<OsString>, OsString, usize)| {
         format!(
             "-n {ranks} --wdir {} {:.400}",
             directory.display(),

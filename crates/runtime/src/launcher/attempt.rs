@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use plan::Rank;
-use wire::{Audience, DaemonId, Epoch, Message, Order, Report, Spec, Tag};
+use wire::{Audience, Bootstrap, DaemonId, Epoch, Identity, JobKey, Message, Order, Report, Spec, Tag};
 
 use super::archive::Origin;
 use super::career::{End, Mishap};
@@ -17,9 +17,10 @@ use super::root::Root;
 use super::roster::Roster;
 use super::stalls::Stalls;
 use super::verdict::Verdict;
+use super::wishes::Sequel;
 use super::{Haste, Launcher, console, machines};
 use crate::control::JobState;
-use crate::failure::Failure;
+use crate::failure::{Failure, period};
 use crate::wait;
 
 /// How long the launcher waits for an order to leave before it stops itself.
@@ -28,12 +29,15 @@ const SUSPEND_PATIENCE: Duration = Duration::from_secs(1);
 pub(super) struct Attempt<'a> {
     pub launcher: &'a mut Launcher,
     pub spec: Spec,
+    pub identity: Identity,
     pub root: Root,
     pub roster: Roster,
     pub verdict: Verdict,
     pub state: JobState,
-    /// The first rank to exit 0 without finalizing, and when the others' grace runs out.
+    /// The first rank to leave without finalizing, and when the others' grace runs out.
     pub deserter: Option<(Rank, Instant)>,
+    /// The ranks whose MPI programs have ended without finalizing.
+    pub leavers: BTreeSet<Rank>,
     pub stalls: Stalls,
     pub stacks: Option<Stacks>,
     /// The daemons whose machines are lost, or cannot take the job.
@@ -58,13 +62,21 @@ pub(super) struct Answers<T> {
 
 impl<'a> Attempt<'a> {
     pub fn begin(launcher: &'a mut Launcher, spec: Spec, epoch: Epoch) -> Result<Self, Failure> {
-        let root = Root::start(&spec, epoch).map_err(Failure::cannot("start a daemon on this host"))?;
+        let identity = Identity {
+            daemon: DaemonId::ROOT,
+            epoch,
+            key: JobKey(crate::random().map_err(Failure::cannot("make a key"))?),
+        };
+        let bootstrap = Bootstrap { identity, parent: None, spec, directory: None };
+        let root = Root::start(&bootstrap).map_err(Failure::cannot("start a daemon on this host"))?;
+        let Bootstrap { identity, spec, .. } = bootstrap;
         launcher.console.begin(&spec);
         Ok(Self {
             roster: Roster::new(&spec),
             verdict: Verdict::default(),
             state: JobState::Starting,
             deserter: None,
+            leavers: BTreeSet::new(),
             stalls: Stalls::default(),
             stacks: None,
             unfit: BTreeSet::new(),
@@ -74,6 +86,7 @@ impl<'a> Attempt<'a> {
             failed_at: None,
             is_suspending: false,
             launcher,
+            identity,
             spec,
             root,
         })
@@ -154,6 +167,11 @@ impl<'a> Attempt<'a> {
             event = launcher.console.next() => self.show(event),
             piece = launcher.input.next(), if is_feeding => self.feed(piece),
             signal = launcher.signals.next() => self.signalled(signal),
+            Some(word) = async { Some(launcher.followers.as_mut()?.next().await) } => self.heed(word),
+            left = launcher.curfew.fall(), if self.state == JobState::Running => {
+                launcher.console.say(format!("the allocation ends in {}, so the job is being saved", period(left)));
+                launcher.wishes.add(Sequel::Stop, None);
+            }
             call = launcher.desk.next() => self.answer(call),
             () = wait::until(launcher.timeout) => {
                 let failure = launcher.time_out();

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use plan::Host;
-use wire::{Epoch, Spec};
+use wire::{Epoch, Spec, Starter};
 
 use super::archive::{Origin, passing_over};
 use super::attempt::Attempt;
@@ -68,7 +68,7 @@ impl<'a> Career<'a> {
     async fn attempt(mut self) -> Result<(), Failure> {
         let mut epoch = Epoch::default();
         loop {
-            self.spec.is_restored = self.origin.is_some();
+            (self.spec.is_restored, self.spec.restarts) = (self.origin.is_some(), self.launcher.restarts);
             let mark = self.origin.as_ref().map_or(&self.first_input, |origin| &origin.record.input);
             self.launcher.input.rewind(mark, self.has_run).await?;
             let end =
@@ -152,6 +152,7 @@ impl<'a> Career<'a> {
         let max_restarts = self.launcher.plan.survival.max_restarts;
         let is_substitution = age.is_none() && !unfit.is_empty() && failure.status == status::LAUNCHER;
         let is_allowed = match (is_substitution, self.has_run) {
+            _ if self.spec.starter == Starter::Join && !unfit.is_empty() => false,
             (true, true) => max_restarts > 0,
             (true, false) => max_restarts > 0 && self.launcher.spares.len() >= unfit.len(),
             (false, has_run) => has_run && self.launcher.restarts < max_restarts,

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use plan::HostList;
 use wire::{DaemonId, Epoch, Facts, Order, Problem, Readers, Report, Settings};
 
-use super::Launcher;
 use super::attempt::Attempt;
+use super::{Launcher, catch_signals};
 use crate::failure::Failure;
 use crate::job::Job;
 use crate::wait;
@@ -46,12 +46,12 @@ pub(crate) fn try_out(hosts: HostList, settings: Settings) -> Result<(), Failure
 pub fn examine(hosts: Option<HostList>, settings: Settings) -> Result<Examination, Failure> {
     let settings =
         Settings { readers: Readers::Nobody, binding: Default::default(), ship: false, ..settings };
-    let (name, (programs, presentation, survival)) = (Some("doctor".into()), Default::default());
-    let mut plan = Job { name, hosts, ppn: Some(1), programs, settings, presentation, survival }.plan()?;
+    let mut plan =
+        Job { name: Some("doctor".into()), hosts, ppn: Some(1), settings, ..Job::default() }.plan()?;
     // So that no host hides another.
     plan.spec.settings.fanout = plan.spec.daemons();
     let examine = async {
-        let mut launcher = Launcher::new(plan, None)?;
+        let mut launcher = Launcher::new(catch_signals(&plan)?, plan, None)?;
         let spec = launcher.plan.spec.clone();
         let mut attempt = Attempt::begin(&mut launcher, spec.clone(), Epoch::default())?;
         let mut ready = attempt.await_hosts(spec.settings.start_limit()).await;

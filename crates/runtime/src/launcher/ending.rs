@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use plan::Rank;
 use snapshot::Snapshot;
 use wire::{Audience, Message, Order, Report, Tag};
 
@@ -21,7 +22,7 @@ impl Attempt<'_> {
     pub(super) async fn supervise(&mut self) -> Option<(Snapshot, Sequel)> {
         while !self.verdict.is_alarmed() && !self.roster.have_all_ended() {
             if let Some((rank, _)) = self.deserter.filter(|&(_, deadline)| deadline <= Instant::now()) {
-                self.verdict.deserted(rank, true);
+                self.miss_deserter(rank);
             } else if let Some(wish) = self.launcher.wishes.begin() {
                 if let retirement @ Some(_) = self.grant(wish).await {
                     return retirement;
@@ -38,6 +39,22 @@ impl Attempt<'_> {
             }
         }
         None
+    }
+
+    /// Ends the job if any rank may still be waiting for `rank`, which has left MPI without finalizing.
+    fn miss_deserter(&mut self, rank: Rank) {
+        let leavers = std::mem::take(&mut self.leavers);
+        self.deserter = None;
+        if self.roster.running().iter().all(|other| leavers.contains(&other)) {
+            return;
+        } else if self.roster.has_ended(rank) {
+            return self.verdict.deserted(rank, true);
+        }
+        let host = self.spec.host_name(self.spec.daemon_of(rank));
+        let message = format!(
+            "the MPI program of rank {rank} on {host} ended without MPI_Finalize, and the script around it runs on"
+        );
+        self.verdict.interrupt(Failure::new(crate::status::DESERTED, message));
     }
 
     pub(super) async fn end(&mut self, is_retired: bool) {

@@ -2,15 +2,17 @@
 
 use std::path::PathBuf;
 
-use plan::{Host, HostList};
+use plan::{Host, HostId, HostList};
 use snapshot::{Directory, Scrutiny};
+use wire::Starter;
 
 use super::archive::{Archive, Origin};
 use super::career::Career;
-use super::{Launcher, machines};
+use super::join::Followers;
+use super::{Launcher, catch_signals, machines};
 use crate::failure::{Failure, warn};
 use crate::job::{self, Plan};
-use crate::wait;
+use crate::wait::{self, Signals};
 
 /// What `rankrun restart` was asked.
 #[derive(Clone, Debug)]
@@ -25,9 +27,25 @@ pub struct Restart {
     pub force: bool,
 }
 
+/// Where a launcher takes a job up.
+pub(super) struct Entry {
+    pub plan: Plan,
+    archive: Option<Archive>,
+    origin: Option<Origin>,
+    /// Whether the user named the snapshot.
+    is_pinned: bool,
+}
+
 /// Runs a job to its end, and shows its output. A failure's message is empty if it has been shown.
 pub fn run(plan: Plan) -> Result<(), Failure> {
-    let Some(directory) = &plan.survival.directory else { return launch(plan, None, None, false) };
+    enter(plan)?.launch()
+}
+
+/// Claims the job's checkpoint directory, if it has one, and looks there for where to go on.
+pub(super) fn enter(plan: Plan) -> Result<Entry, Failure> {
+    let Some(directory) = &plan.survival.directory else {
+        return Ok(Entry { plan, archive: None, origin: None, is_pinned: false });
+    };
     let archive = Archive::take(Directory::create(directory)?)?;
     let (path, has_snapshots) = (archive.path().display(), archive.has_snapshots()?);
     if !plan.survival.resume && has_snapshots {
@@ -36,23 +54,40 @@ pub fn run(plan: Plan) -> Result<(), Failure> {
         )));
     } else if !plan.survival.resume || !has_snapshots && !archive.0.is_finished() {
         archive.dedicate(&plan.spec)?;
-        return launch(plan, Some(archive), None, false);
+        return Ok(Entry { plan, archive: Some(archive), origin: None, is_pinned: false });
     }
 
     let origin = archive.newest(None, warn)?;
     archive.require_same(&plan.spec, origin.as_ref().map(|origin| &origin.record.plan.spec))?;
     if archive.0.is_finished() {
-        warn(format!("the job in {path} has already run to its end, so there is nothing to resume"));
-        return Ok(());
+        return Err(Failure::new(
+            0,
+            format!("the job in {path} has already run to its end, so there is nothing to resume"),
+        ));
     }
     // The ranks are the saved ones. How they are reached and shown is as this command line says.
     let origin = origin.ok_or_else(|| archive.no_good_snapshot())?;
     let mut spec = origin.record.plan.spec.clone();
-    let machines = machines::spread(&spec, plan.spec.placement.hosts());
+    let (saved, given) = (&spec.placement, &plan.spec.placement);
+    let machines = if plan.spec.starter != Starter::Join {
+        machines::spread(&spec, given.hosts())
+    } else if saved.hosts().len() == given.hosts().len()
+        && (0..saved.hosts().len() as u32)
+            .map(HostId)
+            .all(|host| saved.ranks_on(host) == given.ranks_on(host))
+    {
+        given.hosts().to_vec()
+    } else {
+        return Err(Failure::launcher(format!(
+            "{path} has the ranks on {} hosts, in other shares\n  help: join with as many hosts, and the same --ppn",
+            saved.hosts().len()
+        )));
+    };
+    (spec.starter, spec.home, spec.aliases) = (plan.spec.starter, plan.spec.home, plan.spec.aliases);
     (spec.name, spec.settings) =
         (plan.spec.name, wire::Settings { readers: spec.settings.readers, ..plan.spec.settings });
     job::relocate(&mut spec, machines)?;
-    launch(Plan { spec, ..plan }, Some(archive), Some(origin), false)
+    Ok(Entry { plan: Plan { spec, ..plan }, archive: Some(archive), origin: Some(origin), is_pinned: false })
 }
 
 /// Like [`run`], for the job in a snapshot. `amend` may change the options that it was saved with.
@@ -76,12 +111,13 @@ pub fn restart(request: Restart, amend: impl FnOnce(&mut Plan)) -> Result<(), Fa
     let mut plan = origin.record.plan.clone();
     plan.survival.directory = Some(archive.path().to_owned());
     amend(&mut plan);
-    let machines = match &request.hosts {
+    let machines = match &request.hosts.map_or_else(crate::allocation, |hosts| Ok(Some(hosts)))? {
         Some(hosts) => machines::spread(&plan.spec, hosts.hosts()),
         None => where_it_ran(&plan.spec),
     };
+    plan.spec.starter = Starter::Ssh;
     job::relocate(&mut plan.spec, machines)?;
-    launch(plan, Some(archive), Some(origin), request.seq.is_some())
+    Entry { plan, archive: Some(archive), origin: Some(origin), is_pinned: request.seq.is_some() }.launch()
 }
 
 /// The same machines, but that a job which ran all on the launcher's does so again.
@@ -93,17 +129,20 @@ fn where_it_ran(spec: &wire::Spec) -> Vec<Host> {
     machines
 }
 
-fn launch(
-    mut plan: Plan,
-    archive: Option<Archive>,
-    origin: Option<Origin>,
-    is_pinned: bool,
-) -> Result<(), Failure> {
-    plan.spec.is_restored = origin.is_some();
-    let launch = async {
-        let mut launcher = Launcher::new(plan, archive)?;
-        let outcome = Career::pursue(&mut launcher, origin, is_pinned).await;
+impl Entry {
+    fn launch(self) -> Result<(), Failure> {
+        wait::block_on(async {
+            let signals = catch_signals(&self.plan)?;
+            self.pursue(signals, None).await
+        })
+        .map_err(Failure::cannot("start"))?
+    }
+
+    pub async fn pursue(mut self, signals: Signals, followers: Option<Followers>) -> Result<(), Failure> {
+        self.plan.spec.is_restored = self.origin.is_some();
+        let mut launcher = Launcher::new(signals, self.plan, self.archive)?;
+        launcher.followers = followers;
+        let outcome = Career::pursue(&mut launcher, self.origin, self.is_pinned).await;
         launcher.close(outcome).await
-    };
-    wait::block_on(launch).map_err(Failure::cannot("start"))?
+    }
 }

@@ -2,9 +2,9 @@
 //! job goes back to a snapshot.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
-use std::path::PathBuf;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -40,7 +40,7 @@ pub(super) struct Mark {
     position: u64,
     has_ended: bool,
     /// The file that stdin was, if it was one, and the offset in it.
-    file: Option<(PathBuf, u64)>,
+    file: Option<(OsString, u64)>,
 }
 
 pub(super) struct Input {
@@ -131,7 +131,7 @@ impl Input {
         let unsent: u64 = self.replay.iter().map(|piece| piece.len() as u64).sum();
         let file = || {
             Some((
-                std::fs::read_link("/proc/self/fd/0").ok()?,
+                std::fs::read_link("/proc/self/fd/0").ok()?.into(),
                 as_file()?.stream_position().ok()?.checked_sub(unsent)?,
             ))
         };

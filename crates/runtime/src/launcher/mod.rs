@@ -7,12 +7,14 @@ mod archive;
 mod attempt;
 mod career;
 mod console;
+mod curfew;
 mod desk;
 mod doctor;
 mod ending;
 mod entry;
 mod input;
 mod inspection;
+mod join;
 mod machines;
 mod reports;
 mod requests;
@@ -35,12 +37,16 @@ pub(crate) use self::doctor::try_out;
 pub use self::doctor::{Examination, Finding, examine};
 pub use self::entry::{Restart, restart, run};
 pub use self::inspection::{Inspected, Inspection, inspect};
+pub use self::join::{Join, Place, join};
 
 use self::archive::Archive;
 use self::console::Console;
+use self::curfew::Curfew;
 use self::desk::Desk;
 use self::input::Input;
+use self::join::Followers;
 use self::wishes::Wishes;
+use crate::control::JobState;
 use crate::failure::Failure;
 use crate::job::Plan;
 use crate::wait::{self, Signals};
@@ -65,6 +71,9 @@ struct Launcher {
     desk: Desk,
     archive: Option<Archive>,
     wishes: Wishes,
+    curfew: Curfew,
+    /// The other hosts' launchers, in a job that they have joined.
+    followers: Option<Followers>,
     /// The spares that have not been used.
     spares: Vec<Host>,
     restarts: u32,
@@ -73,19 +82,26 @@ struct Launcher {
     haste: Haste,
 }
 
+/// Takes over this process's signals. Call it before there is another thread.
+fn catch_signals(Plan { survival, .. }: &Plan) -> Result<Signals, Failure> {
+    let mut caught = vec![libc::SIGINT, libc::SIGTERM, libc::SIGQUIT, libc::SIGTSTP, libc::SIGCONT];
+    caught.extend([libc::SIGUSR1, libc::SIGUSR2, libc::SIGWINCH].into_iter().chain(survival.signal));
+    caught.extend(Some(libc::SIGHUP).filter(|&hangup| !sys::signal::is_ignored(hangup)));
+    // In the background, reading the terminal then fails instead of stopping this process.
+    sys::signal::ignore(libc::SIGTTIN);
+    sys::process::seal_inherited_descriptors().map_err(Failure::cannot("list the open files"))?;
+    Signals::catch(&caught).map_err(Failure::cannot("catch signals"))
+}
+
 impl Launcher {
-    fn new(plan: Plan, archive: Option<Archive>) -> Result<Self, Failure> {
+    fn new(signals: Signals, plan: Plan, archive: Option<Archive>) -> Result<Self, Failure> {
         let Plan { spec, presentation, survival } = &plan;
         let (in_use, mut spares) = (machines::present(spec), survival.spares.clone());
         spares.retain(|spare| !in_use.iter().any(|machine| machines::is_same(machine, spare)));
-        let mut caught = vec![libc::SIGINT, libc::SIGTERM, libc::SIGQUIT, libc::SIGTSTP, libc::SIGCONT];
-        caught.extend([libc::SIGUSR1, libc::SIGUSR2, libc::SIGWINCH].into_iter().chain(survival.signal));
-        caught.extend(Some(libc::SIGHUP).filter(|&hangup| !sys::signal::is_ignored(hangup)));
-        // In the background, reading the terminal then fails instead of stopping this process.
-        sys::signal::ignore(libc::SIGTTIN);
-        sys::process::seal_inherited_descriptors().map_err(Failure::cannot("list the open files"))?;
         Ok(Self {
-            signals: Signals::catch(&caught).map_err(Failure::cannot("catch signals"))?,
+            signals,
+            curfew: Curfew::new(archive.is_some(), survival.margin),
+            followers: None,
             console: Console::new(spec, presentation)?,
             input: Input::new(
                 spec.settings.readers != Readers::Nobody,
@@ -104,6 +120,9 @@ impl Launcher {
 
     /// Writes the rest of the output, and then the failure's message.
     async fn close(mut self, mut outcome: Result<(), Failure>) -> Result<(), Failure> {
+        if let Some(followers) = self.followers.take() {
+            followers.dismiss(&outcome).await;
+        }
         self.console.release();
         outcome = outcome.and(self.flush().await);
         if let Err(failure) = &mut outcome
@@ -131,7 +150,7 @@ impl Launcher {
                     Some(failure) => failure,
                     None => continue,
                 },
-                call = self.desk.next() => match self.answer_last(call) {
+                call = self.desk.next() => match self.answer_without_ranks(call, JobState::Ending, "its ranks have ended") {
                     Some(failure) => failure,
                     None => continue,
                 },

@@ -4,9 +4,10 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use plan::RankSet;
-use wire::{DaemonId, Ending, Loss, Order, Report};
+use wire::{DaemonId, Ending, Identity, Loss, Order, Report, StartRequest};
 
 use super::attempt::Attempt;
+use super::join::Word;
 use super::roster::Presence;
 use crate::failure::{self, period, place, problem};
 use crate::link::Arrival;
@@ -37,12 +38,23 @@ impl Attempt<'_> {
     fn note(&mut self, from: DaemonId, report: Report, payload: Bytes) -> Option<Report> {
         let console = &mut self.launcher.console;
         match report {
-            Report::Output(stream) => console.push(from, stream, payload),
+            Report::Output(stream) => console.push(&self.spec, from, stream, payload),
             Report::InputTaken(taken) => self.launcher.input.taken(from, taken),
             Report::Step(step) => console.explain(|| step),
             Report::Unreachable(daemon, problem) if self.roster.presence(daemon) == Presence::Expected => {
                 self.refuse(daemon, problem);
                 self.roster.lose(daemon);
+            }
+            Report::Summon(StartRequest { daemon, parent }) => {
+                let identity = Identity { daemon, ..self.identity.clone() };
+                if !self
+                    .launcher
+                    .followers
+                    .as_ref()
+                    .is_some_and(|followers| followers.summon(identity, parent, &self.spec))
+                {
+                    self.heed(Word::Gone(daemon));
+                }
             }
             Report::Lost(daemon, loss) => self.lose(daemon, loss),
             Report::Silent(daemon, silence) => {
@@ -70,13 +82,17 @@ impl Attempt<'_> {
                 pids.into_iter().for_each(|(rank, pid)| self.roster.started(rank, pid));
             }
             Report::Exited(exit) => {
-                console.explain(|| format!("rank {} ended: {:?}", exit.rank, exit.ending));
+                console.explain(|| format!("rank {} {}", exit.rank, super::verdict::describe(&exit.ending)));
                 self.roster.ended(exit.rank, &exit.ending);
                 if exit.unfinalized && exit.ending == Ending::Status(0) {
                     self.deserter
                         .get_or_insert((exit.rank, Instant::now() + self.launcher.plan.presentation.grace));
                 }
                 self.verdict.exited(exit, payload);
+            }
+            Report::Left(rank) => {
+                self.leavers.insert(rank);
+                self.deserter.get_or_insert((rank, Instant::now() + self.launcher.plan.presentation.grace));
             }
             Report::Stalled(ranks, round, waited) => {
                 let hosts = std::cell::LazyCell::new(|| self.spec.placement.hosts_of(&ranks));
@@ -108,13 +124,38 @@ impl Attempt<'_> {
             let hosts =
                 self.spec.placement.hosts_of(&missing).into_iter().map(|host| self.spec.daemon_on(host));
             self.launcher.console.say(format!(
-                "ranks have waited {} in a fence for {} on {}\n  help: `rankrun stacks {}` shows what each is doing",
+                "ranks have waited {} in MPI's start-up or shutdown (a fence) for {} on {}\n  help: `rankrun stacks {}` shows what each is doing",
                 period(waited),
                 failure::ranks(&missing),
                 failure::hosts(&self.spec, &hosts.collect()),
                 self.spec.id,
             ));
         }
+    }
+
+    /// Takes a word from a rankrun that has joined the job.
+    pub(super) fn heed(&mut self, word: Word) {
+        let (daemon, problem) = match word {
+            Word::Signalled(daemon, libc::SIGTERM) => {
+                return self.terminated(format!("SIGTERM on {}", self.spec.host_name(daemon)));
+            }
+            Word::Signalled(daemon, signal) => {
+                if let Some(mut failure) = super::requests::stopped_by(signal)
+                    .filter(|_| Some(signal) != self.launcher.plan.survival.signal)
+                {
+                    failure.message += &format!(" on {}", self.spec.host_name(daemon));
+                    self.interrupt(failure, super::Haste::Asked);
+                } else if self.spec.is_savable {
+                    self.launcher.wishes.add(super::wishes::Sequel::Continue, None);
+                }
+                return;
+            }
+            Word::Failed(daemon, problem) => (daemon, problem),
+            Word::Gone(daemon) => {
+                (daemon, crate::start::cannot_start("the rankrun that had joined there is gone", ""))
+            }
+        };
+        self.note(daemon, Report::Unreachable(daemon, problem), Bytes::new());
     }
 
     fn lose(&mut self, daemon: DaemonId, loss: Loss) {

@@ -114,6 +114,8 @@ impl Attempt<'_> {
             Err(format!("it has no ranks on {}\n  it runs on {names:.400}", stranger.name))
         } else if let Some(both) = targets.iter().find(|target| is_among(off.hosts(), target)) {
             Err(format!("{} is named by both --off and --onto", both.name))
+        } else if self.launcher.followers.is_some() {
+            Err("its hosts have joined it by themselves\n  help: stop it with `rankrun checkpoint --term`, and join again with --resume".into())
         } else if self.launcher.wishes.is_moving {
             Err("it is being moved already\n  help: try again when that is done".into())
         } else if !self.is_movable {
@@ -132,15 +134,13 @@ impl Attempt<'_> {
 }
 
 impl Launcher {
-    /// Answers a call while only output is left of the job. Returns a failure if the call ends that too.
-    pub(super) fn answer_last(&mut self, call: Call) -> Option<Failure> {
+    /// Answers a call when, for the reason `why`, no ranks are at hand. Returns a failure if the call ends the job.
+    pub(super) fn answer_without_ranks(&mut self, call: Call, state: JobState, why: &str) -> Option<Failure> {
         let killed = killed_by(&call.request);
         match call.request {
             _ if killed.is_some() => self.desk.hold(call),
-            Request::State => {
-                call.tell(Reply::State(JobState::Ending, self.plan.spec.placement.hosts().len() as u32))
-            }
-            _ => call.tell(Reply::Refused("its ranks have ended".into())),
+            Request::State => call.tell(Reply::State(state, self.plan.spec.placement.hosts().len() as u32)),
+            _ => call.tell(Reply::Refused(why.into())),
         }
         killed.map(|(failure, _)| failure)
     }

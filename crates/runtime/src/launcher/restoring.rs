@@ -68,7 +68,7 @@ impl Attempt<'_> {
         let secret = crate::random().map_err(Failure::cannot("make a key"))?;
         self.take_all(&Step::Restore { nameplates, secret }).await?;
 
-        let changed = changed.iter().map(|path| path.display().to_string()).collect();
+        let changed = Vec::from_iter(changed);
         self.name(
             "these files may have been changed in place since the snapshot, which cannot be undone",
             changed,
@@ -84,15 +84,12 @@ impl Attempt<'_> {
         let mut cuts = Vec::new();
         for answer in self.take_all(&Step::CutBack(keep_in)).await?.answers.into_values() {
             let Answer::Cut(its_cuts) = answer else { continue };
-            let describe = |(file, bytes, kept_as): (PathBuf, u64, PathBuf)| {
-                format!("{}, whose last {bytes} bytes are kept as {}", file.display(), kept_as.display())
-            };
-            cuts.extend(its_cuts.into_iter().map(describe));
+            cuts.extend(its_cuts);
         }
         self.name("these files are cut back to their length at the snapshot", cuts);
 
         record.exited.iter().for_each(|rank| self.roster.ended(rank, &wire::Ending::Status(0)));
-        self.launcher.console.replay(&record.output);
+        self.launcher.console.replay(&self.spec, &record.output);
         self.give_all(&Step::Release);
         self.is_restoring = false;
         Ok(())

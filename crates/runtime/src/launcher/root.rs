@@ -1,4 +1,6 @@
-//! The root daemon: a child of the launcher in a session of its own, which a stopped launcher does not stop.
+//! The daemon beside a launcher: its child, in a session of its own, so that a stopped launcher does not stop it.
+//!
+//! It is the root of the tree, unless the launcher has joined another's job.
 
 use std::io::{self, Read};
 use std::os::fd::OwnedFd;
@@ -10,7 +12,7 @@ use std::time::Duration;
 use rustix::process::Pid;
 use sys::process::Setup;
 use tokio::sync::mpsc;
-use wire::{Audience, Bootstrap, DaemonId, Epoch, Frame, Identity, JobKey, Message, Problem, Spec};
+use wire::{Audience, Bootstrap, DaemonId, Epoch, Frame, Message, Problem};
 
 use crate::link::{Arrival, Link};
 use crate::start::{self, Announcement, DAEMON_FLAG};
@@ -28,8 +30,8 @@ pub(super) struct Root {
 }
 
 impl Root {
-    /// Starts it, with a new key. Nothing else may be sent before it has spoken.
-    pub fn start(spec: &Spec, epoch: Epoch) -> io::Result<Self> {
+    /// Nothing may be sent before it has spoken.
+    pub fn start(bootstrap: &Bootstrap) -> io::Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
         let mut command = Command::new(start::SELF);
         command.arg0("rankrun").arg(DAEMON_FLAG).stdin(OwnedFd::from(theirs)).stdout(Stdio::piped());
@@ -39,10 +41,9 @@ impl Root {
         ours.set_nonblocking(true)?;
         let (sender, inbox) = mpsc::channel(INBOX_FRAMES);
         let link = Link::new(DaemonId::ROOT, tokio::net::UnixStream::from_std(ours)?, None, sender);
-        let identity = Identity { daemon: DaemonId::ROOT, epoch, key: JobKey(crate::random()?) };
-        link.send(start::bootstrap_frame(&Bootstrap { identity, parent: None, spec: spec.clone() }));
+        link.send(start::bootstrap_frame(bootstrap));
         link.listen();
-        Ok(Self { announcements: child.stdout.take(), child, link, inbox, epoch })
+        Ok(Self { announcements: child.stdout.take(), child, link, inbox, epoch: bootstrap.identity.epoch })
     }
 
     pub fn send(&self, audience: Audience, message: Message) {
@@ -65,7 +66,7 @@ impl Root {
         let (mut announcements, mut text) = (self.announcements.take()?, String::new());
         rustix::io::ioctl_fionbio(&announcements, true).ok()?;
         let _ = announcements.read_to_string(&mut text);
-        text.lines().find_map(Announcement::failure)
+        text.lines().find_map(Announcement::failure).map(|(_, problem)| problem)
     }
 
     /// Closes the link, which ends every daemon, and waits up to `limit` for the root to exit.

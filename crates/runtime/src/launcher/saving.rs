@@ -165,6 +165,7 @@ impl Attempt<'_> {
             Ok((snapshot, lock.prune(policy.keep).err()))
         };
         let (snapshot, unpruned) = self.offload(commit).await?;
+        self.launcher.curfew.note_snapshot(began.elapsed());
         unpruned.into_iter().for_each(|error| self.launcher.console.say(error));
         self.launcher
             .console

@@ -35,8 +35,10 @@ impl Attempt<'_> {
         };
         if runs {
             let readers = self.spec.settings.readers;
-            let reads =
-                |daemon: &DaemonId| self.spec.ranks_of(*daemon).iter().any(|rank| readers.includes(rank));
+            let reads = |daemon: &DaemonId| {
+                !self.spec.is_guest(*daemon)
+                    && self.spec.ranks_of(*daemon).iter().any(|rank| readers.includes(rank))
+            };
             self.launcher.input.begin(hosts.into_keys().filter(reads));
             self.launcher.console.explain(|| format!("{} ranks run", self.spec.placement.size()));
             self.launcher.wishes.finish(&Reply::Done);
@@ -89,7 +91,7 @@ impl Attempt<'_> {
     /// Waits for every daemon to be ready or to fail. Once one has failed, the rest get `patience`.
     pub(super) async fn await_hosts(&mut self, patience: Duration) -> BTreeMap<DaemonId, Ready> {
         let (mut hosts, mut retried) = (BTreeMap::new(), BTreeMap::<DaemonId, Problem>::new());
-        let (total, limit) = (self.spec.daemons(), self.spec.settings.start_limit());
+        let (total, limit) = (self.spec.placement.hosts().len() as u32, self.spec.settings.start_limit());
         let (mut deadline, mut cut_short) = (Instant::now() + limit, None);
         let mut due = self.roster.at_work();
         let mut progress = self.launcher.console.progress("starting hosts", total.into(), false);
@@ -101,7 +103,14 @@ impl Attempt<'_> {
             } else if self.verdict.is_alarmed() && now >= *cut_short.get_or_insert(now + patience) {
                 break;
             }
-            let wake = [Some(deadline), cut_short, progress.show(u64::from(total) - due.len() as u64)];
+            let wake = [
+                Some(deadline),
+                cut_short,
+                progress.show(
+                    hosts.len() as u64
+                        - u64::from(self.spec.home.is_none() && hosts.contains_key(&DaemonId::ROOT)),
+                ),
+            ];
             match self.step(wake.into_iter().flatten().min()).await {
                 Some((daemon, Report::Ready(mut ready), _)) => {
                     self.launcher
@@ -155,7 +164,7 @@ impl Attempt<'_> {
 
     async fn ship(&mut self) -> Result<(), Failure> {
         for (index, program) in self.spec.programs.clone().iter().enumerate() {
-            let found = keeper::locate(program, &environment::inherited(&self.spec, program));
+            let found = keeper::locate(program, &environment::inherited(&self.spec, program), false);
             let path = found.map_err(|problem| Failure::of(&problem, &self.spec.head, ""))?;
             let unreadable = || Failure::cannot(format!("read {}", path.display()));
             let file = File::open(&path).map_err(unreadable())?;

@@ -166,16 +166,10 @@ impl Suspect {
                 "exited with status 0 while others waited for it to join them".to_owned(),
                 "if any rank calls MPI_Init, every rank must",
             ),
-            Ending::Status(status) => (format!("exited with status {status}"), ""),
-            Ending::Signal(signal) => (format!("was killed by {}", sys::signal::name(*signal)), ""),
-            Ending::OutOfMemory => (
-                "was killed by the kernel, which ran out of memory".to_owned(),
-                "give the job more memory, or put fewer ranks on a host",
-            ),
-            Ending::Abort(code, words) if words.is_empty() || words == "N/A" => {
-                (format!("aborted the job with code {code}"), "")
+            Ending::OutOfMemory => {
+                (describe(ending), "give the job more memory, or put fewer ranks on a host")
             }
-            Ending::Abort(code, words) => (format!("aborted the job with code {code}: {words}"), ""),
+            _ => (describe(ending), ""),
         };
         let host = spec.host_name(spec.daemon_of(*rank));
         let details = format!("{what}{}", quoted(&self.last_words));
@@ -183,6 +177,19 @@ impl Suspect {
             status_of(ending),
             failure::explained(&format!("rank {rank} on {host} "), &details, help),
         )
+    }
+}
+
+/// What a rank did, to follow its name.
+pub(super) fn describe(ending: &Ending) -> String {
+    match ending {
+        Ending::Status(status) => format!("exited with status {status}"),
+        Ending::Signal(signal) => format!("was killed by {}", sys::signal::name(*signal)),
+        Ending::OutOfMemory => "was killed by the kernel, which ran out of memory".to_owned(),
+        Ending::Abort(code, words) if words.is_empty() || words == "N/A" => {
+            format!("aborted the job with code {code}")
+        }
+        Ending::Abort(code, words) => format!("aborted the job with code {code}: {words}"),
     }
 }
 

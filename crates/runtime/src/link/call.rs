@@ -17,6 +17,8 @@ use wire::{ANSWER_BYTES, Cipher, DaemonId, GREETING_BYTES, Identity, SEAL_BYTES}
 use super::Task;
 use crate::failure::{period, reason};
 
+/// What is said of an address whose listener lacks the key.
+pub(crate) const STRANGER: &str = "something that is not this job's daemon answered";
 /// The start that each address has on the next. It makes the choice repeatable where several work.
 const HEAD_START: Duration = Duration::from_millis(50);
 /// The most callers that have not yet proved themselves. One more pushes out the oldest.
@@ -89,7 +91,7 @@ pub(crate) async fn dial(
         match timeout(PROOF_LIMIT, confirmed).await {
             Ok(Ok(connection)) => return Ok(connection),
             Ok(Err(error)) if error.kind() == io::ErrorKind::UnexpectedEof => {
-                outcomes[index] = "something that is not this job's daemon answered".into();
+                outcomes[index] = STRANGER.into();
             }
             Ok(Err(error)) => outcomes[index] = reason(&error),
             Err(_) => {}

@@ -13,7 +13,7 @@ use tokio::sync::{Notify, mpsc};
 use tokio::task::AbortHandle;
 use wire::{Cipher, DaemonId, Decoder, Frame, Lane, MAX_RECORD};
 
-pub(crate) use call::{Connection, answer_calls, dial};
+pub(crate) use call::{Connection, STRANGER, answer_calls, dial};
 pub(crate) use network::{Interfaces, MasterPort, listen_at};
 
 use crate::failure::reason;

@@ -65,6 +65,11 @@ impl Interfaces {
         self.all.iter().any(is_bridge)
     }
 
+    /// Whether `ip` leads to this host.
+    pub fn has(&self, ip: IpAddr) -> bool {
+        ip.is_loopback() || self.name_of(ip).is_some()
+    }
+
     /// The name of the interface that has `ip`, if this host has it.
     pub fn name_of(&self, ip: IpAddr) -> Option<&str> {
         self.all.iter().find(|address| address.ip == ip).map(|address| &*address.interface)

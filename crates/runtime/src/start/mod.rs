@@ -1,14 +1,16 @@
 //! Starting a daemon on another host: the parent's side of the conversation in `remote.sh`.
 
 mod binary;
+pub(crate) mod slurm;
 mod ssh;
 
 use std::io;
 use std::process::Stdio;
 
 use rustix::process::{Pid, Signal};
+use sys::process::Setup;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::process::{Child, ChildStdin, ChildStdout};
+use tokio::process::{Child, ChildStdin, ChildStdout, Command};
 use wire::{Bootstrap, DaemonId, Frame, Message, Problem, Spec, Tag};
 
 pub use binary::build_id;
@@ -31,20 +33,22 @@ const MAX_WORDS: usize = 16 << 10;
 pub(crate) enum Announcement<'a> {
     /// It wants its bootstrap.
     Ready,
-    /// It gives up.
-    Failed(&'a Problem),
+    /// This daemon gives up.
+    Failed(DaemonId, &'a Problem),
 }
 
 impl Announcement<'_> {
     /// The problem in a line, if it announces one.
-    pub fn failure(line: &str) -> Option<Problem> {
+    pub fn failure(line: &str) -> Option<(DaemonId, Problem)> {
         wire::decode(&unhex(line.trim_start_matches(MARK).strip_prefix("failed ")?)?).ok()
     }
 
     pub fn line(&self) -> String {
         match self {
             Self::Ready => format!("\n{MARK}ready\n"),
-            Self::Failed(problem) => format!("{MARK}failed {}\n", crate::hex(&wire::encode(problem))),
+            Self::Failed(daemon, problem) => {
+                format!("{MARK}failed {}\n", crate::hex(&wire::encode(&(daemon, problem))))
+            }
         }
     }
 }
@@ -58,32 +62,54 @@ pub(crate) fn bootstrap_frame(bootstrap: &Bootstrap) -> Frame {
 /// A remote shell that is starting a daemon, or carrying one. Dropping it kills the shell.
 pub(crate) struct Shell {
     child: Child,
-    input: ChildStdin,
+    input: Option<ChildStdin>,
     output: BufReader<ChildStdout>,
     words: tokio::task::JoinHandle<Vec<u8>>,
+    /// The start of a line that is still being read.
+    unfinished: Vec<u8>,
     /// The first line from the host that is not yet answered.
     line: Option<String>,
 }
 
 impl Shell {
-    /// Logs in to the host of `daemon`. Returns once the script there has spoken.
-    pub async fn open(spec: &Spec, daemon: DaemonId) -> Result<Self, Problem> {
-        let mut command = ssh::command(spec, daemon);
-        let program = command.as_std().get_program().display().to_string();
-        let spawned = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
-        let mut child = spawned.map_err(|error| {
-            let why = format!("cannot run {program}: {}", reason(&error));
-            cannot_start(why, "install an ssh client, or name one with --ssh")
-        })?;
-        let (Some(input), Some(output), Some(errors)) =
+    /// Starts `command`, for which `help` is the remedy if it is missing.
+    fn spawn(mut command: std::process::Command, help: &str) -> Result<Self, Problem> {
+        // Without a terminal, a program that wants a password fails instead of waiting.
+        Setup { new_session: true, die_with_parent: true, ..Setup::default() }.apply(&mut command);
+        let program = command.get_program().display().to_string();
+        let spawned = Command::from(command)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn();
+        let mut child = spawned
+            .map_err(|error| cannot_start(format!("cannot run {program}: {}", reason(&error)), help))?;
+        let (input, Some(output), Some(errors)) =
             (child.stdin.take(), child.stdout.take(), child.stderr.take())
         else {
             unreachable!("all three were piped");
         };
         let words = tokio::task::spawn_local(last_words(errors));
-        let mut shell = Self { child, input, output: BufReader::new(output), words, line: None };
-        // If this fails, ssh has ended, and its words say why.
-        let _ = shell.input.write_all(&ssh::script(spec)).await;
+        Ok(Self { child, input, output: BufReader::new(output), words, unfinished: Vec::new(), line: None })
+    }
+
+    /// If this fails, the shell has ended, and its words say why.
+    async fn write(&mut self, bytes: &[u8]) {
+        if let Some(input) = &mut self.input {
+            let _ = input.write_all(bytes).await;
+        }
+    }
+
+    fn hang_up(&mut self) {
+        self.input = None;
+    }
+
+    /// Logs in to the host of `daemon`. Returns once the script there has spoken.
+    pub async fn open(spec: &Spec, daemon: DaemonId) -> Result<Self, Problem> {
+        let command = ssh::command(spec, daemon);
+        let program = command.get_program().display().to_string();
+        let mut shell = Self::spawn(command, "install an ssh client, or name one with --ssh")?;
+        shell.write(&ssh::script(spec)).await;
         shell.line = shell.next_line().await;
         match shell.line {
             Some(_) => Ok(shell),
@@ -102,28 +128,28 @@ impl Shell {
         mut step: impl FnMut(&str),
     ) -> Result<(), Problem> {
         while let Some(line) = self.line.take() {
-            let sent = match line.split_once(' ').unwrap_or((&line, "")) {
+            match line.split_once(' ').unwrap_or((&line, "")) {
                 ("ready", _) => {
-                    let _ = self.input.write_all(&bootstrap_frame(&bootstrap).to_vec()).await;
+                    self.write(&bootstrap_frame(&bootstrap).to_vec()).await;
                     return Ok(());
                 }
                 ("lacking", machine) => {
                     Binary::check_machine(machine)?;
                     let description = binary.describe().map_err(|error| cannot_start(reason(&error), ""))?;
-                    self.input.write_all(description.as_bytes()).await
+                    self.write(description.as_bytes()).await;
                 }
                 ("send", _) => {
                     step("lacks this build of rankrun: sending it");
-                    Binary::send(&mut self.input).await
+                    if let Some(input) = &mut self.input {
+                        let _ = Binary::send(input).await;
+                    }
                 }
                 (word, _) => {
                     let (_, words) = self.wait().await;
                     return Err(binary::failure(word, &words));
                 }
-            };
-            if sent.is_ok() {
-                self.line = self.next_line().await;
             }
+            self.line = self.next_line().await;
         }
         Err(self.ended().await)
     }
@@ -134,6 +160,7 @@ impl Shell {
         let (status, words) = self.wait().await;
         line.as_deref()
             .and_then(Announcement::failure)
+            .map(|(_, problem)| problem)
             .unwrap_or_else(|| cannot_start(format!("it ended early ({status}){}", quoted(&words)), ""))
     }
 
@@ -143,17 +170,15 @@ impl Shell {
 
     /// The next marked line, without its mark. `None` when there will be no more.
     async fn next_line(&mut self) -> Option<String> {
-        let mut line = Vec::new();
         loop {
-            line.clear();
             let mut limited = (&mut self.output).take(MAX_WORDS as u64);
             // A master connection that ssh leaves in the background may hold the pipe open after it.
             tokio::select! {
                 biased;
-                read = limited.read_until(b'\n', &mut line) => read.ok().filter(|&length| length > 0)?,
+                read = limited.read_until(b'\n', &mut self.unfinished) => read.ok().filter(|&length| length > 0)?,
                 _ = async { (self.child.wait().await, tokio::time::sleep(ssh::LAST_WORDS).await) } => return None,
             };
-            if let Some(marked) = line.strip_prefix(MARK.as_bytes()) {
+            if let Some(marked) = std::mem::take(&mut self.unfinished).strip_prefix(MARK.as_bytes()) {
                 return Some(String::from_utf8_lossy(marked).trim_end().to_owned());
             }
         }

@@ -6,10 +6,15 @@ say() { printf '\n@rankrun %s\n' "$*"; }
 runs() { [ "$("$1" --build-id 2>/dev/null </dev/null)" = "$build" ]; }
 intact() { [ -f "$1" ] && [ "$(sha256sum <"$1")" = "$sum  -" ]; }
 
-# A shared file system or an installed package. A file that another user owns is not even asked.
-trusted() { [ -x "$1" ] && { [ -O "$1" ] || [ -n "$(find -L "$1" -user 0 2>/dev/null)" ]; }; }
+# A shared file system or an installed package. Nothing is even asked whose path another user could have laid.
+trusted() {
+    [ -x "$1" ] && [ "$(readlink -f "$1")" = "$1" ] || return
+    while set -- "${1%/*}" "$@" && [ "$1" ]; do :; done
+    shift
+    foreign=$(find "$@" -prune \( ! -user 0 ! -user "$(id -u)" -o -perm -o+w ! -perm -1000 \) -print) && [ ! "$foreign" ]
+}
 trusted "$same_path" && runs "$same_path" && exec "$same_path" --daemon
-installed=$(command -v rankrun) && trusted "$installed" && runs "$installed" && exec "$installed" --daemon
+installed=$(readlink -f "$(command -v rankrun)") && trusted "$installed" && runs "$installed" && exec "$installed" --daemon
 
 say "lacking $(uname -m)"
 read -r sum size || exit

@@ -2,10 +2,9 @@
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::process::Command;
 use std::time::Duration;
 
-use sys::process::Setup;
-use tokio::process::Command;
 use wire::{DaemonId, Problem, Spec};
 
 use super::cannot_start;
@@ -29,27 +28,26 @@ const PASSING: [&str; 8] = [
 /// Runs `/bin/sh` on the host of `daemon`. Any login shell can read that much, and all the rest comes on
 /// stdin, so no text of the user's is ever a command.
 pub(super) fn command(spec: &Spec, daemon: DaemonId) -> Command {
-    let host =
-        spec.host_of(daemon).filter(|host| !spec.aliases.contains(host)).map(|host| spec.machine(host));
-    let mut command = match (host, spec.settings.ssh.split_first()) {
-        (Some(host), Some((program, options))) => {
-            let mut command = std::process::Command::new(program);
-            command.args(options);
-            // ssh keeps the first value of an option, so the user's own win. Other programs may know neither.
-            if Path::new(program).file_name().is_some_and(|name| name == "ssh") {
-                command.args(["-o", "BatchMode=yes", "-T"]);
-            }
-            command.arg(
-                host.user.as_ref().map_or_else(|| host.name.clone(), |user| format!("{user}@{}", host.name)),
-            );
-            command.arg("/bin/sh");
-            command
-        }
-        _ => std::process::Command::new("/bin/sh"),
+    let Some(host) = spec.host_of(daemon).filter(|_| spec.is_remote(daemon)).map(|host| spec.machine(host))
+    else {
+        return Command::new("/bin/sh");
     };
-    // Without a terminal, a program that wants a password fails instead of waiting.
-    Setup { new_session: true, die_with_parent: true, ..Setup::default() }.apply(&mut command);
-    command.into()
+    let (program, options) = spec
+        .settings
+        .ssh
+        .as_deref()
+        .and_then(<[_]>::split_first)
+        .map_or(("ssh", &[][..]), |(program, options)| (program, options));
+    let mut command = Command::new(program);
+    command.args(options);
+    // ssh keeps the first value of an option, so the user's own win. Other programs may know neither.
+    if Path::new(program).file_name().is_some_and(|name| name == "ssh") {
+        command.args(["-o", "BatchMode=yes", "-T"]);
+    }
+    command
+        .arg(host.user.as_ref().map_or_else(|| host.name.clone(), |user| format!("{user}@{}", host.name)))
+        .arg("/bin/sh");
+    command
 }
 
 /// The text for that shell. It is one compound command, so the shell has read all of it before any runs.
@@ -76,7 +74,8 @@ pub(super) fn failure(program: &str, status: &str, words: &[u8], host: &str) -> 
     let words = [":", " "].iter().fold(words.into_owned(), |words, end| {
         words.replace(&format!(" {host}{end}"), &format!(" {HOST}{end}"))
     });
-    cannot_start(format!("{program} failed ({status}){}", quoted(words.as_bytes())), help)
+    let verb = if status.ends_with(": 0") { "ended without running its command" } else { "failed" };
+    cannot_start(format!("{program} {verb} ({status}){}", quoted(words.as_bytes())), help)
 }
 
 /// Stands for the host's name in a [`Problem`], until the launcher knows how many hosts share it.

@@ -26,7 +26,6 @@ struct Floor {
 }
 
 pub(super) struct Merge {
-    label: bool,
     /// Whether streams wait for each other. A single rank's need not.
     take_turns: bool,
     floor: Option<Floor>,
@@ -40,9 +39,9 @@ pub(super) struct Merge {
 }
 
 impl Merge {
-    pub fn new(label: bool, take_turns: bool) -> Self {
+    pub fn new(take_turns: bool) -> Self {
         let (waiting, ready) = Default::default();
-        Self { label, take_turns, floor: None, waiting, interrupted: HashSet::new(), open_line: None, ready }
+        Self { take_turns, floor: None, waiting, interrupted: HashSet::new(), open_line: None, ready }
     }
 
     pub fn push(&mut self, piece: Piece) {
@@ -124,18 +123,18 @@ impl Merge {
         }
 
         if length > 0 {
-            if self.label {
-                piece.bytes = self.labelled(&piece);
+            if let Some(label) = &piece.route.label {
+                piece.bytes = self.labelled(label, &piece);
             }
             self.open_line = is_unfinished.then_some(stream);
-        } else if self.label && self.open_line.take_if(|open| *open == stream).is_some() {
+        } else if piece.route.label.is_some() && self.open_line.take_if(|open| *open == stream).is_some() {
             piece.bytes = Bytes::from_static(b"\n");
         }
         self.ready.push_back(piece);
     }
 
-    fn labelled(&self, piece: &Piece) -> Bytes {
-        let (label, mut out) = (format!("[{}] ", piece.stream.0), Vec::with_capacity(piece.bytes.len() + 64));
+    fn labelled(&self, label: &str, piece: &Piece) -> Bytes {
+        let mut out = Vec::with_capacity(piece.bytes.len() + 64);
         let mut at_start = self.open_line != Some(piece.stream);
         if at_start && self.open_line.is_some() {
             out.push(b'\n');
@@ -168,6 +167,7 @@ mod tests {
             stream,
             bytes: Bytes::copy_from_slice(text.as_bytes()),
             unlabelled: Bytes::new(),
+            route: super::super::Route { label: Some(format!("[{rank}] ").into()), ..Default::default() },
             debt: None,
         });
     }
@@ -180,7 +180,7 @@ mod tests {
 
     #[test]
     fn a_line_that_pauses_holds_others_up_only_so_long() {
-        let (mut merge, now) = (Merge::new(true, true), Instant::now());
+        let (mut merge, now) = (Merge::new(true), Instant::now());
         push(&mut merge, 0, "name? ");
         assert_eq!((merge.urge(|| now), merge.deadline()), (None, None));
         push(&mut merge, 1, "hello\n");
@@ -194,10 +194,10 @@ mod tests {
 
     #[test]
     fn a_progress_bar_holds_nobody_up() {
-        let mut merge = Merge::new(false, true);
+        let mut merge = Merge::new(true);
         push(&mut merge, 0, "\r10%");
         push(&mut merge, 1, "hello\n");
-        assert_eq!(shown(&mut merge), "\r10%hello\n");
+        assert_eq!(shown(&mut merge), "[0] \r10%\n[1] hello\n");
     }
 
     proptest! {
@@ -205,7 +205,7 @@ mod tests {
 
         #[test]
         fn every_ranks_lines_come_out_whole_and_in_order(pieces in prop::collection::vec((0..4u32, "[a-z]{1,3}|([a-z]{0,3}\n){1,3}"), 0..40)) {
-            let mut merge = Merge::new(true, true);
+            let mut merge = Merge::new(true);
             pieces.iter().for_each(|(rank, text)| push(&mut merge, *rank, text));
             (0..4).for_each(|rank| push(&mut merge, rank, ""));
             let shown = shown(&mut merge);

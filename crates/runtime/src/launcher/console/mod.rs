@@ -1,6 +1,7 @@
 //! All that the launcher shows: the ranks' output, and its own words.
 
 mod merge;
+mod routes;
 mod sink;
 
 use std::collections::{HashMap, VecDeque};
@@ -14,6 +15,7 @@ use tokio::sync::mpsc;
 use wire::{Channel, DaemonId, Spec, Stream};
 
 use self::merge::Merge;
+use self::routes::{Route, Routes};
 use self::sink::{Destination, Sink, Written};
 use crate::failure::{Failure, printable};
 use crate::flow;
@@ -25,8 +27,9 @@ use crate::wait;
 const MAX_BACKLOG: usize = 1 << 16;
 
 /// A piece of output on its way to be written.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 struct Piece {
+    route: Route,
     stream: Stream,
     bytes: Bytes,
     /// The bytes as the rank wrote them; none, for the launcher's own words.
@@ -48,8 +51,8 @@ pub(super) enum Event {
 pub(super) struct Console {
     /// Stdout's, then stderr's, unless the two are one file.
     screens: Vec<(Merge, Sink)>,
-    /// Takes the ranks' output instead, with `--output`.
-    files: Option<Sink>,
+    files: Sink,
+    routes: Routes,
     written: mpsc::UnboundedReceiver<Written>,
     /// Credit is given back in amounts of at least this.
     instalment: u32,
@@ -66,23 +69,16 @@ impl Console {
         let identity = |fd| rustix::fs::fstat(fd).ok().map(|stat| (stat.st_dev, stat.st_ino));
         let is_shared = identity(rustix::stdio::stdout()) == identity(rustix::stdio::stderr());
         let screen = |index| {
-            (
-                Merge::new(presentation.label, spec.placement.size() > 1),
-                Sink::new(index, Destination::Screen, sender.clone()),
-            )
+            (Merge::new(spec.placement.size() > 1), Sink::new(index, Destination::Screen, sender.clone()))
         };
         let screens: Vec<_> = (0..if is_shared { 1 } else { 2 }).map(screen).collect();
-        let files = presentation.output.as_ref().map(|directory| {
+        if let Some(directory) = &presentation.output {
             std::fs::create_dir_all(directory)
                 .map_err(Failure::cannot(format!("create {}", directory.display())))?;
-            Ok::<_, Failure>(Sink::new(
-                screens.len(),
-                Destination::files(directory, spec.is_restored),
-                sender.clone(),
-            ))
-        });
+        }
         Ok(Self {
-            files: files.transpose()?,
+            files: Sink::new(screens.len(), Destination::files(spec.is_restored), sender),
+            routes: Routes::new(presentation),
             screens,
             written,
             instalment: 0,
@@ -96,29 +92,36 @@ impl Console {
     pub fn begin(&mut self, spec: &Spec) {
         self.instalment = flow::output_window(spec) / 4;
         self.owed.clear();
+        self.routes.clear();
     }
 
-    pub fn push(&mut self, daemon: DaemonId, stream: Stream, bytes: Bytes) {
-        self.route(Piece {
-            stream,
-            debt: Some((daemon, flow::cost(&bytes))),
-            unlabelled: bytes.clone(),
-            bytes,
-        });
+    pub fn push(&mut self, spec: &Spec, daemon: DaemonId, stream: Stream, bytes: Bytes) {
+        self.route(spec, stream, Some((daemon, flow::cost(&bytes))), bytes);
     }
 
     /// Shows what an earlier launcher of the job left [`Self::unwritten`].
-    pub fn replay(&mut self, output: &[(Stream, Bytes)]) {
-        for (stream, bytes) in output.iter().cloned() {
-            self.route(Piece { stream, debt: None, unlabelled: bytes.clone(), bytes });
-        }
+    pub fn replay(&mut self, spec: &Spec, output: &[(Stream, Bytes)]) {
+        output.iter().cloned().for_each(|(stream, bytes)| self.route(spec, stream, None, bytes));
     }
 
-    fn route(&mut self, piece: Piece) {
-        match &mut self.files {
-            Some(files) => files.push(piece),
-            None => self.screen(piece.stream.1).0.push(piece),
+    fn route(&mut self, spec: &Spec, stream: Stream, debt: Option<(DaemonId, u32)>, bytes: Bytes) {
+        if stream.0.0 >= spec.placement.size() {
+            return;
         }
+        let route = self.routes.of(stream, spec);
+        let mut piece = Piece { stream, debt, unlabelled: bytes.clone(), bytes, route };
+        match (piece.route.is_shown, piece.route.file.is_some()) {
+            (false, true) => return self.files.push(piece),
+            (false, false) => (piece.bytes, piece.unlabelled) = Default::default(),
+            (true, false) => {}
+            // Each owes half, so that neither queue can grow while the other keeps up.
+            (true, true) => {
+                piece.debt = debt.map(|(daemon, cost)| (daemon, cost / 2));
+                let debt = debt.map(|(daemon, cost)| (daemon, cost - cost / 2));
+                self.files.push(Piece { debt, unlabelled: Bytes::new(), ..piece.clone() });
+            }
+        }
+        self.screen(stream.1).0.push(piece);
     }
 
     fn screen(&mut self, channel: Channel) -> &mut (Merge, Sink) {
@@ -140,6 +143,7 @@ impl Console {
                 stream: Stream(Rank(0), Channel::Stderr),
                 bytes: text.into(),
                 unlabelled: Bytes::new(),
+                route: Route::default(),
                 debt: None,
             });
         }
@@ -190,7 +194,7 @@ impl Console {
     }
 
     fn sinks(&mut self) -> impl Iterator<Item = &mut Sink> {
-        self.screens.iter_mut().map(|(_, sink)| sink).chain(&mut self.files)
+        self.screens.iter_mut().map(|(_, sink)| sink).chain([&mut self.files])
     }
 
     fn settle(&mut self, written: Written) {

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use std::fs::File;
 use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
 use bytes::Bytes;
@@ -14,6 +14,7 @@ use tokio::sync::mpsc;
 use wire::{Channel, DaemonId, Stream};
 
 use super::Piece;
+use super::routes::name;
 use crate::failure::{Failure, status};
 
 /// The most pieces, and about the most bytes, in one write.
@@ -24,12 +25,13 @@ const MAX_OPEN_FILES: usize = 256;
 pub(super) enum Destination {
     /// The launcher's own stdout and stderr.
     Screen,
-    Files {
-        directory: PathBuf,
-        appends: bool,
-        begun: HashSet<Stream>,
-        open: HashMap<Stream, File>,
-    },
+    Files(Files),
+}
+
+pub(super) struct Files {
+    appends: bool,
+    begun: HashSet<Arc<Path>>,
+    open: HashMap<Arc<Path>, File>,
 }
 
 /// Says that some pieces have been written, or dropped.
@@ -194,40 +196,39 @@ impl Queue {
 
 impl Destination {
     /// Unless it `appends`, a file that is there is emptied first.
-    pub fn files(directory: &Path, appends: bool) -> Self {
-        Self::Files { directory: directory.to_owned(), appends, begun: HashSet::new(), open: HashMap::new() }
+    pub fn files(appends: bool) -> Self {
+        Self::Files(Files { appends, begun: HashSet::new(), open: HashMap::new() })
     }
 
     fn write(&mut self, batch: &[Piece]) -> Result<(), Failure> {
         match self {
             Self::Screen => batch.chunk_by(|a, b| a.stream.1 == b.stream.1).try_for_each(write_to_screen),
-            Self::Files { directory, appends, begun, open } => {
-                batch.chunk_by(|a, b| a.stream == b.stream).try_for_each(|pieces| {
-                    let stream @ Stream(rank, channel) = pieces[0].stream;
-                    let path = directory.join(format!("rank-{rank}.{}", name(channel)));
-                    let mut write = || {
-                        let file = match open.remove(&stream) {
-                            Some(file) => file,
-                            None if !*appends && begun.insert(stream) => File::create(&path)?,
-                            None => File::options().create(true).append(true).open(&path)?,
-                        };
-                        write_all(file.as_fd(), pieces)?;
-                        if open.len() < MAX_OPEN_FILES
-                            && pieces.last().is_some_and(|last| !last.bytes.is_empty())
-                        {
-                            open.insert(stream, file);
-                        }
-                        Ok::<_, io::Error>(())
-                    };
-                    write().map_err(Failure::cannot(format!("write {}", path.display())))
+            Self::Files(files) => {
+                batch.chunk_by(|a, b| a.route.file == b.route.file).try_for_each(|pieces| {
+                    let Some(path) = &pieces[0].route.file else { return Ok(()) };
+                    files.write(path, pieces).map_err(Failure::cannot(format!("write {}", path.display())))
                 })
             }
         }
     }
 }
 
-fn name(channel: Channel) -> &'static str {
-    if channel == Channel::Stdout { "stdout" } else { "stderr" }
+impl Files {
+    fn write(&mut self, path: &Arc<Path>, pieces: &[Piece]) -> io::Result<()> {
+        let file = match self.open.remove(path) {
+            Some(file) => file,
+            None => {
+                let appends = self.appends || !self.begun.insert(path.clone());
+                path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
+                File::options().create(true).write(true).append(appends).truncate(!appends).open(path)?
+            }
+        };
+        write_all(file.as_fd(), pieces)?;
+        if self.open.len() < MAX_OPEN_FILES && pieces.last().is_some_and(|last| !last.bytes.is_empty()) {
+            self.open.insert(path.clone(), file);
+        }
+        Ok(())
+    }
 }
 
 fn write_to_screen(pieces: &[Piece]) -> Result<(), Failure> {

@@ -1,0 +1,63 @@
+//! What an ELF program says of its machine and its libraries.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use elf::endian::AnyEndian;
+use elf::{ElfStream, abi};
+
+/// The names of the libraries that a program needs. It is looked for on this process's `PATH`.
+pub fn libraries(program: &OsStr) -> Vec<String> {
+    let search =
+        std::env::var_os("PATH").filter(|_| !program.as_encoded_bytes().contains(&b'/')).unwrap_or_default();
+    let mut places = std::env::split_paths(&search).chain([PathBuf::new()]);
+    places.find_map(|place| dynamic_strings(&place.join(program), &[abi::DT_NEEDED])).unwrap_or_default()
+}
+
+/// The directories in which it says that they are.
+pub(super) fn run_paths(program: &Path) -> Vec<PathBuf> {
+    let origin = program.parent().and_then(Path::to_str).unwrap_or_default();
+    let lists = dynamic_strings(program, &[abi::DT_RUNPATH, abi::DT_RPATH]).unwrap_or_default();
+    lists
+        .iter()
+        .flat_map(|list| list.split(':'))
+        .map(|path| path.replace("${ORIGIN}", origin).replace("$ORIGIN", origin).into())
+        .collect()
+}
+
+/// False for a binary that the kernel will refuse. The C library would then give it to `/bin/sh`, as it does a
+/// script that has no `#!`.
+pub(crate) fn is_runnable(program: &Path) -> bool {
+    let machine = |path: &Path| {
+        Some(ElfStream::<AnyEndian, _>::open_stream(File::open(path).ok()?).ok()?.ehdr.e_machine)
+    };
+    let mut head = Vec::new();
+    let _ = File::open(program).and_then(|file| file.take(128).read_to_end(&mut head));
+    let is_text =
+        head.starts_with(b"#!") || !head.iter().take_while(|&&byte| byte != b'\n').any(|&byte| byte == 0);
+    let is_native = |its| {
+        [Some(abi::EM_386), Some(abi::EM_ARM), machine(crate::start::SELF.as_ref())].contains(&Some(its))
+    };
+    // Beside its two files of control, this directory has one for each format that the kernel was taught.
+    let may_be_emulated =
+        || std::fs::read_dir("/proc/sys/fs/binfmt_misc").is_ok_and(|formats| formats.count() > 2);
+    is_text || machine(program).is_some_and(is_native) || may_be_emulated()
+}
+
+fn dynamic_strings(program: &Path, tags: &[i64]) -> Option<Vec<String>> {
+    let mut file =
+        ElfStream::<AnyEndian, _>::open_stream(File::open(program.is_file().then_some(program)?).ok()?)
+            .ok()?;
+    let offsets: Vec<_> = file
+        .dynamic()
+        .ok()??
+        .iter()
+        .filter(|entry| tags.contains(&entry.d_tag))
+        .map(|entry| entry.d_val())
+        .collect();
+    let section = *file.section_header_by_name(".dynstr").ok()??;
+    let strings = file.section_data_as_strtab(&section).ok()?;
+    offsets.into_iter().map(|offset| strings.get(offset as usize).ok().map(String::from)).collect()
+}

@@ -1,0 +1,72 @@
+//! Where each stream goes: to a file, to the screen or both, and under which label.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use wire::{Channel, Spec, Stream};
+
+use crate::job::Presentation;
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Route {
+    pub file: Option<Arc<Path>>,
+    pub is_shown: bool,
+    pub label: Option<Arc<str>>,
+}
+
+pub(super) struct Routes {
+    presentation: Presentation,
+    known: HashMap<Stream, Route>,
+}
+
+impl Routes {
+    pub fn new(presentation: &Presentation) -> Self {
+        Self { presentation: presentation.clone(), known: HashMap::new() }
+    }
+
+    /// Forgets the routes of an earlier attempt.
+    pub fn clear(&mut self) {
+        self.known.clear();
+    }
+
+    pub fn of(&mut self, stream: Stream, spec: &Spec) -> Route {
+        self.known.entry(stream).or_insert_with(|| work_out(&self.presentation, stream, spec)).clone()
+    }
+}
+
+pub(super) fn name(channel: Channel) -> &'static str {
+    if channel == Channel::Stdout { "stdout" } else { "stderr" }
+}
+
+fn work_out(presentation: &Presentation, Stream(rank, channel): Stream, spec: &Spec) -> Route {
+    if let (Some(logs), Some(elastic)) = (&presentation.logs, &spec.elastic) {
+        let local = spec.placement.local_rank(rank);
+        let includes = |streams: &[u8]| {
+            streams.get(local as usize).is_some_and(|streams| streams & 1 << channel as u8 != 0)
+        };
+        let (is_teed, is_redirected) = (includes(&logs.tee), includes(&logs.redirects));
+        let directory = elastic.directory(spec.restarts, local).filter(|_| is_teed || is_redirected);
+        return Route {
+            file: directory.map(|directory| directory.join(name(channel)).with_extension("log").into()),
+            is_shown: (is_teed || !is_redirected)
+                && logs.shown.as_ref().is_none_or(|shown| shown.contains(&local)),
+            label: is_teed.then(|| format!("[{}{local}]:", logs.role).into()),
+        };
+    }
+    let file = presentation
+        .output
+        .as_ref()
+        .map(|directory| directory.join(format!("rank-{rank}.{}", name(channel))));
+    let fill = |label: &String| {
+        label
+            .replace("%r", &rank.to_string())
+            .replace("%s", name(channel))
+            .replace("%h", spec.host_name(spec.daemon_of(rank)))
+    };
+    Route {
+        is_shown: file.is_none(),
+        file: file.map(Into::into),
+        label: presentation.label.as_ref().map(|label| fill(label).into()),
+    }
+}

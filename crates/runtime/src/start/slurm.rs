@@ -1,0 +1,128 @@
+//! Starting all daemons of a job as one Slurm step, with one task on each node.
+//!
+//! Slurm gives every task the same stdin. First comes the bootstrap, and then the contact of each daemon that has
+//! children, once it is up. A task starts those of its node's daemons whose parent that is.
+
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::process::Command;
+
+use tokio::sync::mpsc;
+use wire::{Bootstrap, Contact, DaemonId, Frame, Message, Problem, Spec, Tag};
+
+use super::{Announcement, DAEMON_FLAG, Shell, bootstrap_frame, cannot_start, ssh};
+use crate::failure::{quoted, reason};
+
+/// Starts the name of a copy of rankrun that Slurm has made, and that removes itself.
+pub(crate) const COPY_PREFIX: &str = "/tmp/rankrun-sent.";
+
+/// These leave each task all of its node's share of the allocation, and keep the step alive when one is lost.
+const OPTIONS: [&str; 9] = [
+    "--ntasks-per-node=1",
+    "--cpu-bind=none",
+    "--mpi=none",
+    "--no-kill",
+    "--kill-on-bad-exit=0",
+    "--wait=0",
+    "--overlap",
+    "--input=all",
+    "--job-name=rankrun",
+];
+/// What the user has set for steps of their own, and would narrow or garble this one.
+const STEP_VARIABLES: [&str; 14] = [
+    "SRUN_CPUS_PER_TASK",
+    "SLURM_CPUS_PER_TASK",
+    "SLURM_TRES_PER_TASK",
+    "SLURM_GPUS_PER_TASK",
+    "SLURM_NTASKS_PER_GPU",
+    "SLURM_EXACT",
+    "SLURM_EXCLUSIVE",
+    "SLURM_DISTRIBUTION",
+    "SLURM_HOSTFILE",
+    "SLURM_LABELIO",
+    "SLURM_UNBUFFEREDIO",
+    "SLURM_STDOUTMODE",
+    "SLURM_STDERRMODE",
+    "SLURM_EXPORT_ENV",
+];
+
+/// Runs the step until it ends, and returns why it did. `failed` hears of daemons that give up.
+pub(crate) async fn carry(
+    bootstrap: Bootstrap,
+    mut parents: mpsc::UnboundedReceiver<Contact>,
+    mut failed: impl FnMut(DaemonId, Problem),
+) -> Problem {
+    let mut step = match open(&bootstrap.spec).await {
+        Ok(step) => step,
+        Err(problem) => return problem,
+    };
+    step.write(&bootstrap_frame(&bootstrap).to_vec()).await;
+    let (mut known, mut is_wanted) = (BTreeSet::new(), true);
+    loop {
+        tokio::select! {
+            parent = parents.recv(), if is_wanted => match parent {
+                Some(parent) if known.insert(parent.daemon()) => {
+                    let message = Message::new(Tag::START, &parent);
+                    step.write(&Frame::new(bootstrap.identity.epoch, DaemonId::ROOT, wire::Audience::ALL, message).to_vec()).await;
+                }
+                Some(_) => {}
+                None => {
+                    is_wanted = false;
+                    step.hang_up();
+                }
+            },
+            line = step.next_line() => match line {
+                Some(line) => Announcement::failure(&line).into_iter().for_each(|(daemon, problem)| failed(daemon, problem)),
+                None => return ended(&mut step).await,
+            },
+        }
+    }
+}
+
+/// Starts a task on every node, and waits until all are ready for the bootstrap.
+async fn open(spec: &Spec) -> Result<Shell, Problem> {
+    let daemons = (1..spec.daemons()).map(DaemonId).filter(|&daemon| spec.is_remote(daemon));
+    let nodes: BTreeSet<_> = daemons.map(|daemon| spec.host_name(daemon)).collect();
+    let copy = format!(
+        "--bcast={COPY_PREFIX}{}",
+        crate::hex(&crate::random::<8>().map_err(|error| cannot_start(reason(&error), ""))?)
+    );
+    let (script, path) =
+        (ssh::script(spec), spec.build.as_ref().map(|build| build.path.as_os_str()).unwrap_or_default());
+    // Where a node lacks this build, Slurm sends it to all.
+    let tasks: [[&OsStr; 3]; 2] = [
+        ["/bin/sh".as_ref(), "-c".as_ref(), OsStr::from_bytes(&script)],
+        [copy.as_ref(), path, DAEMON_FLAG.as_ref()],
+    ];
+    for task in tasks {
+        let mut srun = Command::new("srun");
+        srun.args(["--nodes", "--ntasks"].map(|option| format!("{option}={}", nodes.len())));
+        srun.arg(format!("--nodelist={}", plan::compress_hosts(nodes.iter().copied())))
+            .args(OPTIONS)
+            .args(task);
+        STEP_VARIABLES.iter().for_each(|name| _ = srun.env_remove(name));
+        let mut step = Shell::spawn(srun, "put Slurm's commands on PATH, or use ssh with --ssh ssh")?;
+        let mut answers = Vec::new();
+        while answers.len() < nodes.len() {
+            match step.next_line().await {
+                Some(line) => answers.push(line),
+                None => return Err(ended(&mut step).await),
+            }
+        }
+        if answers.iter().all(|answer| answer == "ready") {
+            return Ok(step);
+        }
+        step.hang_up();
+        step.wait().await;
+    }
+    Err(cannot_start(
+        "the copy of rankrun that Slurm sent does not run",
+        "install this rankrun on a file system that the nodes share",
+    ))
+}
+
+async fn ended(step: &mut Shell) -> Problem {
+    let (status, words) = step.wait().await;
+    cannot_start(format!("srun ended early ({status}){}", quoted(&words)), "")
+}
