@@ -64,7 +64,7 @@ pub fn require(what: &str, present: bool) -> Option<()> {
         assert!(std::env::var_os("CI").is_none(), "this test needs {what}; see tests/install-peers");
         // `eprintln!` would be captured, and shown only for a test that fails.
         let test = std::thread::current().name().unwrap_or_default().to_owned();
-        writeln!(std::io::stderr(), "skipped {test}: it needs {what}").unwrap();
+        let _ = writeln!(std::io::stderr(), "skipped {test}: it needs {what}");
     }
     present.then_some(())
 }
