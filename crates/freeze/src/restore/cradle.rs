@@ -154,7 +154,8 @@ fn found(
         let (pid, mounted) = namespace::start_init(&supervisor.descriptors(), || supervisor.run())
             .during("start a process in a pid namespace")?;
         init = Some(pid.as_raw_pid());
-        mounted.during("mount /proc for a pid namespace")?;
+        mounted
+            .during("mount a new /proc, which needs root where other mounts cover parts of every /proc")?;
         control.arm().during("install a seccomp filter")
     };
     let failure = set_up().err().map(|error| match error {
