@@ -1,0 +1,15 @@
+//! rankrun in the place of other launchers, and inside schedulers. The real ones are the judges.
+
+#[path = "../harness/mod.rs"]
+mod harness;
+
+mod join;
+mod kubernetes;
+mod mpiexec;
+mod slurm;
+mod torchrun;
+
+/// The last line of what `churn` prints when nothing interrupts it.
+fn digest(site: &harness::Site, command: &str) -> String {
+    site.rankrun(command).run().assert_ok().stdout().lines().last().unwrap().to_owned()
+}
