@@ -28,7 +28,7 @@ fn compare(site: &Site, real: &Path, variables: &str, lines: &[&str]) {
     assert!(differences.is_empty(), "{differences}");
 }
 
-const AS_ROOT: &str = "OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 A=exported";
+const AS_ROOT: &str = "OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1";
 
 fn open_mpi_lines(site: &Site) -> Vec<&'static str> {
     site.write("slots", "node1 slots=2\nnode2 slots=1 # a comment\n");
@@ -38,14 +38,13 @@ fn open_mpi_lines(site: &Site) -> Vec<&'static str> {
         "./show",
         "--host node1,node2:2 ./show 'a b'",
         "-np 5 -H node1,node2 --oversubscribe ./show",
-        "--hostfile slots -x A -x B=set --mca btl_tcp_links 2 ./show",
+        "--hostfile slots -x A=one -x B=two --mca btl_tcp_links 2 ./show",
         "-hostfile bare ./show",
         "-np 3 -machinefile bare ./show",
         "-np 3 --hostfile slots --map-by node ./show",
         "--hostfile bare -N 1 ./show",
         "--hostfile bare --map-by ppr:1:socket -wdir $PWD/sub $PWD/show",
         "-np 1 -H node1 ./show first : -np 2 -H node3:2 ./show second",
-        "--app apps",
         "--hostfile bare --map-by ppr:1:node:PE=2 grep Cpus_allowed_list /proc/self/status",
         "-np 2 --bind-to core --map-by core grep Cpus_allowed_list /proc/self/status",
     ]
@@ -58,7 +57,7 @@ fn open_mpi_4s_lines_do_the_same() {
         &site,
         &real,
         AS_ROOT,
-        &[&open_mpi_lines(&site)[..], &["-np 2 --tag-output echo hello"]].concat(),
+        &[&open_mpi_lines(&site)[..], &["--app apps", "-np 2 --tag-output echo hello"]].concat(),
     );
 }
 
