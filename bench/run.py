@@ -19,6 +19,7 @@ from pathlib import Path
 import memory
 import output
 import startup
+import survival
 from lab import REPOSITORY, Lab, Unavailable
 
 SUBJECTS = {
@@ -27,6 +28,11 @@ SUBJECTS = {
     "hosts": startup.many_hosts,
     "output": output.rate,
     "memory": memory.flood,
+    "1gib": survival.one_gibibyte,
+    "8gib": survival.eight_gibibytes,
+    "slowdown": survival.slowdown,
+    "pause": survival.pause,
+    "recovery": survival.recovery,
 }
 
 
@@ -37,7 +43,7 @@ def build() -> Path:
 
 
 def parse_arguments() -> argparse.Namespace:
-    listing = "\n".join(f"  {name:8}{subject.__doc__}" for name, subject in SUBJECTS.items())
+    listing = "\n".join(f"  {name:10}{subject.__doc__}" for name, subject in SUBJECTS.items())
     parser = argparse.ArgumentParser(
         description=__doc__,
         epilog=f"subjects:\n{listing}",

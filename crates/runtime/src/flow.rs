@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use wire::Spec;
 
-/// The most that is read from a stream at once.
-pub(crate) const PIECE_BYTES: usize = 64 << 10;
+/// The most that is read from a stream at once, and so the most by which a daemon overdraws its credit.
+pub(crate) const PIECE_BYTES: usize = 256 << 10;
 /// How long other ranks' output waits for a line that has begun and does not go on.
 pub(crate) const LINE_PATIENCE: Duration = Duration::from_secs(1);
 /// How much stdin may be on its way.

@@ -12,6 +12,7 @@ use tokio::io::unix::AsyncFd;
 
 /// Runs `future` on this thread. One thread for each process leaves the cores to the ranks.
 pub(crate) fn block_on<T>(future: impl Future<Output = T>) -> io::Result<T> {
+    sys::process::recycle_buffers();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = tokio::task::LocalSet::new().block_on(&runtime, future);
     // A thread may be waiting for stdin.

@@ -40,6 +40,16 @@ pub fn raise_file_limit() -> Rlimit {
     old
 }
 
+/// Has the allocator keep a few MiB that are freed. By default it hands buffers the size of a flood's back to the
+/// kernel, and each page of the next costs a fault.
+pub fn recycle_buffers() {
+    #[cfg(target_env = "gnu")]
+    for (parameter, bytes) in [(libc::M_MMAP_THRESHOLD, 2 << 20), (libc::M_TRIM_THRESHOLD, 8 << 20)] {
+        // SAFETY: this only tunes the allocator, which allows it at any time.
+        unsafe { libc::mallopt(parameter, bytes) };
+    }
+}
+
 /// The CPUs on which this process may run.
 pub fn allowed_cpus() -> io::Result<Vec<u32>> {
     let allowed = rustix::thread::sched_getaffinity(None)?;

@@ -19,7 +19,9 @@ fn cluster() -> Option<Site> {
 /// Each of `lines` must print the same under `real` as under a link to rankrun.
 fn compare(site: &Site, real: &Path, variables: &str, lines: &[&str]) {
     let difference = |line: &&str| {
-        let run = |launcher: &Path| site.shell(&format!("{variables} {} {line} </dev/null", launcher.display())).run();
+        let run = |launcher: &Path| {
+            site.shell(&format!("{variables} {} {line} </dev/null", launcher.display())).run()
+        };
         let (theirs, ours) = (run(real), run("./mpiexec".as_ref()));
         let agree = theirs.lines() == ours.lines() && !ours.lines().is_empty() && ours.status() == Some(0);
         (!agree).then(|| format!("{theirs}\n{ours}\n"))

@@ -24,6 +24,10 @@ use crate::wait;
 const PROMPT_DELAY: Duration = Duration::from_millis(20);
 /// Text that comes in bursts of this size comes from a buffer, which has the rest of the last line.
 const BURST_BYTES: usize = 4096;
+/// What a pipe holds by default. One that is found full is widened, so that a flood takes fewer turns.
+const NARROW_PIPE: usize = 64 << 10;
+/// A user's pipes may hold only so much between them.
+const MAX_WIDENED: usize = 8;
 /// How much of a rank's stderr is kept, to be quoted if it fails.
 const TAIL_BYTES: usize = 2048;
 
@@ -59,7 +63,8 @@ pub(super) struct Outputs {
     timers: VecDeque<(Instant, Stream)>,
     /// The urgent streams, each with the time when the launcher will have stopped waiting for it.
     urgent: Vec<(Stream, Instant)>,
-    buffer: Vec<u8>,
+    /// The streams whose pipes have been widened.
+    widened: Vec<Stream>,
     pieces: VecDeque<(Stream, Bytes)>,
     credit: i64,
     sent: u64,
@@ -76,7 +81,7 @@ impl Outputs {
             last_words: BTreeMap::new(),
             timers: VecDeque::new(),
             urgent: Vec::new(),
-            buffer: Vec::new(),
+            widened: Vec::new(),
             pieces: VecDeque::new(),
             credit: flow::output_window(spec).into(),
             sent: 0,
@@ -166,18 +171,24 @@ impl Outputs {
 
     fn serve(&mut self, stream: Stream, now: Instant) {
         let Some(outlet) = self.outlets.get_mut(&stream) else { return };
-        let fresh = outlet.read(stream.1, &mut self.buffer, self.closing);
+        let fresh = outlet.read(stream.1, self.closing);
+        if let Some(fd) = outlet.fd.as_ref().filter(|_| {
+            fresh >= NARROW_PIPE && self.widened.len() < MAX_WIDENED && !self.widened.contains(&stream)
+        }) {
+            let _ = rustix::pipe::fcntl_setpipe_size(fd, 2 * PIECE_BYTES);
+            self.widened.push(stream);
+        }
         let (unsent, ended) = (&mut outlet.text.unsent, outlet.fd.is_none());
         let whole =
             if self.by_lines { memchr::memrchr(b'\n', unsent).map_or(0, |at| at + 1) } else { unsent.len() };
-        let rest = unsent.split_off(whole);
-        let lines = Bytes::from(std::mem::replace(unsent, rest));
+        let rest = (whole > 0).then(|| unsent.split_off(whole));
+        let lines = Bytes::from(rest.map(|rest| std::mem::replace(unsent, rest)).unwrap_or_default());
 
         if !lines.is_empty() || unsent.is_empty() {
             outlet.due = None;
         }
         let overdue = outlet.due.is_some_and(|due| due <= now) || outlet.urgent && lines.is_empty();
-        let flush = ended || overdue || unsent.len() >= PIECE_BYTES;
+        let flush = ended || overdue || unsent.len() >= NARROW_PIPE;
         let start = if flush { Bytes::from(std::mem::take(unsent)) } else { Bytes::new() };
         let buffered = !lines.is_empty() && !outlet.is_terminal && is_from_buffer(fresh, unsent);
         if unsent.is_empty() {
@@ -228,9 +239,7 @@ impl Outputs {
             return self.last_words.remove(&rank).unwrap_or_default().into();
         };
         // A terminal gives its contents in small pieces.
-        while outlet.text.unsent.len() < 2 * PIECE_BYTES && outlet.read(stream.1, &mut self.buffer, false) > 0
-        {
-        }
+        while outlet.text.unsent.len() < 3 * PIECE_BYTES && outlet.read(stream.1, false) > 0 {}
         self.poller.mark(token(stream));
         outlet.text.tail.clone().into()
     }
@@ -266,23 +275,23 @@ impl Outputs {
 
 impl Outlet {
     /// Reads once, and returns how much came.
-    fn read(&mut self, channel: Channel, buffer: &mut Vec<u8>, closing: bool) -> usize {
-        let Some(fd) = &self.fd else { return 0 };
-        buffer.clear();
-        buffer.reserve_exact(PIECE_BYTES);
-        match rustix::io::retry_on_intr(|| rustix::io::read(fd, spare_capacity(buffer))) {
+    fn read(&mut self, channel: Channel, closing: bool) -> usize {
+        let (Some(fd), Text { unsent, tail }) = (&self.fd, &mut self.text) else { return 0 };
+        // The buffer becomes the piece that is sent, so it is no larger than what waits.
+        let (before, waiting) = (unsent.len(), rustix::io::ioctl_fionread(fd).unwrap_or(0) as usize);
+        unsent.reserve_exact(waiting.clamp(1, PIECE_BYTES));
+        match rustix::io::retry_on_intr(|| rustix::io::read(fd, spare_capacity(unsent))) {
             Ok(1..) => {}
             Err(Errno::AGAIN) if !closing => {}
             // A terminal ends with `EIO`.
             _ => self.fd = None,
         }
-        self.text.unsent.extend_from_slice(buffer);
+        let fresh = &unsent[before..];
         if channel == Channel::Stderr {
-            let tail = &mut self.text.tail;
-            tail.extend_from_slice(&buffer[buffer.len().saturating_sub(TAIL_BYTES)..]);
+            tail.extend_from_slice(&fresh[fresh.len().saturating_sub(TAIL_BYTES)..]);
             tail.drain(..tail.len().saturating_sub(TAIL_BYTES));
         }
-        buffer.len()
+        fresh.len()
     }
 }
 

@@ -33,6 +33,8 @@ impl Root {
     /// Nothing may be sent before it has spoken.
     pub fn start(bootstrap: &Bootstrap) -> io::Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
+        // Room for several pieces of output. The kernel may grant less.
+        let _ = rustix::net::sockopt::set_socket_send_buffer_size(&theirs, 4 * crate::flow::PIECE_BYTES);
         let mut command = Command::new(start::SELF);
         command.arg0("rankrun").arg(DAEMON_FLAG).stdin(OwnedFd::from(theirs)).stdout(Stdio::piped());
         Setup { new_session: true, ..Setup::default() }.apply(&mut command);
