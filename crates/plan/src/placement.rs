@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
 use crate::host::{Host, too_many_hosts};
-use crate::rank::{HostId, MAX_HOSTS, Rank, RankSet};
+use crate::rank::{HostId, MAX_HOSTS, MAX_RANKS, Rank, RankSet};
 use crate::request::Request;
 
 /// Where every rank of a job runs.
@@ -86,6 +86,22 @@ impl Placement {
         let mut by_host: Vec<u32> = (0..runs.len() as u32).collect();
         by_host.sort_by_key(|&run| runs[run as usize].host);
         Ok(Self { hosts, program_ends, runs, by_host })
+    }
+
+    /// Adds a program, with so many consecutive ranks on each of some hosts that the job has.
+    pub fn append(&mut self, shares: impl IntoIterator<Item = (HostId, u32)>) -> Result<(), Error> {
+        let mut next = self.size();
+        for (host, count) in shares.into_iter().filter(|&(_, count)| count > 0) {
+            let first = next;
+            next = first.checked_add(count).filter(|&end| end <= MAX_RANKS).ok_or_else(|| {
+                Error::new(format!("the job would have more than {MAX_RANKS} ranks"), "ask for fewer")
+            })?;
+            let (first_local, after) = (self.ranks_on(host).len(), self.by_host.partition_point(|&run| self.runs[run as usize].host <= host));
+            self.by_host.insert(after, self.runs.len() as u32);
+            self.runs.push(Run { host, first, count, stride: 1, lane: 0, first_local });
+        }
+        self.program_ends.push(next);
+        Ok(())
     }
 
     /// How many ranks the job has.

@@ -62,6 +62,8 @@ impl Server {
     fn admit(&mut self, caller: &Caller, ranks: &RankSet) -> Result<(), Refusal> {
         if !ranks.contains(caller.rank) {
             return Err(Refusal::Invalid);
+        } else if self.dead.iter().any(|&rank| ranks.contains(rank)) {
+            return Err(Refusal::Dead);
         }
         if !self.fences.series.contains_key(ranks) {
             let runs = self.fences.runs + ranks.runs().count();
@@ -77,7 +79,8 @@ impl Server {
 
     /// What the set's other hosts have not heard yet, if anything, as open round `index` fills.
     fn contribution(&mut self, ranks: &RankSet, index: usize, collect: bool) -> Option<Update> {
-        let pairs = if ranks.len() == self.job.size() { self.keyspace.take_unsent() } else { Vec::new() };
+        let world = self.job.world_of(ranks.iter().next()?);
+        let pairs = if *ranks == world.all() { self.keyspace.take_unsent(world.index) } else { Vec::new() };
         let series = self.fences.series.get_mut(ranks)?;
         if series.local_members == ranks.len() as usize {
             return None;
@@ -114,16 +117,28 @@ impl Server {
         }
         for caller in callers.values() {
             self.release(caller);
-            self.leave_fence(caller, Ok(()));
+            match &caller.reply_to {
+                ReplyTo::Meeting { meeting, .. } => self.conclude(caller, meeting, ranks, round),
+                _ => self.leave_fence(caller, Ok(())),
+            }
         }
         for rank in self.wanted.keys().copied().collect::<Vec<_>>() {
             self.retry_gets(rank);
         }
     }
 
+    pub(crate) fn fail_fences_with(&mut self, dead: Rank) {
+        let series = self.fences.series.iter_mut().filter(|(ranks, _)| ranks.contains(dead));
+        let rounds: Vec<_> = series.flat_map(|(_, series)| std::mem::take(&mut series.open)).collect();
+        for caller in rounds.iter().flat_map(|round| round.joined.values()) {
+            self.release(caller);
+            self.leave_fence(caller, Err(Refusal::Dead));
+        }
+    }
+
     fn leave_fence(&mut self, caller: &Caller, outcome: Result<(), Refusal>) {
         match caller.reply_to {
-            ReplyTo::Pmix { .. } => self.answer_pmix(caller, outcome),
+            ReplyTo::Pmix { .. } | ReplyTo::Meeting { .. } => self.answer_pmix(caller, outcome),
             ReplyTo::Pmi1 => self.answer_pmi1(caller.client, "barrier_out", outcome.map(|()| Vec::new())),
             ReplyTo::Pmi2 { .. } => self.answer_pmi2(caller, b"kvs-fence", outcome.map(|()| Vec::new())),
         }

@@ -18,6 +18,10 @@ pub struct Job {
     pub host: HostId,
     /// In the order of the placement's programs.
     pub programs: Vec<Program>,
+    /// The worlds that ranks have spawned, whose programs follow the job's own.
+    pub spawned: Vec<crate::Spawned>,
+    /// How many ranks it is worth having in all, by `MPI_UNIVERSE_SIZE`.
+    pub universe: u32,
     /// An existing directory for the ranks' temporary files, which the server's owner removes.
     pub session_dir: String,
     /// Whether this host has more ranks than cores, so that they should yield when idle.
@@ -60,10 +64,12 @@ impl Server {
     /// Inherited `PMIX_SERVER_URI*` variables must be removed: a client takes the newest that it finds.
     pub fn environment(&self, rank: Rank, pmix: SocketAddr, pmi_fd: i32) -> Vec<(String, String)> {
         let job = &self.job;
-        let (size, local_rank, local_size) = (job.size(), job.placement.local_rank(rank), self.local.len());
+        let (world, node_rank) = (job.world_of(rank), job.placement.local_rank(rank));
+        let (size, local_rank, local_size) = (world.size(), self.local_rank(rank), self.local_in(&world).count());
+        let rank = world.own(rank);
         let scheme = if pmix.is_ipv4() { "tcp4" } else { "tcp6" };
         let mut variables = vec![
-            ("PMIX_NAMESPACE", job.namespace.clone()),
+            ("PMIX_NAMESPACE", world.namespace.clone()),
             ("PMIX_RANK", rank.to_string()),
             ("PMIX_HOSTNAME", job.host_name().to_owned()),
             // The variable's number chooses the encoding, and 3 is the one that every client has.
@@ -87,9 +93,12 @@ impl Server {
             ("OMPI_COMM_WORLD_SIZE", size.to_string()),
             ("OMPI_COMM_WORLD_LOCAL_RANK", local_rank.to_string()),
             ("OMPI_COMM_WORLD_LOCAL_SIZE", local_size.to_string()),
-            ("OMPI_COMM_WORLD_NODE_RANK", local_rank.to_string()),
-            ("OMPI_UNIVERSE_SIZE", size.to_string()),
+            ("OMPI_COMM_WORLD_NODE_RANK", node_rank.to_string()),
+            ("OMPI_UNIVERSE_SIZE", job.universe.to_string()),
         ];
+        if world.index > 0 {
+ variables.push(("PMI_SPAWNED", "1".into()));
+ }
         if job.oversubscribed {
             variables.push(("OMPI_MCA_mpi_oversubscribe", "1".into()));
         }

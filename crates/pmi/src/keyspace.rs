@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
-use plan::RankSet;
+use plan::{Rank, RankSet};
 use serde::{Deserialize, Serialize};
 
 use crate::limits::{MAX_CONTRIBUTION, MAX_KEY};
@@ -26,15 +26,23 @@ pub(crate) struct Keyspace {
 }
 
 impl Keyspace {
-    pub fn take_unsent(&mut self) -> Vec<(Bytes, Bytes)> {
-        self.unsent_bytes = 0;
-        let keys = std::mem::take(&mut self.unsent).into_iter();
-        keys.filter_map(|key| self.job.get(&key).cloned().map(|value| (key, value))).collect()
+    pub fn take_unsent(&mut self, world: usize) -> Vec<(Bytes, Bytes)> {
+        let keys;
+        (keys, self.unsent) = std::mem::take(&mut self.unsent).into_iter().partition(|key| key.starts_with(&within(world, b"")));
+        if self.unsent.is_empty() {
+            self.unsent_bytes = 0;
+        }
+        BTreeSet::into_iter(keys).filter_map(|key| self.job.get(&key).cloned().map(|value| (key, value))).collect()
     }
 
     pub fn import(&mut self, key: Bytes, value: Bytes, budget: &mut Budget) -> Result<(), Refusal> {
         insert(&mut self.job, key, value, budget)
     }
+}
+
+/// Each world has keys of its own.
+fn within(world: usize, key: &[u8]) -> Bytes {
+    [&(world as u32).to_le_bytes(), key].concat().into()
 }
 
 fn insert(
@@ -43,7 +51,7 @@ fn insert(
     value: Bytes,
     budget: &mut Budget,
 ) -> Result<(), Refusal> {
-    if key.len() > MAX_KEY {
+    if key.len() > MAX_KEY + size_of::<u32>() {
         return Err(Refusal::Invalid);
     }
     budget.charge(&key, map.get(&key), value.len())?;
@@ -53,13 +61,13 @@ fn insert(
 
 impl Server {
     /// Sets a job-wide key, which other hosts see after the next barrier.
-    pub(crate) fn put_pair(&mut self, key: &[u8], value: &[u8]) -> Result<(), Refusal> {
+    pub(crate) fn put_pair(&mut self, rank: Rank, key: &[u8], value: &[u8]) -> Result<(), Refusal> {
         // These cannot be fetched later, as a rank's own values can, so they must all fit the barrier.
         let unsent_bytes = self.keyspace.unsent_bytes + key.len() + value.len() + 16;
         if unsent_bytes > MAX_CONTRIBUTION / 2 {
             return Err(Refusal::Exhausted);
         }
-        let key = Bytes::copy_from_slice(key);
+        let key = within(self.job.world_of(rank).index, key);
         self.keyspace.import(key.clone(), Bytes::copy_from_slice(value), &mut self.store.budget)?;
         self.keyspace.unsent.insert(key);
         self.keyspace.unsent_bytes = unsent_bytes;
@@ -67,19 +75,24 @@ impl Server {
     }
 
     /// A job-wide key: one that a rank put, or one that the launcher provides.
-    pub(crate) fn pair(&mut self, key: &[u8]) -> Option<Bytes> {
+    pub(crate) fn pair(&mut self, rank: Rank, key: &[u8]) -> Option<Bytes> {
+        let world = self.job.world_of(rank);
         let provided = match key {
-            b"PMI_process_mapping" => {
+            b"PMI_dead_processes" => Some(self.dead.iter().filter(|rank| world.ranks.contains(&rank.0)).map(|&rank| Rank(world.own(rank))).collect::<RankSet>().to_string()),
+            // In a spawned world, MPICH compares host names.
+            b"PMI_process_mapping" if self.job.spawned.is_empty() || world.index == 0 && self.keyspace.mapping.is_some() => {
                 self.keyspace.mapping.get_or_insert_with(|| process_mapping(&self.job.placement)).clone()
             }
             b"PMI_hwloc_xmlfile" => self.topology.as_ref().map(|topology| topology.path.clone()),
             _ => None,
         };
-        provided.map(Bytes::from).or_else(|| self.keyspace.job.get(key).cloned())
+        let inherited = || self.job.spawned.get(world.index.checked_sub(1)?)?.keys.iter().find(|(name, _)| name == key).map(|(_, value)| value);
+        provided.map(Bytes::from).or_else(|| self.keyspace.job.get(&within(world.index, key)).or_else(inherited).cloned())
     }
 
     pub(crate) fn barrier(&mut self, caller: Caller) {
-        self.fence(caller, RankSet::all(self.job.size()), true);
+        let ranks = self.job.world_of(caller.rank).all();
+        self.fence(caller, ranks, true);
     }
 
     pub(crate) fn put_attribute(&mut self, key: &[u8], value: &[u8]) -> Result<(), Refusal> {

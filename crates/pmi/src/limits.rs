@@ -28,3 +28,9 @@ pub const MAX_STORE: usize = 1 << 30;
 pub const MAX_CONTRIBUTION: usize = 32 << 20;
 /// The bytes of replies that may wait for [`Server::poll`](crate::Server::poll) when a request arrives.
 pub const MAX_QUEUED: usize = 256 << 20;
+/// The names that a job's ranks may have published.
+pub const MAX_NAMES: usize = 1 << 16;
+/// The bytes in those names and their values.
+pub const MAX_NAME_BYTES: usize = 64 << 20;
+/// The bytes in a PMI-1 request to spawn.
+pub const MAX_SPAWN: usize = 1 << 20;

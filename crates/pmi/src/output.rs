@@ -48,6 +48,15 @@ pub enum Output {
     },
     /// A local rank has committed, so fetches that wait for it can be answered.
     Committed(Rank),
+    /// Have the launcher answer, and call [`Server::answered`](crate::Server::answered).
+    Ask {
+        /// Names the question.
+        ticket: u64,
+        /// Who asks.
+        rank: Rank,
+        /// What.
+        question: crate::Question,
+    },
     /// End the job.
     Abort {
         /// Who asks.

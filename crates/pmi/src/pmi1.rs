@@ -1,12 +1,15 @@
 //! PMI-1, which MPICH and Intel MPI speak: one line of `key=value` fields for each request and reply.
 
+use std::collections::BTreeMap;
+
 use bytes::Bytes;
 use plan::Rank;
 use serde::{Deserialize, Serialize};
 
-use crate::limits::{MAX_HANDSHAKE, MAX_PMI_MESSAGE};
+use crate::limits::{MAX_HANDSHAKE, MAX_PMI_MESSAGE, MAX_SPAWN};
 use crate::mapping::MAX_VALUE;
 use crate::output::ClientId;
+use crate::question::{App, Question};
 use crate::server::{Caller, Protocol, Refusal, ReplyTo, Server, Stage, Violation};
 
 /// The fields of a successful reply, in PMI-1 or PMI-2.
@@ -24,6 +27,8 @@ impl Refusal {
             Self::TimedOut => "timed_out",
             Self::Unsupported => "not_supported_by_rankrun",
             Self::Invalid => "invalid_request",
+            Self::Duplicate => "name_is_taken",
+            Self::Dead => "a_rank_has_died",
             Self::Exhausted => "limit_exceeded",
         }
     }
@@ -33,20 +38,46 @@ impl Refusal {
 pub(crate) struct Session {
     rank: Rank,
     initialized: bool,
-    /// Set inside a spawn request, the only one that has a line for each field.
-    spawn: Option<Spawn>,
+    /// Whether it is inside a spawn request, the only one that has a line for each field.
+    is_spawning: bool,
 }
 
 /// A spawn of several programs is one request for each, with one reply after the last.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-struct Spawn {
-    total: i32,
-    so_far: i32,
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Spawn {
+    apps: Vec<App>,
+    keys: Vec<(Bytes, Bytes)>,
+    /// Those of the request that is being read.
+    fields: BTreeMap<String, Bytes>,
+    bytes: usize,
+}
+
+impl Spawn {
+    /// Takes in the request whose fields have been read. Returns whether it was the last.
+    fn add_program(&mut self) -> bool {
+        let fields = std::mem::take(&mut self.fields);
+        let number = |name: &str| fields.get(name).and_then(|digits| str::from_utf8(digits).ok()?.parse::<u32>().ok()).unwrap_or(0);
+        let pairs = |kind: &'static str| {
+            let field = |part, index| fields.get(&format!("{kind}_{part}_{index}")).cloned();
+            Vec::from_iter((0..).map_while(|index| field("key", index).zip(field("val", index))))
+        };
+        let info = |name: &str| pairs("info").into_iter().find(|(key, _)| key == name).map(|(_, value)| value);
+        let arguments = (1..).map_while(|index| fields.get(&format!("arg{index}")));
+        self.keys.extend(pairs("preput"));
+        self.apps.push(App {
+            words: fields.get("execname").into_iter().chain(arguments).cloned().collect(),
+            variables: Vec::new(),
+            directory: info("wdir").unwrap_or_default(),
+            hosts: info("host").or_else(|| info("hosts")).unwrap_or_default(),
+            ranks: number("nprocs"),
+        });
+        number("spawnssofar") >= number("totspawns")
+    }
 }
 
 impl Session {
     pub fn new(rank: Rank) -> Self {
-        Self { rank, initialized: false, spawn: None }
+        Self { rank, initialized: false, is_spawning: false }
     }
 }
 
@@ -81,8 +112,8 @@ impl Server {
             return if input.len() < limit { Ok(None) } else { Err(Violation::TooLong(limit)) };
         };
         let line = Line(input[..end].trim_ascii_end());
-        if session.spawn.is_some() || line.0.starts_with(b"mcmd=") {
-            session.spawn = self.spawn_line(client, session.spawn.unwrap_or_default(), &line);
+        if session.is_spawning || line.0.starts_with(b"mcmd=") {
+            session.is_spawning = self.spawn_line(client, session.rank, line.0)?;
             self.set_protocol(client, Protocol::Pmi1(session));
         } else {
             let command = line.word("cmd").ok_or(Violation::Malformed("a PMI-1 line has no cmd"))?;
@@ -91,15 +122,21 @@ impl Server {
         Ok(Some(end + 1))
     }
 
-    fn spawn_line(&mut self, client: ClientId, spawn: Spawn, line: &Line<'_>) -> Option<Spawn> {
-        if line.0 != b"endcmd" {
-            let total = line.number("totspawns").unwrap_or(spawn.total);
-            return Some(Spawn { total, so_far: line.number("spawnssofar").unwrap_or(spawn.so_far) });
+    /// Returns whether the request goes on.
+    fn spawn_line(&mut self, client: ClientId, rank: Rank, line: &[u8]) -> Result<bool, Violation> {
+        let Some(spawn) = self.clients.get_mut(&client).map(|client| &mut client.spawn) else { return Ok(false) };
+        spawn.bytes += line.len() + 64;
+        if spawn.bytes > MAX_SPAWN {
+            return Err(Violation::TooLong(MAX_SPAWN));
+        } else if line != b"endcmd" {
+            let (name, value) = line.split_at(line.iter().position(|&byte| byte == b'=').unwrap_or(0));
+            spawn.fields.insert(String::from_utf8_lossy(name).into(), Bytes::copy_from_slice(value.get(1..).unwrap_or_default()));
+            return Ok(true);
+        } else if spawn.add_program() {
+            let Spawn { apps, keys, .. } = std::mem::take(spawn);
+            self.ask(Caller { client, rank, reply_to: ReplyTo::Pmi1 }, Question::Spawn { apps, keys }, "spawn_result");
         }
-        if spawn.so_far >= spawn.total {
-            self.answer_pmi1(client, "spawn_result", Err(Refusal::Unsupported));
-        }
-        None
+        Ok(false)
     }
 
     fn pmi1_command(
@@ -109,7 +146,7 @@ impl Server {
         command: &[u8],
         line: &Line<'_>,
     ) -> Result<(), Violation> {
-        let rank = session.rank;
+        let (rank, world) = (session.rank, self.job.world_of(session.rank));
         let (reply, outcome) = match command {
             b"init" => ("response_to_init", self.pmi_init(client, rank, line.number("pmi_version"))),
             b"abort" => {
@@ -124,11 +161,11 @@ impl Server {
                 let names = [field("kvsname_max", 256), field("keylen_max", 64)];
                 ("maxes", Ok(names.into_iter().chain([field("vallen_max", MAX_VALUE)]).collect()))
             }
-            b"get_appnum" => ("appnum", Ok(vec![field("appnum", self.job.placement.program_of(rank))])),
-            b"get_my_kvsname" => ("my_kvsname", Ok(vec![field("kvsname", &self.job.namespace)])),
-            b"get_universe_size" => ("universe_size", Ok(vec![field("size", self.job.size())])),
-            b"put" => ("put_result", self.pmi1_put(line)),
-            b"get" => ("get_result", self.pmi1_get(line)),
+            b"get_appnum" => ("appnum", Ok(vec![field("appnum", self.job.placement.program_of(rank) - world.programs.start)])),
+            b"get_my_kvsname" => ("my_kvsname", Ok(vec![field("kvsname", &world.namespace)])),
+            b"get_universe_size" => ("universe_size", Ok(vec![field("size", self.job.universe)])),
+            b"put" => ("put_result", self.pmi1_put(rank, line)),
+            b"get" => ("get_result", self.pmi1_get(rank, line)),
             b"barrier_in" => {
                 self.barrier(Caller { client, rank, reply_to: ReplyTo::Pmi1 });
                 return Ok(());
@@ -137,9 +174,16 @@ impl Server {
                 self.pmi_finalize(client, rank);
                 ("finalize_ack", Ok(Vec::new()))
             }
-            b"publish_name" => ("publish_result", Err(Refusal::Unsupported)),
-            b"unpublish_name" => ("unpublish_result", Err(Refusal::Unsupported)),
-            b"lookup_name" => ("lookup_result", Err(Refusal::Unsupported)),
+            b"publish_name" | b"unpublish_name" | b"lookup_name" => {
+                let [name, port] = [line.word("service"), line.tail("port")].map(|text| Bytes::copy_from_slice(text.unwrap_or_default()));
+                let (question, reply) = match command {
+                    b"publish_name" => (Question::Publish { names: vec![(name, port)], once: false }, "publish_result"),
+                    b"unpublish_name" => (Question::Unpublish(vec![name]), "unpublish_result"),
+                    _ => (Question::Lookup { names: vec![name], waits: false, timeout: None }, "lookup_result"),
+                };
+                self.ask(Caller { client, rank, reply_to: ReplyTo::Pmi1 }, question, reply);
+                return Ok(());
+            }
             _ => ("error", Err(Refusal::Unsupported)),
         };
         self.answer_pmi1(client, reply, outcome);
@@ -164,18 +208,18 @@ impl Server {
         self.set_stage(rank, Stage::Finalized);
     }
 
-    fn pmi1_key<'a>(&self, line: &Line<'a>) -> Result<&'a [u8], Refusal> {
-        let is_ours = line.word("kvsname") == Some(self.job.namespace.as_bytes());
+    fn pmi1_key<'a>(&self, rank: Rank, line: &Line<'a>) -> Result<&'a [u8], Refusal> {
+        let is_ours = line.word("kvsname") == Some(self.job.world_of(rank).namespace.as_bytes());
         line.word("key").filter(|_| is_ours).ok_or(Refusal::Invalid)
     }
 
-    fn pmi1_put(&mut self, line: &Line<'_>) -> Result<Fields, Refusal> {
-        self.put_pair(self.pmi1_key(line)?, line.tail("value").ok_or(Refusal::Invalid)?)?;
+    fn pmi1_put(&mut self, rank: Rank, line: &Line<'_>) -> Result<Fields, Refusal> {
+        self.put_pair(rank, self.pmi1_key(rank, line)?, line.tail("value").ok_or(Refusal::Invalid)?)?;
         Ok(Vec::new())
     }
 
-    fn pmi1_get(&mut self, line: &Line<'_>) -> Result<Fields, Refusal> {
-        let value = self.pair(self.pmi1_key(line)?).ok_or(Refusal::NotFound)?;
+    fn pmi1_get(&mut self, rank: Rank, line: &Line<'_>) -> Result<Fields, Refusal> {
+        let value = self.pair(rank, self.pmi1_key(rank, line)?).ok_or(Refusal::NotFound)?;
         // A PMI-2 client can put a value that no line can carry.
         if value.contains(&b'\n') { Err(Refusal::Invalid) } else { Ok(vec![("value", value)]) }
     }

@@ -84,27 +84,27 @@ impl Server {
     }
 
     fn pmi2_command(&mut self, caller: Caller, command: &[u8], message: &Message<'_>) {
-        let done = |()| Vec::new();
+        let (rank, world, done) = (caller.rank, self.job.world_of(caller.rank), |()| Vec::new());
         let outcome = match command {
             b"fullinit" => Ok(vec![
                 field("pmi-version", 2),
                 field("pmi-subversion", 0),
-                field("rank", caller.rank),
-                field("size", self.job.size()),
-                field("appnum", self.job.placement.program_of(caller.rank)),
+                field("rank", world.own(rank)),
+                field("size", world.size()),
+                field("appnum", self.job.placement.program_of(rank) - world.programs.start),
                 field("debugged", "FALSE"),
                 field("pmiverbose", "FALSE"),
             ]),
-            b"job-getid" => Ok(vec![field("jobid", &self.job.namespace)]),
-            b"kvs-put" => message.pair().and_then(|(key, value)| self.put_pair(key, value)).map(done),
+            b"job-getid" => Ok(vec![field("jobid", &world.namespace)]),
+            b"kvs-put" => message.pair().and_then(|(key, value)| self.put_pair(rank, key, value)).map(done),
             b"kvs-fence" => return self.barrier(caller),
             b"kvs-get" => match message.get("jobid") {
-                Ok(job) if !job.is_empty() && job != self.job.namespace.as_bytes() => Err(Refusal::Invalid),
-                _ => message.get("key").map(|key| lookup(self.pair(key))),
+                Ok(job) if !job.is_empty() && job != world.namespace.as_bytes() => Err(Refusal::Invalid),
+                _ => message.get("key").map(|key| lookup(self.pair(rank, key))),
             },
             b"info-getjobattr" => message.get("key").map(|key| match key {
-                b"universeSize" => lookup(Some(self.job.size().to_string().into())),
-                _ => lookup(self.pair(key)),
+                b"universeSize" => lookup(Some(self.job.universe.to_string().into())),
+                _ => lookup(self.pair(rank, key)),
             }),
             b"info-putnodeattr" => {
                 message.pair().and_then(|(key, value)| self.put_attribute(key, value)).map(done)

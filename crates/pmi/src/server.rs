@@ -1,6 +1,6 @@
 //! The server as its owner sees it: connections, the bytes that arrive on them, and each rank's stage.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::{Buf, Bytes, BytesMut};
 use plan::{Rank, RankSet};
@@ -12,6 +12,7 @@ use crate::job::Job;
 use crate::keyspace::Keyspace;
 use crate::limits::{MAX_CLIENTS_PER_RANK, MAX_PENDING, MAX_QUEUED};
 use crate::output::{ClientId, Outbox, Output};
+use crate::question::Questions;
 use crate::store::Store;
 use crate::{pmi1, pmix};
 
@@ -27,9 +28,12 @@ const KEPT_BUFFER: usize = 4 << 20;
 pub struct Server {
     pub(crate) job: Job,
     pub(crate) topology: Option<Topology>,
-    /// What every PMIx client is told first, packed when the first one asks.
+    /// What every PMIx client of a world is told first, packed when the first one asks.
     #[serde(skip)]
-    pub(crate) job_data: Option<Bytes>,
+    pub(crate) job_data: Option<(usize, Bytes)>,
+    pub(crate) questions: Questions,
+    /// The ranks that have died in a job that goes on.
+    pub(crate) dead: BTreeSet<Rank>,
     pub(crate) local: BTreeMap<Rank, LocalRank>,
     pub(crate) clients: BTreeMap<ClientId, Client>,
     next_client: u64,
@@ -73,6 +77,8 @@ pub(crate) struct Client {
     /// The start of a message whose end has not come.
     unread: BytesMut,
     pub protocol: Protocol,
+    /// The PMI-1 request to spawn that is being read.
+    pub spawn: pmi1::Spawn,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -94,6 +100,8 @@ pub(crate) struct Caller {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum ReplyTo {
     Pmix { tag: u32 },
+    /// A fence whose reply has more than a status.
+    Meeting { tag: u32, meeting: pmix::Meeting },
     Pmi1,
     Pmi2 { thread: Option<Bytes> },
 }
@@ -112,12 +120,20 @@ pub(crate) enum Violation {
 }
 
 /// A well-formed request that is turned down, after which the connection goes on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Refusal {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Refusal {
+    /// What it names is not there.
     NotFound,
+    /// Its time has run out.
     TimedOut,
+    /// It is of a kind that is not served.
     Unsupported,
+    /// It makes no sense.
     Invalid,
+    /// The name that it would publish is taken.
+    Duplicate,
+    /// It involves a rank that has died.
+    Dead,
     /// It would pass one of the [`limits`](crate::limits).
     Exhausted,
 }
@@ -129,7 +145,7 @@ impl Server {
             local: job.placement.ranks_on(job.host).iter().map(|rank| (rank, LocalRank::default())).collect(),
             job,
             topology: None,
-            job_data: None,
+            job_data: None, questions: Questions::default(), dead: BTreeSet::new(),
             clients: BTreeMap::new(),
             next_client: 0,
             store: Store::default(),
@@ -162,7 +178,7 @@ impl Server {
         let client = ClientId(self.next_client);
         self.next_client += 1;
         if self.clients.len() < self.local.len() * MAX_CLIENTS_PER_RANK + SPARE_CLIENTS {
-            self.clients.insert(client, Client { unread: BytesMut::new(), protocol });
+            self.clients.insert(client, Client { unread: BytesMut::new(), protocol, spawn: Default::default() });
         } else {
             self.close(client, &Violation::TooMany("connections"));
         }

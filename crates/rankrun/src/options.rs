@@ -150,6 +150,9 @@ pub struct Run {
     /// Send the program to the hosts
     #[arg(long)]
     pub ship: bool,
+    /// When a rank fails, tell the others and let them go on
+    #[arg(long)]
+    pub keep_going: bool,
     /// Leave the MPI library's start-up settings alone
     #[arg(long)]
     pub no_tune: bool,

@@ -6,6 +6,7 @@ mod batch;
 mod checkpoint;
 pub mod control;
 mod daemon;
+mod dynamic;
 mod environment;
 mod failure;
 mod flow;

@@ -36,6 +36,8 @@ pub enum Order {
     Stacks,
     /// The payload is a step in saving or restoring the job.
     Checkpoint,
+    /// The payload answers a rank's question, or tells of a change in the job.
+    Rule,
     /// For the root: time a round trip to every daemon.
     Ping,
     /// Ask every process to end, and report [`Report::Vacant`] when all have.
@@ -100,6 +102,10 @@ pub enum Report {
     Missing(RankSet, u64, RankSet),
     /// The answer to [`Order::Stacks`]: each rank's threads, or why they cannot be read.
     Stacks(Vec<(Rank, Result<Vec<Thread>, String>)>),
+    /// The payload is a rank's question to the whole job.
+    Question,
+    /// The sender knows of the world that is being spawned, and can start its share unless there is a problem.
+    Grown(Option<Problem>),
     /// The payload answers an [`Order::Checkpoint`].
     Checkpoint,
     /// No process of the job is left here.

@@ -228,6 +228,8 @@ pub struct Settings {
     pub start_timeout: Option<Duration>,
     /// The silence after which a host counts as lost.
     pub host_timeout: Duration,
+    /// Whether the other ranks go on when one fails.
+    pub keep_going: bool,
     /// Whether each step is explained.
     pub verbose: bool,
 }
@@ -247,6 +249,7 @@ impl Default for Settings {
             fanout: 32,
             start_timeout: None,
             host_timeout: Duration::from_secs(60),
+            keep_going: false,
             verbose: false,
         }
     }

@@ -13,6 +13,8 @@ pub const PROCESS_SETS: &str = "pmix.qry.psetnum";
 pub fn status(outcome: Result<(), Refusal>) -> i32 {
     match outcome {
         Ok(()) => 0,
+        Err(Refusal::Dead) => -7,
+        Err(Refusal::Duplicate) => -53,
         Err(Refusal::TimedOut) => -24,
         Err(Refusal::Invalid) => -27,
         Err(Refusal::Exhausted) => -29,
@@ -28,10 +30,19 @@ pub mod command {
     pub const FENCE: u8 = 3;
     pub const GET: u8 = 4;
     pub const FINALIZE: u8 = 5;
+    pub const PUBLISH: u8 = 6;
+    pub const LOOKUP: u8 = 7;
+    pub const UNPUBLISH: u8 = 8;
+    pub const SPAWN: u8 = 9;
+    pub const CONNECT: u8 = 10;
+    pub const DISCONNECT: u8 = 11;
+    pub const NOTIFY: u8 = 12;
     pub const REGISTER_EVENTS: u8 = 13;
     pub const DEREGISTER_EVENTS: u8 = 14;
     pub const QUERY: u8 = 15;
     pub const JOB_CONTROL: u8 = 18;
+    pub const GROUP_CONSTRUCT: u8 = 24;
+    pub const GROUP_DESTRUCT: u8 = 28;
     pub const REFRESH_CACHE: u8 = 33;
 }
 

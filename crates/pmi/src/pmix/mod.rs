@@ -4,6 +4,8 @@
 //! value can go from one rank to another as the bytes that it came in.
 
 mod code;
+mod dynamic;
+mod event;
 mod job_data;
 mod pack;
 mod request;
@@ -16,11 +18,13 @@ use bytes::Bytes;
 use plan::{Rank, RankSet};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::dynamic::Meeting;
 use self::pack::{Packer, Value};
 use self::request::{Handshake, Member, Request};
 use self::unpack::Error;
 use crate::limits::{MAX_CLEANUPS, MAX_HANDSHAKE, MAX_MESSAGE};
 use crate::output::{ClientId, Output};
+use crate::question::{Event, Question};
 use crate::server::{Caller, Protocol, Refusal, ReplyTo, Server, Stage, Violation};
 
 /// A client index, a tag, the body's length and four bytes of padding.
@@ -31,6 +35,10 @@ const SMALL_REPLY: usize = 16 << 10;
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Session {
     pub rank: Rank,
+    /// The first number of its version.
+    release: u8,
+    /// Whether it has registered for events.
+    listens: bool,
     /// For each rank, the newest tick that this client has been sent. It keeps what it is sent.
     sent: BTreeMap<Rank, u64>,
     /// The last rank whose values it was sent.
@@ -57,24 +65,21 @@ impl Server {
     ) -> Result<Option<usize>, Violation> {
         // This one header is in the host's byte order, and the answer has no header at all.
         let Some((_, body)) = frame(input, u32::from_ne_bytes, MAX_HANDSHAKE)? else { return Ok(None) };
-        let rank = self.identify(body).inspect_err(|_| {
+        let (rank, release) = self.identify(body).inspect_err(|_| {
             self.outbox.send(client, code::status(Err(Refusal::Unsupported)).to_be_bytes().to_vec());
         })?;
-        self.set_protocol(client, Protocol::Pmix(Session { rank, sent: BTreeMap::new(), last_read: None }));
+        self.set_protocol(client, Protocol::Pmix(Session { rank, release, listens: false, sent: BTreeMap::new(), last_read: None }));
         self.set_stage(rank, Stage::Initialized);
         self.send(client, [0, rank.0].map(u32::to_be_bytes).concat());
         Ok(Some(HEADER + body.len()))
     }
 
-    fn identify(&self, handshake: &[u8]) -> Result<Rank, Violation> {
-        let Handshake { namespace, rank } = Handshake::parse(handshake)?;
-        if namespace != self.job.namespace.as_bytes() {
-            return Err(Violation::Refused("the client belongs to another job"));
-        }
-        if !self.local.contains_key(&rank) {
-            return Err(Violation::Refused("the client's rank is not on this host"));
-        }
-        Ok(rank)
+    /// The client's rank, and its release.
+    fn identify(&self, handshake: &[u8]) -> Result<(Rank, u8), Violation> {
+        let Handshake { namespace, rank, release } = Handshake::parse(handshake)?;
+        let world = self.job.world_named(namespace).ok_or(Violation::Refused("the client belongs to another job"))?;
+        let rank = world.rank(rank.0).filter(|rank| self.local.contains_key(rank));
+        Ok((rank.ok_or(Violation::Refused("the client's rank is not on this host"))?, release))
     }
 
     /// Serves the request at the start of `input`, if it is whole, and returns its length.
@@ -97,8 +102,10 @@ impl Server {
     fn pmix_request(&mut self, caller: Caller, request: Request<'_>) {
         let outcome = match request {
             Request::JobData => {
-                let data = self.job_data.take().unwrap_or_else(|| self.pack_job_data());
-                self.job_data = Some(data.clone());
+                let world = self.job.world_of(caller.rank);
+                let known = self.job_data.take().filter(|(index, _)| *index == world.index);
+                let data = known.map_or_else(|| self.pack_job_data(&world), |(_, data)| data);
+                self.job_data = Some((world.index, data.clone()));
                 return self.reply_pmix(&caller, data);
             }
             Request::Abort { code, message } => return self.abort(caller.rank, code, message),
@@ -108,8 +115,20 @@ impl Server {
                 self.retry_gets(caller.rank);
                 outcome
             }
-            Request::Fence { members, collect } => match self.rank_set(&members) {
-                Ok(ranks) => return self.fence(caller, ranks, collect),
+            Request::Ask(question) => return self.ask(caller, question, ""),
+            Request::Notify { status, range: range @ event::range::HOST..=event::range::GLOBAL, details } => {
+                let event = Event { source: caller.rank, status, range, details: Bytes::copy_from_slice(details) };
+                return self.ask(caller, Question::Raise(event), "");
+            }
+            Request::Notify { .. } => Err(Refusal::Unsupported),
+            Request::Fence { members, collect, meeting } => match self.rank_set(caller.rank, &members) {
+                Ok(ranks) => {
+                    let reply_to = match (caller.reply_to, meeting) {
+                        (ReplyTo::Pmix { tag }, Some(meeting)) => ReplyTo::Meeting { tag, meeting },
+                        (reply_to, _) => reply_to,
+                    };
+                    return self.fence(Caller { reply_to, ..caller }, ranks, collect);
+                }
                 Err(refusal) => Err(refusal),
             },
             Request::Get(request) => return self.pmix_get(caller, request),
@@ -117,8 +136,7 @@ impl Server {
                 self.set_stage(caller.rank, Stage::Finalized);
                 Ok(())
             }
-            // No event is ever raised, but Open MPI cannot start unless it may register for them.
-            Request::RegisterEvents => Ok(()),
+            Request::RegisterEvents => return self.listen(&caller),
             // Clients expect no reply, and complain of one.
             Request::DeregisterEvents => return,
             Request::CountProcessSets => {
@@ -131,21 +149,18 @@ impl Server {
         self.answer_pmix(&caller, outcome);
     }
 
-    fn rank_set(&self, members: &[Member<'_>]) -> Result<RankSet, Refusal> {
-        let (mut runs, mut with_local) = (Vec::new(), false);
+    fn rank_set(&self, caller: Rank, members: &[Member<'_>]) -> Result<RankSet, Refusal> {
+        let (mut runs, mut local_worlds) = (Vec::new(), BTreeMap::new());
         for &Member { namespace, rank } in members {
+            let world = self.job.world_named(namespace).ok_or(Refusal::NotFound)?;
             match rank {
-                _ if namespace != self.job.namespace.as_bytes() => return Err(Refusal::NotFound),
-                code::RANK_WILDCARD => runs.push((0, self.job.size())),
-                code::RANK_LOCAL_NODE | code::RANK_LOCAL_PEERS => with_local = true,
-                _ if rank < self.job.size() => runs.push((rank, rank + 1)),
-                _ => return Err(Refusal::Invalid),
+                code::RANK_WILDCARD => runs.push((world.ranks.start, world.ranks.end)),
+                code::RANK_LOCAL_NODE | code::RANK_LOCAL_PEERS => drop(local_worlds.insert(world.index, world)),
+                _ => runs.push(world.rank(rank).map(|rank| (rank.0, rank.0 + 1)).ok_or(Refusal::Invalid)?),
             }
         }
-        if with_local {
-            runs.extend(self.local.keys().map(|rank| (rank.0, rank.0 + 1)));
-        }
-        Ok(if members.is_empty() { RankSet::all(self.job.size()) } else { runs.into() })
+        runs.extend(local_worlds.values().flat_map(|world| self.local_in(world)).map(|rank| (rank.0, rank.0 + 1)));
+        Ok(if members.is_empty() { self.job.world_of(caller).all() } else { runs.into() })
     }
 
     fn register_cleanup(&mut self, paths: &[(&str, bool)]) -> Result<(), Refusal> {
@@ -165,7 +180,7 @@ impl Server {
     }
 
     fn reply_pmix(&mut self, caller: &Caller, body: Bytes) {
-        let ReplyTo::Pmix { tag } = caller.reply_to else { return };
+        let (ReplyTo::Pmix { tag } | ReplyTo::Meeting { tag, .. }) = caller.reply_to else { return };
         let header = [caller.rank.0, tag, body.len() as u32, 0].map(u32::to_be_bytes).concat();
         if body.len() <= SMALL_REPLY {
             self.send(caller.client, [&header, &body[..]].concat());

@@ -6,6 +6,7 @@ use plan::Rank;
 use super::code::{self, kind};
 use crate::server::Refusal;
 use crate::store::Entry;
+use crate::world::World;
 
 /// The values that the server itself makes.
 pub enum Value<'a> {
@@ -14,6 +15,7 @@ pub enum Value<'a> {
     U32(u32),
     Size(u64),
     Rank(u32),
+    Process(&'a str, u32),
     Text(&'a str),
     Bytes(&'a [u8]),
     Infos(&'a [(&'a str, Value<'a>)]),
@@ -57,12 +59,12 @@ impl Packer {
         self
     }
 
-    fn size(&mut self, size: u64) -> &mut Self {
+    pub fn size(&mut self, size: u64) -> &mut Self {
         self.kind(kind::UINT64).0.put_u64(size);
         self
     }
 
-    fn raw(&mut self, bytes: &[u8]) -> &mut Self {
+    pub fn raw(&mut self, bytes: &[u8]) -> &mut Self {
         self.0.extend_from_slice(bytes);
         self
     }
@@ -78,6 +80,7 @@ impl Packer {
             Value::U32(number) => self.kind(kind::UINT32).word(number),
             Value::Size(size) => self.kind(kind::SIZE).size(size),
             Value::Rank(rank) => self.kind(kind::RANK).word(rank),
+            Value::Process(namespace, rank) => self.kind(kind::PROC).string(namespace).word(rank),
             Value::Text(text) => self.kind(kind::STRING).string(text),
             Value::Bytes(bytes) => self.kind(kind::BYTES).size(bytes.len() as u64).raw(bytes),
             Value::Infos(infos) => {
@@ -90,9 +93,15 @@ impl Packer {
         infos.iter().fold(self, |packer, (key, value)| packer.string(key).word(0).value(value))
     }
 
-    /// A list of directives or results, which must not be empty.
+    /// Begins a list of so many fields.
+    pub fn list(&mut self, count: usize) -> &mut Self {
+        self.item().size(count as u64);
+        if count > 0 { self.word(count as u32) } else { self }
+    }
+
+    /// A list of directives or results.
     pub fn infos(&mut self, infos: &[(&str, Value<'_>)]) {
-        self.item().size(infos.len() as u64).word(infos.len() as u32).info_fields(infos);
+        self.list(infos.len()).info_fields(infos);
     }
 
     /// An item for each key and value.
@@ -108,9 +117,9 @@ impl Packer {
     }
 
     /// An item of bytes that names a rank and then holds what `fill` packs: one part of a reply to a get.
-    pub fn rank_blob(&mut self, namespace: &str, rank: Rank, fill: impl FnOnce(&mut Self)) {
+    pub fn rank_blob(&mut self, world: &World, rank: Rank, fill: impl FnOnce(&mut Self)) {
         let start = self.item().size(0).len();
-        fill(self.item().string(namespace).word(rank.0));
+        fill(self.item().string(&world.namespace).word(world.own(rank)));
         let length = (self.len() - start) as u64;
         self.0[start - size_of::<u64>()..start].copy_from_slice(&length.to_be_bytes());
     }

@@ -2,12 +2,15 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use plan::{MAX_RANKS, Rank};
 
 use super::code::{self, command};
+use super::dynamic::{self, Meeting};
 use super::unpack::{Error, Info, Result, Unpacker};
 use crate::get::Mode;
 use crate::limits::{MAX_CLEANUPS, MAX_DIRECTIVES};
+use crate::question::Question;
 use crate::server::{Refusal, Violation};
 use crate::store::Scope;
 
@@ -17,6 +20,8 @@ const UNSUPPORTED: Error = Error::Refused(Refusal::Unsupported);
 pub struct Handshake<'a> {
     pub namespace: &'a [u8],
     pub rank: Rank,
+    /// The first number of the client's version.
+    pub release: u8,
 }
 
 impl<'a> Handshake<'a> {
@@ -33,8 +38,8 @@ impl<'a> Handshake<'a> {
         }
         let mut rest = || -> Result<_> {
             let (namespace, rank) = (c_string(&mut body)?, Rank(body.word()?));
-            let _release = c_string(&mut body)?;
-            Ok((Self { namespace, rank }, c_string(&mut body)?, body.byte()?))
+            let release = c_string(&mut body)?.first().map_or(0, |digit| digit.wrapping_sub(b'0'));
+            Ok((Self { namespace, rank, release }, c_string(&mut body)?, body.byte()?))
         };
         match rest().map_err(cut_short)? {
             (handshake, b"v3", UNDESCRIBED) => Ok(handshake),
@@ -74,7 +79,10 @@ pub enum Request<'a> {
     Fence {
         members: Vec<Member<'a>>,
         collect: bool,
+        meeting: Option<Meeting>,
     },
+    Ask(Question),
+    Notify { status: i32, range: u8, details: &'a [u8] },
     Get(GetRequest<'a>),
     Finalize,
     RegisterEvents,
@@ -94,7 +102,21 @@ impl<'a> Request<'a> {
             }
             command::COMMIT => commit(body)?,
             command::FENCE => {
-                Self::Fence { members: members(body)?, collect: flag(&body.infos()?, "pmix.collect") }
+                Self::Fence { members: members(body)?, collect: flag(&body.infos()?, "pmix.collect"), meeting: None }
+            }
+            command::CONNECT => Self::Fence { members: members(body)?, collect: false, meeting: Some(Meeting::Connect) },
+            command::DISCONNECT => Self::Fence { members: members(body)?, collect: false, meeting: None },
+            number @ (command::GROUP_CONSTRUCT | command::GROUP_DESTRUCT) => {
+                let meeting = Meeting::Group(Bytes::copy_from_slice(body.item()?.key()?));
+                Self::Fence { members: members(body)?, collect: false, meeting: (number == command::GROUP_CONSTRUCT).then_some(meeting) }
+            }
+            command::PUBLISH => Self::Ask(dynamic::publish(body)?),
+            command::LOOKUP => Self::Ask(dynamic::lookup(body)?),
+            command::UNPUBLISH => Self::Ask(dynamic::unpublish(body)?),
+            command::SPAWN => Self::Ask(dynamic::spawn(body)?),
+            command::NOTIFY => {
+                let (status, range, details) = (body.item()?.word()? as i32, body.item()?.byte()?, body.0);
+                body.infos().map(|_| Self::Notify { status, range, details })?
             }
             command::GET => get(body)?,
             command::REFRESH_CACHE => Self::Get(GetRequest {
@@ -113,7 +135,7 @@ impl<'a> Request<'a> {
     }
 }
 
-fn flag(infos: &[Info<'_>], key: &str) -> bool {
+pub fn flag(infos: &[Info<'_>], key: &str) -> bool {
     infos.iter().any(|info| info.key == key.as_bytes() && info.is_set())
 }
 

@@ -19,7 +19,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub struct Info<'a> {
     pub key: &'a [u8],
     /// Its type code and payload.
-    value: &'a [u8],
+    pub value: &'a [u8],
 }
 
 impl<'a> Info<'a> {
@@ -27,6 +27,10 @@ impl<'a> Info<'a> {
     pub fn is_set(&self) -> bool {
         let mut value = Unpacker(self.value);
         value.kind() == Ok(kind::UNDEFINED) || self.number().is_some_and(|number| number != 0)
+    }
+
+    pub fn is_flag(&self) -> bool {
+        Unpacker(self.value).kind() == Ok(kind::BOOL)
     }
 
     pub fn number(&self) -> Option<u64> {
@@ -90,7 +94,7 @@ impl<'a> Unpacker<'a> {
         width(fixed).filter(|&width| width <= 8).ok_or(Error::Malformed("a PMIx number has no numeric type"))
     }
 
-    fn number(&mut self, kind: u16) -> Result<u64> {
+    pub fn number(&mut self, kind: u16) -> Result<u64> {
         let width = self.integer_width(kind)?;
         self.unsigned(width)
     }

@@ -20,16 +20,15 @@ impl Server {
     pub(super) fn pmix_get(&mut self, caller: Caller, request: GetRequest<'_>) {
         let GetRequest { of, key, timeout, mode } = request;
         // The job's own keys all came with the job data, so a wildcard has nothing more to find.
-        let rank = match of.rank {
-            _ if of.namespace != self.job.namespace.as_bytes() => None,
+        let rank = self.job.world_named(of.namespace).and_then(|world| match of.rank {
             code::RANK_UNDEFINED => key.and_then(|key| self.store.owner_of(key)),
-            rank => (rank < self.job.size()).then_some(Rank(rank)),
-        };
+            number => world.rank(number),
+        });
         let Some(rank) = rank else { return self.answer_pmix(&caller, Err(Refusal::NotFound)) };
         let facts = self.rank_facts(rank);
         if facts.iter().any(|(fact, _)| Some(fact.as_bytes()) == key) {
             let mut reply = Packer::reply();
-            reply.rank_blob(&self.job.namespace, rank, |blob| blob.pairs(&facts));
+            reply.rank_blob(&self.job.world_of(rank), rank, |blob| blob.pairs(&facts));
             return self.reply_pmix(&caller, reply.finish());
         }
         self.get(rank, Get { caller, key: key.map(Bytes::copy_from_slice), timeout, mode });
@@ -66,7 +65,7 @@ impl Server {
         let previous = session.last_read.replace(rank);
         let in_order = previous.is_some_and(|last| matches!((rank.0 + size - last.0) % size, 1 | 2));
         let Some(key) = key.filter(|_| in_order) else { return Some(reply) };
-        for next in (rank.0 + 1..size.min(rank.0 + READ_AHEAD_RANKS)).map(Rank) {
+        for next in (rank.0 + 1..self.job.world_of(rank).ranks.end.min(rank.0 + READ_AHEAD_RANKS)).map(Rank) {
             if next == session.rank {
                 continue;
             }
@@ -91,7 +90,7 @@ impl Server {
         table: &Table,
         key: Option<&[u8]>,
     ) {
-        reply.rank_blob(&self.job.namespace, rank, |blob| {
+        reply.rank_blob(&self.job.world_of(rank), rank, |blob| {
             // libpmix never asks for a rank's host, but Open MPI wants it to name a peer in its errors.
             if !session.sent.contains_key(&rank) && !self.local.contains_key(&rank) {
                 blob.pairs(&self.rank_facts(rank));

@@ -35,7 +35,7 @@ impl Cluster {
         let (hosts, programs) = (HostList::parse(hosts).unwrap(), vec![ProgramRequest::default()]);
         let placement = Placement::new(&Request { hosts, programs, ppn: None, map_by }).unwrap();
         let server = |host| {
-            Server::new(Job {
+            Server::new(Job { spawned: Vec::new(), universe: placement.size(),
                 namespace: NAMESPACE.into(),
                 placement: placement.clone(),
                 host: HostId(host),

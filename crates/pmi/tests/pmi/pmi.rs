@@ -56,7 +56,6 @@ fn pmi1_tells_a_rank_about_its_job_and_can_start_over() {
         ("get kvsname=job@1 key=PMI_hwloc_xmlfile", "get_result rc=0 value=/session/t.xml"),
         ("get kvsname=job@1 key=none", "get_result rc=-1 msg=key_not_found"),
         ("put kvsname=other key=k value=v", "put_result rc=-1 msg=invalid_request"),
-        ("publish_name service=a port=b", "publish_result rc=-1 msg=not_supported_by_rankrun"),
         ("dance", "error rc=-1 msg=not_supported_by_rankrun"),
         ("finalize", "finalize_ack rc=0"),
     ] {
@@ -88,13 +87,17 @@ fn pmi1_and_pmi2_ranks_on_two_hosts_share_one_store() {
 }
 
 #[test]
-fn a_spawn_is_refused_once_after_its_last_part() {
+fn a_spawn_is_asked_for_once_after_its_last_part() {
     let mut cluster = Cluster::new("a");
     let (one, two) = (cluster.init_pmi(0, 1), cluster.init_pmi(0, 2));
     let part =
         |number| format!("mcmd=spawn\nexecname=x\ntotspawns=2\nspawnssofar={number}\narg1=cmd=abort\nendcmd");
     assert_eq!(cluster.line(one, &part(1)), "");
-    assert_eq!(cluster.line(one, &part(2)), "cmd=spawn_result rc=-1 msg=not_supported_by_rankrun\n");
+    assert_eq!(cluster.line(one, &part(2)), "");
+    let Some((_, Output::Ask { ticket, question: Question::Spawn { apps, .. }, .. })) = cluster.log.pop() else { panic!("nothing was asked") };
+    assert_eq!(Vec::from_iter(apps.into_iter().map(|app| app.words)), [["x", "cmd=abort"]; 2]);
+    cluster.servers[0].answered(ticket, Answer::Refused(Refusal::Invalid));
+    assert_eq!(cluster.line(one, "cmd=get_appnum"), "cmd=spawn_result rc=-1 msg=invalid_request\ncmd=appnum rc=0 appnum=0\n");
     assert_eq!(
         cluster.message(two, "cmd=spawn;"),
         "cmd=spawn-response;rc=-1;errmsg=not_supported_by_rankrun;"

@@ -202,6 +202,12 @@ impl Parser {
                 "ssh" | "rsh" | "slurm" => {}
                 other => return Err(unsupported(&format!("{flag} {other}"))),
             },
+            Meaning::FaultTolerance => match self.text(flag)?.as_str() {
+                "ulfm" | "mpi" => self.line.native.push("--keep-going".into()),
+                "no" => {}
+                other => return Err(unsupported(&format!("{flag} {other}"))),
+            },
+            Meaning::Universe => self.count(flag).map(|size| self.line.variables.push(("MPIEXEC_UNIVERSE_SIZE".into(), size.to_string().into())))?,
             Meaning::Help => self.line.wants_help = true,
             Meaning::Version => self.line.wants_version = true,
             Meaning::Native(option) => {

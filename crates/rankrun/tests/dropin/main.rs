@@ -3,6 +3,7 @@
 #[path = "../harness/mod.rs"]
 mod harness;
 
+mod dynamic;
 mod join;
 mod kubernetes;
 mod mpiexec;

@@ -99,15 +99,6 @@ fn an_unsupported_request_is_refused_in_each_protocol() {
 }
 
 #[test]
-fn a_program_that_asks_for_more_ranks_is_refused() {
-    let site = Site::local();
-    for mpi in [Mpi::OpenMpi4, Mpi::OpenMpi5, Mpi::Mpich5] {
-        let Some(()) = site.build(mpi, "programs/spawn.c") else { continue };
-        site.rankrun("./spawn").run().assert_prints("refused");
-    }
-}
-
-#[test]
 fn a_script_may_run_several_mpi_programs_in_turn() {
     let site = Site::local();
     for mpi in [Mpi::OpenMpi4, Mpi::OpenMpi5] {

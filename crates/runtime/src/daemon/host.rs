@@ -8,12 +8,13 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use plan::{Rank, RankSet};
-use wire::{Channel, DaemonId, Ending, Exit, Go, Message, Order, Problem, Ready, Report, Spec, Stream, Tag};
+use wire::{Channel, DaemonId, Ending, Exit, Go, Message, Order, Problem, Ready, Report, Spec, Starter, Stream, Tag};
 
 use super::input::Inputs;
 use super::mesh::Mesh;
 use super::output::Outputs;
 use super::wire_up::{Demand, WireUp};
+use crate::dynamic::Ruling;
 use crate::failure::{problem, reason};
 use crate::keeper::{Ends, Keeper, Notice, Request, Survey};
 use crate::link::MasterPort;
@@ -64,6 +65,7 @@ pub(super) struct Host {
     pub returned: super::checkpoint::Ends,
     /// The pids that the launcher has yet to hear, and how many more are to come.
     started: (Vec<(Rank, u32)>, u32),
+    cores: usize,
     has_begun: bool,
     counted: bool,
 }
@@ -85,7 +87,7 @@ impl Host {
             survey: None,
             master_port: None,
             wire_up: None,
-            has_begun: false,
+            cores: 0, has_begun: false,
             counted: false,
             is_paused: false,
             returned: Default::default(),
@@ -170,6 +172,7 @@ impl Host {
             }
             Order::Stacks => self.keeper.ask(&Request::Stacks),
             Order::Checkpoint => self.pass_step(&message.payload, mesh)?,
+            Order::Rule => self.abide(&message.payload, mesh)?,
             Order::Ping => (0..self.spec.daemons()).for_each(|daemon| mesh.ping(DaemonId(daemon))),
             Order::Terminate if self.keeper.is_gone() => mesh.report(&Report::Vacant),
             Order::Terminate => self.keeper.ask(&Request::Terminate),
@@ -198,9 +201,34 @@ impl Host {
         Ok(())
     }
 
+    fn abide(&mut self, payload: &[u8], mesh: &mut Mesh) -> Result<(), Problem> {
+        let ruling = wire::decode(payload).map_err(|error| problem("cannot read an order", error, ""))?;
+        match (&ruling, &self.wire_up) {
+            (Ruling::Grow(_) | Ruling::Populate(_), _) if self.spec.starter == Starter::Join => return Ok(()),
+            (Ruling::Grow(_), _) if self.keeper.is_gone() => return Ok(()),
+            (Ruling::Grow(growth), _) => {
+                growth.apply(Rc::make_mut(&mut self.spec));
+                self.ranks = self.spec.ranks_of(self.me);
+                self.outputs.cut_at_lines();
+                self.keeper.ask(&Request::Grow(growth.clone()));
+            }
+            (Ruling::Populate(first), Some(wire_up)) => {
+                for rank in self.ranks.iter().filter(|rank| rank >= first) {
+                    self.started.1 += 1;
+                    self.keeper.ask(&Request::Spawn(rank, wire_up.environment(rank).map_err(cannot_serve)?));
+                }
+            }
+            _ => {}
+        }
+        let is_crowded = self.ranks.len() as usize > self.cores;
+        self.wire_up.iter_mut().zip([ruling]).for_each(|(wire_up, ruling)| wire_up.abide(ruling, &self.spec, is_crowded));
+        self.serve_demands(mesh)
+    }
+
     fn note(&mut self, notice: Notice, descriptors: Vec<OwnedFd>, mesh: &mut Mesh) -> Result<(), Problem> {
         match notice {
-            Notice::Surveyed(survey) => self.survey = Some(survey),
+            Notice::Surveyed(survey) => (self.cores, self.survey) = (survey.as_ref().map_or(0, |survey| survey.cores), Some(survey)),
+            Notice::Grown(problem) => mesh.report(&Report::Grown(problem)),
             Notice::Shipped => mesh.report(&Report::Shipped),
             Notice::Spawned(rank, pid) => {
                 self.started.0.push((rank, pid));

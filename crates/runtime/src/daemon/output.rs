@@ -219,6 +219,11 @@ impl Outputs {
         self.pieces.pop_front()
     }
 
+    /// For a single rank that is no longer alone.
+    pub fn cut_at_lines(&mut self) {
+        self.by_lines = true;
+    }
+
     pub fn grant(&mut self, credit: u32) {
         self.credit += i64::from(credit);
     }

@@ -18,6 +18,7 @@ use super::checkpoint::Ends;
 use super::clients::{self, Clients};
 use super::mesh::Mesh;
 use crate::checkpoint::Traffic;
+use crate::dynamic::{Growth, Ruling};
 use crate::keeper::{PMI_FD, Survey};
 use crate::wait;
 
@@ -30,6 +31,11 @@ const STALL_CHECK: Duration = Duration::from_millis(250);
 /// for another that is writing the results.
 fn long_wait(round: u64) -> Duration {
     Duration::from_secs(if round == 0 { 10 } else { 60 })
+}
+
+fn describe(program: &wire::Program) -> pmi::Program {
+    let argv = [&program.path].into_iter().chain(&program.arguments).map(|word| word.to_string_lossy().into_owned());
+    pmi::Program { argv: argv.collect(), wdir: program.directory.display().to_string() }
 }
 
 /// What the ranks ask of the host.
@@ -72,16 +78,14 @@ pub(super) struct WireUp {
 
 impl WireUp {
     pub fn new(spec: Rc<Spec>, host: HostId, survey: Survey, session: &Path) -> io::Result<Self> {
-        let text = |word: &std::ffi::OsString| word.to_string_lossy().into_owned();
-        let program = |program: &wire::Program| pmi::Program {
-            argv: [&program.path].into_iter().chain(&program.arguments).map(text).collect(),
-            wdir: program.directory.display().to_string(),
-        };
+        let slots = spec.placement.hosts().iter().fold(0u32, |slots, host| slots.saturating_add(host.slots));
+        let named = spec.programs[0].environment.iter().rev().chain(&spec.environment).find(|(name, _)| name == "MPIEXEC_UNIVERSE_SIZE");
+        let universe = named.and_then(|(_, size)| size.to_str()?.parse().ok()).unwrap_or(slots).max(spec.placement.size());
         let mut server = Server::new(pmi::Job {
             namespace: format!("rankrun-{}@1", spec.id),
             placement: spec.placement.clone(),
             host,
-            programs: spec.programs.iter().map(program).collect(),
+            programs: spec.programs.iter().map(describe).collect(), spawned: Vec::new(), universe,
             session_dir: session.display().to_string(),
             oversubscribed: spec.placement.ranks_on(host).len() as usize > survey.cores,
             bindings: survey
@@ -157,6 +161,20 @@ impl WireUp {
     fn fetched(&mut self, rank: Rank, outcome: Result<Bytes, FetchError>) {
         self.outstanding.fetches.remove(&rank);
         self.server.fetched(rank, outcome);
+    }
+
+    /// Passes on what the launcher has ruled. `spec` has grown already, if that is what it is.
+    pub fn abide(&mut self, ruling: Ruling, spec: &Rc<Spec>, is_crowded: bool) {
+        match ruling {
+            Ruling::Answer(ticket, answer) => self.server.answered(ticket, answer),
+            Ruling::Raise(event) => self.server.raise(&event),
+            Ruling::Died(rank) => self.server.rank_died(rank),
+            Ruling::Grow(Growth { world, placement, programs }) => {
+                self.spec = spec.clone();
+                self.server.grow(placement, programs.iter().map(describe).collect(), world, is_crowded);
+            }
+            Ruling::Populate(_) => {}
+        }
     }
 
     /// Links to the daemons that a fence over the whole job will need, while the ranks start.
@@ -266,6 +284,9 @@ impl WireUp {
                         self.contribute(FenceId { ranks, round }, data)?
                     }
                     Output::Fetch { rank, timeout } => self.fetch(rank, timeout.unwrap_or(FETCH_LIMIT), mesh),
+                    Output::Ask { ticket, rank, question } => {
+                        mesh.send_up(Message::new(Tag::REPORT, &Report::Question).carrying(wire::encode(&(ticket, rank, question))));
+                    }
                     Output::Committed(rank) => self.provide(rank),
                     Output::Abort { rank, code, message } => {
                         return Ok(Some(Demand::Abort(rank, code, message)));

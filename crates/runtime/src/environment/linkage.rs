@@ -33,10 +33,8 @@ pub(crate) fn is_runnable(program: &Path) -> bool {
     let machine = |path: &Path| {
         Some(ElfStream::<AnyEndian, _>::open_stream(File::open(path).ok()?).ok()?.ehdr.e_machine)
     };
-    let mut head = Vec::new();
-    let _ = File::open(program).and_then(|file| file.take(128).read_to_end(&mut head));
-    let is_text =
-        head.starts_with(b"#!") || !head.iter().take_while(|&&byte| byte != b'\n').any(|&byte| byte == 0);
+    let line = first_line(program);
+    let is_text = line.starts_with(b"#!") || !line.contains(&0);
     let is_native = |its| {
         [Some(abi::EM_386), Some(abi::EM_ARM), machine(crate::start::SELF.as_ref())].contains(&Some(its))
     };
@@ -44,6 +42,17 @@ pub(crate) fn is_runnable(program: &Path) -> bool {
     let may_be_emulated =
         || std::fs::read_dir("/proc/sys/fs/binfmt_misc").is_ok_and(|formats| formats.count() > 2);
     is_text || machine(program).is_some_and(is_native) || may_be_emulated()
+}
+
+/// What a script names after its `#!`.
+pub(crate) fn interpreter(script: &Path) -> Option<String> {
+    Some(String::from_utf8_lossy(first_line(script).strip_prefix(b"#!")?).trim_matches(' ').to_owned())
+}
+
+fn first_line(program: &Path) -> Vec<u8> {
+    let mut head = Vec::new();
+    let _ = File::open(program).and_then(|file| file.take(256).read_to_end(&mut head));
+    head.into_iter().take_while(|&byte| byte != b'\n').collect()
 }
 
 fn dynamic_strings(program: &Path, tags: &[i64]) -> Option<Vec<String>> {

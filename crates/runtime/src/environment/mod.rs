@@ -14,7 +14,7 @@ use std::path::Path;
 use plan::Rank;
 use wire::{Elastic, Go, Program, Spec, Variables};
 
-pub(crate) use linkage::is_runnable;
+pub(crate) use linkage::{interpreter, is_runnable};
 pub use linkage::libraries;
 pub(crate) use site::{Site, has_accelerated_hardware, has_rdma};
 
@@ -69,6 +69,15 @@ fn own(mut variables: Environment) -> Environment {
 /// The caller's variables that are sent to every host.
 pub(crate) fn to_forward(caller: Environment) -> Variables {
     own(caller).into_iter().filter(|(name, _)| !listed(LOGIN, name)).collect()
+}
+
+/// How Open MPI leads a spawned world to its parents.
+pub(crate) const PARENT_PORT: &str = "OMPI_PARENT_PORT";
+
+/// Those of the variables that a rank gives for a world that it spawns which hold for that world.
+pub(crate) fn for_spawned(given: Environment) -> Variables {
+    let port = given.get_key_value(OsStr::new(PARENT_PORT)).map(|(name, value)| (name.clone(), value.clone()));
+    to_forward(given).into_iter().filter(|(name, _)| !listed(HOST_WINS, name)).chain(port).collect()
 }
 
 /// All that the user and this host give to `program`.

@@ -150,6 +150,11 @@ impl<'a> Site<'a> {
         wanted.filter_map(|(name, value)| self.unless_set(name, value)).collect()
     }
 
+    /// Has Open MPI 5 return an error for a dead rank, where it would wait for ever.
+    pub fn fault_tolerance(&self) -> Option<(String, String)> {
+        self.unless_set("OMPI_MCA_mpi_ft_enable", "1")
+    }
+
     /// Keeps Open MPI's segments in `directory`. It names them after the host, which may be another daemon's too.
     pub fn private_segments(&self, directory: &Path) -> Vec<(String, String)> {
         let names = ["btl_vader", "btl_sm", "osc_sm", "osc_rdma"]

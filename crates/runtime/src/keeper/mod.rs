@@ -12,6 +12,7 @@ mod watch;
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::rc::Rc;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -35,6 +36,7 @@ use spawn::Spawner;
 use watch::Watch;
 
 use crate::checkpoint::{Answer, Setback, Step};
+use crate::dynamic::Growth;
 
 /// How long killed processes may take to go before they are reported as left.
 const KILL_PATIENCE: Duration = Duration::from_secs(10);
@@ -50,6 +52,7 @@ pub(crate) enum Request {
     Begin(Go, Option<String>),
     /// Spawn this rank, with these wire-up variables.
     Spawn(Rank, Vec<(String, String)>),
+    Grow(Growth),
     /// Remove this path at the end.
     Remove(String),
     Signal(i32),
@@ -70,6 +73,7 @@ pub(crate) enum Notice {
     /// Comes first, unasked.
     Surveyed(Result<Survey, Problem>),
     Shipped,
+    Grown(Option<Problem>),
     /// This rank runs with this pid. Its [`Ends`] come with this.
     Spawned(Rank, u32),
     Failed(Problem),
@@ -95,11 +99,11 @@ pub(crate) enum Notice {
 }
 
 struct Keeping<'a> {
-    spec: &'a Spec,
+    spec: Rc<Spec>,
     host: Option<HostId>,
     channel: &'a mut Channel,
     leftovers: Leftovers,
-    spawner: Option<Spawner<'a>>,
+    spawner: Option<Spawner>,
     watch: Watch,
     checkpoints: Checkpoints,
 }
@@ -114,7 +118,7 @@ fn run(
     file_limit: Rlimit,
 ) -> ! {
     let (host, watch, checkpoints) = (spec.host_of(me), Watch::new(), Checkpoints::default());
-    let mut keeping = Keeping { spec, host, channel, leftovers, spawner: None, watch, checkpoints };
+    let mut keeping = Keeping { spec: Rc::new(spec.clone()), host, channel, leftovers, spawner: None, watch, checkpoints };
     let asked = keeping.serve(daemon, file_limit).is_ok();
     keeping.checkpoints.abandon();
     let left = sys::family::kill_descendants(&[], KILL_PATIENCE);
@@ -175,7 +179,7 @@ impl Keeping<'_> {
     }
 
     fn survey(&mut self, file_limit: Rlimit) -> Result<Survey, Problem> {
-        let (spawner, survey) = survey::take(self.spec, self.host, self.leftovers.session(), file_limit)?;
+        let (spawner, survey) = survey::take(&self.spec, self.host, self.leftovers.session(), file_limit)?;
         self.spawner = Some(spawner);
         if !self.spec.is_restored {
             self.claim()?;
@@ -202,7 +206,7 @@ impl Keeping<'_> {
             }
             (Request::Begin(go, interface), Some(spawner)) => {
                 let is_alias = self.host.is_some_and(|host| self.spec.aliases.contains(&host));
-                spawner.begin(go, interface.as_deref(), is_alias.then(|| self.leftovers.session()));
+                spawner.begin(go, interface, is_alias.then(|| self.leftovers.session().into()));
             }
             (Request::Spawn(rank, wire_up), Some(spawner)) => match spawner.spawn(rank, wire_up) {
                 Ok((pid, ends)) => {
@@ -211,6 +215,11 @@ impl Keeping<'_> {
                 }
                 Err(problem) => self.tell(&Notice::Failed(problem)),
             },
+            (Request::Grow(growth), Some(spawner)) => {
+                growth.apply(Rc::make_mut(&mut spawner.spec));
+                let problem = self.host.and_then(|host| survey::take_more(spawner, host, growth.world.first_program).err());
+                self.tell(&Notice::Grown(problem));
+            }
             (Request::Remove(path), _) => self.leftovers.add(path),
             (Request::Signal(signal), _) => self.watch.signal(signal),
             (Request::Census, _) => self.watch.report_census(),

@@ -7,7 +7,8 @@ use std::os::fd::{OwnedFd, RawFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::rc::Rc;
 use std::process::{Command, Stdio};
 
 use plan::{CpuSet, Rank};
@@ -50,11 +51,14 @@ pub(super) struct Prepared {
     pub variables: Environment,
 }
 
-pub(super) struct Spawner<'a> {
-    spec: &'a Spec,
+pub(super) struct Spawner {
+    pub spec: Rc<Spec>,
     file_limit: Rlimit,
     accelerated: bool,
-    go: Option<Go>,
+    /// Ranks from here on were spawned by others, and get no stdin.
+    first_spawned: u32,
+    /// With the interface that reaches the other hosts, and the directory for shared memory if it has to be private.
+    go: Option<(Go, Option<String>, Option<PathBuf>)>,
     /// Those that have ranks here, by their index in the job.
     pub programs: BTreeMap<usize, Prepared>,
     /// By local rank, where ranks are bound.
@@ -63,13 +67,12 @@ pub(super) struct Spawner<'a> {
     pub gpus: Option<(&'static str, Vec<String>)>,
 }
 
-impl<'a> Spawner<'a> {
-    pub fn new(spec: &'a Spec, file_limit: Rlimit, accelerated: bool) -> Self {
+impl Spawner {
+    pub fn new(spec: Rc<Spec>, file_limit: Rlimit, accelerated: bool) -> Self {
         Self {
-            spec,
             file_limit,
             accelerated,
-            go: None,
+            go: None, first_spawned: spec.placement.size(), spec,
             programs: BTreeMap::new(),
             cpus: Vec::new(),
             gpus: None,
@@ -90,19 +93,26 @@ impl<'a> Spawner<'a> {
 
     /// Completes each program's environment, now that the network is known. `segments` is a directory for shared
     /// memory, where other daemons of the job run on this machine too.
-    pub fn begin(&mut self, go: Go, interface: Option<&str>, segments: Option<&Path>) {
-        for Prepared { path, variables, .. } in self.programs.values_mut() {
+    pub fn begin(&mut self, go: Go, interface: Option<String>, segments: Option<PathBuf>) {
+        self.go = Some((go, interface, segments));
+        self.add_defaults(0);
+        rustix::process::umask(rustix::fs::Mode::from_bits_truncate(self.spec.umask));
+    }
+
+    /// Completes the environments of the programs from `first` on.
+    pub fn add_defaults(&mut self, first: usize) {
+        let Some((go, interface, segments)) = &self.go else { return };
+        for (_, Prepared { path, variables, .. }) in self.programs.range_mut(first..) {
             let site = Site::read(variables, Some(path), self.accelerated);
             let mut defaults = if self.spec.settings.tune { site.tuning() } else { Vec::new() };
-            defaults.extend(interface.into_iter().flat_map(|interface| site.steering(interface, go.steer)));
-            defaults.extend(segments.into_iter().flat_map(|directory| site.private_segments(directory)));
+            defaults.extend(interface.iter().flat_map(|interface| site.steering(interface, go.steer)));
+            defaults.extend(segments.iter().flat_map(|directory| site.private_segments(directory)));
+            defaults.extend(site.fault_tolerance().filter(|_| self.spec.settings.keep_going));
             if self.spec.is_savable {
                 defaults.extend(site.savable(environment::has_rdma()));
             }
             environment::add_defaults(variables, defaults);
         }
-        self.go = Some(go);
-        rustix::process::umask(rustix::fs::Mode::from_bits_truncate(self.spec.umask));
     }
 
     pub fn spawn(&self, rank: Rank, wire_up: Vec<(String, String)>) -> Result<(Pid, Ends), Problem> {
@@ -112,8 +122,8 @@ impl<'a> Spawner<'a> {
             let mut problem = cannot_start(program, &error);
             // The file itself was there a moment ago.
             if problem.status == status::NOT_FOUND {
-                problem.help =
-                    "the interpreter that its first line or its ELF header names may be missing".into();
+                let script = self.programs.get(&index).and_then(|prepared| environment::interpreter(&prepared.path));
+                problem.help = format!("{} is missing", script.map_or("the loader that its ELF header names".into(), |line| format!("its interpreter, {line},")));
             }
             problem
         })
@@ -131,8 +141,8 @@ impl<'a> Spawner<'a> {
     }
 
     fn try_spawn(&self, rank: Rank, index: usize, wire_up: Vec<(String, String)>) -> io::Result<(Pid, Ends)> {
-        let (spec, program) = (self.spec, &self.spec.programs[index]);
-        let (Some(go), Some(prepared)) = (&self.go, self.programs.get(&index)) else {
+        let (spec, program) = (&*self.spec, &self.spec.programs[index]);
+        let (Some((go, ..)), Some(prepared)) = (&self.go, self.programs.get(&index)) else {
             return Err(io::Error::other("this host was not prepared for it"));
         };
         let local = spec.placement.local_rank(rank) as usize;
@@ -155,7 +165,7 @@ impl<'a> Spawner<'a> {
 
         let ((stdout, its_stdout), (stderr, its_stderr)) =
             (outlet(spec.terminals[0])?, outlet(spec.terminals[1])?);
-        let (its_stdin, stdin) = spec.settings.readers.includes(rank).then(io::pipe).transpose()?.unzip();
+        let (its_stdin, stdin) = (spec.settings.readers.includes(rank) && rank.0 < self.first_spawned).then(io::pipe).transpose()?.unzip();
         command.stdout(its_stdout).stderr(its_stderr).stdin(its_stdin.map_or_else(Stdio::null, Stdio::from));
         let (pmi, its_pmi) = UnixStream::pair()?;
         let cpus = self.cpus.get(local).map(|cpus| cpus.iter().collect()).unwrap_or_default();

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
+use std::rc::Rc;
 use std::path::{Path, PathBuf};
 
 use plan::{BindTo, Binding, CpuSet, HostId, Topology};
@@ -36,19 +37,19 @@ pub(crate) struct Survey {
     pub can_restore: bool,
 }
 
-pub(super) fn take<'a>(
-    spec: &'a Spec,
+pub(super) fn take(
+    spec: &Rc<Spec>,
     host: Option<HostId>,
     session: &Path,
     file_limit: Rlimit,
-) -> Result<(Spawner<'a>, Survey), Problem> {
+) -> Result<(Spawner, Survey), Problem> {
     let settings = &spec.settings;
     let ranks = host
         .filter(|_| !spec.programs.is_empty())
         .map(|host| spec.placement.ranks_on(host))
         .unwrap_or_default();
     let accelerated = environment::has_accelerated_hardware();
-    let mut spawner = Spawner::new(spec, file_limit, accelerated);
+    let mut spawner = Spawner::new(spec.clone(), file_limit, accelerated);
     for index in ranks
         .iter()
         .filter(|_| !spec.is_restored)
@@ -148,6 +149,19 @@ pub(super) fn take<'a>(
             can_restore,
         },
     ))
+}
+
+/// Finds the programs of a world that is being spawned, for those of its ranks that run on `host`.
+pub(super) fn take_more(spawner: &mut Spawner, host: HostId, first: usize) -> Result<(), Problem> {
+    let spec = spawner.spec.clone();
+    let ranks = spec.placement.ranks_on(host);
+    for index in ranks.iter().map(|rank| spec.placement.program_of(rank)).filter(|&index| index >= first).collect::<BTreeSet<_>>() {
+        let (program, variables) = (&spec.programs[index], environment::inherited(&spec, &spec.programs[index]));
+        check_directory(&program.directory)?;
+        spawner.programs.insert(index, Prepared { path: locate(program, &variables, false)?, shipped: false, variables });
+    }
+    spawner.add_defaults(first);
+    Ok(())
 }
 
 fn check_directory(directory: &Path) -> Result<(), Problem> {

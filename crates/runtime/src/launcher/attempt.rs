@@ -13,6 +13,7 @@ use wire::{Audience, Bootstrap, DaemonId, Epoch, Identity, JobKey, Message, Orde
 use super::archive::Origin;
 use super::career::{End, Mishap};
 use super::desk::Stacks;
+use super::questions::Questions;
 use super::root::Root;
 use super::roster::Roster;
 use super::stalls::Stalls;
@@ -38,6 +39,7 @@ pub(super) struct Attempt<'a> {
     pub deserter: Option<(Rank, Instant)>,
     /// The ranks whose MPI programs have ended without finalizing.
     pub leavers: BTreeSet<Rank>,
+    pub questions: Questions,
     pub stalls: Stalls,
     pub stacks: Option<Stacks>,
     /// The daemons whose machines are lost, or cannot take the job.
@@ -73,11 +75,11 @@ impl<'a> Attempt<'a> {
         launcher.console.begin(&spec);
         Ok(Self {
             roster: Roster::new(&spec),
-            verdict: Verdict::default(),
+            verdict: Verdict::new(spec.settings.keep_going),
             state: JobState::Starting,
             deserter: None,
             leavers: BTreeSet::new(),
-            stalls: Stalls::default(),
+            questions: Questions::default(), stalls: Stalls::default(),
             stacks: None,
             unfit: BTreeSet::new(),
             is_movable: true,
@@ -178,6 +180,7 @@ impl<'a> Attempt<'a> {
                 self.interrupt(failure, Haste::Asked);
             }
             () = wait::until(self.stacks.as_ref().map(|stacks| stacks.deadline)) => self.hand_over_stacks(),
+            () = wait::until(self.questions.names.deadline()) => self.answer_lookups(),
             () = wait::until(deadline) => {}
         }
         None

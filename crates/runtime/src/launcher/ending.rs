@@ -23,6 +23,8 @@ impl Attempt<'_> {
         while !self.verdict.is_alarmed() && !self.roster.have_all_ended() {
             if let Some((rank, _)) = self.deserter.filter(|&(_, deadline)| deadline <= Instant::now()) {
                 self.miss_deserter(rank);
+            } else if let Some(spawn) = self.questions.spawns.pop_front() {
+                self.spawn_world(spawn).await;
             } else if let Some(wish) = self.launcher.wishes.begin() {
                 if let retirement @ Some(_) = self.grant(wish).await {
                     return retirement;
@@ -45,7 +47,7 @@ impl Attempt<'_> {
     fn miss_deserter(&mut self, rank: Rank) {
         let leavers = std::mem::take(&mut self.leavers);
         self.deserter = None;
-        if self.roster.running().iter().all(|other| leavers.contains(&other)) {
+        if self.spec.settings.keep_going || self.roster.running().iter().all(|other| leavers.contains(&other)) {
             return;
         } else if self.roster.has_ended(rank) {
             return self.verdict.deserted(rank, true);

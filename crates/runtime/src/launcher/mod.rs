@@ -16,6 +16,7 @@ mod input;
 mod inspection;
 mod join;
 mod machines;
+mod questions;
 mod reports;
 mod requests;
 mod restoring;

@@ -4,11 +4,13 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use plan::RankSet;
-use wire::{DaemonId, Ending, Identity, Loss, Order, Report, StartRequest};
+use wire::{Audience, DaemonId, Ending, Identity, Loss, Order, Report, StartRequest};
 
 use super::attempt::Attempt;
 use super::join::Word;
 use super::roster::Presence;
+use crate::control::JobState;
+use crate::dynamic::Ruling;
 use crate::failure::{self, period, place, problem};
 use crate::link::Arrival;
 
@@ -88,8 +90,14 @@ impl Attempt<'_> {
                     self.deserter
                         .get_or_insert((exit.rank, Instant::now() + self.launcher.plan.presentation.grace));
                 }
+                if self.verdict.tolerates(&exit) && self.state != JobState::Ending {
+                    let host = self.spec.host_name(from);
+                    self.launcher.console.say(format!("rank {} on {host} {}; the others go on", exit.rank, super::verdict::describe(&exit.ending)));
+                    self.rule(Audience::ALL, &Ruling::Died(exit.rank));
+                }
                 self.verdict.exited(exit, payload);
             }
+            Report::Question => self.consider(from, &payload),
             Report::Left(rank) => {
                 self.leavers.insert(rank);
                 self.deserter.get_or_insert((rank, Instant::now() + self.launcher.plan.presentation.grace));
@@ -119,6 +127,9 @@ impl Attempt<'_> {
 
     fn miss(&mut self, ranks: &RankSet, round: u64, missing: &RankSet) {
         if let Some(rank) = missing.iter().find(|&rank| self.roster.has_ended(rank)) {
+            if self.spec.settings.keep_going {
+                return self.rule(Audience::ALL, &Ruling::Died(rank));
+            }
             self.verdict.deserted(rank, false);
         } else if let Some((waited, missing)) = self.stalls.answered(ranks, round, missing) {
             let hosts =

@@ -80,6 +80,12 @@ impl Roster {
         daemons.iter().copied().filter(|daemon| !waits(daemon)).collect()
     }
 
+    /// Adds ranks that are being spawned, up to `size` in all.
+    pub fn grow(&mut self, size: u32) {
+        self.unfinished += size - self.ranks.len() as u32;
+        self.ranks.resize(size as usize, (0, RankState::Starting));
+    }
+
     pub fn started(&mut self, rank: Rank, pid: u32) {
         if let Some((its_pid, state)) = self.ranks.get_mut(rank.0 as usize) {
             *its_pid = pid;
@@ -113,6 +119,10 @@ impl Roster {
 
     pub fn running(&self) -> RankSet {
         self.those(RankState::Running)
+    }
+
+    pub fn has_failures(&self) -> bool {
+        self.ranks.iter().any(|(_, state)| *state == RankState::Failed)
     }
 
     pub fn exited(&self) -> RankSet {

@@ -110,6 +110,7 @@ impl Attempt<'_> {
     }
 
     async fn try_to_save(&mut self, archive: &Archive, sequel: &Sequel) -> Result<Snapshot, Halt> {
+        self.require_static()?;
         let (lock, token) =
             (archive.0.clone(), crate::hex(&crate::random::<8>().map_err(Failure::cannot("make a token"))?));
         let begin = |token: String| {
@@ -148,6 +149,7 @@ impl Attempt<'_> {
             parts.push(summary);
             kept.extend(is_kept.then_some(daemon));
         }
+        self.require_static()?;
         parts.sort_by_key(|part| part.host);
 
         let output = self.unwritten_output(matches!(sequel, Sequel::Stop)).await;
@@ -171,6 +173,15 @@ impl Attempt<'_> {
             .console
             .explain(|| format!("snapshot {} is durable, after {}", snapshot.seq, period(began.elapsed())));
         Ok(snapshot)
+    }
+
+    fn require_static(&self) -> Result<(), Failure> {
+        let what = match (self.questions.were_asked, self.roster.has_failures()) {
+            (true, _) => "its ranks have spawned others, or used published names",
+            (_, true) => "one of its ranks has died",
+            _ => return Ok(()),
+        };
+        Err(Failure::launcher(format!("cannot save the job: {what}\n  help: let the program write restart files of its own")))
     }
 
     /// Freezes the job, and waits until nothing is in flight between its hosts.

@@ -46,11 +46,22 @@ pub(super) struct Verdict {
     /// The daemons that were still well after a rank had failed.
     cleared: BTreeSet<DaemonId>,
     alarmed: bool,
+    /// Whether only an abort ends the job.
+    keeps_going: bool,
     /// Once rankrun itself ends ranks, how they end means nothing.
     closed: bool,
 }
 
 impl Verdict {
+    pub fn new(keeps_going: bool) -> Self {
+        Self { keeps_going, ..Self::default() }
+    }
+
+    /// Whether the other ranks are to be told of this end, and go on.
+    pub fn tolerates(&self, exit: &Exit) -> bool {
+        self.keeps_going && !self.alarmed && !matches!(exit.ending, Ending::Abort(..)) && (exit.ending != Ending::Status(0) || exit.unfinalized)
+    }
+
     /// Whether the job has to be ended.
     pub fn is_alarmed(&self) -> bool {
         self.alarmed
@@ -82,7 +93,7 @@ impl Verdict {
         if self.closed || !failed && !exit.unfinalized {
             return;
         }
-        self.alarmed |= failed;
+        self.alarmed |= failed && !self.tolerates(&exit);
         // Those that merely skipped finalizing leave room for those that fail.
         let room = if failed { MAX_SUSPECTS } else { MAX_SUSPECTS / 2 };
         if self.suspects.len() < room && self.suspects.iter().all(|known| known.exit.rank != exit.rank) {
@@ -150,7 +161,7 @@ impl Verdict {
             }
             return Err(first);
         }
-        self.culprit().filter(|_| self.alarmed).map_or(Ok(()), |culprit| Err(culprit.accuse(spec)))
+        self.culprit().filter(|culprit| self.alarmed || culprit.exit.ending != Ending::Status(0)).map_or(Ok(()), |culprit| Err(culprit.accuse(spec)))
     }
 }
 

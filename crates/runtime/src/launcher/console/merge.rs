@@ -27,7 +27,7 @@ struct Floor {
 
 pub(super) struct Merge {
     /// Whether streams wait for each other. A single rank's need not.
-    take_turns: bool,
+    pub take_turns: bool,
     floor: Option<Floor>,
     /// Bounded by the daemons' credit.
     waiting: VecDeque<Piece>,

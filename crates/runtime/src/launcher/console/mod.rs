@@ -249,6 +249,11 @@ impl Console {
         self.carry_on();
     }
 
+    /// For a single rank that is no longer alone.
+    pub fn take_turns(&mut self) {
+        self.screens.iter_mut().for_each(|(merge, _)| merge.take_turns = true);
+    }
+
     /// Makes no more output wait for a line to end.
     pub fn release(&mut self) {
         self.screens.iter_mut().for_each(|(merge, _)| merge.release());

@@ -1,0 +1,121 @@
+//! The names that a job's ranks have published. One place keeps them for the whole job.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use bytes::Bytes;
+use plan::Rank;
+
+use crate::limits::{MAX_NAMES, MAX_NAME_BYTES};
+use crate::question::Answer;
+use crate::server::Refusal;
+
+#[derive(Debug)]
+struct Published {
+    owner: Rank,
+    value: Bytes,
+    once: bool,
+}
+
+/// The names, and the look-ups that wait for some. `A` says whom an answer is for.
+#[derive(Debug)]
+pub struct Names<A> {
+    published: BTreeMap<Bytes, Published>,
+    bytes: usize,
+    /// Each server limits how many its ranks have.
+    waiting: Vec<(A, Vec<Bytes>, Option<Instant>)>,
+}
+
+impl<A> Default for Names<A> {
+    fn default() -> Self {
+        Self { published: BTreeMap::new(), bytes: 0, waiting: Vec::new() }
+    }
+}
+
+impl<A> Names<A> {
+    /// Publishes all of `names` or none. [`Self::poll`] may then have answers.
+    pub fn publish(&mut self, owner: Rank, names: Vec<(Bytes, Bytes)>, once: bool) -> Answer {
+        let bytes: usize = names.iter().map(|(name, value)| name.len() + value.len()).sum();
+        if self.published.len() + names.len() > MAX_NAMES || self.bytes + bytes > MAX_NAME_BYTES {
+            return Answer::Refused(Refusal::Exhausted);
+        } else if names.iter().any(|(name, _)| self.published.contains_key(name)) {
+            return Answer::Refused(Refusal::Duplicate);
+        }
+        for (name, value) in BTreeMap::from_iter(names) {
+            self.bytes += name.len() + value.len();
+            self.published.insert(name, Published { owner, value, once });
+        }
+        Answer::Done
+    }
+
+    /// Withdraws those of `names` that are `owner`'s, or all of its own if there are none.
+    pub fn unpublish(&mut self, owner: Rank, names: &[Bytes]) -> Answer {
+        let is_meant = |(name, published): &(&Bytes, &Published)| published.owner == owner && (names.is_empty() || names.contains(name));
+        let meant: Vec<_> = self.published.iter().filter(is_meant).map(|(name, _)| name.clone()).collect();
+        meant.iter().for_each(|name| self.remove(name));
+        if meant.len() < names.len() { Answer::Refused(Refusal::NotFound) } else { Answer::Done }
+    }
+
+    /// Reads whichever of `names` are there.
+    pub fn read(&mut self, names: &[Bytes]) -> Answer {
+        let mut found = Vec::new();
+        for name in names {
+            let Some(Published { owner, value, once }) = self.published.get(name) else { continue };
+            found.push((name.clone(), *owner, value.clone()));
+            if *once {
+                self.remove(name);
+            }
+        }
+        if found.is_empty() { Answer::Refused(Refusal::NotFound) } else { Answer::Found(found) }
+    }
+
+    /// Has [`Self::poll`] answer `asker` once all `names` are there, or at `deadline`.
+    pub fn await_all(&mut self, asker: A, names: Vec<Bytes>, deadline: Option<Instant>) {
+        self.waiting.push((asker, names, deadline));
+    }
+
+    /// When [`Self::poll`] will have an answer even if nothing is published.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.waiting.iter().filter_map(|(.., deadline)| *deadline).min()
+    }
+
+    /// The next look-up that need wait no longer.
+    pub fn poll(&mut self, now: Instant) -> Option<(A, Answer)> {
+        let are_there = |names: &[Bytes]| names.iter().all(|name| self.published.contains_key(name));
+        let at = self.waiting.iter().position(|(_, names, deadline)| are_there(names) || deadline.is_some_and(|deadline| deadline <= now))?;
+        let is_found = are_there(&self.waiting[at].1);
+        let (asker, names, _) = self.waiting.remove(at);
+        Some((asker, if is_found { self.read(&names) } else { Answer::Refused(Refusal::TimedOut) }))
+    }
+
+    fn remove(&mut self, name: &Bytes) {
+        self.bytes -= self.published.remove(name).map_or(0, |published| name.len() + published.value.len());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PORT: Bytes = Bytes::from_static(b"port");
+
+    #[test]
+    fn a_name_for_one_reading_goes_to_the_first_who_waits_and_the_next_times_out() {
+        let (mut names, now) = (Names::default(), Instant::now());
+        let deadline = now + std::time::Duration::from_secs(1);
+        "ab".chars().for_each(|asker| names.await_all(asker, vec![PORT], Some(deadline)));
+        assert_eq!(names.poll(now), None);
+        assert_eq!(names.publish(Rank(3), vec![(PORT, "7".into())], true), Answer::Done);
+        assert_eq!((names.poll(now), names.poll(now)), (Some(('a', Answer::Found(vec![(PORT, Rank(3), "7".into())]))), None));
+        assert_eq!((names.poll(deadline), names.bytes), (Some(('b', Answer::Refused(Refusal::TimedOut))), 0));
+    }
+
+    #[test]
+    fn a_name_has_one_owner_who_alone_can_withdraw_it() {
+        let mut names = Names::<()>::default();
+        assert_eq!(names.publish(Rank(0), vec![(PORT, "1".into())], false), Answer::Done);
+        assert_eq!(names.publish(Rank(1), vec![(PORT, "2".into())], false), Answer::Refused(Refusal::Duplicate));
+        assert_eq!([1, 0].map(|rank| names.unpublish(Rank(rank), &[PORT])), [Answer::Refused(Refusal::NotFound), Answer::Done]);
+        assert_eq!(names.read(&[PORT]), Answer::Refused(Refusal::NotFound));
+    }
+}

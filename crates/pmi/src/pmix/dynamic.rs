@@ -1,0 +1,136 @@
+//! The PMIx requests and replies of jobs that change: spawning, names, connecting worlds, and groups.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use plan::RankSet;
+use serde::{Deserialize, Serialize};
+
+use super::code::kind;
+use super::pack::Packer;
+use super::request::flag;
+use super::unpack::{Error, Info, Result, Unpacker};
+use crate::limits::MAX_DIRECTIVES;
+use crate::question::{Answer, App, Question};
+use crate::server::{Caller, Protocol, Refusal, Server};
+
+const FIRST_READ: u64 = 1;
+
+/// What a fence stands for, where its reply has more than a status.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Meeting {
+    Connect,
+    /// With the group's name.
+    Group(Bytes),
+}
+
+fn find<'a>(infos: &'a [Info<'a>], key: &str) -> Option<&'a Info<'a>> {
+    infos.iter().find(|info| info.key == key.as_bytes())
+}
+
+pub fn publish(body: &mut Unpacker<'_>) -> Result<Question> {
+    let (_user, infos) = (body.item()?.word()?, body.infos()?);
+    // Directives and data share the list.
+    let data = infos.iter().filter(|info| !info.key.starts_with(b"pmix."));
+    let names = data.map(|info| (Bytes::copy_from_slice(info.key), Bytes::copy_from_slice(info.value))).collect();
+    Ok(Question::Publish { names, once: find(&infos, "pmix.persist").and_then(Info::number) == Some(FIRST_READ) })
+}
+
+fn names(body: &mut Unpacker<'_>) -> Result<Vec<Bytes>> {
+    let (_user, count) = (body.item()?.word()?, body.item()?.size()?);
+    if count > MAX_DIRECTIVES {
+        return Err(Error::Refused(Refusal::Exhausted));
+    }
+    (0..count).map(|_| Ok(Bytes::copy_from_slice(body.item()?.key()?))).collect()
+}
+
+pub fn lookup(body: &mut Unpacker<'_>) -> Result<Question> {
+    let (names, infos) = (names(body)?, body.infos()?);
+    let seconds = find(&infos, "pmix.timeout").and_then(Info::number).filter(|seconds| (1..=i32::MAX as u64).contains(seconds));
+    // It is a count, in which 0 means all, or else a flag.
+    let waits = find(&infos, "pmix.wait").is_some_and(|wait| !wait.is_flag() || flag(&infos, "pmix.wait"));
+    Ok(Question::Lookup { names, waits, timeout: seconds.map(Duration::from_secs) })
+}
+
+pub fn unpublish(body: &mut Unpacker<'_>) -> Result<Question> {
+    names(body).map(Question::Unpublish)
+}
+
+pub fn spawn(body: &mut Unpacker<'_>) -> Result<Question> {
+    let shared = body.infos()?;
+    let strings = |body: &mut Unpacker<'_>, count| (0..count).map(|_| body.string().map(Bytes::copy_from_slice)).collect::<Result<Vec<_>>>();
+    let apps = body.list(MAX_DIRECTIVES, |body| {
+        let (command, count) = (Bytes::copy_from_slice(body.string()?), body.number(kind::INT)?);
+        let (arguments, count) = (strings(body, count)?, body.word()?);
+        let (variables, directory, ranks) = (strings(body, count.into())?, body.string()?, body.number(kind::INT)?);
+        let own = (0..body.size()?).map(|_| body.info()).collect::<Result<Vec<_>>>()?;
+        let text = |key| find(&own, key).or(find(&shared, key)).and_then(Info::text).map(str::as_bytes);
+        Ok(App {
+            words: [command].into_iter().chain(arguments.into_iter().skip(1)).collect(),
+            variables,
+            directory: Bytes::copy_from_slice(text("pmix.wdir").unwrap_or(directory)),
+            hosts: Bytes::copy_from_slice(text("pmix.host").unwrap_or_default()),
+            ranks: ranks.try_into().unwrap_or(u32::MAX),
+        })
+    })?;
+    Ok(Question::Spawn { apps, keys: Vec::new() })
+}
+
+impl Server {
+    pub(crate) fn relay_pmix(&mut self, caller: &Caller, answer: Answer) {
+        let mut reply = Packer::reply();
+        match answer {
+            Answer::Done => {}
+            Answer::Refused(refusal) => return self.answer_pmix(caller, Err(refusal)),
+            Answer::Spawned(first) => drop(reply.raw(&self.pack_job_data(&self.job.world_of(first)))),
+            Answer::Found(found) => {
+                reply.list(found.len());
+                for (name, owner, value) in found {
+                    let world = self.job.world_of(owner);
+                    reply.string(&world.namespace).word(world.own(owner)).string(name).raw(&value);
+                }
+            }
+        }
+        self.reply_pmix(caller, reply.finish());
+    }
+
+    /// Replies to a member of round `round` of the fences over `ranks`, which is done.
+    pub(crate) fn conclude(&mut self, caller: &Caller, meeting: &Meeting, ranks: &RankSet, round: u64) {
+        let mut reply = Packer::reply();
+        match meeting {
+            Meeting::Connect => {
+                let (own, worlds) = (self.job.world_of(caller.rank).index, 0..=self.job.spawned.len());
+                let worlds = worlds.filter(|&index| index != own).map(|index| self.job.world(index));
+                for world in worlds.filter(|world| ranks.runs().any(|run| run.start < world.ranks.end && world.ranks.start < run.end)) {
+                    let data = self.pack_job_data(&world);
+                    reply.item().size(data.len() as u64).raw(&data);
+                }
+            }
+            Meeting::Group(name) => {
+                reply.list(ranks.len() as usize);
+                for rank in ranks.iter() {
+                    let world = self.job.world_of(rank);
+                    reply.string(&world.namespace).word(world.own(rank));
+                }
+                let protocol = self.clients.get(&caller.client).map(|client| &client.protocol);
+                let is_recent = matches!(protocol, Some(Protocol::Pmix(session)) if session.release >= 6);
+                if is_recent {
+                    reply.item().raw(&[true.into()]);
+                }
+                reply.item().size(context_id(name, ranks, round));
+                if is_recent {
+                    reply.list(0);
+                }
+            }
+        }
+        self.reply_pmix(caller, reply.finish());
+    }
+}
+
+/// A number that all members work out alike and no other group has, but by chance: FNV-1a, kept clear of the
+/// small numbers that libraries reserve.
+fn context_id(name: &[u8], ranks: &RankSet, round: u64) -> u64 {
+    let runs = ranks.runs().flat_map(|run| [run.start, run.end]).flat_map(u32::to_le_bytes);
+    let bytes = name.iter().copied().chain(runs).chain(round.to_le_bytes());
+    bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)) >> 2 | 1 << 62
+}
