@@ -96,7 +96,10 @@ impl Placement {
             next = first.checked_add(count).filter(|&end| end <= MAX_RANKS).ok_or_else(|| {
                 Error::new(format!("the job would have more than {MAX_RANKS} ranks"), "ask for fewer")
             })?;
-            let (first_local, after) = (self.ranks_on(host).len(), self.by_host.partition_point(|&run| self.runs[run as usize].host <= host));
+            let (first_local, after) = (
+                self.ranks_on(host).len(),
+                self.by_host.partition_point(|&run| self.runs[run as usize].host <= host),
+            );
             self.by_host.insert(after, self.runs.len() as u32);
             self.runs.push(Run { host, first, count, stride: 1, lane: 0, first_local });
         }

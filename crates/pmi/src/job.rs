@@ -65,7 +65,8 @@ impl Server {
     pub fn environment(&self, rank: Rank, pmix: SocketAddr, pmi_fd: i32) -> Vec<(String, String)> {
         let job = &self.job;
         let (world, node_rank) = (job.world_of(rank), job.placement.local_rank(rank));
-        let (size, local_rank, local_size) = (world.size(), self.local_rank(rank), self.local_in(&world).count());
+        let (size, local_rank, local_size) =
+            (world.size(), self.local_rank(rank), self.local_in(&world).count());
         let rank = world.own(rank);
         let scheme = if pmix.is_ipv4() { "tcp4" } else { "tcp6" };
         let mut variables = vec![
@@ -97,8 +98,8 @@ impl Server {
             ("OMPI_UNIVERSE_SIZE", job.universe.to_string()),
         ];
         if world.index > 0 {
- variables.push(("PMI_SPAWNED", "1".into()));
- }
+            variables.push(("PMI_SPAWNED", "1".into()));
+        }
         if job.oversubscribed {
             variables.push(("OMPI_MCA_mpi_oversubscribe", "1".into()));
         }

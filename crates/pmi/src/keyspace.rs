@@ -28,11 +28,15 @@ pub(crate) struct Keyspace {
 impl Keyspace {
     pub fn take_unsent(&mut self, world: usize) -> Vec<(Bytes, Bytes)> {
         let keys;
-        (keys, self.unsent) = std::mem::take(&mut self.unsent).into_iter().partition(|key| key.starts_with(&within(world, b"")));
+        (keys, self.unsent) = std::mem::take(&mut self.unsent)
+            .into_iter()
+            .partition(|key| key.starts_with(&within(world, b"")));
         if self.unsent.is_empty() {
             self.unsent_bytes = 0;
         }
-        BTreeSet::into_iter(keys).filter_map(|key| self.job.get(&key).cloned().map(|value| (key, value))).collect()
+        BTreeSet::into_iter(keys)
+            .filter_map(|key| self.job.get(&key).cloned().map(|value| (key, value)))
+            .collect()
     }
 
     pub fn import(&mut self, key: Bytes, value: Bytes, budget: &mut Budget) -> Result<(), Refusal> {
@@ -78,16 +82,35 @@ impl Server {
     pub(crate) fn pair(&mut self, rank: Rank, key: &[u8]) -> Option<Bytes> {
         let world = self.job.world_of(rank);
         let provided = match key {
-            b"PMI_dead_processes" => Some(self.dead.iter().filter(|rank| world.ranks.contains(&rank.0)).map(|&rank| Rank(world.own(rank))).collect::<RankSet>().to_string()),
+            b"PMI_dead_processes" => Some(
+                self.dead
+                    .iter()
+                    .filter(|rank| world.ranks.contains(&rank.0))
+                    .map(|&rank| Rank(world.own(rank)))
+                    .collect::<RankSet>()
+                    .to_string(),
+            ),
             // In a spawned world, MPICH compares host names.
-            b"PMI_process_mapping" if self.job.spawned.is_empty() || world.index == 0 && self.keyspace.mapping.is_some() => {
+            b"PMI_process_mapping"
+                if self.job.spawned.is_empty() || world.index == 0 && self.keyspace.mapping.is_some() =>
+            {
                 self.keyspace.mapping.get_or_insert_with(|| process_mapping(&self.job.placement)).clone()
             }
             b"PMI_hwloc_xmlfile" => self.topology.as_ref().map(|topology| topology.path.clone()),
             _ => None,
         };
-        let inherited = || self.job.spawned.get(world.index.checked_sub(1)?)?.keys.iter().find(|(name, _)| name == key).map(|(_, value)| value);
-        provided.map(Bytes::from).or_else(|| self.keyspace.job.get(&within(world.index, key)).or_else(inherited).cloned())
+        let inherited = || {
+            self.job
+                .spawned
+                .get(world.index.checked_sub(1)?)?
+                .keys
+                .iter()
+                .find(|(name, _)| name == key)
+                .map(|(_, value)| value)
+        };
+        provided
+            .map(Bytes::from)
+            .or_else(|| self.keyspace.job.get(&within(world.index, key)).or_else(inherited).cloned())
     }
 
     pub(crate) fn barrier(&mut self, caller: Caller) {

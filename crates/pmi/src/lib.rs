@@ -23,8 +23,8 @@ mod world;
 
 pub use get::FetchError;
 pub use job::{Binding, Job, Program};
-pub use output::{ClientId, Output};
 pub use names::Names;
+pub use output::{ClientId, Output};
 pub use question::{Answer, App, Event, Question};
 pub use server::{Refusal, Server, Stage};
 pub use world::Spawned;

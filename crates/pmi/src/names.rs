@@ -6,7 +6,7 @@ use std::time::Instant;
 use bytes::Bytes;
 use plan::Rank;
 
-use crate::limits::{MAX_NAMES, MAX_NAME_BYTES};
+use crate::limits::{MAX_NAME_BYTES, MAX_NAMES};
 use crate::question::Answer;
 use crate::server::Refusal;
 
@@ -50,7 +50,9 @@ impl<A> Names<A> {
 
     /// Withdraws those of `names` that are `owner`'s, or all of its own if there are none.
     pub fn unpublish(&mut self, owner: Rank, names: &[Bytes]) -> Answer {
-        let is_meant = |(name, published): &(&Bytes, &Published)| published.owner == owner && (names.is_empty() || names.contains(name));
+        let is_meant = |(name, published): &(&Bytes, &Published)| {
+            published.owner == owner && (names.is_empty() || names.contains(name))
+        };
         let meant: Vec<_> = self.published.iter().filter(is_meant).map(|(name, _)| name.clone()).collect();
         meant.iter().for_each(|name| self.remove(name));
         if meant.len() < names.len() { Answer::Refused(Refusal::NotFound) } else { Answer::Done }
@@ -82,7 +84,9 @@ impl<A> Names<A> {
     /// The next look-up that need wait no longer.
     pub fn poll(&mut self, now: Instant) -> Option<(A, Answer)> {
         let are_there = |names: &[Bytes]| names.iter().all(|name| self.published.contains_key(name));
-        let at = self.waiting.iter().position(|(_, names, deadline)| are_there(names) || deadline.is_some_and(|deadline| deadline <= now))?;
+        let at = self.waiting.iter().position(|(_, names, deadline)| {
+            are_there(names) || deadline.is_some_and(|deadline| deadline <= now)
+        })?;
         let is_found = are_there(&self.waiting[at].1);
         let (asker, names, _) = self.waiting.remove(at);
         Some((asker, if is_found { self.read(&names) } else { Answer::Refused(Refusal::TimedOut) }))
@@ -106,7 +110,10 @@ mod tests {
         "ab".chars().for_each(|asker| names.await_all(asker, vec![PORT], Some(deadline)));
         assert_eq!(names.poll(now), None);
         assert_eq!(names.publish(Rank(3), vec![(PORT, "7".into())], true), Answer::Done);
-        assert_eq!((names.poll(now), names.poll(now)), (Some(('a', Answer::Found(vec![(PORT, Rank(3), "7".into())]))), None));
+        assert_eq!(
+            (names.poll(now), names.poll(now)),
+            (Some(('a', Answer::Found(vec![(PORT, Rank(3), "7".into())]))), None)
+        );
         assert_eq!((names.poll(deadline), names.bytes), (Some(('b', Answer::Refused(Refusal::TimedOut))), 0));
     }
 
@@ -114,8 +121,14 @@ mod tests {
     fn a_name_has_one_owner_who_alone_can_withdraw_it() {
         let mut names = Names::<()>::default();
         assert_eq!(names.publish(Rank(0), vec![(PORT, "1".into())], false), Answer::Done);
-        assert_eq!(names.publish(Rank(1), vec![(PORT, "2".into())], false), Answer::Refused(Refusal::Duplicate));
-        assert_eq!([1, 0].map(|rank| names.unpublish(Rank(rank), &[PORT])), [Answer::Refused(Refusal::NotFound), Answer::Done]);
+        assert_eq!(
+            names.publish(Rank(1), vec![(PORT, "2".into())], false),
+            Answer::Refused(Refusal::Duplicate)
+        );
+        assert_eq!(
+            [1, 0].map(|rank| names.unpublish(Rank(rank), &[PORT])),
+            [Answer::Refused(Refusal::NotFound), Answer::Done]
+        );
         assert_eq!(names.read(&[PORT]), Answer::Refused(Refusal::NotFound));
     }
 }

@@ -56,12 +56,15 @@ impl Spawn {
     /// Takes in the request whose fields have been read. Returns whether it was the last.
     fn add_program(&mut self) -> bool {
         let fields = std::mem::take(&mut self.fields);
-        let number = |name: &str| fields.get(name).and_then(|digits| str::from_utf8(digits).ok()?.parse::<u32>().ok()).unwrap_or(0);
+        let number = |name: &str| {
+            fields.get(name).and_then(|digits| str::from_utf8(digits).ok()?.parse::<u32>().ok()).unwrap_or(0)
+        };
         let pairs = |kind: &'static str| {
             let field = |part, index| fields.get(&format!("{kind}_{part}_{index}")).cloned();
             Vec::from_iter((0..).map_while(|index| field("key", index).zip(field("val", index))))
         };
-        let info = |name: &str| pairs("info").into_iter().find(|(key, _)| key == name).map(|(_, value)| value);
+        let info =
+            |name: &str| pairs("info").into_iter().find(|(key, _)| key == name).map(|(_, value)| value);
         let arguments = (1..).map_while(|index| fields.get(&format!("arg{index}")));
         self.keys.extend(pairs("preput"));
         self.apps.push(App {
@@ -124,17 +127,26 @@ impl Server {
 
     /// Returns whether the request goes on.
     fn spawn_line(&mut self, client: ClientId, rank: Rank, line: &[u8]) -> Result<bool, Violation> {
-        let Some(spawn) = self.clients.get_mut(&client).map(|client| &mut client.spawn) else { return Ok(false) };
+        let Some(spawn) = self.clients.get_mut(&client).map(|client| &mut client.spawn) else {
+            return Ok(false);
+        };
         spawn.bytes += line.len() + 64;
         if spawn.bytes > MAX_SPAWN {
             return Err(Violation::TooLong(MAX_SPAWN));
         } else if line != b"endcmd" {
             let (name, value) = line.split_at(line.iter().position(|&byte| byte == b'=').unwrap_or(0));
-            spawn.fields.insert(String::from_utf8_lossy(name).into(), Bytes::copy_from_slice(value.get(1..).unwrap_or_default()));
+            spawn.fields.insert(
+                String::from_utf8_lossy(name).into(),
+                Bytes::copy_from_slice(value.get(1..).unwrap_or_default()),
+            );
             return Ok(true);
         } else if spawn.add_program() {
             let Spawn { apps, keys, .. } = std::mem::take(spawn);
-            self.ask(Caller { client, rank, reply_to: ReplyTo::Pmi1 }, Question::Spawn { apps, keys }, "spawn_result");
+            self.ask(
+                Caller { client, rank, reply_to: ReplyTo::Pmi1 },
+                Question::Spawn { apps, keys },
+                "spawn_result",
+            );
         }
         Ok(false)
     }
@@ -161,7 +173,10 @@ impl Server {
                 let names = [field("kvsname_max", 256), field("keylen_max", 64)];
                 ("maxes", Ok(names.into_iter().chain([field("vallen_max", MAX_VALUE)]).collect()))
             }
-            b"get_appnum" => ("appnum", Ok(vec![field("appnum", self.job.placement.program_of(rank) - world.programs.start)])),
+            b"get_appnum" => (
+                "appnum",
+                Ok(vec![field("appnum", self.job.placement.program_of(rank) - world.programs.start)]),
+            ),
             b"get_my_kvsname" => ("my_kvsname", Ok(vec![field("kvsname", &world.namespace)])),
             b"get_universe_size" => ("universe_size", Ok(vec![field("size", self.job.universe)])),
             b"put" => ("put_result", self.pmi1_put(rank, line)),
@@ -175,11 +190,16 @@ impl Server {
                 ("finalize_ack", Ok(Vec::new()))
             }
             b"publish_name" | b"unpublish_name" | b"lookup_name" => {
-                let [name, port] = [line.word("service"), line.tail("port")].map(|text| Bytes::copy_from_slice(text.unwrap_or_default()));
+                let [name, port] = [line.word("service"), line.tail("port")]
+                    .map(|text| Bytes::copy_from_slice(text.unwrap_or_default()));
                 let (question, reply) = match command {
-                    b"publish_name" => (Question::Publish { names: vec![(name, port)], once: false }, "publish_result"),
+                    b"publish_name" => {
+                        (Question::Publish { names: vec![(name, port)], once: false }, "publish_result")
+                    }
                     b"unpublish_name" => (Question::Unpublish(vec![name]), "unpublish_result"),
-                    _ => (Question::Lookup { names: vec![name], waits: false, timeout: None }, "lookup_result"),
+                    _ => {
+                        (Question::Lookup { names: vec![name], waits: false, timeout: None }, "lookup_result")
+                    }
                 };
                 self.ask(Caller { client, rank, reply_to: ReplyTo::Pmi1 }, question, reply);
                 return Ok(());

@@ -114,7 +114,9 @@ impl Server {
         let outcome = match answer {
             Answer::Refused(refusal) => Err(refusal),
             // A PMIx client can publish a value that no line can carry.
-            Answer::Found(found) if found.iter().any(|(.., value)| value.contains(&b'\n')) => Err(Refusal::Invalid),
+            Answer::Found(found) if found.iter().any(|(.., value)| value.contains(&b'\n')) => {
+                Err(Refusal::Invalid)
+            }
             Answer::Found(found) => Ok(found.into_iter().map(|(.., value)| ("port", value)).collect()),
             Answer::Done | Answer::Spawned(_) => Ok(Vec::new()),
         };

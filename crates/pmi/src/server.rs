@@ -99,11 +99,18 @@ pub(crate) struct Caller {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum ReplyTo {
-    Pmix { tag: u32 },
+    Pmix {
+        tag: u32,
+    },
     /// A fence whose reply has more than a status.
-    Meeting { tag: u32, meeting: pmix::Meeting },
+    Meeting {
+        tag: u32,
+        meeting: pmix::Meeting,
+    },
     Pmi1,
-    Pmi2 { thread: Option<Bytes> },
+    Pmi2 {
+        thread: Option<Bytes>,
+    },
 }
 
 /// Input after which a connection cannot go on.
@@ -145,7 +152,9 @@ impl Server {
             local: job.placement.ranks_on(job.host).iter().map(|rank| (rank, LocalRank::default())).collect(),
             job,
             topology: None,
-            job_data: None, questions: Questions::default(), dead: BTreeSet::new(),
+            job_data: None,
+            questions: Questions::default(),
+            dead: BTreeSet::new(),
             clients: BTreeMap::new(),
             next_client: 0,
             store: Store::default(),
@@ -178,7 +187,8 @@ impl Server {
         let client = ClientId(self.next_client);
         self.next_client += 1;
         if self.clients.len() < self.local.len() * MAX_CLIENTS_PER_RANK + SPARE_CLIENTS {
-            self.clients.insert(client, Client { unread: BytesMut::new(), protocol, spawn: Default::default() });
+            self.clients
+                .insert(client, Client { unread: BytesMut::new(), protocol, spawn: Default::default() });
         } else {
             self.close(client, &Violation::TooMany("connections"));
         }

@@ -54,11 +54,16 @@ impl World {
 
 impl Job {
     pub(crate) fn world(&self, index: usize) -> World {
-        let first_program = |index: usize| index.checked_sub(1).map_or(Some(0), |at| Some(self.spawned.get(at)?.first_program));
-        let programs = first_program(index).unwrap_or(0)..first_program(index + 1).unwrap_or(self.programs.len());
-        let ranks = self.placement.program_ranks(programs.start).start..self.placement.program_ranks(programs.end - 1).end;
+        let first_program = |index: usize| {
+            index.checked_sub(1).map_or(Some(0), |at| Some(self.spawned.get(at)?.first_program))
+        };
+        let programs =
+            first_program(index).unwrap_or(0)..first_program(index + 1).unwrap_or(self.programs.len());
+        let ranks = self.placement.program_ranks(programs.start).start
+            ..self.placement.program_ranks(programs.end - 1).end;
         // Open MPI takes the number after the `@` for that of the job within its family.
-        let namespace = if index == 0 { self.namespace.clone() } else { format!("{}@{}", self.family(), index + 1) };
+        let namespace =
+            if index == 0 { self.namespace.clone() } else { format!("{}@{}", self.family(), index + 1) };
         World { index, namespace, programs, ranks }
     }
 
@@ -71,7 +76,8 @@ impl Job {
         if namespace == self.namespace.as_bytes() {
             return Some(self.world(0));
         }
-        let number: usize = str::from_utf8(namespace).ok()?.strip_prefix(self.family())?.strip_prefix('@')?.parse().ok()?;
+        let number: usize =
+            str::from_utf8(namespace).ok()?.strip_prefix(self.family())?.strip_prefix('@')?.parse().ok()?;
         (2..self.spawned.len() + 2).contains(&number).then(|| self.world(number - 1))
     }
 
@@ -82,7 +88,13 @@ impl Job {
 
 impl Server {
     /// Adds a world, whose `programs` are the last of the new `placement`. Every host must have, before it starts.
-    pub fn grow(&mut self, placement: Placement, programs: Vec<Program>, world: Spawned, oversubscribed: bool) {
+    pub fn grow(
+        &mut self,
+        placement: Placement,
+        programs: Vec<Program>,
+        world: Spawned,
+        oversubscribed: bool,
+    ) {
         for rank in placement.ranks_on(self.job.host).iter() {
             self.local.entry(rank).or_insert_with(LocalRank::default);
         }
@@ -99,7 +111,9 @@ impl Server {
     /// How many lower ranks of its own world share the host of `rank`.
     pub(crate) fn local_rank(&self, rank: Rank) -> u32 {
         let (placement, first) = (&self.job.placement, self.job.world_of(rank).ranks.start);
-        let earlier = |host| placement.ranks_on(host).runs().map(|run| run.end.min(first).saturating_sub(run.start)).sum();
+        let earlier = |host| {
+            placement.ranks_on(host).runs().map(|run| run.end.min(first).saturating_sub(run.start)).sum()
+        };
         placement.local_rank(rank) - if first == 0 { 0 } else { earlier(placement.host_of(rank)) }
     }
 }

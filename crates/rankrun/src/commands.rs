@@ -177,7 +177,8 @@ impl Run {
                 gpus_per_rank: placement.gpus_per_rank,
                 readers: streams.stdin,
                 tune: !self.no_tune,
-                ship: self.ship, keep_going: self.keep_going,
+                ship: self.ship,
+                keep_going: self.keep_going,
                 ..self.links.amend(Settings::default())
             },
             survival: self.schedule.amend(checkpoints.survival()),

@@ -32,8 +32,12 @@ pub fn publish(body: &mut Unpacker<'_>) -> Result<Question> {
     let (_user, infos) = (body.item()?.word()?, body.infos()?);
     // Directives and data share the list.
     let data = infos.iter().filter(|info| !info.key.starts_with(b"pmix."));
-    let names = data.map(|info| (Bytes::copy_from_slice(info.key), Bytes::copy_from_slice(info.value))).collect();
-    Ok(Question::Publish { names, once: find(&infos, "pmix.persist").and_then(Info::number) == Some(FIRST_READ) })
+    let names =
+        data.map(|info| (Bytes::copy_from_slice(info.key), Bytes::copy_from_slice(info.value))).collect();
+    Ok(Question::Publish {
+        names,
+        once: find(&infos, "pmix.persist").and_then(Info::number) == Some(FIRST_READ),
+    })
 }
 
 fn names(body: &mut Unpacker<'_>) -> Result<Vec<Bytes>> {
@@ -46,7 +50,9 @@ fn names(body: &mut Unpacker<'_>) -> Result<Vec<Bytes>> {
 
 pub fn lookup(body: &mut Unpacker<'_>) -> Result<Question> {
     let (names, infos) = (names(body)?, body.infos()?);
-    let seconds = find(&infos, "pmix.timeout").and_then(Info::number).filter(|seconds| (1..=i32::MAX as u64).contains(seconds));
+    let seconds = find(&infos, "pmix.timeout")
+        .and_then(Info::number)
+        .filter(|seconds| (1..=i32::MAX as u64).contains(seconds));
     // It is a count, in which 0 means all, or else a flag.
     let waits = find(&infos, "pmix.wait").is_some_and(|wait| !wait.is_flag() || flag(&infos, "pmix.wait"));
     Ok(Question::Lookup { names, waits, timeout: seconds.map(Duration::from_secs) })
@@ -58,11 +64,14 @@ pub fn unpublish(body: &mut Unpacker<'_>) -> Result<Question> {
 
 pub fn spawn(body: &mut Unpacker<'_>) -> Result<Question> {
     let shared = body.infos()?;
-    let strings = |body: &mut Unpacker<'_>, count| (0..count).map(|_| body.string().map(Bytes::copy_from_slice)).collect::<Result<Vec<_>>>();
+    let strings = |body: &mut Unpacker<'_>, count| {
+        (0..count).map(|_| body.string().map(Bytes::copy_from_slice)).collect::<Result<Vec<_>>>()
+    };
     let apps = body.list(MAX_DIRECTIVES, |body| {
         let (command, count) = (Bytes::copy_from_slice(body.string()?), body.number(kind::INT)?);
         let (arguments, count) = (strings(body, count)?, body.word()?);
-        let (variables, directory, ranks) = (strings(body, count.into())?, body.string()?, body.number(kind::INT)?);
+        let (variables, directory, ranks) =
+            (strings(body, count.into())?, body.string()?, body.number(kind::INT)?);
         let own = (0..body.size()?).map(|_| body.info()).collect::<Result<Vec<_>>>()?;
         let text = |key| find(&own, key).or(find(&shared, key)).and_then(Info::text).map(str::as_bytes);
         Ok(App {
@@ -101,7 +110,9 @@ impl Server {
             Meeting::Connect => {
                 let (own, worlds) = (self.job.world_of(caller.rank).index, 0..=self.job.spawned.len());
                 let worlds = worlds.filter(|&index| index != own).map(|index| self.job.world(index));
-                for world in worlds.filter(|world| ranks.runs().any(|run| run.start < world.ranks.end && world.ranks.start < run.end)) {
+                for world in worlds.filter(|world| {
+                    ranks.runs().any(|run| run.start < world.ranks.end && world.ranks.start < run.end)
+                }) {
                     let data = self.pack_job_data(&world);
                     reply.item().size(data.len() as u64).raw(&data);
                 }
@@ -132,5 +143,7 @@ impl Server {
 fn context_id(name: &[u8], ranks: &RankSet, round: u64) -> u64 {
     let runs = ranks.runs().flat_map(|run| [run.start, run.end]).flat_map(u32::to_le_bytes);
     let bytes = name.iter().copied().chain(runs).chain(round.to_le_bytes());
-    bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)) >> 2 | 1 << 62
+    bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
+        >> 2
+        | 1 << 62
 }

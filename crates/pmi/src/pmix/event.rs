@@ -27,7 +27,11 @@ impl Server {
             _ => true,
         };
         let message = self.pack_event(event.status, event.source, &event.details);
-        for listener in self.listeners().into_iter().filter(|listener| listener.rank != event.source && is_meant(listener.rank)) {
+        for listener in self
+            .listeners()
+            .into_iter()
+            .filter(|listener| listener.rank != event.source && is_meant(listener.rank))
+        {
             self.reply_pmix(&listener, message.clone());
         }
     }
@@ -43,7 +47,8 @@ impl Server {
     /// A client that listens late still hears of the dead.
     pub(super) fn listen(&mut self, caller: &Caller) {
         self.answer_pmix(caller, Ok(()));
-        if let Some(Protocol::Pmix(session)) = self.clients.get_mut(&caller.client).map(|client| &mut client.protocol)
+        if let Some(Protocol::Pmix(session)) =
+            self.clients.get_mut(&caller.client).map(|client| &mut client.protocol)
             && !std::mem::replace(&mut session.listens, true)
         {
             let listener = Caller { reply_to: ReplyTo::Pmix { tag: 0 }, ..*caller };
@@ -53,7 +58,9 @@ impl Server {
 
     fn listeners(&self) -> Vec<Caller> {
         let listener = |(&client, state): (_, &crate::server::Client)| match &state.protocol {
-            Protocol::Pmix(session) if session.listens => Some(Caller { client, rank: session.rank, reply_to: ReplyTo::Pmix { tag: 0 } }),
+            Protocol::Pmix(session) if session.listens => {
+                Some(Caller { client, rank: session.rank, reply_to: ReplyTo::Pmix { tag: 0 } })
+            }
             _ => None,
         };
         self.clients.iter().filter_map(listener).collect()
@@ -67,7 +74,15 @@ impl Server {
 
     fn pack_event(&self, status: i32, source: Rank, details: &[u8]) -> Bytes {
         let (world, mut message) = (self.job.world_of(source), Packer::default());
-        message.item().raw(&[command::NOTIFY]).item().word(status as u32).item().string(&world.namespace).word(world.own(source)).raw(details);
+        message
+            .item()
+            .raw(&[command::NOTIFY])
+            .item()
+            .word(status as u32)
+            .item()
+            .string(&world.namespace)
+            .word(world.own(source))
+            .raw(details);
         message.finish()
     }
 }

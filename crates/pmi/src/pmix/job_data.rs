@@ -28,7 +28,10 @@ impl Server {
         ]);
         if let Some(spawned) = world.index.checked_sub(1).map(|index| &job.spawned[index]) {
             let parents = job.world_of(spawned.parent);
-            data.pairs(&[("pmix.spawned", Value::Bool(true)), ("pmix.parent", Value::Process(&parents.namespace, parents.own(spawned.parent)))]);
+            data.pairs(&[
+                ("pmix.spawned", Value::Bool(true)),
+                ("pmix.parent", Value::Process(&parents.namespace, parents.own(spawned.parent))),
+            ]);
         }
         // This makes Open MPI 5 yield when idle.
         if job.oversubscribed {

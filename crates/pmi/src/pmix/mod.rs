@@ -68,7 +68,10 @@ impl Server {
         let (rank, release) = self.identify(body).inspect_err(|_| {
             self.outbox.send(client, code::status(Err(Refusal::Unsupported)).to_be_bytes().to_vec());
         })?;
-        self.set_protocol(client, Protocol::Pmix(Session { rank, release, listens: false, sent: BTreeMap::new(), last_read: None }));
+        self.set_protocol(
+            client,
+            Protocol::Pmix(Session { rank, release, listens: false, sent: BTreeMap::new(), last_read: None }),
+        );
         self.set_stage(rank, Stage::Initialized);
         self.send(client, [0, rank.0].map(u32::to_be_bytes).concat());
         Ok(Some(HEADER + body.len()))
@@ -77,7 +80,8 @@ impl Server {
     /// The client's rank, and its release.
     fn identify(&self, handshake: &[u8]) -> Result<(Rank, u8), Violation> {
         let Handshake { namespace, rank, release } = Handshake::parse(handshake)?;
-        let world = self.job.world_named(namespace).ok_or(Violation::Refused("the client belongs to another job"))?;
+        let world =
+            self.job.world_named(namespace).ok_or(Violation::Refused("the client belongs to another job"))?;
         let rank = world.rank(rank.0).filter(|rank| self.local.contains_key(rank));
         Ok((rank.ok_or(Violation::Refused("the client's rank is not on this host"))?, release))
     }
@@ -117,7 +121,8 @@ impl Server {
             }
             Request::Ask(question) => return self.ask(caller, question, ""),
             Request::Notify { status, range: range @ event::range::HOST..=event::range::GLOBAL, details } => {
-                let event = Event { source: caller.rank, status, range, details: Bytes::copy_from_slice(details) };
+                let event =
+                    Event { source: caller.rank, status, range, details: Bytes::copy_from_slice(details) };
                 return self.ask(caller, Question::Raise(event), "");
             }
             Request::Notify { .. } => Err(Refusal::Unsupported),
@@ -155,11 +160,15 @@ impl Server {
             let world = self.job.world_named(namespace).ok_or(Refusal::NotFound)?;
             match rank {
                 code::RANK_WILDCARD => runs.push((world.ranks.start, world.ranks.end)),
-                code::RANK_LOCAL_NODE | code::RANK_LOCAL_PEERS => drop(local_worlds.insert(world.index, world)),
+                code::RANK_LOCAL_NODE | code::RANK_LOCAL_PEERS => {
+                    drop(local_worlds.insert(world.index, world))
+                }
                 _ => runs.push(world.rank(rank).map(|rank| (rank.0, rank.0 + 1)).ok_or(Refusal::Invalid)?),
             }
         }
-        runs.extend(local_worlds.values().flat_map(|world| self.local_in(world)).map(|rank| (rank.0, rank.0 + 1)));
+        runs.extend(
+            local_worlds.values().flat_map(|world| self.local_in(world)).map(|rank| (rank.0, rank.0 + 1)),
+        );
         Ok(if members.is_empty() { self.job.world_of(caller).all() } else { runs.into() })
     }
 

@@ -82,7 +82,11 @@ pub enum Request<'a> {
         meeting: Option<Meeting>,
     },
     Ask(Question),
-    Notify { status: i32, range: u8, details: &'a [u8] },
+    Notify {
+        status: i32,
+        range: u8,
+        details: &'a [u8],
+    },
     Get(GetRequest<'a>),
     Finalize,
     RegisterEvents,
@@ -101,14 +105,22 @@ impl<'a> Request<'a> {
                 Self::Abort { code: body.item()?.word()? as i32, message: body.item()?.string()? }
             }
             command::COMMIT => commit(body)?,
-            command::FENCE => {
-                Self::Fence { members: members(body)?, collect: flag(&body.infos()?, "pmix.collect"), meeting: None }
+            command::FENCE => Self::Fence {
+                members: members(body)?,
+                collect: flag(&body.infos()?, "pmix.collect"),
+                meeting: None,
+            },
+            command::CONNECT => {
+                Self::Fence { members: members(body)?, collect: false, meeting: Some(Meeting::Connect) }
             }
-            command::CONNECT => Self::Fence { members: members(body)?, collect: false, meeting: Some(Meeting::Connect) },
             command::DISCONNECT => Self::Fence { members: members(body)?, collect: false, meeting: None },
             number @ (command::GROUP_CONSTRUCT | command::GROUP_DESTRUCT) => {
                 let meeting = Meeting::Group(Bytes::copy_from_slice(body.item()?.key()?));
-                Self::Fence { members: members(body)?, collect: false, meeting: (number == command::GROUP_CONSTRUCT).then_some(meeting) }
+                Self::Fence {
+                    members: members(body)?,
+                    collect: false,
+                    meeting: (number == command::GROUP_CONSTRUCT).then_some(meeting),
+                }
             }
             command::PUBLISH => Self::Ask(dynamic::publish(body)?),
             command::LOOKUP => Self::Ask(dynamic::lookup(body)?),

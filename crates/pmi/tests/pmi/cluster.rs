@@ -35,7 +35,9 @@ impl Cluster {
         let (hosts, programs) = (HostList::parse(hosts).unwrap(), vec![ProgramRequest::default()]);
         let placement = Placement::new(&Request { hosts, programs, ppn: None, map_by }).unwrap();
         let server = |host| {
-            Server::new(Job { spawned: Vec::new(), universe: placement.size(),
+            Server::new(Job {
+                spawned: Vec::new(),
+                universe: placement.size(),
                 namespace: NAMESPACE.into(),
                 placement: placement.clone(),
                 host: HostId(host),

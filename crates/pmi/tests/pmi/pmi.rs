@@ -2,7 +2,7 @@
 
 use plan::{MapBy, Rank};
 use proptest::prelude::*;
-use rankrun_pmi::{Output, Stage};
+use rankrun_pmi::{Answer, Output, Question, Refusal, Stage};
 
 use crate::cluster::{Cluster, Connection};
 use crate::seeded;
@@ -94,10 +94,15 @@ fn a_spawn_is_asked_for_once_after_its_last_part() {
         |number| format!("mcmd=spawn\nexecname=x\ntotspawns=2\nspawnssofar={number}\narg1=cmd=abort\nendcmd");
     assert_eq!(cluster.line(one, &part(1)), "");
     assert_eq!(cluster.line(one, &part(2)), "");
-    let Some((_, Output::Ask { ticket, question: Question::Spawn { apps, .. }, .. })) = cluster.log.pop() else { panic!("nothing was asked") };
+    let Some(Output::Ask { ticket, question: Question::Spawn { apps, .. }, .. }) = cluster.log.pop() else {
+        panic!("nothing was asked")
+    };
     assert_eq!(Vec::from_iter(apps.into_iter().map(|app| app.words)), [["x", "cmd=abort"]; 2]);
     cluster.servers[0].answered(ticket, Answer::Refused(Refusal::Invalid));
-    assert_eq!(cluster.line(one, "cmd=get_appnum"), "cmd=spawn_result rc=-1 msg=invalid_request\ncmd=appnum rc=0 appnum=0\n");
+    assert_eq!(
+        cluster.line(one, "cmd=get_appnum"),
+        "cmd=spawn_result rc=-1 msg=invalid_request\ncmd=appnum rc=0 appnum=0\n"
+    );
     assert_eq!(
         cluster.message(two, "cmd=spawn;"),
         "cmd=spawn-response;rc=-1;errmsg=not_supported_by_rankrun;"

@@ -207,7 +207,9 @@ impl Parser {
                 "no" => {}
                 other => return Err(unsupported(&format!("{flag} {other}"))),
             },
-            Meaning::Universe => self.count(flag).map(|size| self.line.variables.push(("MPIEXEC_UNIVERSE_SIZE".into(), size.to_string().into())))?,
+            Meaning::Universe => self.count(flag).map(|size| {
+                self.line.variables.push(("MPIEXEC_UNIVERSE_SIZE".into(), size.to_string().into()))
+            })?,
             Meaning::Help => self.line.wants_help = true,
             Meaning::Version => self.line.wants_version = true,
             Meaning::Native(option) => {

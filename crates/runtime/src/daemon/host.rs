@@ -8,7 +8,9 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use plan::{Rank, RankSet};
-use wire::{Channel, DaemonId, Ending, Exit, Go, Message, Order, Problem, Ready, Report, Spec, Starter, Stream, Tag};
+use wire::{
+    Channel, DaemonId, Ending, Exit, Go, Message, Order, Problem, Ready, Report, Spec, Starter, Stream, Tag,
+};
 
 use super::input::Inputs;
 use super::mesh::Mesh;
@@ -87,7 +89,8 @@ impl Host {
             survey: None,
             master_port: None,
             wire_up: None,
-            cores: 0, has_begun: false,
+            cores: 0,
+            has_begun: false,
             counted: false,
             is_paused: false,
             returned: Default::default(),
@@ -221,13 +224,18 @@ impl Host {
             _ => {}
         }
         let is_crowded = self.ranks.len() as usize > self.cores;
-        self.wire_up.iter_mut().zip([ruling]).for_each(|(wire_up, ruling)| wire_up.abide(ruling, &self.spec, is_crowded));
+        self.wire_up
+            .iter_mut()
+            .zip([ruling])
+            .for_each(|(wire_up, ruling)| wire_up.abide(ruling, &self.spec, is_crowded));
         self.serve_demands(mesh)
     }
 
     fn note(&mut self, notice: Notice, descriptors: Vec<OwnedFd>, mesh: &mut Mesh) -> Result<(), Problem> {
         match notice {
-            Notice::Surveyed(survey) => (self.cores, self.survey) = (survey.as_ref().map_or(0, |survey| survey.cores), Some(survey)),
+            Notice::Surveyed(survey) => {
+                (self.cores, self.survey) = (survey.as_ref().map_or(0, |survey| survey.cores), Some(survey))
+            }
             Notice::Grown(problem) => mesh.report(&Report::Grown(problem)),
             Notice::Shipped => mesh.report(&Report::Shipped),
             Notice::Spawned(rank, pid) => {

@@ -34,7 +34,8 @@ fn long_wait(round: u64) -> Duration {
 }
 
 fn describe(program: &wire::Program) -> pmi::Program {
-    let argv = [&program.path].into_iter().chain(&program.arguments).map(|word| word.to_string_lossy().into_owned());
+    let argv =
+        [&program.path].into_iter().chain(&program.arguments).map(|word| word.to_string_lossy().into_owned());
     pmi::Program { argv: argv.collect(), wdir: program.directory.display().to_string() }
 }
 
@@ -79,13 +80,23 @@ pub(super) struct WireUp {
 impl WireUp {
     pub fn new(spec: Rc<Spec>, host: HostId, survey: Survey, session: &Path) -> io::Result<Self> {
         let slots = spec.placement.hosts().iter().fold(0u32, |slots, host| slots.saturating_add(host.slots));
-        let named = spec.programs[0].environment.iter().rev().chain(&spec.environment).find(|(name, _)| name == "MPIEXEC_UNIVERSE_SIZE");
-        let universe = named.and_then(|(_, size)| size.to_str()?.parse().ok()).unwrap_or(slots).max(spec.placement.size());
+        let named = spec.programs[0]
+            .environment
+            .iter()
+            .rev()
+            .chain(&spec.environment)
+            .find(|(name, _)| name == "MPIEXEC_UNIVERSE_SIZE");
+        let universe = named
+            .and_then(|(_, size)| size.to_str()?.parse().ok())
+            .unwrap_or(slots)
+            .max(spec.placement.size());
         let mut server = Server::new(pmi::Job {
             namespace: format!("rankrun-{}@1", spec.id),
             placement: spec.placement.clone(),
             host,
-            programs: spec.programs.iter().map(describe).collect(), spawned: Vec::new(), universe,
+            programs: spec.programs.iter().map(describe).collect(),
+            spawned: Vec::new(),
+            universe,
             session_dir: session.display().to_string(),
             oversubscribed: spec.placement.ranks_on(host).len() as usize > survey.cores,
             bindings: survey
@@ -285,7 +296,10 @@ impl WireUp {
                     }
                     Output::Fetch { rank, timeout } => self.fetch(rank, timeout.unwrap_or(FETCH_LIMIT), mesh),
                     Output::Ask { ticket, rank, question } => {
-                        mesh.send_up(Message::new(Tag::REPORT, &Report::Question).carrying(wire::encode(&(ticket, rank, question))));
+                        mesh.send_up(
+                            Message::new(Tag::REPORT, &Report::Question)
+                                .carrying(wire::encode(&(ticket, rank, question))),
+                        );
                     }
                     Output::Committed(rank) => self.provide(rank),
                     Output::Abort { rank, code, message } => {

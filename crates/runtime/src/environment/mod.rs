@@ -14,8 +14,8 @@ use std::path::Path;
 use plan::Rank;
 use wire::{Elastic, Go, Program, Spec, Variables};
 
-pub(crate) use linkage::{interpreter, is_runnable};
 pub use linkage::libraries;
+pub(crate) use linkage::{interpreter, is_runnable};
 pub(crate) use site::{Site, has_accelerated_hardware, has_rdma};
 
 pub(crate) type Environment = BTreeMap<OsString, OsString>;
@@ -76,7 +76,8 @@ pub(crate) const PARENT_PORT: &str = "OMPI_PARENT_PORT";
 
 /// Those of the variables that a rank gives for a world that it spawns which hold for that world.
 pub(crate) fn for_spawned(given: Environment) -> Variables {
-    let port = given.get_key_value(OsStr::new(PARENT_PORT)).map(|(name, value)| (name.clone(), value.clone()));
+    let port =
+        given.get_key_value(OsStr::new(PARENT_PORT)).map(|(name, value)| (name.clone(), value.clone()));
     to_forward(given).into_iter().filter(|(name, _)| !listed(HOST_WINS, name)).chain(port).collect()
 }
 

@@ -12,8 +12,8 @@ mod watch;
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::rc::Rc;
 use std::path::PathBuf;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -118,7 +118,8 @@ fn run(
     file_limit: Rlimit,
 ) -> ! {
     let (host, watch, checkpoints) = (spec.host_of(me), Watch::new(), Checkpoints::default());
-    let mut keeping = Keeping { spec: Rc::new(spec.clone()), host, channel, leftovers, spawner: None, watch, checkpoints };
+    let mut keeping =
+        Keeping { spec: Rc::new(spec.clone()), host, channel, leftovers, spawner: None, watch, checkpoints };
     let asked = keeping.serve(daemon, file_limit).is_ok();
     keeping.checkpoints.abandon();
     let left = sys::family::kill_descendants(&[], KILL_PATIENCE);
@@ -217,7 +218,9 @@ impl Keeping<'_> {
             },
             (Request::Grow(growth), Some(spawner)) => {
                 growth.apply(Rc::make_mut(&mut spawner.spec));
-                let problem = self.host.and_then(|host| survey::take_more(spawner, host, growth.world.first_program).err());
+                let problem = self
+                    .host
+                    .and_then(|host| survey::take_more(spawner, host, growth.world.first_program).err());
                 self.tell(&Notice::Grown(problem));
             }
             (Request::Remove(path), _) => self.leftovers.add(path),

@@ -8,8 +8,8 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::rc::Rc;
 use std::process::{Command, Stdio};
+use std::rc::Rc;
 
 use plan::{CpuSet, Rank};
 use rustix::process::{Pid, Rlimit};
@@ -72,7 +72,9 @@ impl Spawner {
         Self {
             file_limit,
             accelerated,
-            go: None, first_spawned: spec.placement.size(), spec,
+            go: None,
+            first_spawned: spec.placement.size(),
+            spec,
             programs: BTreeMap::new(),
             cpus: Vec::new(),
             gpus: None,
@@ -122,8 +124,14 @@ impl Spawner {
             let mut problem = cannot_start(program, &error);
             // The file itself was there a moment ago.
             if problem.status == status::NOT_FOUND {
-                let script = self.programs.get(&index).and_then(|prepared| environment::interpreter(&prepared.path));
-                problem.help = format!("{} is missing", script.map_or("the loader that its ELF header names".into(), |line| format!("its interpreter, {line},")));
+                let script =
+                    self.programs.get(&index).and_then(|prepared| environment::interpreter(&prepared.path));
+                problem.help = format!(
+                    "{} is missing",
+                    script.map_or("the loader that its ELF header names".into(), |line| format!(
+                        "its interpreter, {line},"
+                    ))
+                );
             }
             problem
         })
@@ -165,7 +173,10 @@ impl Spawner {
 
         let ((stdout, its_stdout), (stderr, its_stderr)) =
             (outlet(spec.terminals[0])?, outlet(spec.terminals[1])?);
-        let (its_stdin, stdin) = (spec.settings.readers.includes(rank) && rank.0 < self.first_spawned).then(io::pipe).transpose()?.unzip();
+        let (its_stdin, stdin) = (spec.settings.readers.includes(rank) && rank.0 < self.first_spawned)
+            .then(io::pipe)
+            .transpose()?
+            .unzip();
         command.stdout(its_stdout).stderr(its_stderr).stdin(its_stdin.map_or_else(Stdio::null, Stdio::from));
         let (pmi, its_pmi) = UnixStream::pair()?;
         let cpus = self.cpus.get(local).map(|cpus| cpus.iter().collect()).unwrap_or_default();

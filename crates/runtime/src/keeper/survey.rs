@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::rc::Rc;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
 use plan::{BindTo, Binding, CpuSet, HostId, Topology};
 use rustix::fs::Access;
@@ -155,10 +155,18 @@ pub(super) fn take(
 pub(super) fn take_more(spawner: &mut Spawner, host: HostId, first: usize) -> Result<(), Problem> {
     let spec = spawner.spec.clone();
     let ranks = spec.placement.ranks_on(host);
-    for index in ranks.iter().map(|rank| spec.placement.program_of(rank)).filter(|&index| index >= first).collect::<BTreeSet<_>>() {
-        let (program, variables) = (&spec.programs[index], environment::inherited(&spec, &spec.programs[index]));
+    for index in ranks
+        .iter()
+        .map(|rank| spec.placement.program_of(rank))
+        .filter(|&index| index >= first)
+        .collect::<BTreeSet<_>>()
+    {
+        let (program, variables) =
+            (&spec.programs[index], environment::inherited(&spec, &spec.programs[index]));
         check_directory(&program.directory)?;
-        spawner.programs.insert(index, Prepared { path: locate(program, &variables, false)?, shipped: false, variables });
+        spawner
+            .programs
+            .insert(index, Prepared { path: locate(program, &variables, false)?, shipped: false, variables });
     }
     spawner.add_defaults(first);
     Ok(())

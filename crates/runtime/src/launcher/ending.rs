@@ -47,7 +47,8 @@ impl Attempt<'_> {
     fn miss_deserter(&mut self, rank: Rank) {
         let leavers = std::mem::take(&mut self.leavers);
         self.deserter = None;
-        if self.spec.settings.keep_going || self.roster.running().iter().all(|other| leavers.contains(&other)) {
+        if self.spec.settings.keep_going || self.roster.running().iter().all(|other| leavers.contains(&other))
+        {
             return;
         } else if self.roster.has_ended(rank) {
             return self.verdict.deserted(rank, true);

@@ -40,7 +40,11 @@ impl Attempt<'_> {
             Question::Unpublish(names) => questions.names.unpublish(rank, &names),
             Question::Lookup { names, waits: false, .. } => questions.names.read(&names),
             Question::Lookup { names, timeout, .. } => {
-                questions.names.await_all(asker, names, timeout.and_then(|timeout| Instant::now().checked_add(timeout)));
+                questions.names.await_all(
+                    asker,
+                    names,
+                    timeout.and_then(|timeout| Instant::now().checked_add(timeout)),
+                );
                 return self.answer_lookups();
             }
             Question::Raise(event) => {
@@ -95,37 +99,59 @@ impl Attempt<'_> {
             refusal => {
                 // Their numbers stay taken.
                 ranks.for_each(|rank| self.roster.ended(Rank(rank), &wire::Ending::Status(0)));
-                Err(refusal.map_or(Failure::launcher("the job is ending"), |(daemon, problem)| Failure::of(&problem, self.spec.host_name(daemon), "")))
+                Err(refusal.map_or(Failure::launcher("the job is ending"), |(daemon, problem)| {
+                    Failure::of(&problem, self.spec.host_name(daemon), "")
+                }))
             }
         }
     }
 }
 
 /// Each new rank goes to the host that has the most slots free, among those that its program names.
-fn plan_growth(spec: &Spec, parent: Rank, apps: Vec<App>, keys: Vec<(Bytes, Bytes)>, is_running: impl Fn(Rank) -> bool) -> Result<Growth, Failure> {
+fn plan_growth(
+    spec: &Spec,
+    parent: Rank,
+    apps: Vec<App>,
+    keys: Vec<(Bytes, Bytes)>,
+    is_running: impl Fn(Rank) -> bool,
+) -> Result<Growth, Failure> {
     if spec.starter == Starter::Join {
         return Err(Failure::launcher("the hosts of a job that is joined run only their own programs"));
     }
     let total = apps.iter().map(|app| u64::from(app.ranks)).sum::<u64>() + u64::from(spec.placement.size());
-    if apps.is_empty() || apps.iter().any(|app| app.ranks == 0 || app.words.is_empty()) || total > plan::MAX_RANKS.into() {
-        return Err(Failure::launcher(format!("each program needs a name and a rank or more, and a job has at most {}", plan::MAX_RANKS)));
+    if apps.is_empty()
+        || apps.iter().any(|app| app.ranks == 0 || app.words.is_empty())
+        || total > plan::MAX_RANKS.into()
+    {
+        return Err(Failure::launcher(format!(
+            "each program needs a name and a rank or more, and a job has at most {}",
+            plan::MAX_RANKS
+        )));
     }
     let (old, inherited) = (&spec.placement, &spec.programs[spec.placement.program_of(parent)]);
-    let load = |(id, host): (HostId, &Host)| old.ranks_on(id).iter().filter(|&rank| is_running(rank)).count() as i64 - i64::from(host.slots);
+    let load = |(id, host): (HostId, &Host)| {
+        old.ranks_on(id).iter().filter(|&rank| is_running(rank)).count() as i64 - i64::from(host.slots)
+    };
     let mut loads: Vec<_> = (0..).map(HostId).zip(old.hosts()).map(load).collect();
     let (mut placement, mut programs) = (old.clone(), Vec::new());
     for app in apps {
-        let mut queue: BTreeSet<_> = candidates(spec, &app.hosts)?.into_iter().map(|host| (loads[host.0 as usize], host)).collect();
+        let mut queue: BTreeSet<_> =
+            candidates(spec, &app.hosts)?.into_iter().map(|host| (loads[host.0 as usize], host)).collect();
         let mut shares = std::collections::BTreeMap::<HostId, u32>::new();
         for _ in 0..app.ranks {
             let Some((load, host)) = queue.pop_first() else { break };
-            (loads[host.0 as usize], *shares.entry(host).or_default()) = (load + 1, shares.get(&host).unwrap_or(&0) + 1);
+            (loads[host.0 as usize], *shares.entry(host).or_default()) =
+                (load + 1, shares.get(&host).unwrap_or(&0) + 1);
             queue.insert((load + 1, host));
         }
         placement.append(shares)?;
         programs.push(program(app, inherited));
     }
-    Ok(Growth { world: pmi::Spawned { first_program: spec.programs.len(), parent, keys }, placement, programs })
+    Ok(Growth {
+        world: pmi::Spawned { first_program: spec.programs.len(), parent, keys },
+        placement,
+        programs,
+    })
 }
 
 fn candidates(spec: &Spec, list: &[u8]) -> Result<Vec<HostId>, Failure> {
@@ -136,7 +162,12 @@ fn candidates(spec: &Spec, list: &[u8]) -> Result<Vec<HostId>, Failure> {
     let find = |wanted: &Host| {
         let is_it = |&host: &HostId| spec.machine(host).name.eq_ignore_ascii_case(&wanted.name);
         let found = all.clone().find(is_it).or(spec.home.filter(|_| wanted.name == "localhost"));
-        found.ok_or_else(|| Failure::launcher(format!("the job has no rank on {}\n  help: start it with one there", wanted.name)))
+        found.ok_or_else(|| {
+            Failure::launcher(format!(
+                "the job has no rank on {}\n  help: start it with one there",
+                wanted.name
+            ))
+        })
     };
     HostList::parse(&String::from_utf8_lossy(list))?.hosts().iter().map(find).collect()
 }

@@ -92,7 +92,11 @@ impl Attempt<'_> {
                 }
                 if self.verdict.tolerates(&exit) && self.state != JobState::Ending {
                     let host = self.spec.host_name(from);
-                    self.launcher.console.say(format!("rank {} on {host} {}; the others go on", exit.rank, super::verdict::describe(&exit.ending)));
+                    self.launcher.console.say(format!(
+                        "rank {} on {host} {}; the others go on",
+                        exit.rank,
+                        super::verdict::describe(&exit.ending)
+                    ));
                     self.rule(Audience::ALL, &Ruling::Died(exit.rank));
                 }
                 self.verdict.exited(exit, payload);

@@ -181,7 +181,9 @@ impl Attempt<'_> {
             (_, true) => "one of its ranks has died",
             _ => return Ok(()),
         };
-        Err(Failure::launcher(format!("cannot save the job: {what}\n  help: let the program write restart files of its own")))
+        Err(Failure::launcher(format!(
+            "cannot save the job: {what}\n  help: let the program write restart files of its own"
+        )))
     }
 
     /// Freezes the job, and waits until nothing is in flight between its hosts.

@@ -59,7 +59,10 @@ impl Verdict {
 
     /// Whether the other ranks are to be told of this end, and go on.
     pub fn tolerates(&self, exit: &Exit) -> bool {
-        self.keeps_going && !self.alarmed && !matches!(exit.ending, Ending::Abort(..)) && (exit.ending != Ending::Status(0) || exit.unfinalized)
+        self.keeps_going
+            && !self.alarmed
+            && !matches!(exit.ending, Ending::Abort(..))
+            && (exit.ending != Ending::Status(0) || exit.unfinalized)
     }
 
     /// Whether the job has to be ended.
@@ -161,7 +164,9 @@ impl Verdict {
             }
             return Err(first);
         }
-        self.culprit().filter(|culprit| self.alarmed || culprit.exit.ending != Ending::Status(0)).map_or(Ok(()), |culprit| Err(culprit.accuse(spec)))
+        self.culprit()
+            .filter(|culprit| self.alarmed || culprit.exit.ending != Ending::Status(0))
+            .map_or(Ok(()), |culprit| Err(culprit.accuse(spec)))
     }
 }
 
