@@ -27,6 +27,7 @@ mod image;
 mod memory;
 mod network;
 mod probe;
+mod proc_links;
 mod process;
 mod remote;
 mod restore;

@@ -152,6 +152,7 @@ fn rebuild(
     image.segments.mark_removed(&cradle.founder)?;
 
     // Every pid exists by now, which descriptors into /proc need, and no timer runs while memory loads.
+    cradle.publish()?;
     for (living, pid, leader, threads, action) in filled {
         living.descriptors.install(pid, &leader, &image.descriptions, &opened).during(&action)?;
         living.execution.restore(pid, &leader, &threads).during(&action)?;

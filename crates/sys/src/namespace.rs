@@ -3,9 +3,14 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::RawFd;
+use std::os::unix::fs::symlink;
+use std::path::Path;
 use std::ptr;
 
 use libc::{c_int, c_long};
+use rustix::fs::CWD;
+use rustix::io::Errno;
+use rustix::mount::{self, MountFlags, MoveMountFlags, OpenTreeFlags};
 use rustix::process::{self, Pid, Signal};
 
 /// How far a time namespace's clocks are ahead of the machine's, in nanoseconds.
@@ -17,6 +22,10 @@ pub struct ClockOffsets {
     pub boottime: i64,
 }
 
+/// Where the machine's `/proc` is, in namespaces that were refused one of their own. Absent in others.
+pub const HOST_PROC: &str = "/proc/.host";
+
+const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV).union(MountFlags::NOEXEC);
 const OFFSETS: &str = "/proc/self/timens_offsets";
 const SECOND: i64 = 1_000_000_000;
 
@@ -89,10 +98,10 @@ pub fn fork_sleeper(work: impl FnOnce()) -> io::Result<Pid> {
 
 /// Starts the first process of the pid namespace that [`enter`] made, as a child of this process's parent.
 ///
-/// It mounts a `/proc` that shows the namespace, closes every descriptor but those in `keep`, and runs
-/// `work`, which must use no others. With all signals blocked, it reaps orphans until it is killed, which
-/// takes every process of the namespace with it. The pid is returned even if it fails, since somebody has to
-/// reap it.
+/// It mounts a `/proc` that shows the namespace or, if that is refused, one with links to [`HOST_PROC`] and
+/// no processes yet. It then closes every descriptor but those in `keep`, and runs `work`, which must use no
+/// others. With all signals blocked, it reaps orphans until it is killed, which takes every process of the
+/// namespace with it. The pid is returned even if it fails, since somebody has to reap it.
 pub fn start_init(keep: &[RawFd], work: impl FnOnce()) -> io::Result<(Pid, io::Result<()>)> {
     let (mut report, mut reporter) = io::pipe()?;
     let flags = (libc::CLONE_PARENT | libc::SIGCHLD) as c_long;
@@ -134,9 +143,28 @@ fn become_init() -> io::Result<()> {
     process::chdir(c"/")?;
     // SAFETY: this installs no handler. Children of a process that ignores SIGCHLD are reaped at once.
     unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
-    let flags = libc::MS_NOSUID | libc::MS_NODEV | libc::MS_NOEXEC;
-    // SAFETY: the strings are NUL-terminated, and procfs needs no data.
-    checked(unsafe { libc::mount(c"proc".as_ptr(), c"/proc".as_ptr(), c"proc".as_ptr(), flags, ptr::null()) })
+    match mount::mount(c"proc", c"/proc", c"proc", INERT, None) {
+        // A new `/proc` would reveal what a container has covered, so a user namespace may not have one.
+        Err(Errno::PERM) => link_to_host_proc(),
+        mounted => Ok(mounted?),
+    }
+}
+
+/// Moves `/proc` to [`HOST_PROC`] with all that covers it, and links its entries back, but for the processes.
+fn link_to_host_proc() -> io::Result<()> {
+    let whole =
+        OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::AT_RECURSIVE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+    let host = mount::open_tree(CWD, c"/proc", whole)?;
+    mount::mount(c"tmpfs", c"/proc", c"tmpfs", INERT, c"mode=755")?;
+    fs::create_dir(HOST_PROC)?;
+    mount::move_mount(host, c"", CWD, HOST_PROC, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
+    for entry in fs::read_dir(HOST_PROC)? {
+        let entry = entry?;
+        if !entry.file_name().as_encoded_bytes().iter().all(u8::is_ascii_digit) {
+            symlink(entry.path(), Path::new("/proc").join(entry.file_name()))?;
+        }
+    }
+    Ok(())
 }
 
 fn work_then_sleep(work: impl FnOnce()) -> ! {

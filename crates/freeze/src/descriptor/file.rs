@@ -14,6 +14,7 @@ use crate::error::{During, Error, Result};
 use crate::files::kept::Use;
 use crate::files::reopen;
 use crate::files::stored::{Recreated, StoredId};
+use crate::proc_links;
 use crate::remote::Remote;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -88,13 +89,17 @@ pub struct ProcessFile {
 
 impl ProcessFile {
     pub fn capture(held: &Held) -> Option<Self> {
-        let saved = || Self { path: held.shown_as.clone(), offset: rustix::fs::tell(held).unwrap_or(0) };
+        let saved = || Self {
+            path: proc_links::portable(&held.shown_as),
+            offset: rustix::fs::tell(held).unwrap_or(0),
+        };
         held.shown_as.starts_with("/proc").then(saved)
     }
 
     pub(super) fn restore(&self, process: &Remote, flags: OFlags, number: RawFd, slot: &Slot) -> Result<()> {
         let flags = if slot.close_on_exec { flags | OFlags::CLOEXEC } else { flags };
-        let arguments = [libc::AT_FDCWD as u64, process.stage_path(&self.path)?, flags.bits().into()];
+        let path = process.stage_path(&proc_links::local(&self.path, process.pid()))?;
+        let arguments = [libc::AT_FDCWD as u64, path, flags.bits().into()];
         let file = process
             .call(libc::SYS_openat, &arguments)
             .during(format_args!("open {}", self.path.display()))?;

@@ -29,6 +29,7 @@ use super::homes::Homes;
 use super::{Alias, wait};
 use crate::arch::{self, SocketCall};
 use crate::error::{During, Error, Result};
+use crate::proc_links::ProcLinks;
 
 /// How often calls that are kept waiting are checked for having timed out or been interrupted.
 const TICK: Duration = Duration::from_millis(250);
@@ -138,12 +139,14 @@ impl Supervisor {
 
     /// Returns no answer if one has been given, or is to come later.
     fn handle(&mut self, trap: &Trap, call: Call) -> Option<Answer> {
+        // A trapped call is the only sign that we get of a new process.
+        let process = ProcLinks::own().and_then(|links| links.admit(call.thread?));
         if call.number == libc::SYS_ioctl {
             return Some(self.show_interfaces(trap, &call));
         }
         let kind = arch::SOCKET_CALLS.iter().find(|(number, _)| *number == call.number);
         // Whatever is not a TCP socket is the kernel's business.
-        let (Some(&(_, kind)), Some(caller)) = (kind, Caller::of(trap, call)) else {
+        let (Some(&(_, kind)), Some(caller)) = (kind, Caller::of(trap, call, process)) else {
             return Some(Answer::Proceed);
         };
         let outcome = match kind {

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::arch;
 use crate::error::{During, Error, Result};
+use crate::proc_links;
 use crate::remote::Remote;
 use crate::stop::Stopped;
 
@@ -35,7 +36,7 @@ impl Settings {
         let out = remote.scratch();
         let limits = (0..LIMITS).map(|resource| remote.ask(libc::SYS_prlimit64, &[0, resource, 0, out]));
         Ok(Self {
-            directory: fs::read_link(link)?,
+            directory: proc_links::portable(&fs::read_link(link)?),
             umask,
             limits: limits.collect::<Result<_, _>>()?,
             personality: remote.call(libc::SYS_personality, &[u32::MAX.into()])?,
@@ -47,7 +48,8 @@ impl Settings {
 
     /// Comes late, since the limits might not allow what a restore does.
     pub fn restore(&self, remote: &Remote) -> Result<()> {
-        remote.call(libc::SYS_chdir, &[remote.stage_path(&self.directory)?]).map_err(|error| {
+        let directory = proc_links::local(&self.directory, remote.pid());
+        remote.call(libc::SYS_chdir, &[remote.stage_path(&directory)?]).map_err(|error| {
             let why =
                 format!("the working directory {} cannot be entered: {error}", self.directory.display());
             Error::unfit(why, "create the directory again, or mount it on this host")

@@ -17,6 +17,7 @@ use crate::host::View;
 use crate::memory::sysv::Segments;
 use crate::memory::vdso::{self, Vdso};
 use crate::network::supervisor::{Control, Supervisor};
+use crate::proc_links::ProcLinks;
 use crate::process::signals;
 use crate::remote::{Remote, SCRATCH_LENGTH};
 
@@ -96,6 +97,14 @@ impl Cradle {
         Ok(child)
     }
 
+    /// Makes sure that the job's `/proc` shows everything that has been created.
+    pub fn publish(&self) -> Result<()> {
+        let Some((init, links)) = self.brood.init.zip(ProcLinks::of(self.founder.pid())) else {
+            return Ok(());
+        };
+        links.refresh(&init.to_string()).during("link the job's processes into its /proc")
+    }
+
     /// Waits for a process that is dying, and forgets it.
     pub fn bury(&mut self, dead: Tracee) -> Result<()> {
         self.brood.traced.retain(|&tracee| tracee != dead);
@@ -154,8 +163,7 @@ fn found(
         let (pid, mounted) = namespace::start_init(&supervisor.descriptors(), || supervisor.run())
             .during("start a process in a pid namespace")?;
         init = Some(pid.as_raw_pid());
-        mounted
-            .during("mount a new /proc, which needs root where other mounts cover parts of every /proc")?;
+        mounted.during("mount /proc for a pid namespace")?;
         control.arm().during("install a seccomp filter")
     };
     let failure = set_up().err().map(|error| match error {

@@ -45,6 +45,7 @@ crate::cases![
     job_runs_on_after_the_disk_has_filled,
     shell_script_is_restarted_ten_times,
     private_directory_comes_back_as_it_was,
+    job_is_restarted_where_part_of_proc_is_covered,
 ];
 
 /// The program checks itself: once after running on from a snapshot, and once after two restarts.
@@ -92,6 +93,16 @@ fn private_directory_comes_back_as_it_was() {
     job.expect("kept");
     assert!(!fs::exists("session/later").unwrap());
     job.finish();
+}
+
+fn job_is_restarted_where_part_of_proc_is_covered() {
+    become_root_over_own_mounts();
+    let cover = "echo mask >mask && mount --bind mask /proc/sys/kernel/random/boot_id";
+    assert!(shell(cover).status().unwrap().success());
+    // Only a mount that was inherited from a more privileged namespace is binding.
+    become_root_over_own_mounts();
+    rankrun_freeze::probe().unwrap();
+    Job::start(compile("covered_proc")).restart().restart().restart().finish();
 }
 
 fn saving_does_not_fill_sparse_shared_memory() {

@@ -21,9 +21,10 @@ pub struct Caller {
 }
 
 impl Caller {
-    pub fn of(trap: &Trap, call: Call) -> Option<Self> {
+    /// `process` is the one that the thread belongs to, if that is known already.
+    pub fn of(trap: &Trap, call: Call, process: Option<Pid>) -> Option<Self> {
         let thread = call.thread?;
-        let process = pidfd_open(thread, PidfdFlags::empty()).ok().or_else(|| {
+        let process = pidfd_open(process.unwrap_or(thread), PidfdFlags::empty()).ok().or_else(|| {
             let status = procfs::process::Process::new(thread.as_raw_pid()).ok()?.status().ok()?;
             pidfd_open(Pid::from_raw(status.tgid)?, PidfdFlags::empty()).ok()
         })?;
