@@ -7,6 +7,7 @@ use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 
 use crate::harness::{Mpi, Process, Site};
+use crate::hosts::YIELD;
 use crate::{dawdle, kill, setting, uninterrupted};
 
 const JOB: &str = "-H node[1-5] ./churn 600";
@@ -22,8 +23,8 @@ fn every_job_ends_with_the_right_digest_and_leaves_nothing() {
         (setting("RANKRUN_FAULTS", 6), [Mpi::OpenMpi5, Mpi::OpenMpi4].into_iter().cycle());
     while faults < wanted {
         let Some(()) = site.build(libraries.next().unwrap(), "workloads/churn.c") else { return };
-        let digest = uninterrupted(&site, JOB).lines().last().unwrap().to_owned();
-        let mut job = site.rankrun(&format!("{OPTIONS} {JOB}")).start();
+        let digest = uninterrupted(&site, &format!("{YIELD} {JOB}")).lines().last().unwrap().to_owned();
+        let mut job = site.rankrun(&format!("{OPTIONS} {YIELD} {JOB}")).start();
         job.await_message("ranks run");
         let mut history = Vec::new();
         while (history.len() as u64) < FAULTS_PER_JOB.min(wanted - faults) && job.is_running() {

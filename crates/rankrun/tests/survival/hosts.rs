@@ -3,6 +3,9 @@
 use crate::harness::{Job, Mpi, Process, Site, installed, peer};
 use crate::{Named, conclude, count, counter, stop, uninterrupted};
 
+/// Each host of the test bed believes that it has the machine's cores to itself, so its ranks would spin.
+pub const YIELD: &str = "-x OMPI_MCA_mpi_yield_when_idle=1";
+
 fn hosts_of(site: &Site) -> Vec<String> {
     let ranks = site.named("ps JOB --json").run().json();
     ranks.as_array().unwrap().iter().map(|rank| rank["host"].as_str().unwrap().to_owned()).collect()
@@ -159,7 +162,9 @@ fn hpcc_succeeds_after_a_move() {
         return;
     };
     site.write("hpccinf.txt", std::fs::read(input).unwrap());
-    let job = site.named("--name JOB -n 4 -H node[1-2] --spare node3 --checkpoint-dir snaps hpcc").start();
+    let job = site
+        .named(&format!("--name JOB -n 4 -H node[1-2] --spare node3 --checkpoint-dir snaps {YIELD} hpcc"))
+        .start();
     crate::harness::eventually("it has begun", || site.path("hpccoutf.txt").exists());
     site.named("migrate JOB --off node2").run().assert_ok();
     job.finish().assert_ok();
@@ -213,5 +218,7 @@ fn a_restarted_jobs_data_passes_through_no_relay_and_no_trapped_call() {
     assert_eq!(supervisors.len(), 2);
     supervisors.iter().for_each(|&pid| sys::signal::send(pid, libc::SIGSTOP).unwrap());
     relay(&mut job, "direct");
+    // Python asks a socket for its addresses as it collects it.
+    supervisors.iter().for_each(|&pid| sys::signal::send(pid, libc::SIGCONT).unwrap());
     conclude(job).assert_ok();
 }
