@@ -7,6 +7,7 @@ use std::mem::offset_of;
 use procfs::process::MemoryMap;
 use serde::{Deserialize, Serialize};
 use snapshot::Zeros;
+use sys::namespace::SegmentMaker;
 
 use super::pages;
 use crate::address::{Address, page_size};
@@ -103,14 +104,11 @@ impl Segments {
 
     /// Creates them, empty, in the calling process's new IPC namespace.
     pub fn create(&self) -> Result<()> {
+        let mut maker = SegmentMaker::default();
         self.0.iter().try_for_each(|(&id, segment)| {
-            sys::namespace::create_segment(
-                id,
-                segment.key,
-                segment.size as usize,
-                (segment.mode & 0o777).into(),
-            )
-            .during(format_args!("create System V segment {id}"))
+            maker
+                .create(id, segment.key, segment.size as usize, (segment.mode & 0o777).into())
+                .during(format_args!("create System V segment {id}"))
         })
     }
 

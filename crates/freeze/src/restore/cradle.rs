@@ -23,8 +23,7 @@ use crate::remote::{Remote, SCRATCH_LENGTH};
 
 pub const REMEDY: &str = "allow user namespaces. On Ubuntu 24.04 or later, have an administrator install \
     rankrun's packaging/apparmor/rankrun in /etc/apparmor.d; in Docker, pass --security-opt with each of \
-    seccomp=unconfined, systempaths=unconfined and apparmor=unconfined; elsewhere, raise the sysctl \
-    user.max_user_namespaces";
+    seccomp=unconfined and apparmor=unconfined; elsewhere, raise the sysctl user.max_user_namespaces";
 
 /// Namespaces that are being filled.
 pub struct Cradle {

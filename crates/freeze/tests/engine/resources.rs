@@ -9,7 +9,7 @@ use rankrun_freeze::Error;
 use crate::cluster::become_root_over_own_mounts;
 use crate::keeper::{Job, compile, has_no_children};
 
-pub const PROGRAMS: [&str; 27] = [
+pub const PROGRAMS: [&str; 28] = [
     "clock",
     "epoll",
     "eventfd",
@@ -30,6 +30,7 @@ pub const PROGRAMS: [&str; 27] = [
     "signalfd",
     "signals",
     "sysv",
+    "sysv_ids",
     "tcp",
     "terminal",
     "threads",
@@ -46,6 +47,7 @@ crate::cases![
     shell_script_is_restarted_ten_times,
     private_directory_comes_back_as_it_was,
     job_is_restarted_where_part_of_proc_is_covered,
+    segments_keep_their_ids_where_proc_sys_is_read_only,
 ];
 
 /// The program checks itself: once after running on from a snapshot, and once after two restarts.
@@ -95,14 +97,25 @@ fn private_directory_comes_back_as_it_was() {
     job.finish();
 }
 
-fn job_is_restarted_where_part_of_proc_is_covered() {
+/// Mounts something over part of `/proc`, as a container's runtime does.
+fn cover_proc(script: &str) {
     become_root_over_own_mounts();
-    let cover = "echo mask >mask && mount --bind mask /proc/sys/kernel/random/boot_id";
-    assert!(shell(cover).status().unwrap().success());
+    assert!(shell(script).status().unwrap().success());
     // Only a mount that was inherited from a more privileged namespace is binding.
     become_root_over_own_mounts();
+}
+
+fn job_is_restarted_where_part_of_proc_is_covered() {
+    cover_proc("echo mask >mask && mount --bind mask /proc/sys/kernel/random/boot_id");
     rankrun_freeze::probe().unwrap();
     Job::start(compile("covered_proc")).restart().restart().restart().finish();
+}
+
+fn segments_keep_their_ids_where_proc_sys_is_read_only() {
+    cover_proc("mount --rbind /proc/sys /proc/sys && mount -o remount,bind,ro /proc/sys");
+    assert!(fs::File::options().write(true).open("/proc/sys/kernel/shm_next_id").is_err());
+    survives("sysv");
+    survives("sysv_ids");
 }
 
 fn saving_does_not_fill_sparse_shared_memory() {
