@@ -28,11 +28,12 @@ fn every_job_ends_with_the_right_digest_and_leaves_nothing() {
         job.await_message("ranks run");
         let mut history = Vec::new();
         while (history.len() as u64) < FAULTS_PER_JOB.min(wanted - faults) && job.is_running() {
-            // Most faults wait for the recovery from the last. The others fall into it.
+            // Most faults wait for the recovery from the last. The others fall into it. One that comes as
+            // the job ends needs none.
             let lives = job.so_far().stderr().matches("ranks run").count();
             if !history.is_empty() && random.random_ratio(2, 3) {
                 job.await_until("another life", |so_far| {
-                    so_far.stderr().matches("ranks run").count() > lives || so_far.status().is_some()
+                    so_far.stderr().matches("ranks run").count() > lives || so_far.count("digest") > 0
                 });
             }
             dawdle(&mut random, 800);
