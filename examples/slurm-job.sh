@@ -1,5 +1,5 @@
 #!/bin/bash
-#SBATCH --requeue --no-kill --open-mode=append
+#SBATCH --requeue --open-mode=append
 #
 # A job that outlasts its wall-time limit:
 #

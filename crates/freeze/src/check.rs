@@ -20,7 +20,8 @@ pub struct Findings {
 }
 
 /// Compares the CPU, the kernel, the free memory and the job's files with what they were at the snapshot.
-/// Whatever would stop the job from going on is an [`Error::Unfit`](crate::Error::Unfit).
+/// Whatever would stop the job from going on is an [`Error::Unfit`](crate::Error::Unfit) or an
+/// [`Error::Outdated`](crate::Error::Outdated).
 pub fn check(part: &PartReader) -> Result<Findings> {
     Image::read(part)?.check(part)
 }

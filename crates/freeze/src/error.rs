@@ -21,6 +21,10 @@ pub enum Error {
     #[error("cannot restart on this host: {why}\n  help: {help}")]
     Unfit { why: String, help: &'static str },
 
+    /// A file that the job had open is gone or shorter. Nothing has been changed.
+    #[error("cannot restart: {why}\n  help: put back the file that the job was using")]
+    Outdated { why: String },
+
     /// The snapshot is damaged. An earlier one may be good.
     #[error(transparent)]
     Damaged(snapshot::Error),

@@ -26,6 +26,7 @@ mod host;
 mod image;
 mod memory;
 mod network;
+mod path;
 mod probe;
 mod proc_links;
 mod process;

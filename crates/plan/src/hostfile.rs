@@ -21,7 +21,7 @@ impl HostList {
                 "check that it is the right file; ranges such as node[1-999] make a long one short",
             ));
         }
-        let text = text::normalize(contents);
+        let text = text::normalize_text(contents);
         let lines = || (1..).zip(text.lines().map(without_comment)).filter(|(_, line)| !line.is_empty());
         let only_line = lines().nth(1).is_none();
         let mut tally = Tally::default();

@@ -28,4 +28,5 @@ pub use pattern::compress_hosts;
 pub use placement::Placement;
 pub use rank::{HostId, MAX_HOSTS, MAX_RANKS, Rank, RankSet};
 pub use request::{MAX_PROGRAMS, MapBy, ProgramRequest, Request};
+pub use text::normalize_text;
 pub use topology::Topology;

@@ -1,7 +1,7 @@
 //! Text files as editors save them: any common encoding and line ending in, plain lines out.
 
 /// The text with `\n` line ends, ordinary spaces, and none of the marks that editors hide.
-pub(crate) fn normalize(bytes: &[u8]) -> String {
+pub fn normalize_text(bytes: &[u8]) -> String {
     let plain = |c: char| match c {
         '\n' | '\r' | '\u{85}' | '\u{2028}' | '\u{2029}' => Some('\n'),
         // Byte order marks (`cat` leaves them mid-file), zero-width spaces, and DOS's end of file.

@@ -10,7 +10,7 @@ use plan::{Placement, Rank, RankSet};
 use serde::{Deserialize, Serialize};
 
 use crate::job::{Job, Program};
-use crate::server::{LocalRank, Server};
+use crate::server::Server;
 
 /// A world that was spawned.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -96,7 +96,7 @@ impl Server {
         oversubscribed: bool,
     ) {
         for rank in placement.ranks_on(self.job.host).iter() {
-            self.local.entry(rank).or_insert_with(LocalRank::default);
+            self.local.entry(rank).or_default();
         }
         (self.job.placement, self.job.oversubscribed) = (placement, oversubscribed);
         self.job.programs.extend(programs);

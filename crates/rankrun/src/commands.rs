@@ -96,7 +96,8 @@ pub fn join(
         Some(path) => Some(runtime::read_input(&path, "secret")?),
         None => std::env::var_os("RANKRUN_SECRET").map(OsString::into_encoded_bytes),
     };
-    let secret = secret.map(|secret| secret.trim_ascii().to_vec());
+    let secret = secret
+        .map(|secret| secret.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&secret).trim_ascii().to_vec());
     if secret.as_ref().is_some_and(Vec::is_empty) {
         return Err(Failure::usage(
             "the secret is empty\n  help: make one with `head -c 32 /dev/urandom | base64`",

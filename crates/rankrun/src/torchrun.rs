@@ -159,7 +159,7 @@ pub fn translate(words: Vec<OsString>) -> Result<Launch, Failure> {
 impl Torchrun {
     fn launch(self) -> Result<Launch, Failure> {
         let is_static = self.rdzv_backend == "static";
-        let is_named = !self.rdzv_endpoint.is_empty() || self.master_port.is_some();
+        let is_named = !self.rdzv_endpoint.is_empty() || self.master_port.is_some_and(|port| port != 0);
         let is_standalone = self.standalone || *self.nnodes.end() == 1 && is_static && !is_named;
         let unique = format!("{:016x}", RandomState::new().hash_one(std::process::id()));
         let run_id =

@@ -78,6 +78,8 @@ pub(crate) enum Setback {
     NotNow(Problem),
     /// It may work with an earlier snapshot.
     Damaged(String),
+    /// A file of the job's is gone or shorter.
+    Outdated(Problem),
     Failed(Problem),
 }
 
@@ -135,6 +137,11 @@ impl Setback {
         match error.into() {
             freeze::Error::NotNow { why } => Self::NotNow(problem(what, why, "try again later")),
             freeze::Error::Damaged(error) => Self::Damaged(error.to_string()),
+            freeze::Error::Outdated { why } => Self::Outdated(problem(
+                what,
+                why,
+                "put back the file that the job was using, or name an earlier snapshot with `rankrun restart --seq`",
+            )),
             error => Self::Failed(explain(what, error)),
         }
     }

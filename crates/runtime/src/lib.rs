@@ -4,6 +4,7 @@
 
 mod batch;
 mod checkpoint;
+mod command;
 pub mod control;
 mod daemon;
 mod dynamic;
@@ -15,6 +16,8 @@ mod keeper;
 mod launcher;
 mod link;
 mod progress;
+#[cfg(test)]
+mod sample;
 mod start;
 mod wait;
 

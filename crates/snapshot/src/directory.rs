@@ -127,7 +127,7 @@ impl Directory {
     }
 
     pub(crate) fn finished_marker(&self) -> PathBuf {
-        self.path.join("finished")
+        self.path.join("rankrun.finished")
     }
 
     /// The directory that snapshot `seq` has, or would have.

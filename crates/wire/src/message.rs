@@ -110,8 +110,8 @@ pub enum Report {
     Checkpoint,
     /// No process of the job is left here.
     Vacant,
-    /// The sender got SIGTERM.
-    Terminated,
+    /// The sender got SIGTERM, or Slurm sent this signal to the ranks' stand-in.
+    Signalled(i32),
     /// These processes could not be killed.
     Unkillable(Vec<u32>),
     /// The job's processes and files are gone, and all its output has been sent.

@@ -14,6 +14,7 @@ use crate::error::{During, Error, Result};
 use crate::files::kept::Use;
 use crate::files::reopen;
 use crate::files::stored::{Recreated, StoredId};
+use crate::path::{As, Raw};
 use crate::proc_links;
 use crate::remote::Remote;
 
@@ -26,7 +27,7 @@ pub struct OpenFile {
 
 #[derive(Debug, Serialize, Deserialize)]
 enum Target {
-    Kept(PathBuf),
+    Kept(#[serde(with = "As::<Raw>")] PathBuf),
     Stored(StoredId),
 }
 
@@ -34,7 +35,7 @@ impl OpenFile {
     pub fn capture(held: &Held, shared: &mut Shared) -> Result<Self> {
         let (kind, path) = (held.metadata.file_type(), &held.shown_as);
         let target = if kind.is_file() && path.is_absolute() {
-            match shared.store.offer_open(held.as_fd(), &held.metadata, path)? {
+            match shared.store.offer_open(held.as_fd(), &held.metadata, path, held.is_writable())? {
                 Some(stored) => Target::Stored(stored),
                 None => {
                     let used = match (held.is_writable(), held.flags.contains(OFlags::APPEND)) {
@@ -83,6 +84,7 @@ fn is_stateless(device: u64) -> bool {
 /// A file under `/proc`, which a restarted job has its own mount of.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ProcessFile {
+    #[serde(with = "As::<Raw>")]
     path: PathBuf,
     offset: u64,
 }

@@ -18,10 +18,12 @@ use super::census::Held;
 use super::{Descriptions, Id, Opened, readiness};
 use crate::error::{Error, Result, SAVE_IT_YOURSELF};
 use crate::files::reopen;
+use crate::path::{As, Raw};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Pipe {
     /// Only a FIFO has one.
+    #[serde(with = "As::<Option<Raw>>")]
     path: Option<PathBuf>,
     capacity: usize,
     contents: ByteBuf,

@@ -14,6 +14,7 @@ use serde_bytes::ByteArray;
 
 use crate::Findings;
 use crate::error::{During, Error, Result};
+use crate::path::{As, Raw, Same};
 
 /// Files up to this size are hashed, so that a copy with another date passes. Larger ones go by their date.
 const MAX_HASHED: u64 = 32 << 20;
@@ -29,7 +30,7 @@ pub enum Use {
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct KeptFiles(BTreeMap<PathBuf, Kept>);
+pub struct KeptFiles(#[serde(with = "As::<BTreeMap<Raw, Same>>")] BTreeMap<PathBuf, Kept>);
 
 #[derive(Debug, Serialize, Deserialize)]
 struct Kept {
@@ -66,10 +67,14 @@ impl KeptFiles {
     pub fn check(&self) -> Result<Findings> {
         let mut findings = Findings::default();
         for (path, kept) in &self.0 {
-            let unfit = |what: &str, help| Error::unfit(format_args!("{} {what}", path.display()), help);
-            let put_back = "put back the file that the job was using";
-            let now =
-                fs::metadata(path).map_err(|error| unfit(&format!("cannot be found: {error}"), put_back))?;
+            let unfit = |what: &str| match (kept.used, format!("{} {what}", path.display())) {
+                (Use::Mapped, why) => Error::unfit(
+                    why,
+                    "put back the very program and libraries that the job was running, dates included",
+                ),
+                (_, why) => Error::Outdated { why },
+            };
+            let now = fs::metadata(path).map_err(|error| unfit(&format!("cannot be found: {error}")))?;
             if now.len() == kept.size && (now.mtime(), now.mtime_nsec()) == kept.modified {
                 continue;
             }
@@ -78,12 +83,11 @@ impl KeptFiles {
                 None => kept.used == Use::Appended && now.len() > kept.size,
             };
             if kept.used == Use::Mapped && !(intact && now.len() == kept.size) {
-                let help = "put back the very program and libraries that the job was running, dates included";
-                return Err(unfit("has changed since the snapshot", help));
+                return Err(unfit("has changed since the snapshot"));
             }
             if now.len() < kept.size {
                 let what = format!("has {} bytes, but had {} at the snapshot", now.len(), kept.size);
-                return Err(unfit(&what, put_back));
+                return Err(unfit(&what));
             }
             if !intact {
                 findings.changed_in_place.push(path.clone());

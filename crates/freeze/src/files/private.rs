@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::stored::Store;
 use crate::error::{During, Error, Result};
+use crate::path::{As, Raw, Same};
 
 /// The most entries that a host's private directories may have between them.
 const MAX_ENTRIES: usize = 1 << 16;
@@ -16,10 +17,13 @@ const MAX_ENTRIES: usize = 1 << 16;
 /// The directories and links. Regular files are stored files; sockets and FIFOs come back with their holders.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct PrivateDirectories {
+    #[serde(with = "As::<Vec<Raw>>")]
     roots: Vec<PathBuf>,
     /// With their modes, parents first.
+    #[serde(with = "As::<Vec<(Raw, Same)>>")]
     directories: Vec<(PathBuf, u32)>,
     /// With their targets.
+    #[serde(with = "As::<Vec<(Raw, Raw)>>")]
     links: Vec<(PathBuf, PathBuf)>,
 }
 

@@ -19,6 +19,7 @@ use snapshot::Zeros;
 use super::{Identity, private, reopen_to_read};
 use crate::bulk::{Bulk, Loader, Source, Window, push_extent};
 use crate::error::{During, Error, Result};
+use crate::path::{As, Raw};
 
 const SHARED_MEMORY: &str = "/dev/shm";
 
@@ -29,11 +30,15 @@ pub struct StoredId(usize);
 #[derive(Debug, Serialize, Deserialize)]
 pub struct StoredFile {
     /// Its hard links, if it has any left.
+    #[serde(with = "As::<Vec<Raw>>")]
     names: Vec<PathBuf>,
     /// What the kernel showed as its path, from which an unnamed file's kind and place are told.
+    #[serde(with = "As::<Raw>")]
     shown_as: PathBuf,
     /// Whether it is shared memory, and so rubbish once the job ends. A plain file may be someone's output.
     mapped: bool,
+    /// Whether the job can only read it. It is then someone else's, and made again only if it is gone.
+    borrowed: bool,
     size: u64,
     mode: u32,
     seals: u32,
@@ -59,6 +64,7 @@ impl Store {
         let file = File::open(path).during(format_args!("read {}", path.display()))?;
         let id = self.add(file, path)?;
         self.files[id.0].0.names.push(path.to_owned());
+        self.files[id.0].0.borrowed = false;
         Ok(id)
     }
 
@@ -68,9 +74,10 @@ impl Store {
         file: BorrowedFd,
         metadata: &Metadata,
         shown_as: &Path,
+        writable: bool,
     ) -> Result<Option<StoredId>> {
         let identity = Identity::from(metadata);
-        if let Some(id) = self.by_name(identity, shown_as)? {
+        if let Some(id) = self.by_name(identity, shown_as, writable)? {
             return Ok(Some(id));
         }
         let reachable = fs::metadata(shown_as).is_ok_and(|named| Identity::from(&named) == identity);
@@ -86,10 +93,11 @@ impl Store {
         identity: Identity,
         shown_as: &Path,
         deleted: bool,
+        writable: bool,
         range: Range<u64>,
         window: impl FnOnce() -> io::Result<Window>,
     ) -> Result<Option<StoredId>> {
-        let id = match self.by_name(identity, shown_as)? {
+        let id = match self.by_name(identity, shown_as, writable)? {
             Some(id) => id,
             None if deleted => self.push(identity, StoredFile::new(shown_as), Source::Windows(Vec::new())),
             None => return Ok(None),
@@ -125,12 +133,16 @@ impl Store {
         Ok(files)
     }
 
-    fn by_name(&mut self, identity: Identity, shown_as: &Path) -> Result<Option<StoredId>> {
+    fn by_name(&mut self, identity: Identity, shown_as: &Path, writable: bool) -> Result<Option<StoredId>> {
         if let Some(&id) = self.ids.get(&identity) {
+            self.files[id.0].0.borrowed &= !writable;
             return Ok(Some(id));
         }
         let nested = (shown_as.starts_with(SHARED_MEMORY) && shown_as.exists()).then(|| shown_as.to_owned());
-        self.in_shared_memory.remove(&identity).or(nested).map(|path| self.add_named(&path)).transpose()
+        let Some(path) = self.in_shared_memory.remove(&identity).or(nested) else { return Ok(None) };
+        let id = self.add_named(&path)?;
+        self.files[id.0].0.borrowed = !writable;
+        Ok(Some(id))
     }
 
     fn add(&mut self, open: File, shown_as: &Path) -> Result<StoredId> {
@@ -162,6 +174,7 @@ impl StoredFile {
             names: Vec::new(),
             shown_as: shown_as.to_owned(),
             mapped: false,
+            borrowed: false,
             size: 0,
             mode: 0o600,
             seals: 0,
@@ -178,7 +191,7 @@ impl StoredFile {
             private::make_way(name)?;
         }
         let file = File::options().read(true).write(true).create_new(true).mode(0o600).open(first)?;
-        if self.mapped {
+        if self.mapped && !self.borrowed {
             created.extend(self.names.iter().cloned());
         }
         links.iter().try_for_each(|link| fs::hard_link(first, link))?;
@@ -199,17 +212,21 @@ impl StoredFile {
 }
 
 /// The stored files of an image, back in existence and open for reading and writing.
-pub struct Recreated<'a>(Vec<(&'a StoredFile, File)>);
+/// One that is borrowed and still there has no description here, and is open only for reading.
+pub struct Recreated<'a>(Vec<(Option<&'a StoredFile>, File)>);
 
 impl<'a> Recreated<'a> {
     /// Adds to `created` the names that should be removed when the job ends.
     pub fn new(files: &'a [StoredFile], loader: &mut Loader, created: &mut Vec<PathBuf>) -> Result<Self> {
         let recreate = |(index, stored): (usize, &'a StoredFile)| {
+            if let Some(Ok(file)) = stored.names.first().filter(|_| stored.borrowed).map(File::open) {
+                return Ok((None, file));
+            }
             let action = format!("recreate {}", stored.shown_as.display());
             let file = stored.create(created).during(&action)?;
             file.set_len(stored.size).during(&action)?;
             loader.fill_file(&blob_name(index), &file).during(&action)?;
-            Ok((stored, file))
+            Ok((Some(stored), file))
         };
         files.iter().enumerate().map(recreate).collect::<Result<_>>().map(Self)
     }
@@ -221,6 +238,7 @@ impl<'a> Recreated<'a> {
     /// Restores permissions and seals, which until now might have stood in the way of opening and mapping.
     pub fn protect(self) -> Result<()> {
         for (stored, file) in self.0 {
+            let Some(stored) = stored else { continue };
             file.set_permissions(Permissions::from_mode(stored.mode))?;
             if stored.memfd_name().is_some() {
                 rustix::fs::fcntl_add_seals(&file, SealFlags::from_bits_retain(stored.seals))

@@ -12,6 +12,7 @@ use crate::capture::Shared;
 use crate::error::Result;
 use crate::files::Identity;
 use crate::files::kept::Use;
+use crate::path::{As, Raw};
 use crate::remote::Remote;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -20,6 +21,7 @@ pub struct Landmarks {
     addresses: [Address; 11],
     auxiliary_vector: ByteBuf,
     /// What `/proc/self/exe` points to, unless that file will be gone.
+    #[serde(with = "As::<Option<Raw>>")]
     program: Option<PathBuf>,
 }
 

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::pages;
 use crate::address::Address;
+use crate::path::{As, Raw};
 
 use crate::capture::Shared;
 use crate::descriptor::way_out;
@@ -53,7 +54,11 @@ pub struct Mapping {
 #[derive(Debug, Serialize, Deserialize)]
 enum Backing {
     Anonymous,
-    Kept { path: PathBuf, writable: bool },
+    Kept {
+        #[serde(with = "As::<Raw>")]
+        path: PathBuf,
+        writable: bool,
+    },
     Stored(StoredId),
     Segment(i32),
 }
@@ -195,12 +200,13 @@ fn classify(
         return Ok((Backing::Kept { path: path.to_owned(), writable: false }, Saved::ModifiedPages));
     }
     let range = map.offset..map.offset + (map.address.1 - map.address.0);
-    if let Some(id) =
-        shared.store.offer_mapped(identity, path, named.is_none(), range, || pages::window(map, leader))?
+    let writable = flags.contains(VmFlags::MW);
+    if let Some(id) = shared
+        .store
+        .offer_mapped(identity, path, named.is_none(), writable, range, || pages::window(map, leader))?
     {
         return Ok((Backing::Stored(id), Saved::Nothing));
     }
-    let writable = flags.contains(VmFlags::MW);
     shared.kept.note(path, if writable { Use::Written } else { Use::Read })?;
     Ok((Backing::Kept { path: path.to_owned(), writable }, Saved::Nothing))
 }

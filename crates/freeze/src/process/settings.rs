@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::arch;
 use crate::error::{During, Error, Result};
+use crate::path::{As, Raw};
 use crate::proc_links;
 use crate::remote::Remote;
 use crate::stop::Stopped;
@@ -16,6 +17,7 @@ const LIMITS: u64 = 16;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Settings {
+    #[serde(with = "As::<Raw>")]
     directory: PathBuf,
     umask: u32,
     /// Soft and hard, by resource.

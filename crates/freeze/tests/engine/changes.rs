@@ -28,7 +28,10 @@ fn logging() -> Snapshot {
 #[track_caller]
 fn is_unfit(snapshot: &Snapshot, why: &str) {
     let error = Job::restore(snapshot).err().unwrap();
-    assert!(matches!(error, Error::Unfit { .. }) && error.to_string().contains(why), "{error}");
+    assert!(
+        matches!(error, Error::Unfit { .. } | Error::Outdated { .. }) && error.to_string().contains(why),
+        "{error}"
+    );
     assert!(has_no_children());
 }
 

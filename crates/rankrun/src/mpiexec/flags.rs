@@ -29,6 +29,10 @@ pub enum Meaning {
     FaultTolerance,
     Universe,
     NoOversubscription,
+    Timeout,
+    Agent,
+    AgentArguments,
+    ExportList,
     Help,
     Version,
     /// The same as this option of `rankrun run`, with the same value.
@@ -84,10 +88,10 @@ const FLAGS: &[(&str, Option<Dialect>, Meaning)] = &[
     ("output", Some(OpenMpi), Output),
     ("l prepend-rank", Some(Hydra), Short(&Label, "[%r] ")),
     ("prepend-pattern", Some(Hydra), Label),
-    ("timeout", None, Native("--timeout")),
+    ("timeout", None, Timeout),
     ("stdin", Some(OpenMpi), Native("--stdin")),
     ("iface", Some(Hydra), Native("--network")),
-    ("launcher-exec bootstrap-exec", Some(Hydra), Native("--ssh")),
+    ("launcher-exec bootstrap-exec", Some(Hydra), Agent),
     ("launcher bootstrap", Some(Hydra), Launcher),
     ("preload-binary", Some(OpenMpi), Switch("--ship")),
     ("disable-auto-cleanup", Some(Hydra), Switch("--keep-going")),
@@ -101,6 +105,7 @@ const FLAGS: &[(&str, Option<Dialect>, Meaning)] = &[
     ("report-bindings display-map display-allocation", Some(OpenMpi), Idle(0)),
     ("prefix display", Some(OpenMpi), Idle(1)),
     ("envall genvall print-all-exitcodes", Some(Hydra), Idle(0)),
+    ("print-rank-map", Some(Intel), Idle(0)),
     ("rmk", Some(Hydra), Idle(1)),
 ];
 
@@ -115,7 +120,9 @@ pub fn find(name: &str) -> Option<(Option<Dialect>, Meaning)> {
 /// What one of Open MPI's parameters means, where it is its launcher's and not its library's.
 pub fn of_parameter(name: &str) -> Option<Meaning> {
     Some(match name {
-        "plm_rsh_agent" | "plm_ssh_agent" | "orte_rsh_agent" => Native("--ssh"),
+        "plm_rsh_agent" | "plm_ssh_agent" | "orte_rsh_agent" => Agent,
+        "plm_rsh_args" | "plm_ssh_args" => AgentArguments,
+        "mca_base_env_list" => ExportList,
         "orte_default_hostfile" | "prte_default_hostfile" => Hostfile,
         "rmaps_base_mapping_policy" | "rmaps_default_mapping_policy" => MapBy,
         "hwloc_base_binding_policy" | "hwloc_default_binding_policy" => BindTo,

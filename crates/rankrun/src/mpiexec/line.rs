@@ -51,6 +51,9 @@ pub struct Line {
     pub variables: Variables,
     pub directory: Option<PathBuf>,
     pub label: Option<String>,
+    /// The remote shell, and what to add to it.
+    agent: Option<String>,
+    agent_arguments: Option<String>,
     /// Options of `rankrun run`.
     pub native: Vec<OsString>,
     pub wants_help: bool,
@@ -91,7 +94,15 @@ impl Line {
         if expects_program && !parser.line.wants_help && !parser.line.wants_version {
             return Err(Failure::usage("no program is named\n  help: mpiexec -n 4 ./solver"));
         }
-        Ok(parser.line)
+        let mut line = parser.line;
+        if (line.agent.is_some() || line.agent_arguments.is_some())
+            && !line.native.iter().any(|word| word == "--ssh")
+        {
+            let (agent, arguments) = (line.agent.as_deref(), line.agent_arguments.as_deref());
+            line.native
+                .push(format!("--ssh={} {}", agent.unwrap_or("ssh"), arguments.unwrap_or_default()).into());
+        }
+        Ok(line)
     }
 }
 
@@ -170,12 +181,19 @@ impl Parser {
                     })?,
                 }
             }
-            // Open MPI only warns of a variable that is not set.
-            Meaning::Export => match commands::variables(&[self.value(flag)?]) {
-                Ok(variable) if self.line.apps.is_empty() => self.line.variables.extend(variable),
-                Ok(variable) => self.app.variables.extend(variable),
-                Err(failure) => runtime::warn(failure.message.lines().next().unwrap_or_default()),
+            Meaning::Export => self.value(flag).map(|setting| self.export(setting))?,
+            Meaning::ExportList => self
+                .text(flag)?
+                .split(';')
+                .filter(|it| !it.is_empty())
+                .for_each(|setting| self.export(setting.into())),
+            Meaning::Timeout => match self.value(flag)? {
+                none if none == "0" => {}
+                limit => self.line.native.extend(["--timeout".into(), limit]),
             },
+            // Open MPI takes a list of alternatives.
+            Meaning::Agent => self.line.agent = self.text(flag)?.split(" : ").next().map(Into::into),
+            Meaning::AgentArguments => self.line.agent_arguments = Some(self.text(flag)?),
             Meaning::Env | Meaning::GlobalEnv => {
                 let name = self.value(flag)?;
                 let variable = if name.as_encoded_bytes().contains(&b'=') {
@@ -196,10 +214,8 @@ impl Parser {
                 other => return Err(unsupported(&format!("{flag} {other}"))),
             },
             Meaning::Launcher => match self.text(flag)?.as_str() {
-                shell @ ("ssh" | "rsh") if !self.line.native.iter().any(|word| word == "--ssh") => {
-                    self.line.native.push(format!("--ssh={shell}").into())
-                }
-                "ssh" | "rsh" | "slurm" => {}
+                shell @ ("ssh" | "rsh") => _ = self.line.agent.get_or_insert(shell.into()),
+                "slurm" => {}
                 other => return Err(unsupported(&format!("{flag} {other}"))),
             },
             Meaning::FaultTolerance => match self.text(flag)?.as_str() {
@@ -225,16 +241,22 @@ impl Parser {
         Ok(())
     }
 
+    /// Like Open MPI, this only warns of a variable that is not set.
+    fn export(&mut self, setting: OsString) {
+        match commands::variables(&[setting]) {
+            Ok(variable) if self.line.apps.is_empty() => self.line.variables.extend(variable),
+            Ok(variable) => self.app.variables.extend(variable),
+            Err(failure) => runtime::warn(failure.message.lines().next().unwrap_or_default()),
+        }
+    }
+
     /// Each line of such a file is a program with its flags, or flags for all that follow.
     fn read_file(&mut self, flag: &str, path: PathBuf) -> Result<(), Failure> {
         if std::mem::replace(&mut self.has_read_file, true) {
             return Err(Failure::usage(format!("{flag} may be given only once")));
         }
         let contents = runtime::read_input(&path, "file of programs")?;
-        let text = String::from_utf8_lossy(&contents)
-            .trim_start_matches('\u{feff}')
-            .replace("\r\n", "\n")
-            .replace("\\\n", " ");
+        let text = plan::normalize_text(&contents).replace("\\\n", " ");
         let mut words = Vec::new();
         for (number, line) in (1..).zip(text.lines()) {
             let unclosed = || Failure::usage(format!("{}:{number}: a quote is not closed", path.display()));
@@ -307,7 +329,7 @@ impl Line {
         let (lower, refusal) = (policy.to_lowercase(), || unsupported(&format!("{flag} {policy}")));
         let (object, modifier) = lower.split_once(':').unwrap_or((&lower, ""));
         self.bind_to = Some(object.parse().map_err(|_| refusal())?);
-        if !matches!(modifier, "" | "if-supported") {
+        if !matches!(modifier, "" | "if-supported" | "overload-allowed") {
             self.cpus_per_rank =
                 Some(values::count(modifier).ok().filter(|_| object == "core").ok_or_else(refusal)?);
         }

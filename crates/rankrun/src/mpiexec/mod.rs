@@ -37,6 +37,14 @@ pub fn translate(words: Vec<OsString>) -> Result<Launch, Failure> {
         }
         line => line,
     };
+    let inherited = std::env::vars_os().map(|(name, _)| name);
+    let mut names = inherited.chain(line.variables.iter().map(|(name, _)| name.clone()));
+    if let Some(name) = names.find(|name| name == "I_MPI_PIN_PROCESSOR_LIST" || name == "I_MPI_PIN_DOMAIN") {
+        runtime::warn(format!(
+            "{} binds no ranks here\n  help: use -bind-to and -cpus-per-rank",
+            name.display()
+        ));
+    }
     let mut launch = crate::arguments::options_alone(&line.native)?.launch()?;
     let job = &mut launch.job;
     job.presentation.label = line.label.clone().or(job.presentation.label.take());

@@ -76,17 +76,15 @@ fn hosts_that_do_not_come_are_missed_within_the_start_timeout() {
 #[test]
 fn whichever_rankrun_is_killed_the_others_end_and_nothing_is_left() {
     let Some(site) = Site::cluster(3) else { return };
-    for victim in 0..2 {
+    for (victim, &node) in NODES[..2].iter().enumerate() {
         let mut jobs = join(
             &site,
             &NODES[..3],
             "exec rankrun --join tcp://node1:7000 --nodes 3 sh -c 'echo up; sleep 999'",
         );
         jobs.iter_mut().for_each(|job| job.await_output("up"));
-        site.process(|process| {
-            process.host == NODES[victim] && process.name == "rankrun" && !process.is_daemon()
-        })
-        .signal(Signal::KILL);
+        site.process(|process| process.host == node && process.name == "rankrun" && !process.is_daemon())
+            .signal(Signal::KILL);
         jobs.remove(victim);
         jobs.into_iter().for_each(|job| _ = job.finish().assert_fails(125, &["lost"]));
         site.assert_nothing_left();
@@ -108,4 +106,21 @@ fn no_part_of_a_snapshot_travels_between_hosts_that_have_joined() {
         .assert_fails(125, &["node2", "file system that they share"]);
     site.rankrun("kill job").on("node2").run().assert_ok();
     jobs.into_iter().for_each(|job| _ = job.finish().assert_status(130));
+}
+
+#[test]
+fn a_follower_resumes_only_its_own_command_line() {
+    let Some(site) = Site::cluster(2) else { return };
+    let line = |script: &str| {
+        format!(
+            "exec rankrun --join tcp://node1:7000 --nodes 2 --checkpoint-dir snaps --resume sh -c '{script}'"
+        )
+    };
+    let saved = line("echo up; sleep 999");
+    let mut jobs = join(&site, &NODES[..2], &saved);
+    jobs.iter_mut().for_each(|job| job.await_output("up"));
+    jobs[1].signal(Signal::TERM);
+    jobs.into_iter().for_each(|job| _ = job.finish().assert_status(75));
+    let jobs = [site.shell(&saved).on("node1").start(), site.shell(&line("echo new")).on("node2").start()];
+    jobs.into_iter().for_each(|job| _ = job.finish().assert_fails(125, &["node2", "another command line"]));
 }

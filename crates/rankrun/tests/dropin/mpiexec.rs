@@ -164,3 +164,23 @@ fn cmake_runs_its_tests_with_it() {
     let script = r#"ln -s "$(command -v rankrun)" mpiexec && cmake -B build -DMPIEXEC_EXECUTABLE="$PWD/mpiexec" && cmake --build build && ctest -V --test-dir build"#;
     site.shell(script).run().assert_ok().assert_prints("work/mpiexec").assert_prints("ranks=3 sum=3");
 }
+
+#[test]
+fn the_parameters_that_are_for_the_launcher_are_obeyed() {
+    let site = Site::local();
+    let show = "sh -c 'echo $A$B'";
+    site.rankrun(&format!("mpiexec -n 1 --timeout 0 --mca mca_base_env_list 'A=1;B=2' {show}"))
+        .run()
+        .assert_ok()
+        .assert_stdout("12\n");
+    site.write_script("spy", r#"echo "$*" >asked; exit 1"#);
+    site.rankrun("mpiexec -n 1 -H far --mca plm_rsh_args '-p 12345' --mca plm_rsh_agent './spy : rsh' true")
+        .run()
+        .assert_status(125);
+    assert!(site.read("asked").starts_with("-p 12345 "));
+    site.write(
+        "apps",
+        "-n 1 echo a\r# b\r-n 1 echo c\r".encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>(),
+    );
+    site.rankrun("mpiexec --app apps").run().assert_ok().assert_lines(["a", "c"]);
+}

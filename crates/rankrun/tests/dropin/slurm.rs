@@ -96,7 +96,7 @@ fn the_example_script_takes_a_job_through_a_cancel_a_preemption_and_a_time_limit
         "squeue -h -t pending -j {job} | grep . && scontrol update job {job} TimeLimit=20 StartTime=now"
     );
     eventually("it is requeued", || site.shell(&hurry).run().status() == Some(0));
-    eventually("it has finished", || site.path("snapshots/finished").exists());
+    eventually("it has finished", || site.path("snapshots/rankrun.finished").exists());
 
     let out = site.read("out");
     assert_eq!(
@@ -105,4 +105,22 @@ fn the_example_script_takes_a_job_through_a_cancel_a_preemption_and_a_time_limit
         "{out}"
     );
     site.assert_nothing_left();
+}
+
+#[test]
+fn a_signal_for_the_steps_takes_one_snapshot() {
+    let Some(site) = slurm(3) else { return };
+    let wrap = "rankrun --checkpoint-dir snaps --checkpoint-signal USR1 sh -c \"echo up; sleep 999\"";
+    let job = site
+        .shell(&format!("sbatch --parsable -N3 -o out --wrap '{wrap}'"))
+        .run()
+        .assert_ok()
+        .lines()
+        .remove(0);
+    eventually("the ranks run", || {
+        std::fs::read_to_string(site.path("out")).is_ok_and(|out| out == "up\n".repeat(3))
+    });
+    site.shell(&format!("scancel --signal USR1 {job}")).run().assert_ok();
+    eventually("there is a snapshot", || site.path("snaps/snapshot-000001/manifest").exists());
+    site.shell("rankrun checkpoint snaps --term").run().assert_ok().assert_prints("snapshot 2 ");
 }

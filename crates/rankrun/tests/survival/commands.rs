@@ -173,3 +173,30 @@ fn bindings_are_made_anew_within_what_the_new_host_allows() {
         .assert_ok()
         .assert_stdout(&format!("Cpus_allowed_list:\t{last}\n"));
 }
+
+#[test]
+fn resuming_compares_variables_and_sees_through_links() {
+    let site = Site::local();
+    stop(counter(&site, "-x RATE=1"));
+    let resume = |options: &str| {
+        site.rankrun(&format!("--checkpoint-dir snaps --resume {options}")).script(COUNTER).run()
+    };
+    resume("-x RATE=2").assert_fails(125, &["another command line", "changed: RATE"]);
+    std::os::unix::fs::symlink(".", site.path("link")).unwrap();
+    resume("-x RATE=1 --wdir link").assert_ok().assert_stdout("end\n");
+}
+
+#[test]
+fn a_restart_puts_the_most_ranks_where_the_most_slots_are() {
+    let Some(site) = Site::cluster(3) else { return };
+    let mut job =
+        site.rankrun("-H node1:3,node2:1 --checkpoint-dir snaps").script("echo up; sleep 999").start();
+    job.await_lines("up", 4);
+    stop(job);
+    let mut job = site.rankrun("restart snaps -H node1:1,node3:3 -v").start();
+    job.await_message("ranks run");
+    let sleepers =
+        |host: &str| site.processes().iter().filter(|it| it.name == "sleep" && it.host == host).count();
+    eventually("the ranks are where they fit", || (sleepers("node1"), sleepers("node3")) == (1, 3));
+    stop(job);
+}

@@ -68,3 +68,86 @@ fn a_program_that_was_rebuilt_is_refused_by_name() {
         .assert_ok()
         .assert_stdout("again\n");
 }
+
+#[test]
+fn what_others_append_while_the_job_is_stopped_stays() {
+    let site = Site::local();
+    let mut job = site.rankrun("--checkpoint-dir snaps").script(APPENDER).start();
+    write(&mut job, "a");
+    stop(job);
+    site.shell("echo other >>log; echo b | rankrun restart snaps").run().assert_ok();
+    assert_eq!(site.read("log"), "a\nother\nb\n");
+    site.shell("echo c | rankrun restart snaps --force").run().assert_ok().assert_says("cut back");
+    assert_eq!(site.read("log"), "a\nc\n");
+}
+
+#[test]
+fn a_file_in_shared_memory_that_the_job_only_reads_is_neither_replaced_nor_removed() {
+    let Some(site) = Site::cluster(1) else { return };
+    site.write("reader.py", "import mmap; f = open('/dev/shm/data'); m = mmap.mmap(f.fileno(), 0, prot=mmap.PROT_READ)\nprint('ready', flush=True); input(); print(m[:3].decode())");
+    let mut job = site
+        .shell("echo old >/dev/shm/data; exec rankrun --checkpoint-dir snaps python3 reader.py")
+        .on("node1")
+        .start();
+    job.await_output("ready");
+    stop(job);
+    for (change, word) in [("echo new >/dev/shm/data", "new"), ("rm /dev/shm/data", "old")] {
+        let line = format!("{change}; echo | rankrun restart snaps --force && cat /dev/shm/data");
+        site.shell(&line).on("node1").run().assert_ok().assert_stdout(&format!("{word}\n{word}\n"));
+    }
+}
+
+#[test]
+fn names_need_not_be_utf_8() {
+    let site = Site::local();
+    site.write("appender", APPENDER);
+    let script =
+        r#"d=$(printf 'x\377'); mkdir "$d"; cd "$d"; exec rankrun --checkpoint-dir ../snaps sh ../appender"#;
+    let mut job = site.shell(script).start();
+    write(&mut job, "a");
+    stop(job);
+    site.shell("echo b | rankrun restart snaps && cat x*/log")
+        .run()
+        .assert_ok()
+        .assert_stdout("wrote b\na\nb\n");
+}
+
+#[test]
+fn the_users_own_files_in_the_checkpoint_directory_are_left_alone() {
+    let site = Site::local();
+    let script = "mkdir requests; echo mine | tee command finished lock requests/x >/dev/null
+        rankrun --checkpoint-dir . --resume echo ran && cat command finished lock requests/x";
+    site.shell(script).run().assert_ok().assert_stdout("ran\nmine\nmine\nmine\nmine\n");
+    site.rankrun("--checkpoint-dir snaps rm -r snaps").run().assert_fails(0, &["--resume will not know"]);
+}
+
+#[test]
+fn a_recovery_passes_over_a_snapshot_whose_open_file_has_been_renamed() {
+    let site = Site::local();
+    let script = r#"while read -r word; do
+        case $word in open) exec 3>part.tmp ;; close) exec 3>&-; mv part.tmp part ;; die) [ -e died ] || { touch died; exit 9; } ;; esac
+        echo "wrote $word"; done"#;
+    let mut job = site.named("--name JOB --checkpoint-dir snaps --max-restarts 1").script(script).start();
+    for word in ["first", "open"] {
+        write(&mut job, word);
+        site.named("checkpoint JOB").run().assert_ok();
+    }
+    write(&mut job, "close");
+    write(&mut job, "die");
+    conclude(job).assert_ok().assert_says("passing over snapshot 2").assert_says("part.tmp");
+}
+
+#[test]
+fn snapshots_after_the_one_that_the_job_went_back_to_are_not_used_unasked() {
+    let site = Site::local();
+    overrun(&site, APPENDER);
+    let mut job = site.rankrun("restart snaps").start();
+    write(&mut job, "long");
+    stop(job);
+    let mut job = site.rankrun("restart snaps --seq 1").start();
+    write(&mut job, "longer");
+    job.signal(Signal::INT);
+    job.finish();
+    site.shell("echo c | rankrun restart snaps").run().assert_ok();
+    assert_eq!(site.read("log"), "a\nc\n");
+}

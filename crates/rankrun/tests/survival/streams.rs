@@ -75,3 +75,33 @@ fn a_ranks_terminal_is_still_one_after_a_restart() {
     job.send("Ada\n");
     job.finish().assert_ok().assert_prints("hello, Ada");
 }
+
+#[test]
+fn stdin_that_cannot_be_the_same_is_refused_or_named() {
+    let site = Site::local();
+    site.write("input", numbers(700_000));
+    site.write_script("gated", GATED);
+    for (line, directory) in [
+        ("exec rankrun --checkpoint-dir file ./gated <input", "file"),
+        ("exec rankrun --checkpoint-dir pipe ./gated", "pipe"),
+    ] {
+        let mut job = site.shell(line).start();
+        (directory == "pipe").then(|| job.send("1\n"));
+        job.await_output("1\n");
+        stop(job);
+    }
+    site.write("gate", "");
+    site.shell("touch input; rankrun restart file").run().assert_fails(0, &["input, which has changed"]);
+    site.shell("seq 5 >input; rankrun restart file --force").run().assert_fails(125, &["input", "shorter"]);
+    site.shell("seq 5 | rankrun restart pipe").run().assert_fails(0, &["2 bytes of stdin already"]);
+}
+
+#[test]
+fn a_job_is_saved_when_its_reader_dies_or_its_time_is_up() {
+    let site = Site::local();
+    let script = "{ rankrun --checkpoint-dir piped yes; echo $? >status; } | head -1; cat status";
+    site.shell(script).run().assert_stdout("y\n75\n").assert_says("saved the job as snapshot 1");
+    site.rankrun("--checkpoint-dir timed --timeout 3s sleep 999")
+        .run()
+        .assert_fails(124, &["snapshot 1", "--timeout"]);
+}

@@ -1,6 +1,6 @@
 //! Asking for a snapshot through the job's checkpoint directory, from any host that shares it.
 //!
-//! The caller leaves `requests/ID.ask`. The launcher renames it to `ID.taken`, and answers in `ID.answer`.
+//! The caller leaves `rankrun.requests/ID.ask`. The launcher renames it to `ID.taken`, and answers in `ID.answer`.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read};
@@ -25,7 +25,7 @@ const MAX_BYTES: u64 = 1 << 20;
 pub(crate) struct Letter(PathBuf);
 
 fn folder(directory: &Path) -> PathBuf {
-    directory.join("requests")
+    directory.join("rankrun.requests")
 }
 
 fn read<T: serde::de::DeserializeOwned>(path: &Path) -> Option<T> {

@@ -149,3 +149,15 @@ impl Host {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_daemons_record_of_format_1_is_read() {
+        let (_, part) = crate::sample::open();
+        let state: State<wire_up::Saved<pmi::Server>> = wire::decode(part.bytes("daemon").unwrap()).unwrap();
+        assert!(wire::encode(&state).windows(12).any(|bytes| bytes == b"stored-value"));
+    }
+}

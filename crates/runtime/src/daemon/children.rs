@@ -21,7 +21,7 @@ const EXIT_PATIENCE: Duration = Duration::from_secs(1);
 
 pub(super) enum News {
     /// For the launcher.
-    Report(Report),
+    Report(Box<Report>),
     /// For the root.
     Delegate(StartRequest),
 }
@@ -69,7 +69,7 @@ impl Children {
         }
         let task = self.shells.spawn_local(async move {
             let news = match starter.carry(&request).await {
-                Some(problem) => News::Report(Report::Unreachable(daemon, problem)),
+                Some(problem) => News::Report(Report::Unreachable(daemon, problem).into()),
                 None => News::Delegate(request),
             };
             let _ = starter.news.send(news);
@@ -161,6 +161,6 @@ impl Starter {
     }
 
     fn report(&self, report: Report) {
-        let _ = self.news.send(News::Report(report));
+        let _ = self.news.send(News::Report(report.into()));
     }
 }

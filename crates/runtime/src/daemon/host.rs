@@ -112,7 +112,7 @@ impl Host {
             notice = self.keeper.next() => Work::Notice(notice),
             () = self.outputs.ready(), if !self.is_paused => Work::Output,
             () = self.inputs.ready(), if !self.is_paused => Work::Input,
-            Some(()) = async { Some(self.wire_up.as_mut()?.ready().await) }, if !self.is_paused => Work::WireUp,
+            Some(()) = async { self.wire_up.as_mut()?.ready().await; Some(()) }, if !self.is_paused => Work::WireUp,
             () = wait::until(linger) => Work::Lingered,
         }
     }

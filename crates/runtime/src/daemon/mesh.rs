@@ -303,7 +303,7 @@ impl Mesh {
             News::Delegate(request) => self.send_up(Message::new(Tag::START, &request)),
             News::Report(report) => {
                 self.report(&report);
-                let Report::Unreachable(daemon, _) = report else { return None };
+                let Report::Unreachable(daemon, _) = *report else { return None };
                 return self.expected.remove(&daemon).then_some(Event::Settled);
             }
         }

@@ -125,16 +125,23 @@ async fn serve(bootstrap: Bootstrap, keeper: Keeper, lifeline: Option<Lifeline>)
                     Tag::ORDER if from == DaemonId::ROOT => host.obey(message, &mut mesh),
                     _ => host.hear(from, message),
                 },
-                Event::Tick => Ok(host.tick(&mut mesh)),
+                Event::Tick => {
+                    host.tick(&mut mesh);
+                    Ok(())
+                }
                 Event::Settled => Ok(()),
                 Event::Orphaned => break,
             },
             work = host.next() => host.work(work, &mut mesh),
-            Some(heard) = async { Some(lifeline.as_mut()?.read_u8().await) } => match heard {
-                Ok(_) => Ok(mesh.report(&Report::Terminated)),
-                Err(_) => break,
-            },
-            _ = terminations.next() => Ok(mesh.report(&Report::Terminated)),
+            Some(heard) = async { Some(lifeline.as_mut()?.read_u8().await) } => {
+                let Ok(signal) = heard else { break };
+                mesh.report(&Report::Signalled(signal.into()));
+                Ok(())
+            }
+            signal = terminations.next() => {
+                mesh.report(&Report::Signalled(signal));
+                Ok(())
+            }
         };
         if let Err(problem) = outcome.and_then(|()| host.speak(&mut mesh)) {
             mesh.report(&Report::Failed(problem));

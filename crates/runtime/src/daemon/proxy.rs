@@ -1,8 +1,8 @@
 //! A process that stands in for daemons before Slurm.
 //!
 //! When Slurm ends a job it sends SIGTERM to all descendants of its tasks at once, and ranks would be dead before
-//! they could be saved. So the daemons of a job that can be saved leave the family: the proxy stays, passes SIGTERM
-//! on as a request, and takes the daemons with it when it is killed.
+//! they could be saved. So the daemons of a job that can be saved leave the family: the proxy stays, passes signals
+//! on to the launcher, and takes the daemons with it when it is killed.
 
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -15,14 +15,17 @@ use wire::{Bootstrap, Contact, DaemonId, Identity};
 
 use super::Stdin;
 
-/// A daemon's end of its socket to the proxy. A byte is a SIGTERM, and the end is the proxy's death.
+/// A daemon's end of its socket to the proxy. A byte is a signal, and the end is the proxy's death.
 pub(super) type Lifeline = UnixStream;
 
 /// Returns `None` in the proxy, once its daemons have exited. In each daemon it returns what that is to be.
 pub(super) fn run(bootstrap: Bootstrap, mut stdin: Stdin) -> io::Result<Option<(Bootstrap, Lifeline)>> {
-    let (spec, terminations) = (&bootstrap.spec, sys::signal::descriptor(&[libc::SIGTERM])?);
-    // The launcher gets these too, and passes them on.
-    [libc::SIGHUP, libc::SIGUSR1, libc::SIGUSR2].into_iter().for_each(sys::signal::ignore);
+    let spec = &bootstrap.spec;
+    // Ranks that stay in the family get these from Slurm itself.
+    let relayed = [libc::SIGTERM, libc::SIGUSR1, libc::SIGUSR2];
+    let (relayed, ignored) = relayed.split_at(if spec.is_savable { relayed.len() } else { 1 });
+    let signals = sys::signal::descriptor(relayed)?;
+    ignored.iter().copied().chain([libc::SIGHUP]).for_each(sys::signal::ignore);
     let tree = Tree::new(spec.daemons(), spec.settings.fanout);
     let (mut unborn, mut lifelines) = (Vec::new(), Vec::new());
     let mut due = vec![(bootstrap.identity.daemon, bootstrap.parent.clone())];
@@ -57,13 +60,14 @@ pub(super) fn run(bootstrap: Bootstrap, mut stdin: Stdin) -> io::Result<Option<(
 
         // Stdin is read to its end even so, or it would hold up the other tasks'.
         let is_reading = bootstrap.is_for_step() && !stdin.has_ended;
-        let watched = [terminations.as_fd()].into_iter().chain(is_reading.then(|| stdin.file.as_fd()));
+        let watched = [signals.as_fd()].into_iter().chain(is_reading.then(|| stdin.file.as_fd()));
         let ready = wait(watched.chain(lifelines.iter().map(AsFd::as_fd)))?;
         let mut ended = ready.iter().skip(1 + usize::from(is_reading));
         lifelines.retain(|_| ended.next() != Some(&true));
-        if ready[0] {
-            while rustix::io::read(&terminations, &mut [0; 1024]).is_ok() {}
-            lifelines.iter().for_each(|mut lifeline| _ = lifeline.write(&[0]));
+        let mut info = [0; size_of::<libc::signalfd_siginfo>()];
+        while rustix::io::read(&signals, &mut info).is_ok() {
+            let number = u32::from_ne_bytes([info[0], info[1], info[2], info[3]]);
+            lifelines.iter().for_each(|mut lifeline| _ = lifeline.write(&[number as u8]));
         }
         if is_reading && ready[1] && !stdin.fill()? {
             unborn.clear();

@@ -13,11 +13,13 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use freeze::{Door, Frozen, Nameplate, Pairing, Restored};
 use plan::Rank;
+use serde::{Deserialize, Serialize};
 use snapshot::{Compression, PartReader, PartSummary, PartWriter};
 use wire::Problem;
 
 use super::{Keeping, Notice, number};
 use crate::checkpoint::{Answer, Setback, Step};
+use crate::command::Command;
 use crate::failure::problem;
 
 /// The records that a part has beside the engine's.
@@ -28,6 +30,16 @@ const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 const CLAIM_PATIENCE: Duration = Duration::from_secs(15);
 
 type Result<T> = std::result::Result<T, freeze::Error>;
+
+/// The keeper's share of a snapshot. Part of the snapshot format.
+#[derive(Serialize, Deserialize)]
+struct Record {
+    #[serde(with = "wire::path")]
+    session: PathBuf,
+    /// What the ranks want removed at the end.
+    registered: Vec<String>,
+    command: Command,
+}
 
 /// What lasts from one step to the next.
 #[derive(Default)]
@@ -146,7 +158,10 @@ impl Keeping<'_> {
         let write = |this: &mut Self| {
             let mut part = PartWriter::create(&directory, host, compression)?;
             part.put_bytes(DAEMON_RECORD, record.into());
-            part.put(KEEPER_RECORD, &(&session, this.leftovers.registered()))?;
+            let registered =
+                this.leftovers.registered().iter().map(|path| path.display().to_string()).collect();
+            let command = Command::of(&this.spec);
+            part.put(KEEPER_RECORD, &Record { session: session.clone(), registered, command })?;
             let ends: Vec<_> =
                 this.checkpoints.ends.iter().map(|(label, end)| (*label, end.as_fd())).collect();
             let frozen = this.checkpoints.frozen.as_ref().ok_or_else(out_of_turn)?;
@@ -219,6 +234,12 @@ impl Keeping<'_> {
                 part
             }
         };
+        // A host that has joined the job runs only what its own command line says.
+        if let Some(contrast) = part.get::<Record>(KEEPER_RECORD)?.command.contrast(&Command::of(&self.spec))
+        {
+            let why = format!("its part of the snapshot is for another command line\n  {contrast}");
+            return Err(freeze::Error::Unfit { why, help: "give the saved one" });
+        }
         let changed_in_place =
             freeze::check(&part)?.changed_in_place.iter().map(|path| path.display().to_string()).collect();
         let door = Door::new(&part, TcpListener::from(door.ok_or_else(out_of_turn)?))?;
@@ -229,7 +250,7 @@ impl Keeping<'_> {
 
     fn restore(&mut self, nameplates: &[Nameplate], secret: &[u8]) -> Result<Answer> {
         let (part, door) = self.checkpoints.examined.take().ok_or_else(out_of_turn)?;
-        let (session, registered): (PathBuf, Vec<String>) = part.get(KEEPER_RECORD)?;
+        let Record { session, registered, .. } = part.get(KEEPER_RECORD)?;
         // Known before they exist, in case this process is killed while it makes them.
         for path in registered.into_iter().chain([session.display().to_string()]) {
             self.tell(&Notice::Registered(path.clone()));
@@ -285,4 +306,22 @@ fn reporter(channel: &mut super::Channel) -> impl FnMut(u64, u64) {
 
 fn out_of_turn() -> freeze::Error {
     io::Error::other("a step came out of turn").into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_keepers_and_the_engines_records_of_format_1_are_read() {
+        let (_, part) = crate::sample::open();
+        let record: Record = part.get(KEEPER_RECORD).unwrap();
+        assert!(record.session.starts_with("/tmp") && record.command.to_string().ends_with("bash rank"));
+        // They are understood as far as to find that this is another machine, or lacks the job's file.
+        let verdict = freeze::check(&part);
+        assert!(
+            matches!(verdict, Err(freeze::Error::Unfit { .. } | freeze::Error::Outdated { .. })),
+            "{verdict:?}"
+        );
+    }
 }

@@ -1,6 +1,5 @@
 //! A job's checkpoint directory as the launcher sees it: whose it is, and where to go on from.
 
-use std::ffi::OsString;
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
@@ -14,12 +13,17 @@ use snapshot::{Directory, Lock, Scrutiny, Snapshot};
 use wire::{Spec, Stream};
 
 use super::input::Mark;
+use crate::command::Command;
 use crate::control::mailbox;
 use crate::failure::Failure;
 use crate::job::Plan;
 
 /// Says which job the directory is for.
-const COMMAND_FILE: &str = "command";
+const COMMAND_FILE: &str = "rankrun.command";
+/// Marks a snapshot whose history was given up when the job went back to an earlier one.
+const SUPERSEDED_FILE: &str = "superseded";
+/// Marks a snapshot that the job has never run beyond.
+pub(super) const FINAL_FILE: &str = "final";
 /// A launcher that has just been killed, or a `rankrun checkpoint`, may hold the lock for a moment.
 const LOCK_PATIENCE: Duration = Duration::from_millis(500);
 
@@ -42,9 +46,6 @@ pub(super) struct Origin {
     pub snapshot: Snapshot,
     pub record: Record,
 }
-
-/// What has to be the same for `--resume`: each program's words, directory and number of ranks.
-type Command = Vec<(Vec<OsString>, OsString, usize)>;
 
 #[derive(Clone, Debug)]
 pub(super) struct Archive(pub Arc<Lock>);
@@ -90,16 +91,44 @@ impl Archive {
     /// The newest good snapshot, below `before` if that is given. `warn` hears of damaged ones.
     pub fn newest(
         &self,
-        before: Option<u64>,
+        mut before: Option<u64>,
         mut warn: impl FnMut(String),
     ) -> Result<Option<Origin>, Failure> {
-        let newest = self.0.newest_good(before, Scrutiny::Metadata)?;
-        for (seq, error) in
-            newest.skipped.iter().filter(|(_, error)| !matches!(error, snapshot::Error::Incomplete { .. }))
-        {
-            warn(passing_over(*seq, &error.to_string()));
+        loop {
+            let newest = self.0.newest_good(before, Scrutiny::Metadata)?;
+            for (seq, error) in newest
+                .skipped
+                .iter()
+                .filter(|(_, error)| !matches!(error, snapshot::Error::Incomplete { .. }))
+            {
+                warn(passing_over(*seq, &error.to_string()));
+            }
+            match newest.good {
+                Some(snapshot) if snapshot.path.join(SUPERSEDED_FILE).exists() => before = Some(snapshot.seq),
+                good => return good.map(Origin::of).transpose(),
+            }
         }
-        newest.good.map(Origin::of).transpose()
+    }
+
+    /// Makes snapshot `seq` the job's newest. The later ones no longer fit its files, once those are cut back.
+    /// Returns whether the job may have run beyond it before.
+    pub fn go_on_from(&self, seq: u64) -> Result<bool, Failure> {
+        let path = self.0.path_of(seq);
+        let _ = std::fs::remove_file(path.join(SUPERSEDED_FILE));
+        let was_final = path.join(FINAL_FILE).exists();
+        if was_final {
+            let removal = std::fs::remove_file(path.join(FINAL_FILE))
+                .and_then(|()| std::fs::File::open(&path)?.sync_all());
+            removal.map_err(Failure::cannot(format!("write in {}", path.display())))?;
+        }
+        for later in self.0.list()?.iter().filter(|listed| listed.seq > seq) {
+            let marker = self.0.path_of(later.seq).join(SUPERSEDED_FILE);
+            std::fs::write(&marker, "").map_err(Failure::cannot(format!("write {}", marker.display())))?;
+        }
+        if self.0.is_finished() {
+            self.0.set_finished(false)?;
+        }
+        Ok(!was_final)
     }
 
     pub fn no_good_snapshot(&self) -> Failure {
@@ -113,7 +142,7 @@ impl Archive {
     pub fn dedicate(&self, spec: &Spec) -> Result<(), Failure> {
         let path = self.path().join(COMMAND_FILE);
         let file = std::fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(&path);
-        file.and_then(|mut file| file.write_all(&wire::encode(&command(spec))))
+        file.and_then(|mut file| file.write_all(&wire::encode(&Command::of(spec))))
             .map_err(Failure::cannot(format!("write {}", path.display())))?;
         Ok(self.0.set_finished(false)?)
     }
@@ -122,15 +151,13 @@ impl Archive {
     pub fn require_same(&self, spec: &Spec, saved: Option<&Spec>) -> Result<(), Failure> {
         let noted =
             || wire::decode(&std::fs::read(self.path().join(COMMAND_FILE))?).map_err(io::Error::other);
-        match saved.map(command).or_else(|| noted().ok()) {
-            Some(saved) if saved != command(spec) => Err(Failure::launcher(format!(
-                "{} is for another command line\n  saved: {}\n  given: {}\n  help: give the saved one, or another --checkpoint-dir",
+        let saved = saved.map(Command::of).or_else(|| noted().ok());
+        saved.and_then(|saved| saved.contrast(&Command::of(spec))).map_or(Ok(()), |contrast| {
+            Err(Failure::launcher(format!(
+                "{} is for another command line\n  {contrast}\n  help: give the saved one, or another --checkpoint-dir",
                 self.path().display(),
-                describe(&saved),
-                describe(&command(spec)),
-            ))),
-            _ => Ok(()),
-        }
+            )))
+        })
     }
 }
 
@@ -139,24 +166,18 @@ pub(super) fn passing_over(seq: u64, damage: &str) -> String {
 }
 
 pub(super) fn describe_job(spec: &Spec) -> String {
-    format!("{} ({}): {}", spec.name, spec.id, describe(&command(spec)))
+    format!("{} ({}): {}", spec.name, spec.id, Command::of(spec))
 }
 
-fn command(spec: &Spec) -> Command {
-    let describe = |(index, program): (usize, &wire::Program)| {
-        let words = [&program.path].into_iter().chain(&program.arguments).cloned().collect();
-        (words, program.directory.clone().into(), spec.placement.program_ranks(index).len())
-    };
-    spec.programs.iter().enumerate().map(describe).collect()
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-fn describe(command: &Command) -> String {
-    let program = |(words, directory, ranks): &(Vec<OsString>, OsString, usize)| {
-        format!(
-            "-n {ranks} --wdir {} {:.400}",
-            directory.display(),
-            words.join(" ".as_ref()).to_string_lossy()
-        )
-    };
-    command.iter().take(8).map(program).collect::<Vec<_>>().join(" : ")
+    #[test]
+    fn the_launchers_record_of_format_1_is_read() {
+        let Record { plan, input, .. } = Origin::of(crate::sample::open().0).unwrap().record;
+        assert_eq!(Command::of(&plan.spec).to_string(), "-n 1 --wdir /tmp/sample bash rank");
+        assert_eq!((&*plan.spec.name, plan.survival.keep), ("sample", 2));
+        assert!(format!("{input:?}").contains("position: 6"));
+    }
 }

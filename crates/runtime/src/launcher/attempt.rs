@@ -178,7 +178,7 @@ impl<'a> Attempt<'a> {
             call = launcher.desk.next() => self.answer(call),
             () = wait::until(launcher.timeout) => {
                 let failure = launcher.time_out();
-                self.interrupt(failure, Haste::Asked);
+                self.save_and_stop(failure);
             }
             () = wait::until(self.stacks.as_ref().map(|stacks| stacks.deadline)) => self.hand_over_stacks(),
             () = wait::until(self.questions.names.deadline()) => self.answer_lookups(),
@@ -189,7 +189,8 @@ impl<'a> Attempt<'a> {
 
     fn show(&mut self, event: console::Event) {
         match event {
-            console::Event::Broken(failure) => self.interrupt(failure, Haste::Asked),
+            // A `| tee log` dies of the very signal that asks for the last snapshot.
+            console::Event::Broken(failure) => self.save_and_stop(failure),
             // The rest is about an earlier attempt's output.
             _ if self.state == JobState::Starting => {}
             console::Event::Written => {}

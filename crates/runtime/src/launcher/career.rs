@@ -22,7 +22,7 @@ pub(super) enum End {
     Finished,
     /// The job was saved in this snapshot, to be stopped or moved.
     Retired(snapshot::Snapshot, Sequel),
-    /// The snapshot that it began from is damaged, in this way.
+    /// The snapshot that it began from is damaged, or no longer fits the job's files, in this way.
     Damaged(String),
     Failed(Mishap),
 }
@@ -45,8 +45,6 @@ pub(super) struct Career<'a> {
     first_input: Mark,
     /// The machines to go back to, while a move is under way.
     retreat: Option<Vec<Host>>,
-    /// The number of the last snapshot that was there before this launcher.
-    last_foreign: u64,
     has_run: bool,
 }
 
@@ -58,11 +56,7 @@ impl<'a> Career<'a> {
         is_pinned: bool,
     ) -> Result<(), Failure> {
         let (spec, first_input) = (launcher.plan.spec.clone(), launcher.input.mark());
-        let listed = launcher.archive.as_ref().map(|archive| archive.0.list()).transpose()?;
-        let last_foreign = listed.and_then(|listed| listed.last().map(|last| last.seq)).unwrap_or(0);
-        Self { launcher, spec, origin, is_pinned, last_foreign, first_input, retreat: None, has_run: false }
-            .attempt()
-            .await
+        Self { launcher, spec, origin, is_pinned, first_input, retreat: None, has_run: false }.attempt().await
     }
 
     async fn attempt(mut self) -> Result<(), Failure> {
@@ -70,16 +64,20 @@ impl<'a> Career<'a> {
         loop {
             (self.spec.is_restored, self.spec.restarts) = (self.origin.is_some(), self.launcher.restarts);
             let mark = self.origin.as_ref().map_or(&self.first_input, |origin| &origin.record.input);
-            self.launcher.input.rewind(mark, self.has_run).await?;
+            if let Some(warning) = self.launcher.input.rewind(mark, self.has_run).await? {
+                self.launcher.console.say(warning);
+            }
             let end =
                 Attempt::begin(self.launcher, self.spec.clone(), epoch)?.run(self.origin.as_ref()).await;
             match end {
                 End::Finished => {
-                    return self
-                        .launcher
-                        .archive
-                        .as_ref()
-                        .map_or(Ok(()), |archive| Ok(archive.0.set_finished(true)?));
+                    let noted = self.launcher.archive.as_ref().map(|archive| archive.0.set_finished(true));
+                    if let Some(Err(error)) = noted {
+                        self.launcher
+                            .console
+                            .say(format!("the job has finished, but --resume will not know: {error}"));
+                    }
+                    return Ok(());
                 }
                 End::Retired(snapshot, Sequel::Move(machines)) if self.may_go_on() => {
                     let mut origin = Origin::of(snapshot)?;
@@ -88,7 +86,8 @@ impl<'a> Career<'a> {
                     self.launcher
                         .spares
                         .retain(|spare| !machines.iter().any(|machine| machines::is_same(machine, spare)));
-                    self.retreat = Some(machines::present(&self.spec));
+                    (self.retreat, self.launcher.is_recovering) =
+                        (Some(machines::present(&self.spec)), false);
                     (self.origin, self.has_run) = (Some(origin), true);
                     job::relocate(&mut self.spec, machines)?;
                 }
@@ -114,9 +113,16 @@ impl<'a> Career<'a> {
             .map(|archive| archive.path().display().to_string())
             .unwrap_or_default();
         let directory = shlex::try_quote(&directory).unwrap_or_default();
+        let (status, why) = if self.launcher.has_timed_out() {
+            (status::TIMEOUT, ", as --timeout says")
+        } else {
+            (status::SAVED, "")
+        };
         Failure::new(
-            status::SAVED,
-            format!("saved the job as snapshot {seq} and stopped it; `rankrun restart {directory}` goes on"),
+            status,
+            format!(
+                "saved the job as snapshot {seq} and stopped it{why}; `rankrun restart {directory}` goes on"
+            ),
         )
     }
 
@@ -163,12 +169,11 @@ impl<'a> Career<'a> {
             return Err(failure);
         };
         self.launcher.restarts += u32::from(!is_substitution);
+        self.launcher.is_recovering = self.has_run;
 
         if let (Some(archive), Some(_)) = (self.launcher.archive.clone(), age) {
             let newest = archive.newest(None, |warning| self.launcher.console.say(warning))?;
-            // A snapshot that this life neither began from nor wrote is of another line of the job's history.
-            self.origin =
-                newest.filter(|newest| newest.snapshot.seq > self.last_foreign).or(self.origin.take());
+            self.origin = newest.or(self.origin.take());
         }
         let names = plan::compress_hosts(machines.iter().map(|machine| &*machine.name));
         let (point, kept) = match &mut self.origin {

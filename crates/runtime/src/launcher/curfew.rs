@@ -10,6 +10,8 @@ const QUERY_INTERVAL: Duration = Duration::from_secs(300);
 /// Unless the user says, the margin is a tenth of the allocation, within these bounds.
 const MARGINS: (Duration, Duration) = (Duration::from_secs(20), Duration::from_secs(600));
 
+const RETRY_PAUSE: Duration = Duration::from_secs(3);
+
 type Query = Pin<Box<dyn Future<Output = Option<Instant>>>>;
 
 pub(super) struct Curfew {
@@ -32,6 +34,13 @@ impl Curfew {
 
     pub fn note_snapshot(&mut self, took: Duration) {
         self.slowest = self.slowest.max(took);
+    }
+
+    /// After a snapshot that was to stop the job has failed: if the time has come, it comes again shortly.
+    pub fn try_again(&mut self) {
+        if self.query.is_none() && self.end.is_some() {
+            (self.query, self.is_checking) = (Some(ask_in(RETRY_PAUSE)), true);
+        }
     }
 
     /// Returns, once, when the job should be saved, with the time that is then left.

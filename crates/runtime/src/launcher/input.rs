@@ -3,8 +3,9 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ffi::OsString;
-use std::fs::File;
-use std::io::{self, Seek, SeekFrom};
+use std::fs::{File, Metadata};
+use std::io::{self, IsTerminal, Seek, SeekFrom};
+use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -39,8 +40,15 @@ pub(super) struct Mark {
     /// How much the job had been sent.
     position: u64,
     has_ended: bool,
-    /// The file that stdin was, if it was one, and the offset in it.
-    file: Option<(OsString, u64)>,
+    file: Option<Place>,
+}
+
+/// The file that stdin was, and the offset in it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Place {
+    path: OsString,
+    offset: u64,
+    modified: (i64, i64),
 }
 
 pub(super) struct Input {
@@ -130,35 +138,42 @@ impl Input {
     pub fn mark(&self) -> Mark {
         let unsent: u64 = self.replay.iter().map(|piece| piece.len() as u64).sum();
         let file = || {
-            Some((
-                std::fs::read_link("/proc/self/fd/0").ok()?.into(),
-                as_file()?.stream_position().ok()?.checked_sub(unsent)?,
-            ))
+            let mut file = as_file()?;
+            Some(Place {
+                path: std::fs::read_link("/proc/self/fd/0").ok()?.into(),
+                offset: file.stream_position().ok()?.checked_sub(unsent)?,
+                modified: modified(&file.metadata().ok()?),
+            })
         };
         Mark { position: self.position, has_ended: self.has_ended, file: file() }
     }
 
     /// Makes the input go on from `mark`, which this launcher has passed, or else an earlier one made.
-    pub async fn rewind(&mut self, mark: &Mark, has_passed: bool) -> Result<(), Failure> {
+    /// Returns what the user should know about that.
+    pub async fn rewind(&mut self, mark: &Mark, has_passed: bool) -> Result<Option<String>, Failure> {
         if self.is_reading() {
             self.next().await;
         }
-        match &mark.file {
-            Some((path, offset)) if !mark.has_ended && (has_passed || mark.position > 0) => {
-                let seek = || {
-                    if !has_passed {
-                        rustix::stdio::dup2_stdin(File::open(path)?)?;
-                    }
-                    as_file().ok_or(Errno::SPIPE)?.seek(SeekFrom::Start(*offset))
-                };
-                seek().map_err(Failure::cannot(format!("go on reading stdin from {}", path.display())))?;
+        let is_midway = !mark.has_ended && mark.position > 0;
+        let warning = match &mark.file {
+            Some(place) if is_midway || has_passed && !mark.has_ended => {
+                let path = place.path.display();
+                let is_changed = place
+                    .seek(has_passed)
+                    .map_err(Failure::cannot(format!("go on reading stdin from {path}")))?;
                 (self.replay, self.history) = (VecDeque::new(), None);
+                is_changed.then(|| format!("stdin goes on in {path}, which has changed since the snapshot"))
             }
-            _ if has_passed => self.recall(mark)?,
-            _ => {}
-        }
+            _ if has_passed => self.recall(mark).map(|()| None)?,
+            _ => (is_midway && !io::stdin().is_terminal()).then(|| {
+                format!(
+                    "the job has had {} bytes of stdin already, and the new stdin follows them",
+                    mark.position
+                )
+            }),
+        };
         (self.position, self.has_ended) = (mark.position, mark.has_ended);
-        Ok(())
+        Ok(warning)
     }
 
     fn recall(&mut self, mark: &Mark) -> Result<(), Failure> {
@@ -177,6 +192,29 @@ impl Input {
             "cannot go back: the job has read too much of stdin since\n  help: redirect stdin from a file, which can be read again",
         ))
     }
+}
+
+impl Place {
+    /// Moves stdin here. Returns whether the file has changed.
+    fn seek(&self, is_open: bool) -> io::Result<bool> {
+        if !is_open {
+            rustix::stdio::dup2_stdin(File::open(&self.path)?)?;
+        }
+        let mut file = as_file().ok_or(Errno::SPIPE)?;
+        let metadata = file.metadata()?;
+        if metadata.len() < self.offset {
+            return Err(io::Error::other(format!(
+                "the job has read {} bytes of it, and it is now shorter",
+                self.offset
+            )));
+        }
+        file.seek(SeekFrom::Start(self.offset))?;
+        Ok(modified(&metadata) != self.modified)
+    }
+}
+
+fn modified(metadata: &Metadata) -> (i64, i64) {
+    (metadata.mtime(), metadata.mtime_nsec())
 }
 
 fn as_file() -> Option<File> {

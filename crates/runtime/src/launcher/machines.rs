@@ -14,11 +14,17 @@ pub(super) fn present(spec: &Spec) -> Vec<Host> {
     (0..spec.placement.hosts().len() as u32).map(|host| spec.machine(HostId(host)).clone()).collect()
 }
 
-/// Spreads the hosts over `machines`, of which there is at least one. Each machine keeps one that it has.
+/// Spreads the hosts over `machines`, of which there is at least one. Each machine keeps one that it has,
+/// unless another has more room for it.
 pub(super) fn spread(spec: &Spec, machines: &[Host]) -> Vec<Host> {
     let mut free: std::collections::HashMap<_, _> =
         machines.iter().map(|machine| (machine.name.to_lowercase(), machine)).collect();
-    let stays = present(spec).into_iter().map(|now| free.remove(&now.name.to_lowercase()).cloned());
+    let most_slots = machines.iter().map(|machine| machine.slots).max().unwrap_or(0);
+    let stays = present(spec).into_iter().enumerate().map(|(host, now)| {
+        free.remove(&now.name.to_lowercase())
+            .filter(|machine| machine.slots >= weight(spec, host).min(most_slots))
+            .cloned()
+    });
     fill(spec, stays.collect(), machines)
 }
 
@@ -44,23 +50,30 @@ pub(super) fn distinct<'a>(machines: impl IntoIterator<Item = &'a Host>) -> Vec<
     machines.into_iter().filter(|machine| seen.insert(machine.name.to_lowercase())).cloned().collect()
 }
 
-/// Gives each host that has no machine the one with the fewest ranks.
-fn fill(spec: &Spec, hosts: Vec<Option<Host>>, machines: &[Host]) -> Vec<Host> {
-    let weight = |host: usize| spec.placement.ranks_on(HostId(host as u32)).len();
-    let mut loads = std::collections::HashMap::<_, u32>::new();
-    for (host, machine) in
-        hosts.iter().enumerate().filter_map(|(host, machine)| Some((host, machine.as_ref()?)))
-    {
-        *loads.entry(machine.name.to_lowercase()).or_default() += weight(host);
+fn weight(spec: &Spec, host: usize) -> u32 {
+    spec.placement.ranks_on(HostId(host as u32)).len()
+}
+
+/// Gives each host that has no machine, the largest first, the one with the most free slots.
+fn fill(spec: &Spec, mut hosts: Vec<Option<Host>>, machines: &[Host]) -> Vec<Host> {
+    let (mut loads, mut homeless) = (std::collections::HashMap::<_, i64>::new(), Vec::new());
+    for (host, machine) in hosts.iter().enumerate() {
+        match machine {
+            Some(machine) => {
+                *loads.entry(machine.name.to_lowercase()).or_default() += i64::from(weight(spec, host))
+            }
+            None => homeless.push(host),
+        }
     }
-    let load = |(index, machine): (usize, &Host)| {
-        (loads.get(&machine.name.to_lowercase()).copied().unwrap_or(0), index)
+    let excess = |(index, machine): (usize, &Host)| {
+        (loads.get(&machine.name.to_lowercase()).unwrap_or(&0) - i64::from(machine.slots), index)
     };
-    let mut queue: std::collections::BTreeSet<_> = machines.iter().enumerate().map(load).collect();
-    let mut emptiest = |host| {
-        let (load, index) = queue.pop_first().unwrap_or_default();
-        queue.insert((load + weight(host), index));
-        machines[index].clone()
-    };
-    hosts.into_iter().enumerate().map(|(host, machine)| machine.unwrap_or_else(|| emptiest(host))).collect()
+    let mut queue: std::collections::BTreeSet<_> = machines.iter().enumerate().map(excess).collect();
+    homeless.sort_by_key(|&host| std::cmp::Reverse(weight(spec, host)));
+    for host in homeless {
+        let (excess, index) = queue.pop_first().unwrap_or_default();
+        queue.insert((excess + i64::from(weight(spec, host)), index));
+        hosts[host] = Some(machines[index].clone());
+    }
+    hosts.into_iter().flatten().collect()
 }

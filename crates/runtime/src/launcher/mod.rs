@@ -81,6 +81,9 @@ struct Launcher {
     /// When `--timeout` runs out, until it has.
     timeout: Option<Instant>,
     haste: Haste,
+    last_signal: Option<requests::LastSignal>,
+    /// Whether the job is going back because something failed.
+    is_recovering: bool,
 }
 
 /// Takes over this process's signals. Call it before there is another thread.
@@ -113,6 +116,8 @@ impl Launcher {
             wishes: Wishes::new(survival.every),
             restarts: 0,
             haste: Haste::None,
+            last_signal: None,
+            is_recovering: false,
             plan,
             archive,
             spares,
@@ -166,6 +171,10 @@ impl Launcher {
             outcome = outcome.and(Err(failure));
         }
         outcome
+    }
+
+    fn has_timed_out(&self) -> bool {
+        self.timeout.is_none() && self.plan.presentation.timeout.is_some()
     }
 
     fn time_out(&mut self) -> Failure {

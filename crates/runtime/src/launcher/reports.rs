@@ -68,7 +68,8 @@ impl Attempt<'_> {
             }
             Report::Heard(daemon) => console.say(format!("{} is heard again", self.spec.host_name(daemon))),
             Report::Failed(problem) => self.verdict.problem(from, problem),
-            Report::Terminated => {
+            Report::Signalled(signal) if signal != libc::SIGTERM => self.relayed(signal),
+            Report::Signalled(_) => {
                 self.terminated(format!("a SIGTERM to the daemon on {}", self.spec.host_name(from)))
             }
             Report::Unkillable(pids) => {

@@ -1,5 +1,7 @@
 //! What the launcher does when it gets a signal, or a command calls.
 
+use std::time::{Duration, Instant};
+
 use plan::{Host, HostList};
 use wire::{Audience, Order};
 
@@ -10,8 +12,40 @@ use super::{Haste, Launcher, machines};
 use crate::control::{JobState, Reply, Request};
 use crate::failure::{Failure, status};
 
+/// Slurm sends a signal to every node, and perhaps to the launcher. Copies within this time count as one.
+const ECHO: Duration = Duration::from_secs(1);
+
+/// The last signal that was obeyed.
+#[derive(Clone, Copy)]
+pub(super) struct LastSignal {
+    number: i32,
+    time: Instant,
+    was_relayed: bool,
+}
+
 impl Attempt<'_> {
     pub(super) fn signalled(&mut self, signal: i32) {
+        self.obey_once(signal, false);
+    }
+
+    /// Takes a signal that a node got as if the launcher had.
+    pub(super) fn relayed(&mut self, signal: i32) {
+        if matches!(signal, libc::SIGUSR1 | libc::SIGUSR2) {
+            self.obey_once(signal, true);
+        }
+    }
+
+    fn obey_once(&mut self, number: i32, was_relayed: bool) {
+        let is_echo = |last: LastSignal| {
+            last.number == number && (last.was_relayed || was_relayed) && last.time.elapsed() < ECHO
+        };
+        if !self.launcher.last_signal.is_some_and(is_echo) {
+            self.launcher.last_signal = Some(LastSignal { number, time: Instant::now(), was_relayed });
+            self.obey(number);
+        }
+    }
+
+    fn obey(&mut self, signal: i32) {
         if signal == libc::SIGTERM {
             return self.terminated("SIGTERM".into());
         } else if Some(signal) == self.launcher.plan.survival.signal {
@@ -36,13 +70,9 @@ impl Attempt<'_> {
         self.is_suspending = signal == libc::SIGTSTP;
     }
 
-    /// A job that can be saved is, before it stops.
     pub(super) fn terminated(&mut self, by: String) {
         let failure = Failure::new(status::of_signal(libc::SIGTERM), format!("stopped by {by}"));
         match self.state {
-            JobState::Running | JobState::Saving if self.spec.is_savable => {
-                self.launcher.wishes.add(Sequel::Stop, None).otherwise = Some(failure);
-            }
             JobState::Starting if self.spec.is_restored => {
                 self.interrupt(
                     Failure::new(
@@ -52,7 +82,16 @@ impl Attempt<'_> {
                     Haste::Asked,
                 );
             }
-            _ => self.interrupt(failure, Haste::Asked),
+            _ => self.save_and_stop(failure),
+        }
+    }
+
+    /// Ends the job with `failure`, unless it can be saved and stopped.
+    pub(super) fn save_and_stop(&mut self, failure: Failure) {
+        if self.spec.is_savable && matches!(self.state, JobState::Running | JobState::Saving) {
+            self.launcher.wishes.add(Sequel::Stop, None).otherwise.get_or_insert(failure);
+        } else {
+            self.interrupt(failure, Haste::Asked);
         }
     }
 

@@ -7,6 +7,7 @@ use wire::DaemonId;
 
 use super::archive::Origin;
 use super::attempt::Attempt;
+use super::machines;
 use super::steps::Halt;
 use crate::checkpoint::{Answer, Setback, Step};
 use crate::failure::Failure;
@@ -25,7 +26,13 @@ impl Attempt<'_> {
                 for (daemon, setback) in setbacks {
                     match setback {
                         Setback::Damaged(why) => return Err(why),
-                        Setback::NotNow(problem) | Setback::Failed(problem) => {
+                        // On a machine that is new to the job, it may be the machine that lacks the file.
+                        Setback::Outdated(problem)
+                            if self.launcher.is_recovering && self.is_at_home(daemon, origin) =>
+                        {
+                            return Err(Failure::of(&problem, self.spec.host_name(daemon), "").message);
+                        }
+                        Setback::NotNow(problem) | Setback::Outdated(problem) | Setback::Failed(problem) => {
                             self.unfit.extend((!self.is_restoring).then_some(daemon));
                             self.verdict.problem(daemon, problem);
                         }
@@ -34,6 +41,14 @@ impl Attempt<'_> {
             }
         }
         Ok(false)
+    }
+
+    /// Whether `daemon` is on a machine that had a part in the snapshot.
+    fn is_at_home(&self, daemon: DaemonId, origin: &Origin) -> bool {
+        let name = self.spec.host_name(daemon);
+        machines::present(&origin.record.plan.spec)
+            .iter()
+            .any(|machine| machine.name.eq_ignore_ascii_case(name))
     }
 
     async fn try_to_restore(&mut self, Origin { snapshot, record }: &Origin) -> Result<(), Halt> {
@@ -73,25 +88,28 @@ impl Attempt<'_> {
             "these files may have been changed in place since the snapshot, which cannot be undone",
             changed,
         );
-        let mut keep_in = PathBuf::new();
         if let Some(archive) = self.launcher.archive.clone() {
-            keep_in = archive.0.cut_tails();
-            self.offload(
-                move || if archive.0.is_finished() { Ok(archive.0.set_finished(false)?) } else { Ok(()) },
-            )
-            .await?;
+            let (seq, keep_in) = (snapshot.seq, archive.0.cut_tails());
+            // What a file has gained while the job stood still is someone else's.
+            if self.offload(move || archive.go_on_from(seq)).await? {
+                self.cut_back(keep_in).await?;
+            }
         }
+
+        record.exited.iter().for_each(|rank| self.roster.ended(rank, &wire::Ending::Status(0)));
+        self.launcher.console.replay(&self.spec, &record.output);
+        self.give_all(&Step::Release);
+        self.is_restoring = false;
+        Ok(())
+    }
+
+    async fn cut_back(&mut self, keep_in: PathBuf) -> Result<(), Halt> {
         let mut cuts = Vec::new();
         for answer in self.take_all(&Step::CutBack(keep_in)).await?.answers.into_values() {
             let Answer::Cut(its_cuts) = answer else { continue };
             cuts.extend(its_cuts);
         }
         self.name("these files are cut back to their length at the snapshot", cuts);
-
-        record.exited.iter().for_each(|rank| self.roster.ended(rank, &wire::Ending::Status(0)));
-        self.launcher.console.replay(&self.spec, &record.output);
-        self.give_all(&Step::Release);
-        self.is_restoring = false;
         Ok(())
     }
 

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use snapshot::{Compression, Snapshot};
 use wire::DaemonId;
 
-use super::archive::{Archive, Record};
+use super::archive::{Archive, FINAL_FILE, Record};
 use super::attempt::Attempt;
 use super::console::Console;
 use super::steps::Halt;
@@ -33,6 +33,7 @@ impl Attempt<'_> {
             Ok(snapshot) => snapshot,
             Err(failure) => {
                 let callers = self.launcher.wishes.finish(&Reply::Failed(failure.message.clone()));
+                self.launcher.curfew.try_again();
                 let is_over = self.verdict.is_alarmed() || self.roster.have_all_ended();
                 if callers.is_empty() && !is_over && self.launcher.wishes.is_news(&failure) {
                     self.launcher.console.say(format!("no snapshot was taken: {failure}"));
@@ -55,6 +56,7 @@ impl Attempt<'_> {
                 return None;
             }
             Sequel::Stop => {
+                self.launcher.wishes.serve_all();
                 self.launcher.wishes.finish(&saved).into_iter().for_each(|call| self.launcher.desk.hold(call))
             }
             Sequel::Move(_) => self.launcher.wishes.show(&saved),
@@ -83,7 +85,7 @@ impl Attempt<'_> {
             let lasting = setbacks.iter().find(|(_, setback)| !matches!(setback, Setback::NotNow(_)));
             let (daemon, setback) = lasting.unwrap_or(&setbacks[0]);
             let failure = match setback {
-                Setback::NotNow(problem) | Setback::Failed(problem) => {
+                Setback::NotNow(problem) | Setback::Outdated(problem) | Setback::Failed(problem) => {
                     Failure::of(problem, self.spec.host_name(*daemon), "")
                 }
                 Setback::Damaged(why) => Failure::launcher(why),
@@ -161,9 +163,14 @@ impl Attempt<'_> {
         }
         self.upload(&kept, pending.path()).await?;
         let (lock, ranks) = (archive.0.clone(), self.spec.placement.size());
+        let is_final = !matches!(sequel, Sequel::Continue);
         let commit = move || {
             let _ = std::fs::remove_file(pending.path().join(token));
             let snapshot = pending.commit(ranks, parts, record.into())?;
+            if is_final {
+                // Without the mark a restart only cuts files back.
+                let _ = File::create(snapshot.path.join(FINAL_FILE));
+            }
             Ok((snapshot, lock.prune(policy.keep).err()))
         };
         let (snapshot, unpruned) = self.offload(commit).await?;

@@ -83,6 +83,12 @@ impl Wishes {
         Some(wish)
     }
 
+    /// Lets the snapshot that stops the job serve those who asked while it was being taken.
+    pub fn serve_all(&mut self) {
+        let later = self.next.as_mut().filter(|wish| !matches!(wish.sequel, Sequel::Move(_)));
+        self.served.get_or_insert_default().extend(later.into_iter().flat_map(|wish| wish.callers.drain(..)));
+    }
+
     /// Whether a snapshot has failed in another way than the last that did. The clock would repeat it for ever.
     pub fn is_news(&mut self, failure: &Failure) -> bool {
         self.last_failure.replace(failure.clone()).as_ref() != Some(failure)

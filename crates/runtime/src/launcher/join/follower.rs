@@ -165,6 +165,10 @@ impl Follower {
             console::Event::Written => {}
             console::Event::Credit(_, credit) => self.order(&Order::Credit(credit)),
             console::Event::Awaited(stream) => self.order(&Order::Continue(stream)),
+            console::Event::Broken(failure) if self.launcher.plan.spec.is_savable => {
+                self.launcher.console.say(failure);
+                self.leader.send(frame(&Plea::Signalled(libc::SIGTERM)));
+            }
             console::Event::Broken(failure) => self.departure = Some((Instant::now(), failure)),
         }
     }
@@ -181,12 +185,14 @@ impl Follower {
             }
             return Ok(());
         };
-        let was_asked = std::mem::replace(&mut self.launcher.haste, Haste::Asked) > Haste::None;
+        // This host's output is in no snapshot, so a job that is being saved waits for its reader.
+        let is_saved = plan.spec.is_savable && signal == libc::SIGTERM && self.daemon.is_some();
+        let was_asked = !is_saved && std::mem::replace(&mut self.launcher.haste, Haste::Asked) > Haste::None;
         if self.daemon.is_none() || signal == libc::SIGQUIT || signal == libc::SIGINT && was_asked {
             return Err(failure);
         }
         self.leader.send(frame(&Plea::Signalled(signal)));
-        if !(plan.spec.is_savable && signal == libc::SIGTERM) {
+        if !is_saved {
             self.departure.get_or_insert((Instant::now() + plan.presentation.grace + EXIT_PATIENCE, failure));
         }
         Ok(())

@@ -1,0 +1,83 @@
+//! What has to be the same for a job to be resumed, rather than be another job.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use wire::Spec;
+
+/// The most programs, and variables, that a message names.
+const MAX_SHOWN: usize = 8;
+
+/// Part of the snapshot format.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Command(Vec<Program>);
+
+#[derive(Debug, Serialize, Deserialize)]
+struct Program {
+    words: Vec<OsString>,
+    directory: OsString,
+    ranks: usize,
+    variables: BTreeMap<OsString, OsString>,
+}
+
+impl Command {
+    pub fn of(spec: &Spec) -> Self {
+        // `rankrun torchrun` makes these up anew for each run.
+        let lasts = |name: &OsString| {
+            !["TORCHELASTIC_", "MASTER_"]
+                .iter()
+                .any(|ours| name.as_encoded_bytes().starts_with(ours.as_bytes()))
+        };
+        let program = |(index, program): (usize, &wire::Program)| Program {
+            words: [&program.path].into_iter().chain(&program.arguments).cloned().collect(),
+            directory: program.directory.clone().into(),
+            ranks: spec.placement.program_ranks(index).len(),
+            variables: program.environment.iter().filter(|(name, _)| lasts(name)).cloned().collect(),
+        };
+        Self(spec.programs.iter().enumerate().map(program).collect())
+    }
+
+    /// How `given` differs from this saved one, if it does. Variables may hold secrets, so they are only named.
+    pub fn contrast(&self, given: &Self) -> Option<String> {
+        let changed = self.0.iter().zip(&given.0).flat_map(|(saved, given)| {
+            let added = given.variables.keys().filter(|name| !saved.variables.contains_key(*name));
+            saved
+                .variables
+                .keys()
+                .filter(|name| saved.variables.get(*name) != given.variables.get(*name))
+                .chain(added)
+        });
+        let changed: Vec<_> = changed.take(MAX_SHOWN).map(|name| name.to_string_lossy()).collect();
+        let variables =
+            if changed.is_empty() { String::new() } else { format!("\n  changed: {}", changed.join(", ")) };
+        let is_same = self.0.len() == given.0.len()
+            && self.0.iter().zip(&given.0).all(|(saved, given)| saved.is(given));
+        (!is_same).then(|| format!("saved: {self}\n  given: {given}{variables}"))
+    }
+}
+
+impl Program {
+    fn is(&self, other: &Self) -> bool {
+        // A login shell knows a directory by its links, and a batch job by its real name.
+        let real = |program: &Self| {
+            std::fs::canonicalize(&program.directory).unwrap_or(program.directory.clone().into())
+        };
+        (&self.words, self.ranks, &self.variables) == (&other.words, other.ranks, &other.variables)
+            && real(self) == real(other)
+    }
+}
+
+impl fmt::Display for Command {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let program = |Program { words, directory, ranks, .. }: &Program| {
+            format!(
+                "-n {ranks} --wdir {} {:.400}",
+                directory.display(),
+                words.join(" ".as_ref()).to_string_lossy()
+            )
+        };
+        out.write_str(&self.0.iter().take(MAX_SHOWN).map(program).collect::<Vec<_>>().join(" : "))
+    }
+}

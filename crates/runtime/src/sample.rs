@@ -1,0 +1,19 @@
+//! The stored snapshot of a real job, whose records every release must read. Never write it again.
+//!
+//! It is of one rank, `bash rank`, that had put a key through PMI-1 and was waiting with a file and a pipe open.
+
+use snapshot::{Directory, PartReader, Snapshot};
+
+pub fn open() -> (Snapshot, PartReader) {
+    // A copy, since only a snapshot of the user's own is opened.
+    let directory = tempfile::tempdir().unwrap();
+    let copy = directory.path().join("snapshot-000001");
+    std::fs::create_dir(&copy).unwrap();
+    for name in ["manifest", "part-0"] {
+        let stored = std::fs::read(format!("{}/tests/sample-v1/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap();
+        std::fs::write(copy.join(name), stored).unwrap();
+    }
+    let snapshot = Directory::open(directory.path()).unwrap().snapshot(1).unwrap();
+    let part = PartReader::open(&snapshot.path, &snapshot.manifest.parts[0]).unwrap();
+    (snapshot, part)
+}
