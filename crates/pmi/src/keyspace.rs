@@ -64,6 +64,11 @@ fn insert(
 }
 
 impl Server {
+    /// Whether the ranks have begun to wire up as MPICH 4 does, with a broadcast through the store.
+    pub fn has_mpich_broadcast(&self) -> bool {
+        self.keyspace.job.contains_key(&within(0, b"-bcast-1-0"))
+    }
+
     /// Sets a job-wide key, which other hosts see after the next barrier.
     pub(crate) fn put_pair(&mut self, rank: Rank, key: &[u8], value: &[u8]) -> Result<(), Refusal> {
         // These cannot be fetched later, as a rank's own values can, so they must all fit the barrier.

@@ -72,6 +72,11 @@ impl Host {
                     }
                 }
             }
+            (Step::Save { .. }, Some(wire_up)) if wire_up.is_introducing() => {
+                let why = "its ranks are in the middle of MPI_Init";
+                let problem = problem("cannot save the job", why, "try again later");
+                return self.pass_answer(Err(Setback::NotNow(problem)), mesh);
+            }
             (Step::Save { .. }, Some(wire_up)) => {
                 record = wire::encode(&State {
                     outputs: self.outputs.save(),

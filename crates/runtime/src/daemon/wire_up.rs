@@ -27,6 +27,9 @@ const FETCH_LIMIT: Duration = Duration::from_secs(600);
 /// How often open fences are looked at. One that is seen twice is reported, in case a rank has left it.
 const STALL_CHECK: Duration = Duration::from_millis(250);
 
+/// How long ranks are given to find their neighbours, in case no fence follows to say that they have.
+const INTRODUCTIONS: Duration = Duration::from_secs(2);
+
 /// The wait that the user is warned of. A later round is often the one in `MPI_Finalize`, where ranks wait
 /// for another that is writing the results.
 fn long_wait(round: u64) -> Duration {
@@ -75,6 +78,8 @@ pub(super) struct WireUp {
     next_check: Option<Instant>,
     /// The last round of each set that the launcher has asked about.
     inquiries: BTreeMap<RankSet, u64>,
+    /// Until when the ranks may be finding their neighbours.
+    introductions: Option<Instant>,
 }
 
 impl WireUp {
@@ -124,6 +129,7 @@ impl WireUp {
             stalls: BTreeMap::new(),
             next_check: None,
             inquiries: BTreeMap::new(),
+            introductions: None,
         }
     }
 
@@ -133,6 +139,12 @@ impl WireUp {
 
     pub fn traffic(&self) -> Traffic {
         self.traffic
+    }
+
+    /// Between MPICH 4's second and third fence, UCX in each rank reads the id of its IPC namespace, which a
+    /// restart changes. Neighbours that disagree on it talk over TCP, and then hang in `MPI_Finalize`.
+    pub fn is_introducing(&self) -> bool {
+        self.introductions.is_some_and(|end| Instant::now() < end) && self.server.has_mpich_broadcast()
     }
 
     pub fn save(&self) -> Saved<&Server> {
@@ -292,6 +304,7 @@ impl WireUp {
                         mesh.step(format!("closed a PMIx or PMI connection: {reason}"));
                     }
                     Output::Fence { ranks, round, data } => {
+                        self.introductions = None;
                         self.contribute(FenceId { ranks, round }, data)?
                     }
                     Output::Fetch { rank, timeout } => self.fetch(rank, timeout.unwrap_or(FETCH_LIMIT), mesh),
@@ -317,6 +330,7 @@ impl WireUp {
                     }
                     FenceOutput::Done(id, data) => {
                         self.outstanding.fences.remove(&id);
+                        self.introductions = (id.round == 1).then(|| Instant::now() + INTRODUCTIONS);
                         self.server.fence_done(&id.ranks, id.round, data);
                     }
                 }

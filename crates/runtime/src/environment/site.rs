@@ -155,6 +155,12 @@ impl<'a> Site<'a> {
         self.unless_set("OMPI_MCA_mpi_ft_enable", "1")
     }
 
+    /// Keeps UCX's large messages off TCP in a job on one host. Ranks that are restarted in `MPI_Init` disagree
+    /// on the id of their pid namespace, which rules out CMA, and MPICH 4 over TCP hangs in `MPI_Finalize`.
+    pub fn without_tcp_rendezvous(&self) -> Option<(String, String)> {
+        self.unless_set("UCX_TCP_PUT_ENABLE", "n")
+    }
+
     /// Keeps Open MPI's segments in `directory`. It names them after the host, which may be another daemon's too.
     pub fn private_segments(&self, directory: &Path) -> Vec<(String, String)> {
         let names = ["btl_vader", "btl_sm", "osc_sm", "osc_rdma"]

@@ -112,6 +112,8 @@ impl Spawner {
             defaults.extend(site.fault_tolerance().filter(|_| self.spec.settings.keep_going));
             if self.spec.is_savable {
                 defaults.extend(site.savable(environment::has_rdma()));
+                let is_alone = self.spec.placement.hosts().len() == 1;
+                defaults.extend(site.without_tcp_rendezvous().filter(|_| is_alone));
             }
             environment::add_defaults(variables, defaults);
         }
