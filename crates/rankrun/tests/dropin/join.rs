@@ -119,7 +119,7 @@ fn a_follower_resumes_only_its_own_command_line() {
     let saved = line("echo up; sleep 999");
     let mut jobs = join(&site, &NODES[..2], &saved);
     jobs.iter_mut().for_each(|job| job.await_output("up"));
-    jobs[1].signal(Signal::TERM);
+    site.process(|it| it.host == "node2" && it.name == "rankrun" && !it.is_daemon()).signal(Signal::TERM);
     jobs.into_iter().for_each(|job| _ = job.finish().assert_status(75));
     let jobs = [site.shell(&saved).on("node1").start(), site.shell(&line("echo new")).on("node2").start()];
     jobs.into_iter().for_each(|job| _ = job.finish().assert_fails(125, &["node2", "another command line"]));

@@ -39,7 +39,6 @@ fn open_mpi_lines(site: &Site) -> Vec<&'static str> {
     vec![
         "./show",
         "--host node1,node2:2 ./show 'a b'",
-        "-np 5 -H node1,node2 --oversubscribe ./show",
         "--hostfile slots -x A=one -x B=two --mca btl_tcp_links 2 ./show",
         "-hostfile bare ./show",
         "-np 3 -machinefile bare ./show",
@@ -59,7 +58,11 @@ fn open_mpi_4s_lines_do_the_same() {
         &site,
         &real,
         AS_ROOT,
-        &[&open_mpi_lines(&site)[..], &["--app apps", "-np 2 --tag-output echo hello"]].concat(),
+        &[
+            &open_mpi_lines(&site)[..],
+            &["-np 5 -H node1,node2 --oversubscribe ./show", "--app apps", "-np 2 --tag-output echo hello"],
+        ]
+        .concat(),
     );
 }
 

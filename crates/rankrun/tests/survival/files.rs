@@ -90,7 +90,8 @@ fn a_file_in_shared_memory_that_the_job_only_reads_is_neither_replaced_nor_remov
         .on("node1")
         .start();
     job.await_output("ready");
-    stop(job);
+    site.rankrun("checkpoint snaps --term").run().assert_ok();
+    job.finish().assert_status(75);
     for (change, word) in [("echo new >/dev/shm/data", "new"), ("rm /dev/shm/data", "old")] {
         let line = format!("{change}; echo | rankrun restart snaps --force && cat /dev/shm/data");
         site.shell(&line).on("node1").run().assert_ok().assert_stdout(&format!("{word}\n{word}\n"));

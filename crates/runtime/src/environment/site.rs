@@ -117,6 +117,9 @@ impl<'a> Site<'a> {
         if !["/dev/xpmem", "/dev/knem"].iter().any(|driver| Path::new(driver).exists()) {
             settings.extend(self.unless_set("UCX_MEM_MMAP_HOOK_MODE", "none"));
         }
+        // Loading these, with their own libraries, is a good part of MPICH's start. hwloc can read XML by itself.
+        settings.extend(self.unless_set("UCX_MODULES", "^ib,rdmacm"));
+        settings.extend(self.unless_set("HWLOC_PLUGINS_BLACKLIST", "hwloc_gl,hwloc_opencl,hwloc_xml_libxml"));
         settings
     }
 

@@ -54,7 +54,7 @@ fn weight(spec: &Spec, host: usize) -> u32 {
     spec.placement.ranks_on(HostId(host as u32)).len()
 }
 
-/// Gives each host that has no machine, the largest first, the one with the most free slots.
+/// Gives each host that has no machine, the largest first, the one with the most free slots, or else the emptiest.
 fn fill(spec: &Spec, mut hosts: Vec<Option<Host>>, machines: &[Host]) -> Vec<Host> {
     let (mut loads, mut homeless) = (std::collections::HashMap::<_, i64>::new(), Vec::new());
     for (host, machine) in hosts.iter().enumerate() {
@@ -66,13 +66,15 @@ fn fill(spec: &Spec, mut hosts: Vec<Option<Host>>, machines: &[Host]) -> Vec<Hos
         }
     }
     let excess = |(index, machine): (usize, &Host)| {
-        (loads.get(&machine.name.to_lowercase()).unwrap_or(&0) - i64::from(machine.slots), index)
+        let load = loads.get(&machine.name.to_lowercase()).copied().unwrap_or(0);
+        (load - i64::from(machine.slots), load, index)
     };
     let mut queue: std::collections::BTreeSet<_> = machines.iter().enumerate().map(excess).collect();
     homeless.sort_by_key(|&host| std::cmp::Reverse(weight(spec, host)));
     for host in homeless {
-        let (excess, index) = queue.pop_first().unwrap_or_default();
-        queue.insert((excess + i64::from(weight(spec, host)), index));
+        let (excess, load, index) = queue.pop_first().unwrap_or_default();
+        let weight = i64::from(weight(spec, host));
+        queue.insert((excess + weight, load + weight, index));
         hosts[host] = Some(machines[index].clone());
     }
     hosts.into_iter().flatten().collect()
