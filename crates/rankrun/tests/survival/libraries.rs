@@ -3,7 +3,7 @@
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 
-use crate::harness::{Mpi, Site, installed, peer};
+use crate::harness::{Mpi, Signal, Site, installed, peer};
 use crate::{conclude, dawdle, stop, uninterrupted};
 
 /// Stops `command` once it has printed `cue`, and restarts it with nothing of it left in between.
@@ -37,6 +37,48 @@ fn open_mpi_5_resumes() {
 #[test]
 fn mpich_4_resumes() {
     churn(Mpi::Mpich4);
+}
+
+/// Holds rank 1 before it looks at the file `$LOOK`, until there is a file `go`.
+const LATECOMER: &str = r#"
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+int stat(const char *path, struct stat *found) {
+    if (strcmp(path, getenv("LOOK"))) return fstatat(AT_FDCWD, path, found, 0);
+    while (!strcmp(getenv("RANK"), "1") && access("go", F_OK)) usleep(1000);
+    int result = fstatat(AT_FDCWD, path, found, 0);
+    write(1, "looked\n", 7);
+    return result;
+}"#;
+
+/// UCX compares the ids of its namespaces with its neighbours', and MPICH 4 over TCP may hang as it ends.
+#[test]
+fn mpich_4_stays_off_tcp_when_it_is_stopped_between_two_ranks_looks_at_a_namespace() {
+    for (namespace, is_put_off) in [("pid", false), ("ipc", true)] {
+        let site = Site::local().unprivileged();
+        let Some(()) = site.build(Mpi::Mpich4, "workloads/churn.c") else { return };
+        site.write("late.c", LATECOMER);
+        site.shell("cc -w -shared -fPIC -o late.so late.c").run().assert_ok();
+        let variables =
+            format!("-x LD_PRELOAD=./late.so -x LOOK=/proc/self/ns/{namespace} -x UCX_LOG_LEVEL=info");
+        let mut job =
+            site.rankrun(&format!("-v -n 2 --checkpoint-dir snaps {variables} ./churn 2000")).start();
+        job.await_output("looked");
+        job.signal(Signal::TERM);
+        if is_put_off {
+            job.await_message("in the middle of MPI_Init");
+            site.write("go", "");
+        }
+        let first = job.finish();
+        site.write("go", "");
+        let second = site.rankrun("restart snaps").run();
+        let output = first.assert_status(75).stdout() + second.assert_status(0).stdout();
+        assert!(output.contains("tag(sysv/") && !output.contains("tcp/"), "{namespace}: {output}");
+    }
 }
 
 #[test]
