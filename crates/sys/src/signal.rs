@@ -78,7 +78,7 @@ fn set_of(signals: &[i32]) -> libc::sigset_t {
 pub fn reset_all() {
     // SAFETY: both calls are async-signal-safe, install no handler, and get a valid set.
     unsafe {
-        for signal in 1..32 {
+        for signal in 1..=libc::SIGRTMAX() {
             libc::signal(signal, libc::SIG_DFL);
         }
         libc::sigprocmask(libc::SIG_SETMASK, &set_of(&[]), ptr::null_mut());

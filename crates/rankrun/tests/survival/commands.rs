@@ -94,7 +94,7 @@ fn resume_starts_afresh_then_goes_on_then_finds_the_job_finished() {
 
     let mut job = resume(1).start();
     count(&mut job, 2);
-    conclude(job).assert_ok().assert_stdout("2 word2\nend\n");
+    conclude(job).assert_fails(0, &["6 bytes of stdin already"]).assert_stdout("2 word2\nend\n");
     resume(1).run().assert_fails(0, &["already run to its end"]).assert_stdout("");
     site.rankrun("restart snaps").run().assert_fails(125, &["already run to its end", "--force"]);
 }
@@ -194,9 +194,8 @@ fn a_restart_puts_the_most_ranks_where_the_most_slots_are() {
     job.await_lines("up", 4);
     stop(job);
     let mut job = site.rankrun("restart snaps -H node1:1,node3:3 -v").start();
-    job.await_message("ranks run");
-    let sleepers =
-        |host: &str| site.processes().iter().filter(|it| it.name == "sleep" && it.host == host).count();
-    eventually("the ranks are where they fit", || (sleepers("node1"), sleepers("node3")) == (1, 3));
+    ["node3 (ranks 0-2) started", "node1 (rank 3) started", "ranks run"]
+        .into_iter()
+        .for_each(|step| job.await_message(step));
     stop(job);
 }

@@ -77,23 +77,16 @@ fn a_ranks_terminal_is_still_one_after_a_restart() {
 }
 
 #[test]
-fn stdin_that_cannot_be_the_same_is_refused_or_named() {
+fn a_stdin_file_that_has_changed_is_refused_or_named() {
     let site = Site::local();
     site.write("input", numbers(700_000));
     site.write_script("gated", GATED);
-    for (line, directory) in [
-        ("exec rankrun --checkpoint-dir file ./gated <input", "file"),
-        ("exec rankrun --checkpoint-dir pipe ./gated", "pipe"),
-    ] {
-        let mut job = site.shell(line).start();
-        (directory == "pipe").then(|| job.send("1\n"));
-        job.await_output("1\n");
-        stop(job);
-    }
+    let mut job = site.shell("exec rankrun --checkpoint-dir file ./gated <input").start();
+    job.await_output("1\n");
+    stop(job);
     site.write("gate", "");
     site.shell("touch input; rankrun restart file").run().assert_fails(0, &["input, which has changed"]);
     site.shell("seq 5 >input; rankrun restart file --force").run().assert_fails(125, &["input", "shorter"]);
-    site.shell("seq 5 | rankrun restart pipe").run().assert_fails(0, &["2 bytes of stdin already"]);
 }
 
 #[test]

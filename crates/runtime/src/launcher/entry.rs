@@ -1,5 +1,6 @@
 //! The ways into a job: afresh, with `--resume`, or with `rankrun restart`.
 
+use std::io::IsTerminal;
 use std::path::PathBuf;
 
 use plan::{Host, HostId, HostList};
@@ -67,6 +68,11 @@ pub(super) fn enter(plan: Plan) -> Result<Entry, Failure> {
     }
     // The ranks are the saved ones. How they are reached and shown is as this command line says.
     let origin = origin.ok_or_else(|| archive.no_good_snapshot())?;
+    if let Some(bytes) = origin.record.input.piped_bytes().filter(|_| !std::io::stdin().is_terminal()) {
+        warn(format!(
+            "the job has had {bytes} bytes of stdin already, and the new stdin follows them\n  help: if that repeats them, start afresh with stdin from a file"
+        ));
+    }
     let mut spec = origin.record.plan.spec.clone();
     let (saved, given) = (&spec.placement, &plan.spec.placement);
     let machines = if plan.spec.starter != Starter::Join {

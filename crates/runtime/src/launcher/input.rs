@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ffi::OsString;
 use std::fs::{File, Metadata};
-use std::io::{self, IsTerminal, Seek, SeekFrom};
+use std::io::{self, Seek, SeekFrom};
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
@@ -41,6 +41,13 @@ pub(super) struct Mark {
     position: u64,
     has_ended: bool,
     file: Option<Place>,
+}
+
+impl Mark {
+    /// How much the job has had of a stdin that cannot be read again, if it is in the middle of one.
+    pub fn piped_bytes(&self) -> Option<u64> {
+        (self.file.is_none() && !self.has_ended && self.position > 0).then_some(self.position)
+    }
 }
 
 /// The file that stdin was, and the offset in it.
@@ -165,12 +172,7 @@ impl Input {
                 is_changed.then(|| format!("stdin goes on in {path}, which has changed since the snapshot"))
             }
             _ if has_passed => self.recall(mark).map(|()| None)?,
-            _ => (is_midway && !io::stdin().is_terminal()).then(|| {
-                format!(
-                    "the job has had {} bytes of stdin already, and the new stdin follows them",
-                    mark.position
-                )
-            }),
+            _ => None,
         };
         (self.position, self.has_ended) = (mark.position, mark.has_ended);
         Ok(warning)
