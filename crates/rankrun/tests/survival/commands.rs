@@ -179,7 +179,7 @@ fn resuming_compares_variables_and_sees_through_links() {
     let site = Site::local();
     stop(counter(&site, "-x RATE=1"));
     let resume = |options: &str| {
-        site.rankrun(&format!("--checkpoint-dir snaps --resume {options}")).script(COUNTER).run()
+        conclude(site.rankrun(&format!("--checkpoint-dir snaps --resume {options}")).script(COUNTER).start())
     };
     resume("-x RATE=2").assert_fails(125, &["another command line", "changed: RATE"]);
     std::os::unix::fs::symlink(".", site.path("link")).unwrap();

@@ -77,7 +77,7 @@ fn what_others_append_while_the_job_is_stopped_stays() {
     stop(job);
     site.shell("echo other >>log; echo b | rankrun restart snaps").run().assert_ok();
     assert_eq!(site.read("log"), "a\nother\nb\n");
-    site.shell("echo c | rankrun restart snaps --force").run().assert_ok().assert_says("cut back");
+    site.shell("echo c | rankrun restart snaps --force").run().assert_fails(0, &["cut back"]);
     assert_eq!(site.read("log"), "a\nc\n");
 }
 
@@ -135,7 +135,7 @@ fn a_recovery_passes_over_a_snapshot_whose_open_file_has_been_renamed() {
     }
     write(&mut job, "close");
     write(&mut job, "die");
-    conclude(job).assert_ok().assert_says("passing over snapshot 2").assert_says("part.tmp");
+    conclude(job).assert_status(0).assert_says("passing over snapshot 2").assert_says("part.tmp");
 }
 
 #[test]
@@ -149,6 +149,6 @@ fn snapshots_after_the_one_that_the_job_went_back_to_are_not_used_unasked() {
     write(&mut job, "longer");
     job.signal(Signal::INT);
     job.finish();
-    site.shell("echo c | rankrun restart snaps").run().assert_ok();
+    site.shell("echo c | rankrun restart snaps").run().assert_fails(0, &["cut back"]);
     assert_eq!(site.read("log"), "a\nc\n");
 }
