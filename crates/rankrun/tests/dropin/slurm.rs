@@ -91,9 +91,10 @@ fn the_example_script_takes_a_job_through_a_cancel_a_preemption_and_a_time_limit
     let job = submit("-w node[3-4] --time 1", "--checkpoint-margin 56");
     seen("the allocation ends in", 1);
     site.write("enough", "");
-    // Slurm would keep a job that is requeued waiting for two minutes.
+    // Slurm would keep a job that is requeued waiting for two minutes. Its nodes refuse it within the same second.
     let hurry = format!(
-        "squeue -h -t pending -j {job} | grep . && scontrol update job {job} TimeLimit=20 StartTime=now"
+        "since=$(squeue -h -t pending -j {job} -o %V | grep .) && (($(date +%s) > $(date -d $since +%s) + 2)) &&
+        scontrol update job {job} TimeLimit=20 StartTime=now"
     );
     eventually("it is requeued", || site.shell(&hurry).run().status() == Some(0));
     eventually("it has finished", || site.path("snapshots/rankrun.finished").exists());

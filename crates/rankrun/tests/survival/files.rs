@@ -135,7 +135,12 @@ fn a_recovery_passes_over_a_snapshot_whose_open_file_has_been_renamed() {
     }
     write(&mut job, "close");
     write(&mut job, "die");
-    conclude(job).assert_status(0).assert_says("passing over snapshot 2").assert_says("part.tmp");
+    let messages = conclude(job).assert_status(0).messages();
+    assert!(
+        messages[1].contains("passing over snapshot 2") && messages[1].contains("part.tmp"),
+        "{messages:?}"
+    );
+    assert!(messages[2].contains("going on from snapshot 1"), "{messages:?}");
 }
 
 #[test]
