@@ -85,7 +85,7 @@ fn abort_and_cleanup_go_to_the_owner() {
 fn unsupported_requests_are_refused_and_the_connection_goes_on() {
     let mut cluster = Cluster::new("a");
     let rank = cluster.pmix_ranks()[0];
-    for command in [6, 7, 8, 9, 10, 11, 12, 16, 24, 28, 255] {
+    for command in [16, 17, 19, 20, 21, 22, 25, 255] {
         assert_eq!(cluster.call(rank, &request(command, &[])), [NOT_SUPPORTED]);
     }
     let query = |key| request(15, &[list(&[[word(1), string(key), size(0)].concat()])]);
