@@ -17,6 +17,12 @@ pub enum Error {
         /// For how long.
         timeout: Duration,
     },
+    /// A server or a rank did not come in time.
+    #[error("{0}")]
+    Absent(String),
+    /// The caller's [`Patience`](crate::Patience) said to stop.
+    #[error("interrupted while waiting for the store")]
+    Interrupted,
     /// The request was wrong: a URL, an environment variable, or a key or value beyond the limits.
     #[error("{0}")]
     Invalid(String),
@@ -38,6 +44,6 @@ impl Error {
 
     /// Whether waiting longer might have helped.
     pub fn is_timeout(&self) -> bool {
-        matches!(self, Self::Timeout { .. })
+        matches!(self, Self::Timeout { .. } | Self::Absent(_))
     }
 }

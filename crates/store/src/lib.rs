@@ -11,17 +11,36 @@
 //! assert_eq!(store.get("address/1")?, None);
 //! # Ok::<(), store::Error>(())
 //! ```
+//!
+//! [`Url`] lists the kinds of store. [`from_env`] finds one that the ranks of this job share.
 
+mod claim;
+mod directory;
 mod error;
+mod limits;
+mod meeting;
 mod memory;
+mod nonce;
+mod patience;
 mod prefixed;
+mod redis;
+mod tcp;
+mod url;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use error::Error;
-pub use memory::Memory;
-pub use prefixed::Prefixed;
+pub use self::claim::{Claim, Lasting};
+pub use self::directory::Directory;
+pub use self::error::Error;
+pub use self::limits::{MAX_KEY, MAX_VALUE};
+pub use self::meeting::{Meeting, from_env, from_env_with};
+pub use self::memory::Memory;
+pub use self::patience::Patience;
+pub use self::prefixed::Prefixed;
+pub use self::redis::{Redis, RedisUrl};
+pub use self::tcp::{Serve, Tcp};
+pub use self::url::Url;
 
 /// A place where processes leave small values for each other.
 pub trait Store: Send + Sync {
@@ -65,10 +84,7 @@ impl<S: Store + ?Sized> Store for &S {
     }
 }
 
-/// Opens the store that `url` names.
+/// Opens the store that `url` names; see [`Url`]. A server that is late gets [five minutes](Patience).
 pub fn open(url: &str) -> Result<Arc<dyn Store>, Error> {
-    match url {
-        "memory:" => Ok(Arc::new(Memory::new())),
-        _ => Err(Error::Invalid("this is not the URL of a store\n  help: use memory:".to_owned())),
-    }
+    url.parse::<Url>()?.open(Patience::default())
 }

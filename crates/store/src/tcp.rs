@@ -1,0 +1,183 @@
+//! A store that one of its users serves over TCP, or that PyTorch does.
+
+mod client;
+mod protocol;
+mod server;
+mod table;
+
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs, UdpSocket};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use self::client::Connection;
+use self::server::Server;
+use crate::patience::Vigil;
+use crate::{Error, Patience, Store, limits};
+
+/// Each thread that is in a call has a connection of its own. So many are kept for later calls.
+const MAX_IDLE_CONNECTIONS: usize = 4;
+
+/// Whether this process serves a [`Tcp`] store.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Serve {
+    /// If it is on the store's host, and the first there to take the port.
+    IfFirst,
+    /// It does, or fails.
+    Yes,
+    /// Another does.
+    No,
+}
+
+/// A store that one of its users serves, on a thread. The server may also be PyTorch's `TCPStore`.
+///
+/// Dropping the store that serves waits while others are using it, for at most ten seconds. The thread then goes
+/// on until the last of them has left, or the process ends. **Whoever reaches the port can read and write.**
+pub struct Tcp {
+    host: String,
+    address: SocketAddr,
+    idle: Mutex<Vec<Connection>>,
+    /// Last, so that this store's own connections are closed before it waits for the others.
+    server: Option<Server>,
+}
+
+impl Tcp {
+    /// Serves the store or connects to it, as soon as somebody serves it. A server may ask for port 0.
+    ///
+    /// A server listens on `host` alone if that is an address of this host, or `localhost`. Otherwise it listens
+    /// on all addresses, since a host's name often means loopback to that host.
+    pub fn open(host: &str, port: u16, serve: Serve, patience: Patience) -> Result<Self, Error> {
+        Self::open_within(host, port, serve, &Vigil::new(patience))
+    }
+
+    pub(crate) fn open_within(host: &str, port: u16, serve: Serve, vigil: &Vigil) -> Result<Self, Error> {
+        let mut problem = io::Error::from(ErrorKind::TimedOut);
+        let opened = vigil.poll(|| match Self::try_open(host, port, serve) {
+            Ok(store) => Ok(Some(store)),
+            Err(error) if serve == Serve::Yes => Err(Error::other(format!(
+                "cannot serve the store at {}: {error}\n  help: choose another port",
+                name(host, port)
+            ))),
+            Err(error) => {
+                problem = error;
+                Ok(None)
+            }
+        })?;
+        opened.ok_or_else(|| {
+            Error::Absent(format!(
+                "found no store at {} within {:.1?}: {problem}\n  \
+                 help: check that a rank has started on that host, and that no other program has the port",
+                name(host, port),
+                vigil.timeout()
+            ))
+        })
+    }
+
+    /// The server's port.
+    pub fn port(&self) -> u16 {
+        self.address.port()
+    }
+
+    /// Whether this store is the one that serves.
+    pub fn is_server(&self) -> bool {
+        self.server.is_some()
+    }
+
+    /// Gives up the port at once if this store serves, whoever is connected.
+    pub(crate) fn close(mut self) {
+        if let Some(server) = self.server.take() {
+            server.stop();
+        }
+    }
+
+    pub(crate) fn try_open(host: &str, port: u16, serve: Serve) -> io::Result<Self> {
+        let addresses = (host, port).to_socket_addrs().map(Vec::from_iter);
+        // Only an address of this host can be bound.
+        let own = addresses.iter().flatten().map(SocketAddr::ip).find(|&ip| UdpSocket::bind((ip, 0)).is_ok());
+        let listener = match serve {
+            Serve::Yes => Some(listen(host, own, port)?),
+            Serve::IfFirst => own.and_then(|_| listen(host, own, port).ok()),
+            Serve::No => None,
+        };
+        let (addresses, server) = match listener {
+            Some(listener) => {
+                let mut address = listener.local_addr()?;
+                if address.ip().is_unspecified() {
+                    address.set_ip(own.unwrap_or(Ipv4Addr::LOCALHOST.into()));
+                }
+                (vec![address], Some(Server::start(listener)?))
+            }
+            None => (addresses?, None),
+        };
+        let mut problem = io::Error::other("the name has no address");
+        for address in addresses {
+            match Connection::open(address) {
+                Ok(first) => {
+                    return Ok(Self { host: host.to_owned(), address, idle: Mutex::new(vec![first]), server });
+                }
+                Err(error) => problem = error,
+            }
+        }
+        Err(problem)
+    }
+
+    fn idle(&self) -> MutexGuard<'_, Vec<Connection>> {
+        self.idle.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn ask<T>(&self, question: impl FnOnce(&mut Connection) -> io::Result<T>) -> Result<T, Error> {
+        let kept = self.idle().pop();
+        let asked = kept.map_or_else(|| Connection::open(self.address), Ok).and_then(|mut connection| {
+            let answer = question(&mut connection)?;
+            let mut idle = self.idle();
+            if idle.len() < MAX_IDLE_CONNECTIONS {
+                idle.push(connection);
+            }
+            Ok(answer)
+        });
+        asked.map_err(|error| {
+            Error::other(format!(
+                "lost the store at {}: {error}\n  \
+                 help: the process that serves it has to run until all have met, and holds at most {} MiB",
+                name(&self.host, self.port()),
+                table::MAX_BYTES >> 20
+            ))
+        })
+    }
+}
+
+impl Store for Tcp {
+    fn set(&self, key: &str, value: &[u8]) -> Result<(), Error> {
+        limits::check(key, value)?;
+        self.ask(|connection| connection.set(key, value))
+    }
+
+    fn get(&self, key: &str) -> Result<Option<Vec<u8>>, Error> {
+        limits::check(key, &[])?;
+        self.ask(|connection| connection.get(key))
+    }
+
+    fn wait(&self, key: &str, timeout: Duration) -> Result<Vec<u8>, Error> {
+        limits::check(key, &[])?;
+        self.ask(|connection| connection.wait(key, timeout))?.ok_or_else(|| Error::timeout(key, timeout))
+    }
+}
+
+fn listen(host: &str, own: Option<IpAddr>, port: u16) -> io::Result<TcpListener> {
+    let listener = match own {
+        Some(ip) if host == "localhost" || host.parse::<IpAddr>().is_ok() => TcpListener::bind((ip, port)),
+        _ => match TcpListener::bind((Ipv6Addr::UNSPECIFIED, port)) {
+            Err(error) if error.kind() != ErrorKind::AddrInUse => {
+                TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))
+            }
+            both_families => both_families,
+        },
+    }?;
+    // Every rank connects at once. The kernel cuts this down to what it allows.
+    rustix::net::listen(&listener, i32::MAX)?;
+    Ok(listener)
+}
+
+fn name(host: &str, port: u16) -> String {
+    if host.contains(':') { format!("tcp://[{host}]:{port}") } else { format!("tcp://{host}:{port}") }
+}

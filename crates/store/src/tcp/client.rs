@@ -1,0 +1,118 @@
+//! One connection to a store's server.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
+
+use super::protocol::{MISSING, PRESENT, Request};
+use crate::MAX_VALUE;
+
+const DIAL_LIMIT: Duration = Duration::from_secs(3);
+/// How long a server may be silent when it owes an answer.
+const REPLY_LIMIT: Duration = Duration::from_secs(60);
+
+/// After an error it is out of step, and must be dropped.
+pub(super) struct Connection(TcpStream);
+
+impl Connection {
+    pub fn open(address: SocketAddr) -> io::Result<Self> {
+        let stream = TcpStream::connect_timeout(&address, DIAL_LIMIT)?;
+        stream.set_nodelay(true)?;
+        stream.set_read_timeout(Some(REPLY_LIMIT))?;
+        stream.set_write_timeout(Some(REPLY_LIMIT))?;
+        let mut connection = Self(stream);
+        connection.confirm(Request::Hello)?;
+        Ok(connection)
+    }
+
+    pub fn set(&mut self, key: &str, value: &[u8]) -> io::Result<()> {
+        self.confirm(Request::Set(key.as_bytes(), value))
+    }
+
+    pub fn get(&mut self, key: &str) -> io::Result<Option<Vec<u8>>> {
+        self.send(&[Request::Check(key.as_bytes())])?;
+        self.is_present()?.then(|| self.value(key)).transpose()
+    }
+
+    pub fn wait(&mut self, key: &str, timeout: Duration) -> io::Result<Option<Vec<u8>>> {
+        self.send(&[Request::Wait(key.as_bytes())])?;
+        let is_cancelled = !self.is_readable_within(timeout)?;
+        if is_cancelled {
+            self.send(&[Request::Cancel])?;
+        }
+        let is_present = self.is_present()?;
+        if is_present && is_cancelled && self.is_present()? {
+            return Err(stranger());
+        }
+        is_present.then(|| self.value(key)).transpose()
+    }
+
+    /// Sends a request that has no reply, and returns when the server has acted on it.
+    fn confirm(&mut self, request: Request) -> io::Result<()> {
+        const MARK: [u8; 4] = *b"rank";
+        self.send(&[request, Request::Ping(MARK)])?;
+        if self.array()? == MARK { Ok(()) } else { Err(stranger()) }
+    }
+
+    fn value(&mut self, key: &str) -> io::Result<Vec<u8>> {
+        self.send(&[Request::Get(key.as_bytes())])?;
+        let length = u64::from_ne_bytes(self.array()?);
+        if length > MAX_VALUE as u64 {
+            return Err(io::Error::other(format!(
+                "a value of {length} bytes is over the limit of {MAX_VALUE}"
+            )));
+        }
+        let mut value = vec![0; length as usize];
+        self.receive(&mut value)?;
+        Ok(value)
+    }
+
+    fn is_present(&mut self) -> io::Result<bool> {
+        match self.array()? {
+            [PRESENT] => Ok(true),
+            [MISSING] => Ok(false),
+            _ => Err(stranger()),
+        }
+    }
+
+    fn is_readable_within(&self, timeout: Duration) -> io::Result<bool> {
+        let start = Instant::now();
+        loop {
+            let left = timeout.saturating_sub(start.elapsed()).try_into().ok();
+            match poll(&mut [PollFd::new(&self.0, PollFlags::IN)], left.as_ref()) {
+                Err(Errno::INTR) => {}
+                ready => return Ok(ready? > 0),
+            }
+        }
+    }
+
+    fn send(&mut self, requests: &[Request]) -> io::Result<()> {
+        let mut bytes = Vec::new();
+        requests.iter().for_each(|request| request.encode(&mut bytes));
+        self.0.write_all(&bytes).map_err(in_words)
+    }
+
+    fn array<const N: usize>(&mut self) -> io::Result<[u8; N]> {
+        let mut bytes = [0; N];
+        self.receive(&mut bytes).map(|()| bytes)
+    }
+
+    fn receive(&mut self, bytes: &mut [u8]) -> io::Result<()> {
+        self.0.read_exact(bytes).map_err(in_words)
+    }
+}
+
+fn stranger() -> io::Error {
+    io::Error::other("what answers there is not a store")
+}
+
+fn in_words(error: io::Error) -> io::Error {
+    match error.kind() {
+        ErrorKind::UnexpectedEof => io::Error::other("the server closed the connection"),
+        ErrorKind::WouldBlock => io::Error::other(format!("the server was silent for {REPLY_LIMIT:?}")),
+        _ => error,
+    }
+}
