@@ -267,8 +267,8 @@ pub struct Placement {
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Joining, where every host starts its own rankrun")]
 pub struct Joining {
-    /// Meet the other hosts at tcp://HOST:PORT, or in the shared directory file:///DIR
-    #[arg(long, value_name = "URL", value_parser = values::place, requires = "nodes", conflicts_with_all = ["hosts", "hostfile", "ship", "spare"])]
+    /// Meet the other hosts at tcp://HOST:PORT, in the shared directory file:///DIR, or through redis://HOST
+    #[arg(long, value_name = "URL", value_parser = values::Place, requires = "nodes", conflicts_with_all = ["hosts", "hostfile", "ship", "spare"])]
     pub join: Option<runtime::Place>,
     /// How many hosts join; --ppn gives this one's ranks, or -n those of all
     #[arg(long, value_name = "N", value_parser = values::nodes, requires = "join")]

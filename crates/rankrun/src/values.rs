@@ -1,8 +1,11 @@
 //! Reads the values of options. An error completes the sentence "invalid value X for OPTION:".
 
+use std::ffi::OsStr;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::time::Duration;
+
+use store::{Serve, Url};
 
 use plan::Rank;
 use wire::{FenceAlgorithm, Network, Readers};
@@ -80,15 +83,32 @@ pub fn endpoint(text: &str, default_port: Option<u16>) -> Result<(String, u16), 
         .ok_or_else(|| "give HOST:PORT".into())
 }
 
-pub fn place(text: &str) -> Result<runtime::Place, String> {
-    match text.split_once("://").unwrap_or(("file", text)) {
-        ("tcp", address) => {
-            endpoint(address.trim_end_matches('/'), None).map(|(host, port)| runtime::Place::Tcp(host, port))
-        }
-        ("file", directory) if directory.starts_with(['/', '.']) => {
-            Ok(runtime::Place::Directory(directory.into()))
-        }
-        _ => Err("give tcp://HOST:PORT or file:///DIRECTORY".into()),
+/// Parses where hosts meet. A function would not do: clap repeats what one refuses, password and all.
+#[derive(Clone)]
+pub struct Place;
+
+impl clap::builder::TypedValueParser for Place {
+    type Value = runtime::Place;
+
+    fn parse_ref(
+        &self,
+        command: &clap::Command,
+        _: Option<&clap::Arg>,
+        text: &OsStr,
+    ) -> Result<Self::Value, clap::Error> {
+        let text = text.to_string_lossy();
+        let problem = match text.parse() {
+            _ if text.starts_with(['/', '.']) => return Ok(runtime::Place::Directory((*text).into())),
+            Ok(Url::Directory(path)) => return Ok(runtime::Place::Directory(path)),
+            Ok(Url::Tcp { host, port, serve: Serve::IfFirst }) => return Ok(runtime::Place::Tcp(host, port)),
+            Ok(Url::Redis(url)) => return Ok(runtime::Place::Redis(url)),
+            Err(error) if text.starts_with("redis:") => error.to_string(),
+            _ => "give tcp://HOST:PORT, file:///DIRECTORY or redis://HOST[:PORT]".to_owned(),
+        };
+        Err(command.clone().error(
+            clap::error::ErrorKind::ValueValidation,
+            format!("invalid value for '--join <URL>': {problem}"),
+        ))
     }
 }
 

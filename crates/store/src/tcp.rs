@@ -113,7 +113,12 @@ impl Tcp {
         for address in addresses {
             match Connection::open(address) {
                 Ok(first) => {
-                    return Ok(Self { host: host.to_owned(), address, idle: Mutex::new(vec![first]), server });
+                    return Ok(Self {
+                        host: host.to_owned(),
+                        address,
+                        idle: Mutex::new(vec![first]),
+                        server,
+                    });
                 }
                 Err(error) => problem = error,
             }

@@ -1,6 +1,6 @@
 //! `--join`: every host starts its own rankrun.
 
-use crate::harness::{Job, Mpi, Signal, Site};
+use crate::harness::{Job, Mpi, Signal, Site, installed};
 
 const NODES: [&str; 4] = ["node1", "node2", "node3", "node4"];
 
@@ -36,6 +36,29 @@ fn without_node_ranks_one_of_them_leads_even_on_one_machine() {
         jobs.into_iter().map(|job| job.finish().assert_ok().stdout().into_owned()).collect::<String>(),
         "ranks=5 sum=10\n"
     );
+}
+
+#[test]
+fn hosts_meet_through_a_redis_that_starts_late_and_its_password_is_never_shown() {
+    let Some(site) = Site::cluster(2) else { return };
+    let Some(redis) = installed("/usr/bin/redis-server") else { return };
+    let line =
+        "RANKRUN_REDIS_PASSWORD=sesame rankrun --join 'redis://head?prefix=job' --nodes 2 sh -c 'echo $RANK'";
+    let early = join(&site, &NODES[..2], line);
+    let _redis = site.shell(&format!("exec {} --save '' --requirepass sesame", redis.display())).start();
+    let check = |jobs: Vec<Job>| {
+        let mut ranks = Vec::from_iter(jobs.into_iter().flat_map(|job| job.finish().assert_ok().lines()));
+        ranks.sort();
+        assert_eq!(ranks, ["0", "1"]);
+    };
+    check(early);
+    check(join(&site, &NODES[..2], line));
+    for (url, status) in
+        [("redis://:wrong@head", 125), ("redis://:wrong@head:x", 2), ("rediss://:wrong@head", 2)]
+    {
+        let refusal = site.rankrun(&format!("--join {url} --nodes 2 true")).run();
+        assert!(!refusal.assert_status(status).stderr().contains("wrong"), "{refusal}");
+    }
 }
 
 #[test]

@@ -1,11 +1,10 @@
 //! Decides which rankrun leads, and links the others to it.
 
-use std::fs::{self, File};
-use std::io;
-use std::net::{SocketAddr, TcpListener};
-use std::path::{Path, PathBuf};
+use std::net::TcpListener;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use store::{Claim, Directory, Lasting, Patience, Redis};
 use wire::{Contact, DaemonId, Epoch, Identity, JobKey, Spec};
 
 use super::{Join, Place};
@@ -19,6 +18,8 @@ const DIAL_LIMIT: Duration = Duration::from_secs(5);
 const MAX_STRANGERS: u32 = 8;
 /// Every follower goes by this number while they meet.
 const FOLLOWER: DaemonId = DaemonId(1);
+/// In a store, the key of the leader's address and the name of its claim.
+const LEADER: &str = "leader";
 
 pub(super) enum Role {
     Leader(Venue),
@@ -32,16 +33,25 @@ pub(super) struct Venue {
     pub notice: Option<Notice>,
 }
 
-/// The leader's address in the shared directory, and its claim to be the one there.
+/// The leader's address in a store, and its claim to be the one there.
 pub(super) struct Notice {
-    path: PathBuf,
-    _lock: Option<File>,
+    store: Arc<dyn Lasting>,
+    _claim: Option<Claim>,
 }
 
 impl Drop for Notice {
     fn drop(&mut self) {
-        let _ = fs::remove_file(&self.path);
+        let _ = self.store.remove(LEADER);
     }
+}
+
+/// What a host finds in a store.
+enum Finding {
+    /// This host is to lead.
+    Vacancy(Notice),
+    Leader(Contact),
+    /// Why there is none yet.
+    Nothing(String),
 }
 
 pub(super) async fn find_role(join: &Join, spec: &Spec) -> Result<Role, Failure> {
@@ -78,17 +88,15 @@ pub(super) async fn find_role(join: &Join, spec: &Spec) -> Result<Role, Failure>
                 }
                 addresses.map_err(|error| format!("\n{host}: {}", reason(&error)))
             }
-            Place::Directory(directory) => {
-                let failed = Failure::cannot(format!("meet in {}", directory.display()));
-                if let Some((listener, notice)) = claim(directory, join, spec, &interfaces).map_err(failed)? {
-                    return Ok(Role::Leader(Venue {
-                        listener,
-                        identity: identity(DaemonId::ROOT),
-                        notice: Some(notice),
-                    }));
+            Place::Directory(_) | Place::Redis(_) => {
+                let (place, node_rank) = (join.place.clone(), join.node_rank);
+                match in_store(move || look(&place, node_rank)).await? {
+                    Finding::Vacancy(notice) => {
+                        return take_lead(notice, identity(DaemonId::ROOT), spec, &interfaces).await;
+                    }
+                    Finding::Leader(contact) => Ok(interfaces.order(&contact, None)),
+                    Finding::Nothing(why) => Err(format!("\n{why}")),
                 }
-                read_notice(directory, &interfaces)
-                    .ok_or_else(|| "\nno leader has left its address there".to_owned())
             }
         };
         let outcomes = match addresses {
@@ -100,7 +108,7 @@ pub(super) async fn find_role(join: &Join, spec: &Spec) -> Result<Role, Failure>
             }
             Err(outcome) => outcome,
         };
-        // An address in a directory may be left from an earlier run.
+        // An address in a store may be left from an earlier run.
         strangers += u32::from(outcomes.contains(link::STRANGER) && matches!(join.place, Place::Tcp(..)));
         if strangers == MAX_STRANGERS || Instant::now() > deadline {
             let (what, help) = match strangers {
@@ -120,33 +128,48 @@ pub(super) async fn find_role(join: &Join, spec: &Spec) -> Result<Role, Failure>
     }
 }
 
-/// Becomes the leader in `directory`, if this host is to be it, or is the first to try.
-fn claim(
-    directory: &Path,
-    join: &Join,
-    spec: &Spec,
-    interfaces: &Interfaces,
-) -> io::Result<Option<(TcpListener, Notice)>> {
-    fs::create_dir_all(directory)?;
-    let lock = match join.node_rank {
-        Some(0) => None,
-        Some(_) => return Ok(None),
-        None => match File::options().create(true).append(true).open(directory.join("leader.lock"))? {
-            lock if lock.try_lock().is_ok() => Some(lock),
-            _ => return Ok(None),
+/// Takes the lead if this host is to have it, or is the first to try. Otherwise looks for the leader.
+fn look(place: &Place, node_rank: Option<u32>) -> Result<Finding, store::Error> {
+    let store: Arc<dyn Lasting> = match place {
+        // An address is no secret, and the hosts may know the user by different numbers.
+        Place::Directory(path) => Arc::new(Directory::open_public(path)?),
+        Place::Redis(url) => match Redis::open(url, Patience::of(Duration::ZERO)) {
+            Err(store::Error::Absent(why)) => {
+                return Ok(Finding::Nothing(why.lines().next().unwrap_or_default().to_owned()));
+            }
+            opened => Arc::new(opened?),
         },
+        Place::Tcp(..) => unreachable!("the leader itself listens at a port"),
     };
-    let listener =
-        interfaces.listen(spec.settings.ports.as_ref()).map_err(|problem| io::Error::other(problem.why))?;
-    let (path, draft) = (directory.join("leader"), directory.join(format!("leader.{}", spec.id)));
-    fs::write(&draft, interfaces.contact(DaemonId::ROOT, listener.local_addr()?.port(), None).to_string())?;
-    fs::rename(draft, &path)?;
-    Ok(Some((listener, Notice { path, _lock: lock })))
+    let claim = if node_rank.is_none() { store.claim(LEADER)? } else { None };
+    if node_rank == Some(0) || claim.is_some() {
+        return Ok(Finding::Vacancy(Notice { store, _claim: claim }));
+    }
+    let contact = store.get(LEADER)?.and_then(|text| String::from_utf8(text).ok()?.parse().ok());
+    Ok(contact
+        .map_or_else(|| Finding::Nothing("no leader has left its address there".into()), Finding::Leader))
 }
 
-fn read_notice(directory: &Path, interfaces: &Interfaces) -> Option<Vec<SocketAddr>> {
-    let path = directory.join("leader");
-    path.metadata().ok().filter(|found| found.is_file() && found.len() < 4096)?;
-    let contact: Contact = fs::read_to_string(path).ok()?.parse().ok()?;
-    Some(interfaces.order(&contact, None))
+async fn take_lead(
+    notice: Notice,
+    identity: Identity,
+    spec: &Spec,
+    interfaces: &Interfaces,
+) -> Result<Role, Failure> {
+    let listener = interfaces
+        .listen(spec.settings.ports.as_ref())
+        .map_err(|problem| Failure::of(&problem, &spec.head, ""))?;
+    let port = listener.local_addr().map_err(Failure::cannot("listen for the other hosts"))?.port();
+    let contact = interfaces.contact(DaemonId::ROOT, port, None).to_string();
+    let notice = in_store(move || notice.store.set(LEADER, contact.as_bytes()).map(|()| notice)).await?;
+    Ok(Role::Leader(Venue { listener, identity, notice: Some(notice) }))
+}
+
+/// A store may be slow, and a signal must not wait for it.
+async fn in_store<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, store::Error> + Send + 'static,
+) -> Result<T, Failure> {
+    let outcome =
+        tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| Err(store::Error::other(error)));
+    outcome.map_err(|error| Failure::launcher(format!("cannot meet the other hosts: {error}")))
 }

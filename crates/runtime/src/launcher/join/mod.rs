@@ -33,6 +33,8 @@ pub enum Place {
     Tcp(String, u16),
     /// Through a directory that they share.
     Directory(PathBuf),
+    /// Through a Redis server.
+    Redis(store::RedisUrl),
 }
 
 /// How one host joins a job.
