@@ -1,0 +1,178 @@
+//! The engine behind its lock, and how threads sleep on it.
+//!
+//! One sleeper polls the links for all. The others wait on a condition variable, and one of them takes over
+//! when it leaves. A thread that changes anything calls [`Node::rouse`] before it lets go of the lock.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
+
+use super::{Engine, Stopwatch};
+use crate::transport::Interest;
+use crate::tuning::SLICE;
+
+/// How long a rank that is leaving tries to get its last words out.
+const LINGER: Duration = Duration::from_secs(1);
+
+pub type Guard<'a> = MutexGuard<'a, Engine>;
+
+/// Wakes a thread from `poll`.
+pub struct Bell(OwnedFd);
+
+impl Bell {
+    fn new() -> io::Result<Self> {
+        Ok(Self(rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
+    }
+
+    pub fn ring(&self) {
+        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
+    }
+
+    fn silence(&self) {
+        let _ = rustix::io::read(&self.0, &mut [0; 8]);
+    }
+
+    /// Waits for the bell, which it adds to `watched`, or for one of those. A signal ends the wait early.
+    pub fn poll<'a>(&'a self, watched: &mut Vec<PollFd<'a>>, limit: Option<Duration>) {
+        watched.push(PollFd::new(&self.0, PollFlags::IN));
+        let _ = rustix::event::poll(watched, limit.and_then(|limit| Timespec::try_from(limit).ok()).as_ref());
+        if watched.pop().is_some_and(|bell| !bell.revents().is_empty()) {
+            self.silence();
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Threads {
+    is_polling: bool,
+    /// Whether the poller has been woken already.
+    has_rung: bool,
+    attendant: Option<JoinHandle<()>>,
+    is_closing: bool,
+    /// Until when waits do not yield.
+    pub shun_yields_until: Option<Instant>,
+}
+
+pub struct Node {
+    engine: Mutex<Engine>,
+    bell: Bell,
+    sleepers: Condvar,
+    /// Where the attendant waits while nothing is unattended.
+    errands: Condvar,
+    /// Tells the connector to look at [`Engine::to_dial`].
+    pub dial_bell: Bell,
+}
+
+impl Node {
+    pub fn new(size: usize, backlog: usize) -> io::Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            engine: Mutex::new(Engine::new(size, backlog)),
+            bell: Bell::new()?,
+            sleepers: Condvar::new(),
+            errands: Condvar::new(),
+            dial_bell: Bell::new()?,
+        }))
+    }
+
+    #[inline]
+    pub fn lock(&self) -> Guard<'_> {
+        self.engine.lock()
+    }
+
+    /// Tells the other threads what has changed. With none asleep, this makes no system call.
+    #[inline]
+    pub fn rouse(self: &Arc<Self>, engine: &mut Engine) {
+        if !std::mem::take(&mut engine.is_stirred) {
+            return;
+        }
+        if engine.threads.is_polling && !std::mem::replace(&mut engine.threads.has_rung, true) {
+            self.bell.ring();
+        }
+        self.sleepers.notify_all();
+        if !engine.to_dial.is_empty() {
+            self.dial_bell.ring();
+        }
+        if engine.operations.unattended > 0 {
+            self.summon_attendant(engine);
+        }
+    }
+
+    #[cold]
+    fn summon_attendant(self: &Arc<Self>, engine: &mut Engine) {
+        if engine.threads.attendant.is_none() && !engine.threads.is_closing {
+            let node = self.clone();
+            // Without the thread, operations still advance whenever one is tested or waited for.
+            engine.threads.attendant =
+                std::thread::Builder::new().name("rankrun-transfer".into()).spawn(move || node.attend()).ok();
+        }
+        self.errands.notify_one();
+    }
+
+    /// Advances what no other thread waits for.
+    fn attend(self: Arc<Self>) {
+        let mut engine = self.lock();
+        while !engine.threads.is_closing {
+            if engine.operations.unattended == 0 {
+                self.errands.wait(&mut engine);
+            } else if engine.advance() {
+                self.rouse(&mut engine);
+                Guard::bump(&mut engine);
+            } else {
+                self.sleep(&mut engine, SLICE);
+            }
+        }
+    }
+
+    /// Sleeps, without the lock, until something may have changed or `limit` has passed.
+    pub(super) fn sleep(self: &Arc<Self>, engine: &mut Guard<'_>, limit: Duration) {
+        self.rouse(engine);
+        if engine.threads.is_polling {
+            self.sleepers.wait_for(engine, limit);
+            return;
+        }
+        let (mut armed, mut watched) = (Vec::new(), Vec::new());
+        for (id, interest) in engine.interests() {
+            let Some(link) = &engine.peers[id as usize].link else { continue };
+            // SAFETY: a link is never replaced, and is closed only when the node is dropped.
+            let descriptor = unsafe { BorrowedFd::borrow_raw(link.as_fd().as_raw_fd()) };
+            watched.push(PollFd::from_borrowed_fd(descriptor, link.arm(interest)));
+            armed.push(id);
+        }
+        if !engine.advance() {
+            (engine.threads.is_polling, engine.threads.has_rung) = (true, false);
+            Guard::unlocked(engine, || self.bell.poll(&mut watched, Some(limit)));
+            engine.threads.is_polling = false;
+            self.sleepers.notify_all();
+        }
+        for (id, polled) in armed.into_iter().zip(watched) {
+            let Some(link) = &mut engine.peers[id as usize].link else { continue };
+            link.arm(Interest::default());
+            if !polled.revents().is_empty() {
+                link.listen();
+            }
+        }
+        self.rouse(engine);
+    }
+
+    /// Ends the attendant, and gives messages that are still queued a moment to leave.
+    pub fn flush(self: &Arc<Self>) {
+        let mut engine = self.lock();
+        (engine.threads.is_closing, engine.is_stirred) = (true, true);
+        self.rouse(&mut engine);
+        self.errands.notify_one();
+        if let Some(attendant) = engine.threads.attendant.take() {
+            let _ = Guard::unlocked(&mut engine, || attendant.join());
+        }
+        let mut lingered = Stopwatch::start();
+        while engine.operations.unattended > 0 && lingered.read() < LINGER {
+            if !engine.advance() {
+                self.sleep(&mut engine, SLICE);
+            }
+        }
+    }
+}
