@@ -48,6 +48,7 @@ pub fn execute(command: Command) -> Result<(), Failure> {
             render::snapshots(&inspection, json)?;
             inspection.damage.filter(|_| verify).map_or(Ok(()), Err)
         }
+        Command::Bench(bench) => bench.execute(),
         Command::Doctor { hosts, links } => {
             let examination = runtime::examine(hosts.read()?, links.amend(Settings::default()))?;
             print(render::examination(&examination))?;
@@ -65,7 +66,7 @@ pub struct Launch {
 }
 
 impl Launch {
-    fn execute(self) -> Result<(), Failure> {
+    pub fn execute(self) -> Result<(), Failure> {
         if self.join.is_some() && self.job.programs.len() > 1 {
             return Err(Failure::usage(
                 "--join takes one program on each host\n  help: give each host its own on its own command line",

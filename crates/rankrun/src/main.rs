@@ -1,6 +1,7 @@
 //! The `rankrun` command: turns a command line into a job description, and results into text.
 
 mod arguments;
+mod bench;
 mod commands;
 mod mpiexec;
 mod options;

@@ -90,6 +90,9 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Measure communication between ranks
+    #[command(subcommand)]
+    Bench(crate::bench::Bench),
     /// Run a job with the flags of mpiexec or mpirun
     Mpiexec {
         #[arg(skip)]

@@ -1,5 +1,6 @@
 //! Results as text for people, or as JSON.
 
+mod bench;
 mod stacks;
 
 use std::io::{self, BufWriter, Write};
@@ -10,6 +11,7 @@ use runtime::control::{RankStatus, RunningJob, Saved};
 use runtime::{Examination, Failure, Inspection, Plan, printable};
 use serde::{Serialize, Serializer};
 
+pub use bench::allreduce;
 pub use stacks::stacks;
 
 pub fn print(text: String) -> Result<(), Failure> {

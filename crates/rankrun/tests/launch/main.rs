@@ -5,6 +5,7 @@ mod harness;
 
 mod addresses;
 mod arguments;
+mod bench;
 mod endings;
 mod environment;
 mod guards;

@@ -4,6 +4,7 @@
 mod harness;
 
 mod chaos;
+mod collectives;
 mod commands;
 mod damage;
 mod files;
