@@ -54,31 +54,47 @@ pub fn pass_on_interruption() {
     }
 }
 
+/// Within this time, a wrapper's SIGINT is taken for a copy of the one before.
+const WRAPPER_ECHO: Duration = Duration::from_millis(500);
+
 /// Signals as events.
-pub(crate) struct Signals(AsyncFd<OwnedFd>);
+pub(crate) struct Signals {
+    queue: AsyncFd<OwnedFd>,
+    last_interruption: Option<Instant>,
+}
 
 impl Signals {
     /// Keeps `signals` from acting on this process. Call it before there is another thread.
     pub fn catch(signals: &[i32]) -> io::Result<Self> {
-        watch(sys::signal::descriptor(signals)?, Interest::READABLE).map(Self)
+        Ok(Self { queue: watch(sys::signal::descriptor(signals)?, Interest::READABLE)?, last_interruption: None })
     }
 
     /// The number of the next one that comes.
     pub async fn next(&mut self) -> i32 {
-        let mut info = [0; size_of::<libc::signalfd_siginfo>()];
-        match self.0.async_io(Interest::READABLE, |fd| Ok(rustix::io::read(fd, &mut info)?)).await {
-            Ok(_) => {
-                let field =
-                    |at: usize| i32::from_ne_bytes([info[at], info[at + 1], info[at + 2], info[at + 3]]);
-                let (signal, code) = (
-                    field(offset_of!(libc::signalfd_siginfo, ssi_signo)),
-                    field(offset_of!(libc::signalfd_siginfo, ssi_code)),
-                );
-                WAS_INTERRUPTED
-                    .fetch_or(signal == libc::SIGINT && code == libc::SI_KERNEL, Ordering::Relaxed);
-                signal
+        loop {
+            let mut info = [0; size_of::<libc::signalfd_siginfo>()];
+            if self.queue.async_io(Interest::READABLE, |fd| Ok(rustix::io::read(fd, &mut info)?)).await.is_err() {
+                return std::future::pending().await;
             }
-            Err(_) => std::future::pending().await,
+            let field = |at: usize| i32::from_ne_bytes([info[at], info[at + 1], info[at + 2], info[at + 3]]);
+            let signal = field(offset_of!(libc::signalfd_siginfo, ssi_signo));
+            if signal != libc::SIGINT {
+                return signal;
+            }
+            let is_typed = field(offset_of!(libc::signalfd_siginfo, ssi_code)) == libc::SI_KERNEL;
+            WAS_INTERRUPTED.fetch_or(is_typed, Ordering::Relaxed);
+            // A second SIGINT means haste, but `timeout` and its like pass one on to their child and to their group.
+            let is_echo = self.last_interruption.is_some_and(|last| last.elapsed() < WRAPPER_ECHO)
+                && is_wrapper(field(offset_of!(libc::signalfd_siginfo, ssi_pid)));
+            if !is_echo {
+                self.last_interruption = Some(Instant::now());
+                return signal;
+            }
         }
     }
+}
+
+/// Whether `sender` leads this process's group.
+fn is_wrapper(sender: i32) -> bool {
+    Pid::from_raw(sender).is_some_and(|sender| sender == rustix::process::getpgrp())
 }
