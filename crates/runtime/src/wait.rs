@@ -66,14 +66,22 @@ pub(crate) struct Signals {
 impl Signals {
     /// Keeps `signals` from acting on this process. Call it before there is another thread.
     pub fn catch(signals: &[i32]) -> io::Result<Self> {
-        Ok(Self { queue: watch(sys::signal::descriptor(signals)?, Interest::READABLE)?, last_interruption: None })
+        Ok(Self {
+            queue: watch(sys::signal::descriptor(signals)?, Interest::READABLE)?,
+            last_interruption: None,
+        })
     }
 
     /// The number of the next one that comes.
     pub async fn next(&mut self) -> i32 {
         loop {
             let mut info = [0; size_of::<libc::signalfd_siginfo>()];
-            if self.queue.async_io(Interest::READABLE, |fd| Ok(rustix::io::read(fd, &mut info)?)).await.is_err() {
+            if self
+                .queue
+                .async_io(Interest::READABLE, |fd| Ok(rustix::io::read(fd, &mut info)?))
+                .await
+                .is_err()
+            {
                 return std::future::pending().await;
             }
             let field = |at: usize| i32::from_ne_bytes([info[at], info[at + 1], info[at + 2], info[at + 3]]);

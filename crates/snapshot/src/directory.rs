@@ -6,7 +6,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use crate::error::{At, Error};
-use crate::{Lock, Manifest, PartReader, seal};
+use crate::{Lock, Manifest, PartReader, lineage, seal};
 
 /// A checkpoint directory that belongs to this user. Reading needs no lock; writing needs a [`Lock`].
 #[derive(Clone, Debug)]
@@ -113,11 +113,12 @@ impl Directory {
         Ok(Snapshot { seq, manifest: Manifest::read(&path)?, path })
     }
 
-    /// The newest undamaged snapshot, among those numbered below `before` if that is given.
+    /// The newest snapshot that is neither damaged nor superseded, among those numbered below `before` if that is given.
     pub fn newest_good(&self, before: Option<u64>, scrutiny: Scrutiny) -> Result<Newest, Error> {
         let mut skipped = Vec::new();
         for seq in self.numbers()?.into_iter().rev().filter(|&seq| before.is_none_or(|before| seq < before)) {
             match self.snapshot(seq).and_then(|snapshot| snapshot.verify(scrutiny).map(|()| snapshot)) {
+                Ok(snapshot) if lineage::is_superseded(&snapshot.path) => {}
                 Ok(snapshot) => return Ok(Newest { good: Some(snapshot), skipped }),
                 Err(error) if error.is_damage() => skipped.push((seq, error)),
                 Err(error) => return Err(error),

@@ -8,6 +8,7 @@
 
 mod directory;
 mod error;
+mod lineage;
 mod lock;
 mod manifest;
 mod part;

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use crate::error::{At, Error};
-use crate::{Directory, FORMAT_VERSION, Manifest, PartSummary, Scrutiny, Snapshot, manifest, seal};
+use crate::{Directory, FORMAT_VERSION, Manifest, PartSummary, Scrutiny, Snapshot, lineage, manifest, seal};
 
 /// The right to write to a [`Directory`]. The kernel takes it back when its holder dies.
 #[derive(Debug)]
@@ -47,7 +47,7 @@ impl Lock {
     }
 
     /// Removes every snapshot older than the newest `keep` good ones, and unfinished ones that a good one
-    /// has overtaken. At least one is kept. Returns the numbers removed.
+    /// has overtaken. One that is superseded does not count as good. At least one is kept. Returns the numbers removed.
     pub fn prune(&self, keep: usize) -> Result<Vec<u64>, Error> {
         let (mut kept, mut removed) = (0, Vec::new());
         for seq in self.numbers()?.into_iter().rev() {
@@ -55,7 +55,7 @@ impl Lock {
                 match self.snapshot(seq).and_then(|snapshot| snapshot.verify(Scrutiny::Metadata)) {
                     Err(Error::Incomplete { .. }) if kept > 0 => {}
                     verdict => {
-                        kept += usize::from(verdict.is_ok());
+                        kept += usize::from(verdict.is_ok() && !lineage::is_superseded(&self.path_of(seq)));
                         continue;
                     }
                 }
@@ -128,13 +128,13 @@ fn remove(snapshot: &Path) -> Result<(), Error> {
     fs::remove_dir_all(snapshot).at("remove", snapshot)
 }
 
-fn remove_if_present(path: &Path) -> Result<(), Error> {
+pub(crate) fn remove_if_present(path: &Path) -> Result<(), Error> {
     match fs::remove_file(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         outcome => outcome.at("remove", path),
     }
 }
 
-fn touch(path: &Path) -> Result<File, Error> {
+pub(crate) fn touch(path: &Path) -> Result<File, Error> {
     File::options().write(true).create(true).truncate(false).mode(0o600).open(path).at("create", path)
 }

@@ -20,10 +20,6 @@ use crate::job::Plan;
 
 /// Says which job the directory is for.
 const COMMAND_FILE: &str = "rankrun.command";
-/// Marks a snapshot whose history was given up when the job went back to an earlier one.
-const SUPERSEDED_FILE: &str = "superseded";
-/// Marks a snapshot that the job has never run beyond.
-pub(super) const FINAL_FILE: &str = "final";
 /// A launcher that has just been killed, or a `rankrun checkpoint`, may hold the lock for a moment.
 const LOCK_PATIENCE: Duration = Duration::from_millis(500);
 
@@ -91,44 +87,16 @@ impl Archive {
     /// The newest good snapshot, below `before` if that is given. `warn` hears of damaged ones.
     pub fn newest(
         &self,
-        mut before: Option<u64>,
+        before: Option<u64>,
         mut warn: impl FnMut(String),
     ) -> Result<Option<Origin>, Failure> {
-        loop {
-            let newest = self.0.newest_good(before, Scrutiny::Metadata)?;
-            for (seq, error) in newest
-                .skipped
-                .iter()
-                .filter(|(_, error)| !matches!(error, snapshot::Error::Incomplete { .. }))
-            {
-                warn(passing_over(*seq, &error.to_string()));
-            }
-            match newest.good {
-                Some(snapshot) if snapshot.path.join(SUPERSEDED_FILE).exists() => before = Some(snapshot.seq),
-                good => return good.map(Origin::of).transpose(),
+        let newest = self.0.newest_good(before, Scrutiny::Metadata)?;
+        for (seq, error) in newest.skipped {
+            if !matches!(error, snapshot::Error::Incomplete { .. }) {
+                warn(passing_over(seq, &error.to_string()));
             }
         }
-    }
-
-    /// Makes snapshot `seq` the job's newest. The later ones no longer fit its files, once those are cut back.
-    /// Returns whether the job may have run beyond it before.
-    pub fn go_on_from(&self, seq: u64) -> Result<bool, Failure> {
-        let path = self.0.path_of(seq);
-        let _ = std::fs::remove_file(path.join(SUPERSEDED_FILE));
-        let was_final = path.join(FINAL_FILE).exists();
-        if was_final {
-            let removal = std::fs::remove_file(path.join(FINAL_FILE))
-                .and_then(|()| std::fs::File::open(&path)?.sync_all());
-            removal.map_err(Failure::cannot(format!("write in {}", path.display())))?;
-        }
-        for later in self.0.list()?.iter().filter(|listed| listed.seq > seq) {
-            let marker = self.0.path_of(later.seq).join(SUPERSEDED_FILE);
-            std::fs::write(&marker, "").map_err(Failure::cannot(format!("write {}", marker.display())))?;
-        }
-        if self.0.is_finished() {
-            self.0.set_finished(false)?;
-        }
-        Ok(!was_final)
+        newest.good.map(Origin::of).transpose()
     }
 
     pub fn no_good_snapshot(&self) -> Failure {

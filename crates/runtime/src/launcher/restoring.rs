@@ -45,10 +45,10 @@ impl Attempt<'_> {
 
     /// Whether `daemon` is on a machine that had a part in the snapshot.
     fn is_at_home(&self, daemon: DaemonId, origin: &Origin) -> bool {
-        let name = self.spec.host_name(daemon);
-        machines::present(&origin.record.plan.spec)
-            .iter()
-            .any(|machine| machine.name.eq_ignore_ascii_case(name))
+        let (before, now) = (machines::present(&origin.record.plan.spec), self.spec.host_of(daemon));
+        now.is_some_and(|host| {
+            before.iter().any(|machine| machines::is_same(machine, self.spec.machine(host)))
+        })
     }
 
     async fn try_to_restore(&mut self, Origin { snapshot, record }: &Origin) -> Result<(), Halt> {
@@ -91,7 +91,7 @@ impl Attempt<'_> {
         if let Some(archive) = self.launcher.archive.clone() {
             let (seq, keep_in) = (snapshot.seq, archive.0.cut_tails());
             // What a file has gained while the job stood still is someone else's.
-            if self.offload(move || archive.go_on_from(seq)).await? {
+            if self.offload(move || Ok(archive.0.go_on_from(seq)?)).await? {
                 self.cut_back(keep_in).await?;
             }
         }

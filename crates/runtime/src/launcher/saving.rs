@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use snapshot::{Compression, Snapshot};
 use wire::DaemonId;
 
-use super::archive::{Archive, FINAL_FILE, Record};
+use super::archive::{Archive, Record};
 use super::attempt::Attempt;
 use super::console::Console;
 use super::steps::Halt;
@@ -169,7 +169,7 @@ impl Attempt<'_> {
             let snapshot = pending.commit(ranks, parts, record.into())?;
             if is_final {
                 // Without the mark a restart only cuts files back.
-                let _ = File::create(snapshot.path.join(FINAL_FILE));
+                let _ = snapshot.mark_final();
             }
             Ok((snapshot, lock.prune(policy.keep).err()))
         };

@@ -1,0 +1,45 @@
+//! Marks beside the manifests that say how each snapshot stands to the job's files.
+
+use std::path::Path;
+
+use crate::error::Error;
+use crate::lock::{remove_if_present, touch};
+use crate::{Lock, Snapshot, seal};
+
+/// The job has never run beyond this snapshot.
+const FINAL: &str = "final";
+/// The job has gone back to an earlier one.
+const SUPERSEDED: &str = "superseded";
+
+pub(crate) fn is_superseded(snapshot: &Path) -> bool {
+    snapshot.join(SUPERSEDED).exists()
+}
+
+impl Snapshot {
+    /// Notes that the job has stopped here.
+    pub fn mark_final(&self) -> Result<(), Error> {
+        touch(&self.path.join(FINAL)).map(drop)
+    }
+}
+
+impl Lock {
+    /// Makes snapshot `seq` the job's newest, and the job unfinished. The later ones no longer fit its files.
+    /// Returns whether the job may have run beyond it before.
+    pub fn go_on_from(&self, seq: u64) -> Result<bool, Error> {
+        let was_final = self.path_of(seq).join(FINAL).exists();
+        for later in self.numbers()?.into_iter().filter(|&later| later >= seq) {
+            let path = self.path_of(later);
+            remove_if_present(&path.join(FINAL))?;
+            if later == seq {
+                remove_if_present(&path.join(SUPERSEDED))?;
+            } else {
+                touch(&path.join(SUPERSEDED))?;
+            }
+            seal::sync_directory(&path)?;
+        }
+        if self.is_finished() {
+            self.set_finished(false)?;
+        }
+        Ok(!was_final)
+    }
+}
