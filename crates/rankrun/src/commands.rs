@@ -123,6 +123,7 @@ impl Checkpoints {
         Survival {
             directory: self.checkpoint_dir,
             resume: self.resume,
+            is_by_program: self.checkpoint_mode.as_deref() == Some("app"),
             keep: DEFAULT_KEEP,
             ..Survival::default()
         }
@@ -221,6 +222,7 @@ impl Schedule {
             every: self.checkpoint_every.or(survival.every),
             signal: self.checkpoint_signal.or(survival.signal),
             margin: self.checkpoint_margin.or(survival.margin),
+            patience: self.checkpoint_timeout.or(survival.patience),
             compress: self.checkpoint_compress || survival.compress,
             keep: self.keep.map_or(survival.keep, |keep| keep as usize),
             max_restarts: self.max_restarts.unwrap_or(survival.max_restarts),

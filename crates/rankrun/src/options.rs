@@ -213,8 +213,8 @@ pub struct Checkpoints {
     /// Make the job checkpointable, with its snapshots here; SIGTERM then saves and stops it
     #[arg(long, value_name = "DIR")]
     pub checkpoint_dir: Option<PathBuf>,
-    /// Memory images, taken from outside, are the only kind of snapshot
-    #[arg(long, value_name = "MODE", value_parser = ["image"], requires = "checkpoint_dir")]
+    /// Memory images taken from outside, or files that the program writes [default: image]
+    #[arg(long, value_name = "MODE", value_parser = ["image", "app"], requires = "checkpoint_dir")]
     pub checkpoint_mode: Option<String>,
     /// Go on from the newest good snapshot in DIR, or start afresh if there is none
     #[arg(long, requires = "checkpoint_dir")]
@@ -233,6 +233,9 @@ pub struct Schedule {
     /// Under Slurm, save and stop this long before the time limit [default: a tenth of it, from 20s to 10m]
     #[arg(long, value_name = "T", value_parser = values::positive_duration, requires = "checkpoint_dir")]
     pub checkpoint_margin: Option<Duration>,
+    /// How long ranks may take to reach a safe point, and again to run their hooks [default: 60s, and 10m for on_save]
+    #[arg(long, value_name = "T", value_parser = values::positive_duration, requires = "checkpoint_dir")]
+    pub checkpoint_timeout: Option<Duration>,
     /// Compress them with LZ4
     #[arg(long, requires = "checkpoint_dir")]
     pub checkpoint_compress: bool,

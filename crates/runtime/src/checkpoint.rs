@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 use freeze::{Nameplate, Pairing};
+use hub::protocol::Cue;
 use serde::{Deserialize, Serialize};
 use snapshot::{Compression, PartSummary};
 use wire::Problem;
@@ -14,30 +15,34 @@ use crate::failure::problem;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Step {
+    /// Pass this on to the programs that take part. The cue to continue has no answer.
+    Cue(Cue),
+    /// Answer the last cue now, unless that is done. Has no answer of its own.
+    Hurry,
     /// Stop the ranks, and then all traffic with them.
     Freeze,
     /// Bring the bytes in TCP connections to rest.
     Settle,
     /// Do nothing; the answer counts the daemons' traffic once more.
     Count,
-    /// Write a part into `snapshot` if that has a file called `token`, and so is shared. Else keep it to be uploaded.
-    Save {
-        #[serde(with = "wire::path")]
-        snapshot: PathBuf,
-        token: String,
-        compression: Compression,
-        pairing: Pairing,
-    },
+    /// Write a part with the ranks' images.
+    Save(Destination, Pairing),
+    /// Write a part with the files that the ranks have written.
+    Pack(Destination),
     /// Send so many more bytes of the part that was kept.
     Upload(u64),
     /// Let the job go on. Has no answer.
     Thaw,
+    /// Let the ranks run for their last hooks, but take no more of their output.
+    Wake,
     /// The snapshot takes the job's place: nothing that is in it may be shown. Has no answer.
     Retire,
 
     /// See whether this host can take a part: the one in this directory, or else the one that was downloaded.
     Examine(#[serde(with = "wire::path::optional")] Option<PathBuf>, PartSummary),
-    /// The next bytes of this host's part.
+    /// Take this host's ranks' files out of such a part.
+    Unpack(#[serde(with = "wire::path::optional")] Option<PathBuf>, PartSummary),
+    /// The next bytes of a part.
     Download(Bytes),
     /// Rebuild the ranks, stopped.
     Restore { nameplates: Vec<Nameplate>, secret: [u8; 32] },
@@ -47,11 +52,21 @@ pub(crate) enum Step {
     Release,
 }
 
+/// A part goes into `snapshot` if that has a file called `token`, and so is shared. Else it is kept, to be uploaded.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Destination {
+    #[serde(with = "wire::path")]
+    pub snapshot: PathBuf,
+    pub token: String,
+    pub compression: Compression,
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Answer {
     /// So many bytes of so many are done, and the answer is still to come.
     Progress(u64, u64),
     Done,
+    Heeded(hub::Tally),
     Frozen,
     Settled(freeze::Ends),
     Saved {
@@ -60,6 +75,7 @@ pub(crate) enum Answer {
     },
     Piece(Bytes),
     Thawed,
+    Woken,
     /// The host cannot read its part where the launcher can.
     Lacking,
     Examined {
@@ -83,11 +99,19 @@ pub(crate) enum Setback {
     Failed(Problem),
 }
 
-/// How many messages of fences a daemon has sent and received.
+/// How many messages of fences and hubs a daemon has sent and received.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Traffic {
     pub sent: u64,
     pub received: u64,
+}
+
+impl std::ops::Add for Traffic {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self { sent: self.sent + other.sent, received: self.received + other.received }
+    }
 }
 
 /// The payload of [`wire::Report::Checkpoint`].
@@ -109,18 +133,23 @@ impl Step {
             let name = path.file_name().filter(|name| name.as_encoded_bytes().starts_with(b"snapshot-"));
             name.map(|name| directory.join(name)).ok_or_else(refusal)
         };
+        let confined = |to: Destination| match to.token.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+            true => Ok(Destination { snapshot: within(to.snapshot)?, ..to }),
+            false => Err(refusal()),
+        };
         Ok(match self {
-            Self::Save { snapshot, token, compression, pairing }
-                if token.bytes().all(|byte| byte.is_ascii_hexdigit()) =>
-            {
-                Self::Save { snapshot: within(snapshot)?, token, compression, pairing }
-            }
+            Self::Save(to, pairing) => Self::Save(confined(to)?, pairing),
+            Self::Pack(to) => Self::Pack(confined(to)?),
+            Self::Unpack(Some(snapshot), part) => Self::Unpack(Some(within(snapshot)?), part),
             Self::Examine(Some(snapshot), part) => Self::Examine(Some(within(snapshot)?), part),
             Self::CutBack(_) => Self::CutBack(directory.join("cut-off")),
-            Self::Save { .. } | Self::Upload(_) | Self::Examine(None, _) | Self::Download(_) => {
+            Self::Unpack(None, _) | Self::Upload(_) | Self::Examine(None, _) | Self::Download(_) => {
                 return Err(refusal());
             }
-            Self::Freeze
+            Self::Cue(_)
+            | Self::Hurry
+            | Self::Wake
+            | Self::Freeze
             | Self::Settle
             | Self::Count
             | Self::Thaw

@@ -12,6 +12,8 @@ pub(crate) enum Ruling {
     Raise(pmi::Event),
     /// This rank has died, and the others go on.
     Died(Rank),
+    /// Tell the programs that link rankrun's library.
+    Lost(hub::protocol::Ending),
     /// Take note of a world, and report [`wire::Report::Grown`].
     Grow(Growth),
     /// Start the ranks from this one on.

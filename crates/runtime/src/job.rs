@@ -94,6 +94,12 @@ pub struct Survival {
     pub directory: Option<PathBuf>,
     /// Whether it goes on from the newest one there.
     pub resume: bool,
+    /// Whether the user has asked for snapshots that the program writes. A job that is resumed stays as it was.
+    #[serde(skip)]
+    pub is_by_program: bool,
+    /// How long ranks may take to reach a safe point, and then to run their hooks, if the user said.
+    #[serde(default)]
+    pub patience: Option<Duration>,
     /// The running time between snapshots.
     pub every: Option<Duration>,
     /// A signal that takes one.
@@ -156,6 +162,8 @@ impl Job {
             machines: Vec::new(),
             is_restored: false,
             is_savable: survival.directory.is_some(),
+            saves_itself: survival.is_by_program,
+            lives: 0,
             restarts: 0,
             starter: Starter::Ssh,
             is_in_slurm: false,
@@ -229,7 +237,26 @@ pub(crate) fn relocate(spec: &mut Spec, machines: Vec<Host>) -> Result<(), Failu
     Ok(())
 }
 
-/// Places a job that is to start again from nothing. Hosts that get the same machine become one.
+/// Puts a job that goes on from a snapshot on `machines`. Images keep their hosts, and files can go anywhere.
+pub(crate) fn move_to(spec: &mut Spec, machines: Vec<Host>) -> Result<(), Failure> {
+    if spec.saves_itself && spec.starter != Starter::Join {
+        place_anew(spec, &machines)
+    } else {
+        relocate(spec, machines)
+    }
+}
+
+/// Places a job's ranks on `hosts` as if it were started there.
+pub(crate) fn place_on(spec: &mut Spec, hosts: HostList) -> Result<(), Failure> {
+    let program =
+        |index| ProgramRequest { ranks: Some(spec.placement.program_ranks(index).len() as u32), hosts: None };
+    let programs = (0..spec.programs.len()).map(program).collect();
+    spec.placement =
+        Placement::new(&Request { hosts, programs, ppn: None, map_by: spec.settings.binding.map_by })?;
+    relocate(spec, Vec::new())
+}
+
+/// Places a job whose programs are to start again. Hosts that get the same machine become one.
 pub(crate) fn place_anew(spec: &mut Spec, machines: &[Host]) -> Result<(), Failure> {
     if spec.placement.hosts().iter().map(|host| &host.name).eq(machines.iter().map(|machine| &machine.name)) {
         return relocate(spec, Vec::new());

@@ -54,6 +54,10 @@ impl Tag {
     pub const FETCH: Self = Self(6);
     /// Between the launchers of a job that was joined.
     pub const JOIN: Self = Self(7);
+    /// Mail between the hubs that serve rankrun's library.
+    pub const HUB: Self = Self(8);
+    /// A step of one of that library's fences.
+    pub const HUB_FENCE: Self = Self(9);
 }
 
 /// Messages keep their order within a lane, and control overtakes bulk.

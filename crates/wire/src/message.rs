@@ -57,6 +57,8 @@ pub struct Go {
     pub master_port: u16,
     /// Whether MPI's TCP transport has to be kept off networks that lead nowhere.
     pub steer: bool,
+    /// In a job that goes on from files of its own, the ranks that had exited by then. `None` in any other.
+    pub resumed_without: Option<RankSet>,
 }
 
 /// From a daemon to the launcher.
@@ -108,6 +110,8 @@ pub enum Report {
     Grown(Option<Problem>),
     /// The payload answers an [`Order::Checkpoint`].
     Checkpoint,
+    /// A program here wants a snapshot. The sender has seen so many begin.
+    Wish(u64),
     /// No process of the job is left here.
     Vacant,
     /// The sender got SIGTERM, or Slurm sent this signal to the ranks' stand-in.

@@ -48,10 +48,16 @@ pub struct Spec {
     pub placement: Placement,
     /// Where each host's ranks are now, if the job has been restarted. They keep their place in `placement`.
     pub machines: Vec<Host>,
-    /// Whether the ranks come from a snapshot.
+    /// Whether the ranks come from memory images.
     pub is_restored: bool,
-    /// Whether they may be saved in one.
+    /// Whether they may be saved in a snapshot.
     pub is_savable: bool,
+    /// Whether that holds files which they write, and no images.
+    #[serde(default)]
+    pub saves_itself: bool,
+    /// How often they have been started or restored before, by any launcher.
+    #[serde(default)]
+    pub lives: u32,
     /// How often the job has gone back to a snapshot or its start.
     pub restarts: u32,
     /// How daemons get to run on other machines.
@@ -84,6 +90,11 @@ impl Spec {
     /// How many daemons the job has: one for each host, and a root even if its host has no ranks.
     pub fn daemons(&self) -> u32 {
         self.placement.hosts().len() as u32 + u32::from(self.home.is_none())
+    }
+
+    /// Whether the ranks may be saved from outside.
+    pub fn takes_images(&self) -> bool {
+        self.is_savable && !self.saves_itself
     }
 
     /// The daemon that serves `host`.

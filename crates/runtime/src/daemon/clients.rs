@@ -1,11 +1,11 @@
 //! The sockets of PMIx and PMI clients: carries bytes between them and the server.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::io::{self, IoSlice};
+use std::io;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use pmi::{ClientId, Server};
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll::EventFlags;
@@ -13,6 +13,7 @@ use rustix::io::Errno;
 use rustix::net::sockopt;
 
 use super::checkpoint::{Ends, Kind};
+use super::connection::Connection;
 use super::poller::Poller;
 
 const LISTENER: u64 = u64::MAX;
@@ -26,9 +27,8 @@ const ACCEPTS_PER_TURN: usize = 64;
 pub(super) type Saved = Vec<(ClientId, VecDeque<Bytes>)>;
 
 struct Client {
-    socket: OwnedFd,
+    connection: Connection,
     is_tcp: bool,
-    unsent: VecDeque<Bytes>,
 }
 
 pub(super) struct Clients {
@@ -58,22 +58,21 @@ impl Clients {
     }
 
     pub fn ends(&self) -> impl Iterator<Item = (u64, BorrowedFd<'_>)> {
-        let clients =
-            self.clients.iter().map(|(id, client)| (Kind::Client.label(id.0), client.socket.as_fd()));
+        let clients = self
+            .clients
+            .iter()
+            .map(|(id, client)| (Kind::Client.label(id.0), client.connection.socket.as_fd()));
         clients.chain([(Kind::Listener.label(0), self.listener.as_fd())])
     }
 
     pub fn save(&self) -> Saved {
-        self.clients.iter().map(|(&id, client)| (id, client.unsent.clone())).collect()
+        self.clients.iter().map(|(&id, client)| (id, client.connection.unsent.clone())).collect()
     }
 
     pub fn load(saved: Saved, ends: &mut Ends) -> io::Result<Self> {
-        let mut end = |label| {
-            ends.remove(&label).ok_or_else(|| io::Error::other("a socket is missing from the snapshot"))
-        };
-        let mut clients = Self::new(end(Kind::Listener.label(0))?.into())?;
+        let mut clients = Self::new(Kind::Listener.take(0, ends)?.into())?;
         for (id, unsent) in saved {
-            clients.add(id, end(Kind::Client.label(id.0))?)?;
+            clients.add(id, Kind::Client.take(id.0, ends)?)?;
             unsent.into_iter().for_each(|bytes| clients.send(id, bytes));
         }
         Ok(clients)
@@ -87,7 +86,8 @@ impl Clients {
     pub fn add(&mut self, id: ClientId, socket: OwnedFd) -> io::Result<()> {
         self.poller.add(&socket, id.0, EventFlags::IN | EventFlags::OUT)?;
         let is_tcp = sockopt::set_tcp_nodelay(&socket, true).is_ok();
-        self.clients.insert(id, Client { socket, is_tcp, unsent: VecDeque::new() });
+        self.clients
+            .insert(id, Client { connection: Connection { socket, unsent: VecDeque::new() }, is_tcp });
         Ok(())
     }
 
@@ -137,17 +137,18 @@ impl Clients {
 
     fn serve(&mut self, id: ClientId, server: &mut Server) {
         let Some(client) = self.clients.get_mut(&id) else { return };
-        client.write();
-        if client.unsent.len() >= MAX_UNSENT {
+        client.connection.write();
+        if client.connection.unsent.len() >= MAX_UNSENT {
             return;
         }
         self.buffer.clear();
-        match rustix::io::retry_on_intr(|| rustix::io::read(&client.socket, spare_capacity(&mut self.buffer)))
-        {
+        match rustix::io::retry_on_intr(|| {
+            rustix::io::read(&client.connection.socket, spare_capacity(&mut self.buffer))
+        }) {
             Ok(1..) => {
                 // Some requests get no reply, and the client's next one would wait for a delayed ACK.
                 if client.is_tcp {
-                    let _ = sockopt::set_tcp_quickack(&client.socket, true);
+                    let _ = sockopt::set_tcp_quickack(&client.connection.socket, true);
                 }
                 server.receive(id, &self.buffer);
                 self.poller.mark(id.0);
@@ -163,7 +164,7 @@ impl Clients {
     /// Queues bytes, which go out at the client's next turn, together with all others queued by then.
     pub fn send(&mut self, id: ClientId, bytes: Bytes) {
         if let Some(client) = self.clients.get_mut(&id).filter(|_| !bytes.is_empty()) {
-            client.unsent.push_back(bytes);
+            client.connection.unsent.push_back(bytes);
             self.poller.mark(id.0);
         }
     }
@@ -171,37 +172,7 @@ impl Clients {
     /// Closes a connection, after sending what it takes at once.
     pub fn close(&mut self, id: ClientId) {
         if let Some(mut client) = self.clients.remove(&id) {
-            client.write();
-        }
-    }
-}
-
-impl Client {
-    fn write(&mut self) {
-        while !self.unsent.is_empty() {
-            let slices: Vec<_> =
-                self.unsent.iter().take(MAX_UNSENT).map(|bytes| IoSlice::new(bytes)).collect();
-            let written = match rustix::io::retry_on_intr(|| rustix::io::writev(&self.socket, &slices)) {
-                Ok(written) => written,
-                Err(Errno::AGAIN) => return,
-                // It has gone, and what it sent before is still to be read.
-                Err(_) => return self.unsent.clear(),
-            };
-            advance(&mut self.unsent, written);
-        }
-    }
-}
-
-/// Drops the first `count` bytes of `pieces`.
-pub(super) fn advance(pieces: &mut VecDeque<Bytes>, mut count: usize) {
-    while count > 0
-        && let Some(piece) = pieces.front_mut()
-    {
-        let length = count.min(piece.len());
-        piece.advance(length);
-        count -= length;
-        if piece.is_empty() {
-            pieces.pop_front();
+            client.connection.write();
         }
     }
 }

@@ -13,12 +13,14 @@ use wire::{
 };
 
 use super::input::Inputs;
+use super::library::Library;
 use super::mesh::Mesh;
 use super::output::Outputs;
 use super::wire_up::{Demand, WireUp};
+use crate::checkpoint::Answer;
 use crate::dynamic::Ruling;
 use crate::failure::{problem, reason};
-use crate::keeper::{Ends, Keeper, Notice, Request, Survey};
+use crate::keeper::{self, Ends, Keeper, Notice, Request, Survey};
 use crate::link::MasterPort;
 use crate::wait;
 
@@ -34,6 +36,7 @@ pub(super) enum Work {
     Output,
     Input,
     WireUp,
+    Library,
     Lingered,
 }
 
@@ -59,6 +62,7 @@ pub(super) struct Host {
     survey: Option<Result<Survey, Problem>>,
     master_port: Option<MasterPort>,
     pub wire_up: Option<WireUp>,
+    pub library: Library,
     pub outputs: Outputs,
     pub inputs: Inputs,
     /// Whether the ranks' streams and sockets are to be left alone, while they are saved or restored.
@@ -67,6 +71,8 @@ pub(super) struct Host {
     pub returned: super::checkpoint::Ends,
     /// The pids that the launcher has yet to hear, and how many more are to come.
     started: (Vec<(Rank, u32)>, u32),
+    /// The ranks whose files are to go into the snapshot.
+    pub savers: RankSet,
     cores: usize,
     has_begun: bool,
     counted: bool,
@@ -82,6 +88,7 @@ impl Host {
         let ranks = spec.ranks_of(me);
         keeper.attach()?;
         Ok(Self {
+            library: Library::new(spec.clone(), me)?,
             outputs: Outputs::new(&spec)?,
             inputs: Inputs::new(ranks.iter().filter(|&rank| spec.settings.readers.includes(rank)))?,
             started: (Vec::new(), ranks.len()),
@@ -89,6 +96,7 @@ impl Host {
             survey: None,
             master_port: None,
             wire_up: None,
+            savers: RankSet::default(),
             cores: 0,
             has_begun: false,
             counted: false,
@@ -113,6 +121,7 @@ impl Host {
             () = self.outputs.ready(), if !self.is_paused => Work::Output,
             () = self.inputs.ready(), if !self.is_paused => Work::Input,
             Some(()) = async { self.wire_up.as_mut()?.ready().await; Some(()) }, if !self.is_paused => Work::WireUp,
+            () = self.library.ready() => Work::Library,
             () = wait::until(linger) => Work::Lingered,
         }
     }
@@ -127,6 +136,7 @@ impl Host {
             Work::Output => self.outputs.work(),
             Work::Input => self.inputs.work(),
             Work::WireUp => self.wire_up.iter_mut().for_each(|wire_up| wire_up.work(mesh)),
+            Work::Library => self.library.work(),
             Work::Lingered => match self.stage {
                 Stage::Lingering(_, limit) if self.outputs.is_held_up() && self.outputs.sent() < limit => {
                     self.stage = Stage::Lingering(Instant::now() + LINGER, limit);
@@ -147,8 +157,12 @@ impl Host {
         }
     }
 
-    pub fn hear(&mut self, from: DaemonId, message: Message) -> Result<(), Problem> {
-        self.wire_up.as_mut().map_or(Ok(()), |wire_up| wire_up.hear(from, message)).map_err(cannot_wire_up)
+    pub fn hear(&mut self, from: DaemonId, message: Message, mesh: &mut Mesh) -> Result<(), Problem> {
+        match message.tag {
+            Tag::HUB | Tag::HUB_FENCE => self.library.hear(from, message, mesh),
+            _ => self.wire_up.as_mut().map_or(Ok(()), |wire_up| wire_up.hear(from, message)),
+        }
+        .map_err(cannot_wire_up)
     }
 
     pub fn obey(&mut self, message: Message, mesh: &mut Mesh) -> Result<(), Problem> {
@@ -189,12 +203,23 @@ impl Host {
 
     fn go(&mut self, go: Go, mesh: &mut Mesh) -> io::Result<()> {
         let is_first = !std::mem::replace(&mut self.has_begun, true) && !self.spec.is_restored;
-        let Some(wire_up) = self.wire_up.as_ref().filter(|_| is_first) else { return Ok(()) };
+        let Some(wire_up) = self.wire_up.as_mut().filter(|_| is_first) else { return Ok(()) };
         let address = if go.master_address.is_loopback() { Some(go.master_address) } else { mesh.address() };
         let interface = address.and_then(|address| mesh.interfaces.name_of(address)).map(str::to_owned);
+        if go.resumed_without.is_some() {
+            self.library.hub.set_restored_from(&self.keeper.session().join(keeper::RESTORED));
+        }
+        let finished = go.resumed_without.clone().unwrap_or_default();
         self.keeper.ask(&Request::Begin(go, interface));
         for rank in self.ranks.iter() {
-            self.keeper.ask(&Request::Spawn(rank, wire_up.environment(rank)?));
+            if finished.contains(rank) {
+                self.started.1 -= 1;
+                self.inputs.remove(rank);
+                self.library.hub.rank_finished(rank);
+                wire_up.rank_exited(rank);
+            } else {
+                self.keeper.ask(&spawn(rank, wire_up, &self.library)?);
+            }
         }
         if self.spec.is_guest(self.me) {
             // Its launcher may speak once it has been spoken to.
@@ -212,13 +237,15 @@ impl Host {
             (Ruling::Grow(growth), _) => {
                 growth.apply(Rc::make_mut(&mut self.spec));
                 self.ranks = self.spec.ranks_of(self.me);
+                self.library.grow(self.spec.clone());
                 self.outputs.cut_at_lines();
                 self.keeper.ask(&Request::Grow(growth.clone()));
             }
+            (Ruling::Lost(ending), _) => self.library.hub.lose(ending.clone()),
             (Ruling::Populate(first), Some(wire_up)) => {
                 for rank in self.ranks.iter().filter(|rank| rank >= first) {
                     self.started.1 += 1;
-                    self.keeper.ask(&Request::Spawn(rank, wire_up.environment(rank).map_err(cannot_serve)?));
+                    self.keeper.ask(&spawn(rank, wire_up, &self.library).map_err(cannot_serve)?);
                 }
             }
             _ => {}
@@ -279,6 +306,11 @@ impl Host {
         self.wire_up.as_mut().map(WireUp::catch_up);
         self.serve_demands(mesh)?;
         let unfinalized = self.wire_up.as_mut().is_some_and(|wire_up| wire_up.rank_exited(rank));
+        self.library.catch_up();
+        // The others hear of a failure once the launcher has judged it, so that theirs is not taken for its cause.
+        if ending == Ending::Status(0) && !unfinalized {
+            self.library.hub.rank_finished(rank);
+        }
         self.report_exit(Exit { rank, ending, late, unfinalized }, mesh);
         self.wire_up.iter().for_each(|wire_up| wire_up.report_desertions(rank, mesh));
         Ok(())
@@ -313,6 +345,7 @@ impl Host {
     fn sweep(&mut self) {
         if matches!(self.stage, Stage::Serving | Stage::Lingering(..)) {
             self.stage = Stage::Sweeping;
+            self.library.close();
             self.keeper.sweep();
         }
     }
@@ -365,10 +398,16 @@ impl Host {
             }
             _ => {}
         }
-        self.serve_demands(mesh)
+        self.serve_demands(mesh)?;
+        let tally = self.library.flush(mesh).map_err(cannot_wire_up)?;
+        tally.into_iter().for_each(|tally| self.reply(Ok(Answer::Heeded(tally)), mesh));
+        Ok(())
     }
 
     fn prepare(&mut self, survey: Survey) -> io::Result<()> {
+        if !self.spec.is_restored || self.ranks.is_empty() {
+            self.library.listen()?;
+        }
         let Some(host) =
             self.spec.host_of(self.me).filter(|_| !self.ranks.is_empty() && !self.spec.is_restored)
         else {
@@ -380,6 +419,10 @@ impl Host {
         self.wire_up = Some(WireUp::new(self.spec.clone(), host, survey, self.keeper.session())?);
         Ok(())
     }
+}
+
+fn spawn(rank: Rank, wire_up: &WireUp, library: &Library) -> io::Result<Request> {
+    Ok(Request::Spawn(rank, [wire_up.environment(rank)?, vec![library.variable()]].concat()))
 }
 
 pub(super) fn cannot_serve(error: io::Error) -> Problem {

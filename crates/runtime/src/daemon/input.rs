@@ -127,7 +127,7 @@ impl Reader {
     }
 
     fn skip(&mut self, count: usize) {
-        super::clients::advance(&mut self.unwritten, count);
+        super::connection::advance(&mut self.unwritten, count);
     }
 
     /// Writes what the pipe takes. Returns whether it is to stay open.

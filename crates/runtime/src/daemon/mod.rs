@@ -5,9 +5,11 @@
 mod checkpoint;
 mod children;
 mod clients;
+mod connection;
 mod facts;
 mod host;
 mod input;
+mod library;
 mod mesh;
 mod output;
 mod poller;
@@ -123,7 +125,7 @@ async fn serve(bootstrap: Bootstrap, keeper: Keeper, lifeline: Option<Lifeline>)
             event = mesh.next() => match event {
                 Event::Message(from, message) => match message.tag {
                     Tag::ORDER if from == DaemonId::ROOT => host.obey(message, &mut mesh),
-                    _ => host.hear(from, message),
+                    _ => host.hear(from, message, &mut mesh),
                 },
                 Event::Tick => {
                     host.tick(&mut mesh);

@@ -196,7 +196,7 @@ impl WireUp {
                 self.spec = spec.clone();
                 self.server.grow(placement, programs.iter().map(describe).collect(), world, is_crowded);
             }
-            Ruling::Populate(_) => {}
+            Ruling::Populate(_) | Ruling::Lost(_) => {}
         }
     }
 

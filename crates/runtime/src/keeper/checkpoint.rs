@@ -14,17 +14,19 @@ use bytes::Bytes;
 use freeze::{Door, Frozen, Nameplate, Pairing, Restored};
 use plan::Rank;
 use serde::{Deserialize, Serialize};
-use snapshot::{Compression, PartReader, PartSummary, PartWriter};
+use snapshot::{PartReader, PartSummary, PartWriter};
 use wire::Problem;
 
-use super::{Keeping, Notice, number};
-use crate::checkpoint::{Answer, Setback, Step};
+use super::{Keeping, Notice, number, saved_files};
+use crate::checkpoint::{Answer, Destination, Setback, Step};
 use crate::command::Command;
 use crate::failure::problem;
 
 /// The records that a part has beside the engine's.
 const DAEMON_RECORD: &str = "daemon";
 const KEEPER_RECORD: &str = "keeper";
+/// A part that is coming from the launcher.
+const DOWNLOAD: &str = "download";
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 /// How long an earlier life of the job on this machine gets to clear up.
 const CLAIM_PATIENCE: Duration = Duration::from_secs(15);
@@ -92,7 +94,7 @@ impl Keeping<'_> {
         Ok(())
     }
 
-    /// `record` is the daemon's state, for saving. `door` is a listener, for examining.
+    /// `record` is the daemon's word on what is to be saved. `door` is a listener, for examining.
     pub(super) fn take_step(&mut self, step: Step, record: Bytes, door: Option<OwnedFd>) {
         let (saving, restoring) = ("cannot save the job", "cannot restart");
         let (what, outcome) = match step {
@@ -101,17 +103,19 @@ impl Keeping<'_> {
                 (saving, self.frozen().and_then(|frozen| frozen.settle(&self.ends())).map(Answer::Settled))
             }
             Step::Count => (saving, Ok(Answer::Done)),
-            Step::Save { snapshot, token, compression, pairing } => {
-                let shared = snapshot.join(token).exists().then_some(snapshot);
-                (saving, self.save(shared, compression, &pairing, record))
+            Step::Save(to, pairing) => {
+                (saving, self.write_part(to, |this, part| this.capture(part, &pairing, record)))
             }
+            Step::Pack(to) => (saving, self.write_part(to, |this, part| this.pack(part, &record))),
             Step::Upload(length) => (saving, self.upload(length)),
-            Step::Thaw => {
+            Step::Thaw | Step::Wake => {
                 self.checkpoints.ends.clear();
                 self.checkpoints.frozen.take().into_iter().for_each(Frozen::resume);
-                (saving, Ok(Answer::Thawed))
+                let _ = fs::remove_dir_all(self.leftovers.session().join(saved_files::SAVING));
+                (saving, Ok(if matches!(step, Step::Wake) { Answer::Woken } else { Answer::Thawed }))
             }
-            Step::Retire => return,
+            Step::Retire | Step::Cue(_) | Step::Hurry => return,
+            Step::Unpack(snapshot, summary) => (restoring, self.unpack(snapshot, &summary)),
             Step::Examine(snapshot, summary) => (restoring, self.examine(snapshot, &summary, door)),
             Step::Download(piece) => (restoring, self.download(&piece)),
             Step::Restore { nameplates, secret } => match self.claim() {
@@ -144,34 +148,45 @@ impl Keeping<'_> {
         self.checkpoints.ends.iter().map(|(label, end)| (*label, end.as_fd())).collect()
     }
 
-    fn save(
-        &mut self,
-        shared: Option<PathBuf>,
-        compression: Compression,
-        pairing: &Pairing,
-        record: Bytes,
-    ) -> Result<Answer> {
-        let (is_kept, host) = (shared.is_none(), self.host.ok_or_else(out_of_turn)?.0);
-        let directory = shared.map_or_else(|| self.scratch(), Ok)?;
+    fn capture(&mut self, part: &mut PartWriter, pairing: &Pairing, record: Bytes) -> Result<()> {
         let session =
             self.checkpoints.old_session.clone().unwrap_or_else(|| self.leftovers.session().to_owned());
+        part.put_bytes(DAEMON_RECORD, record.into());
+        let registered = self.leftovers.registered().iter().map(|path| path.display().to_string()).collect();
+        part.put(
+            KEEPER_RECORD,
+            &Record { session: session.clone(), registered, command: Command::of(&self.spec) },
+        )?;
+        let ends: Vec<_> = self.checkpoints.ends.iter().map(|(label, end)| (*label, end.as_fd())).collect();
+        let frozen = self.checkpoints.frozen.as_ref().ok_or_else(out_of_turn)?;
+        frozen.capture(&ends, &[session], pairing, part, &mut reporter(self.channel))
+    }
+
+    fn pack(&mut self, part: &mut PartWriter, ranks: &[u8]) -> Result<()> {
+        let (root, ranks) = (
+            self.leftovers.session().join(saved_files::SAVING),
+            wire::decode(ranks).map_err(io::Error::other)?,
+        );
+        saved_files::pack(&root, &ranks, part, &mut reporter(self.channel))
+    }
+
+    fn unpack(&mut self, snapshot: Option<PathBuf>, summary: &PartSummary) -> Result<Answer> {
+        let Some(part) = self.open_part(snapshot, summary)? else { return Ok(Answer::Lacking) };
+        let ranks = self.spec.placement.ranks_on(self.host.ok_or_else(out_of_turn)?);
+        let root = self.leftovers.session().join(saved_files::RESTORED);
+        saved_files::unpack(&part, &ranks, &root, &mut reporter(self.channel)).map(|()| Answer::Done)
+    }
+
+    fn write_part(
+        &mut self,
+        to: Destination,
+        fill: impl FnOnce(&mut Self, &mut PartWriter) -> Result<()>,
+    ) -> Result<Answer> {
+        let (is_kept, host) = (!to.snapshot.join(to.token).exists(), self.host.ok_or_else(out_of_turn)?.0);
+        let directory = if is_kept { self.scratch()? } else { to.snapshot };
         let write = |this: &mut Self| {
-            let mut part = PartWriter::create(&directory, host, compression)?;
-            part.put_bytes(DAEMON_RECORD, record.into());
-            let registered =
-                this.leftovers.registered().iter().map(|path| path.display().to_string()).collect();
-            let command = Command::of(&this.spec);
-            part.put(KEEPER_RECORD, &Record { session: session.clone(), registered, command })?;
-            let ends: Vec<_> =
-                this.checkpoints.ends.iter().map(|(label, end)| (*label, end.as_fd())).collect();
-            let frozen = this.checkpoints.frozen.as_ref().ok_or_else(out_of_turn)?;
-            frozen.capture(
-                &ends,
-                std::slice::from_ref(&session),
-                pairing,
-                &mut part,
-                &mut reporter(this.channel),
-            )?;
+            let mut part = PartWriter::create(&directory, host, to.compression)?;
+            fill(this, &mut part)?;
             Ok(Answer::Saved { summary: part.finish()?, is_kept })
         };
         let outcome = write(self);
@@ -195,7 +210,7 @@ impl Keeping<'_> {
         let file = match self.checkpoints.transfer.take() {
             Some(file) => file,
             None => {
-                let path = snapshot::part_path(&self.scratch()?, self.host.ok_or_else(out_of_turn)?.0);
+                let path = self.scratch()?.join(DOWNLOAD);
                 File::options().write(true).create_new(true).mode(0o600).open(path)?
             }
         };
@@ -217,23 +232,27 @@ impl Keeping<'_> {
         self.leftovers.own(path);
     }
 
+    /// The part in `snapshot` if this host can read it there, or else the one that was downloaded.
+    fn open_part(&mut self, snapshot: Option<PathBuf>, summary: &PartSummary) -> Result<Option<PartReader>> {
+        if let Some(snapshot) = snapshot {
+            // The launcher has opened it, so a failure is not the part's.
+            return Ok(PartReader::open(&snapshot, summary).ok());
+        }
+        let (scratch, _) = (self.scratch()?, self.checkpoints.transfer.take());
+        let path = snapshot::part_path(&scratch, summary.host);
+        fs::rename(scratch.join(DOWNLOAD), &path)?;
+        let part = PartReader::open(&scratch, summary)?;
+        fs::remove_file(path)?;
+        Ok(Some(part))
+    }
+
     fn examine(
         &mut self,
         snapshot: Option<PathBuf>,
         summary: &PartSummary,
         door: Option<OwnedFd>,
     ) -> Result<Answer> {
-        let part = match snapshot.map(|snapshot| PartReader::open(&snapshot, summary)) {
-            Some(Ok(part)) => part,
-            // The launcher has opened it, so the fault is not the part's.
-            Some(Err(_)) => return Ok(Answer::Lacking),
-            None => {
-                let (scratch, _) = (self.scratch()?, self.checkpoints.transfer.take());
-                let part = PartReader::open(&scratch, summary)?;
-                fs::remove_file(snapshot::part_path(&scratch, summary.host))?;
-                part
-            }
-        };
+        let Some(part) = self.open_part(snapshot, summary)? else { return Ok(Answer::Lacking) };
         // A host that has joined the job runs only what its own command line says.
         if let Some(contrast) = part.get::<Record>(KEEPER_RECORD)?.command.contrast(&Command::of(&self.spec))
         {

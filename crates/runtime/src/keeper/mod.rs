@@ -6,6 +6,7 @@ mod channel;
 mod checkpoint;
 mod handle;
 mod leftovers;
+mod saved_files;
 mod spawn;
 mod survey;
 mod watch;
@@ -25,6 +26,7 @@ use serde::{Deserialize, Serialize};
 use wire::{DaemonId, Ending, Go, Problem, Spec, Thread};
 
 pub(crate) use handle::Keeper;
+pub(crate) use saved_files::{RESTORED, SAVING};
 pub(crate) use spawn::{Ends, PMI_FD};
 pub use survey::gpus;
 pub(crate) use survey::{Survey, locate};
@@ -61,7 +63,7 @@ pub(crate) enum Request {
     Terminate,
     /// The labels of the daemon's descriptors that come with this, for a snapshot.
     Ends(Vec<u64>),
-    /// With the daemon's state, if the step is to save it.
+    /// With the daemon's state if the step is to save it, or the ranks whose files are to be packed.
     Checkpoint(Step, Bytes),
     /// Kill everything, remove the job's files, answer `Swept` and exit.
     Sweep,

@@ -110,7 +110,7 @@ impl Spawner {
             defaults.extend(interface.iter().flat_map(|interface| site.steering(interface, go.steer)));
             defaults.extend(segments.iter().flat_map(|directory| site.private_segments(directory)));
             defaults.extend(site.fault_tolerance().filter(|_| self.spec.settings.keep_going));
-            if self.spec.is_savable {
+            if self.spec.takes_images() {
                 defaults.extend(site.savable(environment::has_rdma()));
                 let is_alone = self.spec.placement.hosts().len() == 1;
                 defaults.extend(site.without_tcp_rendezvous().filter(|_| is_alone));

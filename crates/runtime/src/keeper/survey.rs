@@ -72,7 +72,7 @@ pub(super) fn take(
         };
         spawner.programs.insert(index, Prepared { path, shipped, variables });
     }
-    check_file_limit(ranks.len(), spec.is_savable)?;
+    check_file_limit(ranks.len(), spec.takes_images())?;
 
     let allowed =
         sys::process::allowed_cpus().map_err(|error| problem("cannot list the CPUs", reason(&error), ""))?;
@@ -85,7 +85,7 @@ pub(super) fn take(
     let mut warnings = Vec::new();
     // A user who counts on snapshots has to know now, and not when one is needed.
     let can_restore = host.is_none()
-        || !(spec.is_savable || spec.programs.is_empty())
+        || !(spec.takes_images() || spec.programs.is_empty())
         || match freeze::probe() {
             Ok(()) => true,
             Err(error) if spec.is_restored => return Err(explain("cannot restart", error)),
@@ -94,9 +94,9 @@ pub(super) fn take(
                 false
             }
         };
-    if spec.is_savable && !spec.is_restored && !ranks.is_empty() && environment::has_rdma() {
+    if spec.takes_images() && !spec.is_restored && !ranks.is_empty() && environment::has_rdma() {
         let why = "its state cannot be saved, so MPI is told to use shared memory and TCP, which is slower";
-        warnings.push(problem("RDMA is turned off", why, "for full speed, leave out --checkpoint-dir"));
+        warnings.push(problem("RDMA is turned off", why, "for full speed, use --checkpoint-mode app"));
     }
     if let Some(host) = host.filter(|_| settings.binding.binds() && !ranks.is_empty()) {
         // After a restart, other hosts of the job may be on this machine too.
@@ -183,9 +183,9 @@ fn check_directory(directory: &Path) -> Result<(), Problem> {
     })
 }
 
-fn check_file_limit(ranks: u32, is_savable: bool) -> Result<(), Problem> {
+fn check_file_limit(ranks: u32, takes_images: bool) -> Result<(), Problem> {
     // For a snapshot, the daemon makes a copy of each.
-    let needed = u64::from(ranks) * FILES_PER_RANK * if is_savable { 2 } else { 1 } + SPARE_FILES;
+    let needed = u64::from(ranks) * FILES_PER_RANK * if takes_images { 2 } else { 1 } + SPARE_FILES;
     match rustix::process::getrlimit(Resource::Nofile).current {
         Some(limit) if limit < needed => Err(problem(
             format!("cannot serve {ranks} ranks"),

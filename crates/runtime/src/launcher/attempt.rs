@@ -46,8 +46,12 @@ pub(super) struct Attempt<'a> {
     pub unfit: BTreeSet<DaemonId>,
     /// Whether every machine could restart the job.
     pub is_movable: bool,
+    /// Whether the job goes on from a snapshot.
+    pub has_origin: bool,
     /// Whether the hosts have begun to rebuild the ranks.
     pub is_restoring: bool,
+    /// How many snapshots have been begun.
+    pub rehearsals: u64,
     /// When the ranks began to run, and the job's age then.
     pub released: Option<(Instant, Duration)>,
     /// The job's age when they stopped.
@@ -84,7 +88,9 @@ impl<'a> Attempt<'a> {
             stacks: None,
             unfit: BTreeSet::new(),
             is_movable: true,
+            has_origin: false,
             is_restoring: false,
+            rehearsals: 0,
             released: None,
             failed_at: None,
             is_suspending: false,
@@ -97,6 +103,7 @@ impl<'a> Attempt<'a> {
 
     /// Starts the ranks, from `origin` if there is one, and sees them to their end.
     pub async fn run(mut self, origin: Option<&Origin>) -> End {
+        self.has_origin = origin.is_some();
         let started = self.start(origin).await;
         let mut retirement = None;
         if started == Ok(true) {

@@ -43,8 +43,8 @@ pub(super) struct Career<'a> {
     is_pinned: bool,
     /// Where stdin stood when the job first started.
     first_input: Mark,
-    /// The machines to go back to, while a move is under way.
-    retreat: Option<Vec<Host>>,
+    /// The job as it was, while a move is under way.
+    retreat: Option<Spec>,
     has_run: bool,
 }
 
@@ -55,20 +55,25 @@ impl<'a> Career<'a> {
         origin: Option<Origin>,
         is_pinned: bool,
     ) -> Result<(), Failure> {
-        let (spec, first_input) = (launcher.plan.spec.clone(), launcher.input.mark());
+        let (mut spec, first_input) = (launcher.plan.spec.clone(), launcher.input.mark());
+        spec.lives = origin.as_ref().map_or(0, |origin| origin.record.plan.spec.lives + 1);
         Self { launcher, spec, origin, is_pinned, first_input, retreat: None, has_run: false }.attempt().await
     }
 
     async fn attempt(mut self) -> Result<(), Failure> {
         let mut epoch = Epoch::default();
         loop {
-            (self.spec.is_restored, self.spec.restarts) = (self.origin.is_some(), self.launcher.restarts);
-            let mark = self.origin.as_ref().map_or(&self.first_input, |origin| &origin.record.input);
+            // A program that is started afresh reads its stdin afresh.
+            let images = self.origin.as_ref().filter(|_| !self.spec.saves_itself);
+            (self.spec.is_restored, self.spec.restarts) = (images.is_some(), self.launcher.restarts);
+            let mark = images.map_or(&self.first_input, |origin| &origin.record.input);
             if let Some(warning) = self.launcher.input.rewind(mark, self.has_run).await? {
                 self.launcher.console.say(warning);
             }
             let end =
                 Attempt::begin(self.launcher, self.spec.clone(), epoch)?.run(self.origin.as_ref()).await;
+            self.spec.lives +=
+                u32::from(matches!(end, End::Retired(..) | End::Failed(Mishap { age: Some(_), .. })));
             match end {
                 End::Finished => {
                     let noted = self.launcher.archive.as_ref().map(|archive| archive.0.set_finished(true));
@@ -86,10 +91,9 @@ impl<'a> Career<'a> {
                     self.launcher
                         .spares
                         .retain(|spare| !machines.iter().any(|machine| machines::is_same(machine, spare)));
-                    (self.retreat, self.launcher.is_recovering) =
-                        (Some(machines::present(&self.spec)), false);
+                    (self.retreat, self.launcher.is_recovering) = (Some(self.spec.clone()), false);
                     (self.origin, self.has_run) = (Some(origin), true);
-                    job::relocate(&mut self.spec, machines)?;
+                    job::move_to(&mut self.spec, machines)?;
                 }
                 End::Retired(snapshot, _) => return Err(self.stopped(snapshot.seq)),
                 End::Damaged(why) => self.fall_back(&why)?,
@@ -146,12 +150,13 @@ impl<'a> Career<'a> {
         let what = failure.message.lines().next().unwrap_or_default().trim_end_matches(':');
         if !self.may_go_on() || failure.status == 0 {
             return Err(failure);
-        } else if let Some(machines) = retreat {
+        } else if let Some(spec) = retreat {
             self.launcher.console.say(format!("the move failed, so the job goes on where it was: {failure}"));
             self.launcher.wishes.finish(&Reply::Failed(format!(
                 "the move failed, and the job goes on where it was: {failure}"
             )));
-            return job::relocate(&mut self.spec, machines);
+            self.spec = spec;
+            return Ok(());
         }
 
         // Passing over a machine that does not come up uses up machines, and not restarts.
@@ -180,7 +185,7 @@ impl<'a> Career<'a> {
             Some(origin) => {
                 // This launcher has shown that already.
                 origin.record.output.retain(|_| age.is_none());
-                job::relocate(&mut self.spec, machines)?;
+                job::move_to(&mut self.spec, machines)?;
                 (format!("snapshot {}", origin.snapshot.seq), origin.record.age)
             }
             None => {

@@ -65,6 +65,7 @@ impl Attempt<'_> {
         let has_failed = self.verdict.is_alarmed() && !self.verdict.is_interrupted();
         if has_failed && !is_retired {
             self.hold_inquest().await;
+            self.verdict.cause().inspect(|exit| self.announce(exit));
         }
         self.verdict.close();
         // What ranks would save in a grace period, a restart would undo.

@@ -68,7 +68,17 @@ pub(super) fn enter(plan: Plan) -> Result<Entry, Failure> {
     }
     // The ranks are the saved ones. How they are reached and shown is as this command line says.
     let origin = origin.ok_or_else(|| archive.no_good_snapshot())?;
-    if let Some(bytes) = origin.record.input.piped_bytes().filter(|_| !std::io::stdin().is_terminal()) {
+    if origin.record.plan.spec.saves_itself {
+        // The programs start afresh, as this command line says.
+        let spec = wire::Spec { id: origin.record.plan.spec.id.clone(), saves_itself: true, ..plan.spec };
+        return Ok(Entry {
+            plan: Plan { spec, ..plan },
+            archive: Some(archive),
+            origin: Some(origin),
+            is_pinned: false,
+        });
+    } else if let Some(bytes) = origin.record.input.piped_bytes().filter(|_| !std::io::stdin().is_terminal())
+    {
         warn(format!(
             "the job has had {bytes} bytes of stdin already, and the new stdin follows them\n  help: if that repeats them, start afresh with stdin from a file"
         ));
@@ -117,12 +127,17 @@ pub fn restart(request: Restart, amend: impl FnOnce(&mut Plan)) -> Result<(), Fa
     let mut plan = origin.record.plan.clone();
     plan.survival.directory = Some(archive.path().to_owned());
     amend(&mut plan);
-    let machines = match &request.hosts.map_or_else(crate::allocation, |hosts| Ok(Some(hosts)))? {
-        Some(hosts) => machines::spread(&plan.spec, hosts.hosts()),
-        None => where_it_ran(&plan.spec),
-    };
+    let (hosts, at_home) =
+        (request.hosts.map_or_else(crate::allocation, |hosts| Ok(Some(hosts)))?, where_it_ran(&plan.spec));
     plan.spec.starter = Starter::Ssh;
-    job::relocate(&mut plan.spec, machines)?;
+    match hosts {
+        Some(hosts) if plan.spec.saves_itself => job::place_on(&mut plan.spec, hosts)?,
+        Some(hosts) => {
+            let machines = machines::spread(&plan.spec, hosts.hosts());
+            job::relocate(&mut plan.spec, machines)?
+        }
+        None => job::move_to(&mut plan.spec, at_home)?,
+    }
     Entry { plan, archive: Some(archive), origin: Some(origin), is_pinned: request.seq.is_some() }.launch()
 }
 
@@ -145,6 +160,7 @@ impl Entry {
     }
 
     pub async fn pursue(mut self, signals: Signals, followers: Option<Followers>) -> Result<(), Failure> {
+        // For the console, which then appends to its files. Each attempt sets this anew.
         self.plan.spec.is_restored = self.origin.is_some();
         let mut launcher = Launcher::new(signals, self.plan, self.archive)?;
         launcher.followers = followers;

@@ -11,7 +11,7 @@ use super::join::Word;
 use super::roster::Presence;
 use crate::control::JobState;
 use crate::dynamic::Ruling;
-use crate::failure::{self, period, place, problem};
+use crate::failure::{self, period, place};
 use crate::link::Arrival;
 
 impl Attempt<'_> {
@@ -99,8 +99,15 @@ impl Attempt<'_> {
                         super::verdict::describe(&exit.ending)
                     ));
                     self.rule(Audience::ALL, &Ruling::Died(exit.rank));
+                    self.announce(&exit);
+                } else if exit.ending == Ending::Status(0) && exit.unfinalized {
+                    self.announce(&exit);
                 }
                 self.verdict.exited(exit, payload);
+            }
+            // One that its daemon sent before it heard of the snapshot that is under way is served by that.
+            Report::Wish(seen) if seen == self.rehearsals && self.spec.is_savable => {
+                self.launcher.wishes.add(super::wishes::Sequel::Continue, None);
             }
             Report::Question => self.consider(from, &payload),
             Report::Left(rank) => {
@@ -172,22 +179,5 @@ impl Attempt<'_> {
             }
         };
         self.note(daemon, Report::Unreachable(daemon, problem), Bytes::new());
-    }
-
-    fn lose(&mut self, daemon: DaemonId, loss: Loss) {
-        if self.roster.is_needed(daemon) {
-            let (why, help) = match loss {
-                Loss::Link(why) => (why, ""),
-                Loss::Silence(silence) => {
-                    self.unfit.insert(daemon);
-                    (
-                        format!("it has been silent for {}", period(silence)),
-                        "check the host and its network; --host-timeout sets how long silence is borne",
-                    )
-                }
-            };
-            self.verdict.problem(daemon, problem("lost the daemon", why, help));
-        }
-        self.roster.lose(daemon);
     }
 }

@@ -73,7 +73,7 @@ impl Attempt<'_> {
     pub(super) fn terminated(&mut self, by: String) {
         let failure = Failure::new(status::of_signal(libc::SIGTERM), format!("stopped by {by}"));
         match self.state {
-            JobState::Starting if self.spec.is_restored => {
+            JobState::Starting if self.has_origin => {
                 self.interrupt(
                     Failure::new(
                         status::SAVED,

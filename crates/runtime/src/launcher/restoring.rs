@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
+use snapshot::PartSummary;
 use wire::DaemonId;
 
 use super::archive::Origin;
@@ -16,12 +17,17 @@ use crate::failure::Failure;
 const MAX_NAMED: usize = 16;
 
 impl Attempt<'_> {
-    /// Returns whether the ranks run, or what is wrong with the snapshot.
+    /// Returns whether the ranks run, or have their files, or what is wrong with the snapshot.
     pub(super) async fn restore(&mut self, origin: &Origin) -> Result<bool, String> {
-        match self.try_to_restore(origin).await {
+        let outcome = if self.spec.saves_itself {
+            self.unpack(origin).await
+        } else {
+            self.try_to_restore(origin).await
+        };
+        match outcome {
             Ok(()) => return Ok(true),
             Err(Halt::Alarmed) => {}
-            Err(Halt::Launcher(failure)) => self.verdict.interrupt(failure),
+            Err(Halt::Launcher(failure) | Halt::Busy(failure)) => self.verdict.interrupt(failure),
             Err(Halt::Setbacks(setbacks)) => {
                 for (daemon, setback) in setbacks {
                     match setback {
@@ -51,26 +57,33 @@ impl Attempt<'_> {
         })
     }
 
+    /// Gives each host its ranks' files, from the parts of whichever hosts they ran on.
+    async fn unpack(&mut self, Origin { snapshot, record }: &Origin) -> Result<(), Halt> {
+        let mut needs = BTreeMap::<DaemonId, Vec<PartSummary>>::new();
+        for part in &snapshot.manifest.parts {
+            let ranks = record.plan.spec.placement.ranks_on(plan::HostId(part.host));
+            for host in self.spec.placement.hosts_of(&ranks) {
+                needs.entry(self.spec.daemon_on(host)).or_default().push(*part);
+            }
+        }
+        self.launcher.console.explain(|| format!("unpacking snapshot {}", snapshot.seq));
+        while let parts @ [_, ..] =
+            &needs.iter_mut().filter_map(|(&daemon, parts)| Some((daemon, parts.pop()?))).collect::<Vec<_>>()
+                [..]
+        {
+            self.take_with_parts(parts, &snapshot.path, Step::Unpack).await?;
+        }
+        if let Some((archive, seq)) = self.launcher.archive.clone().zip(Some(snapshot.seq)) {
+            self.offload(move || Ok(archive.0.go_on_from(seq)?)).await?;
+        }
+        record.exited.iter().for_each(|rank| self.roster.ended(rank, &wire::Ending::Status(0)));
+        Ok(())
+    }
+
     async fn try_to_restore(&mut self, Origin { snapshot, record }: &Origin) -> Result<(), Halt> {
-        let parts: BTreeMap<_, _> = snapshot
-            .manifest
-            .parts
-            .iter()
-            .map(|part| (self.spec.daemon_on(plan::HostId(part.host)), *part))
-            .collect();
-        let examine = |(&daemon, &part)| (daemon, Step::Examine(Some(snapshot.path.clone()), part));
-        let mut answers = self.take_each(parts.iter().map(examine)).await?.answers;
-        let lacking: Vec<DaemonId> = answers
-            .iter()
-            .filter(|(_, answer)| matches!(answer, Answer::Lacking))
-            .map(|(&daemon, _)| daemon)
-            .collect();
-        self.download(&lacking, &snapshot.path).await?;
-        answers.extend(
-            self.take_each(lacking.iter().map(|&daemon| (daemon, Step::Examine(None, parts[&daemon]))))
-                .await?
-                .answers,
-        );
+        let its_daemon = |part: &PartSummary| (self.spec.daemon_on(plan::HostId(part.host)), *part);
+        let parts: Vec<_> = snapshot.manifest.parts.iter().map(its_daemon).collect();
+        let answers = self.take_with_parts(&parts, &snapshot.path, Step::Examine).await?;
 
         let (mut nameplates, mut changed) = (Vec::new(), BTreeSet::new());
         for answer in answers.into_values() {

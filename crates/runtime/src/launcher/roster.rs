@@ -68,6 +68,11 @@ impl Roster {
         (0..self.tree.size()).map(DaemonId).filter(|&daemon| self.is_at_work(daemon)).collect()
     }
 
+    /// The daemons that would be lost with `daemon`, itself among them.
+    pub fn at_work_below(&self, daemon: DaemonId) -> Vec<DaemonId> {
+        self.tree.subtree(daemon.0).map(DaemonId).filter(|&below| self.is_at_work(below)).collect()
+    }
+
     pub fn losses(&self) -> u32 {
         self.losses
     }

@@ -1,4 +1,5 @@
-//! Takes a snapshot: freeze every host, let all traffic come to rest, write, commit.
+//! Takes a snapshot: run the hooks, freeze every host, let all traffic come to rest, write, commit.
+//! A program that saves itself is not frozen.
 //!
 //! Whatever goes wrong, the job is thawed and runs on, and the snapshots before this one stand.
 
@@ -15,7 +16,7 @@ use super::console::Console;
 use super::steps::Halt;
 use super::wishes::{Sequel, Wish};
 use super::{Haste, READER_PATIENCE};
-use crate::checkpoint::{Answer, Setback, Step};
+use crate::checkpoint::{Answer, Destination, Setback, Step, Traffic};
 use crate::control::{JobState, Reply, Saved};
 use crate::failure::{Failure, period};
 use crate::job::Plan;
@@ -66,31 +67,37 @@ impl Attempt<'_> {
 
     async fn save(&mut self, archive: &Archive, sequel: &Sequel) -> Result<Snapshot, Failure> {
         let retire = !matches!(sequel, Sequel::Continue);
-        let (deadline, mut pause) = (Instant::now() + STALL_LIMIT, FIRST_PAUSE);
+        let (began, mut pause) = (Instant::now(), FIRST_PAUSE);
         while !self.verdict.is_alarmed() && !self.roster.have_all_ended() {
-            self.state = JobState::Saving;
             let outcome = self.try_to_save(archive, sequel).await;
             // A rank that was killed meanwhile, or a host that was lost, does not spoil a snapshot that is whole.
-            if retire && outcome.is_ok() {
-                self.give_all(&Step::Retire);
-            } else {
+            if !retire || outcome.is_err() {
                 self.thaw();
+                self.dismiss_cast();
             }
-            let setbacks = match outcome {
-                Ok(snapshot) => return Ok(snapshot),
+            let (failure, limit) = match outcome {
+                Ok((snapshot, has_hooks)) => {
+                    if retire {
+                        self.retire(has_hooks).await;
+                    }
+                    return Ok(snapshot);
+                }
                 Err(Halt::Alarmed) => break,
                 Err(Halt::Launcher(failure)) => return Err(failure),
-                Err(Halt::Setbacks(setbacks)) => setbacks,
-            };
-            let lasting = setbacks.iter().find(|(_, setback)| !matches!(setback, Setback::NotNow(_)));
-            let (daemon, setback) = lasting.unwrap_or(&setbacks[0]);
-            let failure = match setback {
-                Setback::NotNow(problem) | Setback::Outdated(problem) | Setback::Failed(problem) => {
-                    Failure::of(problem, self.spec.host_name(*daemon), "")
+                Err(Halt::Busy(failure)) => (failure, self.patience_with_ranks()),
+                Err(Halt::Setbacks(setbacks)) => {
+                    let lasting = setbacks.iter().find(|(_, setback)| !matches!(setback, Setback::NotNow(_)));
+                    let (daemon, setback) = lasting.unwrap_or(&setbacks[0]);
+                    let failure = match setback {
+                        Setback::NotNow(problem) | Setback::Outdated(problem) | Setback::Failed(problem) => {
+                            Failure::of(problem, self.spec.host_name(*daemon), "")
+                        }
+                        Setback::Damaged(why) => Failure::launcher(why),
+                    };
+                    (failure, if lasting.is_some() { Duration::ZERO } else { STALL_LIMIT })
                 }
-                Setback::Damaged(why) => Failure::launcher(why),
             };
-            if lasting.is_some() || Instant::now() > deadline {
+            if began.elapsed() >= limit {
                 return Err(failure);
             }
             self.launcher.console.explain(|| format!("trying again in {}: {failure}", period(pause)));
@@ -111,7 +118,18 @@ impl Attempt<'_> {
         }
     }
 
-    async fn try_to_save(&mut self, archive: &Archive, sequel: &Sequel) -> Result<Snapshot, Halt> {
+    async fn retire(&mut self, has_hooks: bool) {
+        if has_hooks {
+            self.bid_farewell().await;
+        }
+        // A program that saves itself does not write its last output again.
+        if !self.spec.saves_itself {
+            self.give_all(&Step::Retire);
+        }
+    }
+
+    /// Gives the snapshot, and whether hooks wait to hear what follows it.
+    async fn try_to_save(&mut self, archive: &Archive, sequel: &Sequel) -> Result<(Snapshot, bool), Halt> {
         self.require_static()?;
         let (lock, token) =
             (archive.0.clone(), crate::hex(&crate::random::<8>().map_err(Failure::cannot("make a token"))?));
@@ -124,46 +142,59 @@ impl Attempt<'_> {
             }
         };
         let pending = self.offload(begin(token.clone())).await?;
+        let (policy, asked) = (self.launcher.plan.survival.clone(), Instant::now());
+        let compression = if policy.compress { Compression::Lz4 } else { Compression::None };
+        let to = Destination { snapshot: pending.path().to_owned(), token: token.clone(), compression };
+
+        // Stdin still flows meanwhile, since a rank may need it to get to its safe point.
+        let (tally, traffic) = self.rehearse().await?;
+        self.state = JobState::Saving;
         while self.launcher.input.is_reading() {
             self.step(None).await;
         }
-
         let (began, age, input) = (Instant::now(), self.age(), self.launcher.input.mark());
-        let pairings = self.cut().await?;
-        let policy = self.launcher.plan.survival.clone();
-        let compression = if policy.compress { Compression::Lz4 } else { Compression::None };
-        let save = |(daemon, pairing)| {
-            (
-                daemon,
-                Step::Save {
-                    snapshot: pending.path().to_owned(),
-                    token: token.clone(),
-                    compression,
-                    pairing,
-                },
-            )
+        let goes_on = matches!(sequel, Sequel::Continue);
+        let (written, exited, output) = if self.spec.saves_itself {
+            let counted = self.take_all(&Step::Count).await?.traffic;
+            self.await_quiet(traffic, counted).await?;
+            self.stow_messages().await?;
+            self.require_static()?;
+            let exited = self.roster.exited();
+            if goes_on && !tally.awaits_commit {
+                self.dismiss_cast();
+            }
+            (self.take_all(&Step::Pack(to)).await?, exited, Vec::new())
+        } else {
+            let steps = self
+                .cut()
+                .await?
+                .into_iter()
+                .map(|(daemon, pairing)| (daemon, Step::Save(to.clone(), pairing)));
+            let written = self.take_each(steps).await?;
+            self.require_static()?;
+            (written, self.roster.exited(), self.unwritten_output(matches!(sequel, Sequel::Stop)).await)
         };
-        let (mut parts, mut kept) = (Vec::new(), Vec::new());
-        for (daemon, answer) in
-            self.take_each(pairings.into_iter().map(save).collect::<Vec<_>>()).await?.answers
-        {
-            let Answer::Saved { summary, is_kept } = answer else { continue };
-            parts.push(summary);
-            kept.extend(is_kept.then_some(daemon));
-        }
-        self.require_static()?;
-        parts.sort_by_key(|part| part.host);
-
-        let output = self.unwritten_output(matches!(sequel, Sequel::Stop)).await;
         let plan = Plan { spec: self.spec.clone(), ..self.launcher.plan.clone() };
-        let record = wire::encode(&Record { plan, exited: self.roster.exited(), input, output, age });
-        if matches!(sequel, Sequel::Continue) {
+        let record = wire::encode(&Record { plan, exited, input, output, age });
+        if goes_on {
             self.thaw();
+            if !tally.awaits_commit {
+                self.dismiss_cast();
+            }
             self.launcher.console.explain(|| format!("the job was frozen for {}", period(began.elapsed())));
         }
+
+        let (mut parts, mut kept) = (Vec::new(), Vec::new());
+        for (daemon, answer) in written.answers {
+            let Answer::Saved { summary, is_kept } = answer else { continue };
+            parts.push(summary);
+            kept.extend(is_kept.then_some((daemon, summary)));
+        }
+        parts.sort_by_key(|part| part.host);
         self.upload(&kept, pending.path()).await?;
         let (lock, ranks) = (archive.0.clone(), self.spec.placement.size());
-        let is_final = !matches!(sequel, Sequel::Continue);
+        // For their last hooks, the ranks run beyond it.
+        let is_final = !goes_on && !tally.has_hooks;
         let commit = move || {
             let _ = std::fs::remove_file(pending.path().join(token));
             let snapshot = pending.commit(ranks, parts, record.into())?;
@@ -174,12 +205,12 @@ impl Attempt<'_> {
             Ok((snapshot, lock.prune(policy.keep).err()))
         };
         let (snapshot, unpruned) = self.offload(commit).await?;
-        self.launcher.curfew.note_snapshot(began.elapsed());
+        self.launcher.curfew.note_snapshot(asked.elapsed());
         unpruned.into_iter().for_each(|error| self.launcher.console.say(error));
         self.launcher
             .console
-            .explain(|| format!("snapshot {} is durable, after {}", snapshot.seq, period(began.elapsed())));
-        Ok(snapshot)
+            .explain(|| format!("snapshot {} is durable, after {}", snapshot.seq, period(asked.elapsed())));
+        Ok((snapshot, tally.has_hooks))
     }
 
     fn require_static(&self) -> Result<(), Failure> {
@@ -195,14 +226,9 @@ impl Attempt<'_> {
 
     /// Freezes the job, and waits until nothing is in flight between its hosts.
     async fn cut(&mut self) -> Result<BTreeMap<DaemonId, freeze::Pairing>, Halt> {
-        let mut earlier = self.take_all(&Step::Freeze).await?.traffic;
+        let earlier = self.take_all(&Step::Freeze).await?.traffic;
         let settled = self.take_all(&Step::Settle).await?;
-        // Once all that was sent by the end of one round had come by the end of the round before, no fence is
-        // done on one host and not on another. Each open one can then be begun again after a restart.
-        let mut later = settled.traffic;
-        while earlier.received != later.sent {
-            earlier = std::mem::replace(&mut later, self.take_all(&Step::Count).await?.traffic);
-        }
+        self.await_quiet(earlier, settled.traffic).await?;
         let ends = settled.answers.into_iter().filter_map(|(daemon, answer)| match answer {
             Answer::Settled(ends) => Some((self.spec.host_of(daemon)?.0, ends)),
             _ => None,
@@ -217,6 +243,21 @@ impl Attempt<'_> {
             }
             Err(error) => Err(Failure::launcher(error).into()),
         }
+    }
+
+    /// Once all that was sent by the end of one round had come by the end of the round before, no message is between
+    /// hosts, and no fence is done on one host and not on another. Each open one can be begun again after a restart.
+    async fn await_quiet(&mut self, mut earlier: Traffic, mut later: Traffic) -> Result<(), Halt> {
+        let deadline = Instant::now() + self.patience_with_ranks();
+        while earlier.received != later.sent {
+            if Instant::now() > deadline {
+                let why =
+                    "its ranks do not stop sending\n  help: keep their other threads quiet from on_save on";
+                return Err(Failure::launcher(format!("cannot save the job: {why}")).into());
+            }
+            earlier = std::mem::replace(&mut later, self.take_all(&Step::Count).await?.traffic);
+        }
+        Ok(())
     }
 
     /// The output that a reader has yet to take. For a job that stops, that is left to its next life.

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::Read;
 use std::time::{Duration, Instant};
 
-use plan::Rank;
+use plan::{Rank, RankSet};
 use wire::{Audience, DaemonId, Go, Message, Order, Problem, Ready, Report, Tag};
 
 use super::Haste;
@@ -30,8 +30,11 @@ impl Attempt<'_> {
         }
         self.warn(&hosts);
         let runs = match origin {
+            Some(origin) if self.spec.saves_itself => {
+                self.restore(origin).await? && self.spawn(&hosts, Some(origin.record.exited.clone())).await
+            }
             Some(origin) => self.restore(origin).await?,
-            None => self.spawn(&hosts).await,
+            None => self.spawn(&hosts, None).await,
         };
         if runs {
             let readers = self.spec.settings.readers;
@@ -62,7 +65,7 @@ impl Attempt<'_> {
         self.is_movable = hosts.values().all(|host| host.can_restore);
     }
 
-    async fn spawn(&mut self, hosts: &BTreeMap<DaemonId, Ready>) -> bool {
+    async fn spawn(&mut self, hosts: &BTreeMap<DaemonId, Ready>, resumed_without: Option<RankSet>) -> bool {
         if self.spec.settings.ship
             && let Err(failure) = self.ship().await
         {
@@ -73,6 +76,7 @@ impl Attempt<'_> {
             return false;
         };
         let go = Go {
+            resumed_without,
             master_address: first.address,
             master_port: first.master_port.unwrap_or_default(),
             steer: self.spec.placement.hosts().len() > 1

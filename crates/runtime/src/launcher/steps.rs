@@ -4,9 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use bytes::Bytes;
+use snapshot::PartSummary;
 use wire::{Audience, DaemonId, Message, Order, Report, Tag};
 
 use super::attempt::Attempt;
@@ -24,6 +26,8 @@ pub(super) enum Halt {
     Alarmed,
     /// Never empty.
     Setbacks(Vec<(DaemonId, Setback)>),
+    /// A program is not ready, and may be in a moment.
+    Busy(Failure),
     Launcher(Failure),
 }
 
@@ -60,7 +64,7 @@ impl Attempt<'_> {
 
     pub(super) async fn take_all(&mut self, step: &Step) -> Result<Round, Halt> {
         self.give_all(step);
-        self.answers(self.hosts()).await
+        self.answers(self.hosts(), None).await
     }
 
     /// Gives each of some hosts a step of its own.
@@ -70,10 +74,15 @@ impl Attempt<'_> {
     ) -> Result<Round, Halt> {
         let due =
             steps.into_iter().map(|(daemon, step)| (self.give(daemon.into(), &step), daemon).1).collect();
-        self.answers(due).await
+        self.answers(due, None).await
     }
 
-    async fn answers(&mut self, mut due: BTreeSet<DaemonId>) -> Result<Round, Halt> {
+    /// At the `deadline` for a cue, or once a rank is hindered, the hosts are told to wait no longer for theirs.
+    pub(super) async fn answers(
+        &mut self,
+        mut due: BTreeSet<DaemonId>,
+        mut deadline: Option<Instant>,
+    ) -> Result<Round, Halt> {
         let (mut round, mut setbacks) =
             (Round { answers: BTreeMap::new(), traffic: Traffic::default() }, Vec::new());
         let what = if self.released.is_some() { "saving" } else { "restoring" };
@@ -84,7 +93,10 @@ impl Attempt<'_> {
             if self.verdict.is_alarmed() {
                 return Err(Halt::Alarmed);
             }
-            let Some((daemon, Report::Checkpoint, payload)) = self.step(None).await else { continue };
+            if deadline.take_if(|deadline| *deadline <= Instant::now()).is_some() {
+                self.give_all(&Step::Hurry);
+            }
+            let Some((daemon, Report::Checkpoint, payload)) = self.step(deadline).await else { continue };
             let unreadable = |error| {
                 (Err(Setback::Failed(problem("cannot read an answer", error, ""))), Traffic::default())
             };
@@ -98,11 +110,15 @@ impl Attempt<'_> {
                     self.launcher.wishes.show_progress(done, bar.total);
                     continue;
                 }
-                Ok(answer) => drop(round.answers.insert(daemon, answer)),
+                Ok(answer) => {
+                    if matches!(&answer, Answer::Heeded(tally) if tally.hindrance.is_some()) {
+                        deadline = deadline.map(|_| Instant::now());
+                    }
+                    round.answers.insert(daemon, answer);
+                }
                 Err(setback) => setbacks.push((daemon, setback)),
             }
-            round.traffic.sent += traffic.sent;
-            round.traffic.received += traffic.received;
+            round.traffic = round.traffic + traffic;
             due.remove(&daemon);
         }
         if setbacks.is_empty() { Ok(round) } else { Err(Halt::Setbacks(setbacks)) }
@@ -124,7 +140,11 @@ impl Attempt<'_> {
     }
 
     /// Fetches the parts that `daemons` have kept, and makes them durable in `snapshot`.
-    pub(super) async fn upload(&mut self, daemons: &[DaemonId], snapshot: &Path) -> Result<(), Halt> {
+    pub(super) async fn upload(
+        &mut self,
+        daemons: &[(DaemonId, PartSummary)],
+        snapshot: &Path,
+    ) -> Result<(), Halt> {
         let failed = move |path: &Path| Failure::cannot(format!("write a part in {}", path.display()));
         for daemons in daemons.chunks(MAX_TRANSFERS) {
             let create = |path: &Path| File::options().write(true).create_new(true).mode(0o600).open(path);
@@ -154,8 +174,25 @@ impl Attempt<'_> {
         Ok(())
     }
 
-    /// Sends `daemons` their parts.
-    pub(super) async fn download(&mut self, daemons: &[DaemonId], snapshot: &Path) -> Result<(), Halt> {
+    /// Gives each daemon a step with a part of `snapshot`. One that cannot read the part there is sent it.
+    pub(super) async fn take_with_parts(
+        &mut self,
+        parts: &[(DaemonId, PartSummary)],
+        snapshot: &Path,
+        step: fn(Option<PathBuf>, PartSummary) -> Step,
+    ) -> Result<BTreeMap<DaemonId, Answer>, Halt> {
+        let shared = parts.iter().map(|&(daemon, part)| (daemon, step(Some(snapshot.into()), part)));
+        let mut answers = self.take_each(shared).await?.answers;
+        let lacks = |(daemon, _): &(DaemonId, _)| matches!(answers.get(daemon), Some(Answer::Lacking));
+        let lacking: Vec<_> = parts.iter().copied().filter(lacks).collect();
+        self.download(&lacking, snapshot).await?;
+        answers.extend(
+            self.take_each(lacking.iter().map(|&(daemon, part)| (daemon, step(None, part)))).await?.answers,
+        );
+        Ok(answers)
+    }
+
+    async fn download(&mut self, daemons: &[(DaemonId, PartSummary)], snapshot: &Path) -> Result<(), Halt> {
         for daemons in daemons.chunks(MAX_TRANSFERS) {
             let (mut files, length) =
                 (self.open_parts(daemons, snapshot, |path| File::open(path)).await?, piece_length(daemons));
@@ -184,21 +221,22 @@ impl Attempt<'_> {
 
     async fn open_parts(
         &mut self,
-        daemons: &[DaemonId],
+        daemons: &[(DaemonId, PartSummary)],
         snapshot: &Path,
         open: fn(&Path) -> io::Result<File>,
     ) -> Result<BTreeMap<DaemonId, File>, Halt> {
-        let path =
-            |&daemon: &DaemonId| Some((daemon, snapshot::part_path(snapshot, self.spec.host_of(daemon)?.0)));
-        let paths: Vec<_> = daemons.iter().filter_map(path).collect();
-        let open = move |(daemon, path): (_, std::path::PathBuf)| {
+        let paths: Vec<_> = daemons
+            .iter()
+            .map(|(daemon, part)| (*daemon, snapshot::part_path(snapshot, part.host)))
+            .collect();
+        let open = move |(daemon, path): (_, PathBuf)| {
             Ok((daemon, open(&path).map_err(Failure::cannot(format!("open {}", path.display())))?))
         };
         self.offload(move || paths.into_iter().map(open).collect()).await
     }
 }
 
-fn piece_length(daemons: &[DaemonId]) -> u64 {
+fn piece_length(daemons: &[(DaemonId, PartSummary)]) -> u64 {
     let (all, least, most) = TRANSFER_BYTES;
     (all / daemons.len() as u64).clamp(least, most)
 }

@@ -87,6 +87,16 @@ impl Verdict {
         }
     }
 
+    /// Notes a problem that the job goes on in spite of.
+    pub fn bear(&mut self, daemon: DaemonId, problem: Problem) {
+        self.problems.entry(problem).or_default().insert(daemon);
+    }
+
+    /// The end of the rank that is to blame, if that is what has failed.
+    pub fn cause(&self) -> Option<&Exit> {
+        self.culprit().filter(|_| self.problems.is_empty()).map(|culprit| &culprit.exit)
+    }
+
     pub fn clear(&mut self, daemon: DaemonId) {
         self.cleared.insert(daemon);
     }

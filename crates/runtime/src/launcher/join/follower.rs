@@ -89,6 +89,8 @@ impl Follower {
             machines,
             aliases,
             is_restored,
+            saves_itself,
+            lives,
             restarts,
             fence,
             fanout,
@@ -96,7 +98,19 @@ impl Follower {
         } = summons;
         let own = self.launcher.plan.spec.clone();
         let settings = wire::Settings { fence, fanout, host_timeout, ..own.settings.clone() };
-        let spec = Spec { id, head, placement, machines, aliases, is_restored, restarts, settings, ..own };
+        let spec = Spec {
+            id,
+            head,
+            placement,
+            machines,
+            aliases,
+            is_restored,
+            saves_itself,
+            lives,
+            restarts,
+            settings,
+            ..own
+        };
         let is_sound = (1..spec.daemons()).contains(&identity.daemon.0)
             && spec.id.bytes().all(|byte| byte.is_ascii_hexdigit())
             && spec.placement.program_ranks(0).end == spec.placement.size()

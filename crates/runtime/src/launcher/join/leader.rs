@@ -195,6 +195,8 @@ impl Followers {
             machines: spec.machines.clone(),
             aliases: spec.aliases.clone(),
             is_restored: spec.is_restored,
+            saves_itself: spec.saves_itself,
+            lives: spec.lives,
             restarts: spec.restarts,
             fence: spec.settings.fence,
             fanout: spec.settings.fanout,

@@ -98,6 +98,8 @@ struct Summons {
     /// The hosts that share a machine with an earlier one.
     aliases: Vec<HostId>,
     is_restored: bool,
+    saves_itself: bool,
+    lives: u32,
     restarts: u32,
     fence: FenceAlgorithm,
     fanout: u32,

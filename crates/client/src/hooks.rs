@@ -1,0 +1,223 @@
+//! A program's say in snapshots: hooks, safe points and critical sections.
+
+use std::ffi::OsString;
+use std::path::Path;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use hub::protocol::Request;
+
+use crate::attendance::{Layer, Part, Saver};
+use crate::line::Line;
+use crate::{Error, HookError, Job, Result};
+
+/// How long the launcher may take to act on a request for a snapshot.
+const WISH_LIMIT: Duration = Duration::from_secs(600);
+
+/// What has become of the job after a snapshot.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Sequel {
+    /// It goes on. That is so after a snapshot that failed, too.
+    Continued,
+    /// It is saved, and this process is killed once its hooks return. A job that moves stops on the old hosts.
+    Stopping,
+    /// It was restored from memory images.
+    Restarted(Restart),
+}
+
+/// Where a restored rank finds itself.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Restart {
+    /// The host's name.
+    pub host: String,
+    /// The variables that the job and this host would give a new rank. The process's own are as they were saved.
+    pub environment: Vec<(OsString, OsString)>,
+}
+
+/// Names a layer's hooks, for [`Job::remove_hooks`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct HooksId(pub u64);
+
+/// A critical section. No snapshot is taken until it is dropped.
+#[must_use = "the section ends when this is dropped"]
+pub struct Stall(Arc<Line>);
+
+impl Job {
+    /// Puts a layer on top of the chain of hooks.
+    ///
+    /// Before a snapshot the layers are told from the top down, and afterwards from the bottom up. A layer can so
+    /// close what cannot be saved, and open it again. If `before` fails, so does the snapshot: the layers above it
+    /// get their `after`, and the job runs on. Hooks may send, receive and use MPI, since all ranks run theirs together.
+    ///
+    /// They run in [`Self::safe_point`], unless [`Self::run_hooks_on_thread`] was called.
+    ///
+    /// ```
+    /// # use rankrun_client::{Job, Sequel};
+    /// # let job = Job::current()?;
+    /// let hooks = job.add_hooks(
+    ///     || Ok(println!("closing the database")),
+    ///     |sequel| match sequel {
+    ///         Sequel::Continued | Sequel::Restarted(_) => Ok(println!("opening it again")),
+    ///         Sequel::Stopping => Ok(()),
+    ///     },
+    /// )?;
+    /// assert!(job.remove_hooks(hooks));
+    /// # Ok::<(), rankrun_client::Error>(())
+    /// ```
+    pub fn add_hooks(
+        &self,
+        before: impl FnMut() -> std::result::Result<(), HookError> + Send + 'static,
+        after: impl FnMut(&Sequel) -> std::result::Result<(), HookError> + Send + 'static,
+    ) -> Result<HooksId> {
+        let (id, layer) =
+            (HooksId(self.0.lock().new_id()), Layer { before: Box::new(before), after: Box::new(after) });
+        self.engage(|part| part.layers.insert(id, Arc::new(Mutex::new(layer))))?;
+        Ok(id)
+    }
+
+    /// Takes a layer out of the chain, and says whether it was there. If its `before` has run, its `after` still will.
+    pub fn remove_hooks(&self, id: HooksId) -> bool {
+        let removed = self.0.lock().part.layers.remove(&id);
+        removed.is_some()
+    }
+
+    /// Says how this rank saves itself under `--checkpoint-mode app`: by writing files into the empty directory that
+    /// `save` is given. It runs before any layer's hook, and replaces an earlier one. In other modes it never runs.
+    ///
+    /// ```
+    /// # use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+    /// static STEP: AtomicU64 = AtomicU64::new(0);
+    /// let job = rankrun_client::Job::current()?;
+    /// if let Some(directory) = job.restored_from() {
+    ///     STEP.store(std::fs::read_to_string(directory.join("step"))?.parse()?, Relaxed);
+    /// }
+    /// job.on_save(|directory| Ok(std::fs::write(directory.join("step"), STEP.load(Relaxed).to_string())?))?;
+    /// while STEP.load(Relaxed) < 100 {
+    ///     STEP.fetch_add(1, Relaxed);
+    ///     job.safe_point()?;
+    /// }
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn on_save(
+        &self,
+        save: impl FnMut(&Path) -> std::result::Result<(), HookError> + Send + 'static,
+    ) -> Result<()> {
+        self.engage(|part| part.saver.replace(Arc::new(Mutex::new(save)))).map(drop)
+    }
+
+    /// What this rank wrote in [`Self::on_save`], if the job was started from such a snapshot. It is a private copy,
+    /// which lasts until the job ends or moves.
+    pub fn restored_from(&self) -> Option<&Path> {
+        self.0.restored_from.as_deref()
+    }
+
+    /// Lets a snapshot happen here. Says what came of it, if hooks were run. With none wanted it costs a few
+    /// nanoseconds.
+    ///
+    /// All ranks stop at the same safe point, counted by calls, so the program has to be right even if each were a
+    /// barrier. Under `--checkpoint-mode app`, no message of MPI's or of a collective may be in flight here.
+    ///
+    /// It fails only if a hook does after the snapshot. It does not return in a job that stops.
+    #[inline]
+    pub fn safe_point(&self) -> Result<Option<Sequel>> {
+        self.pass(None)
+    }
+
+    /// A safe point at which `save` takes the place of [`Self::on_save`], and so may borrow the program's state.
+    ///
+    /// ```
+    /// # let job = rankrun_client::Job::current()?;
+    /// for step in 0..100 {
+    ///     job.safe_point_saving(|directory| Ok(std::fs::write(directory.join("step"), step.to_string())?))?;
+    /// }
+    /// # Ok::<(), rankrun_client::Error>(())
+    /// ```
+    #[inline]
+    pub fn safe_point_saving(
+        &self,
+        mut save: impl FnMut(&Path) -> std::result::Result<(), HookError>,
+    ) -> Result<Option<Sequel>> {
+        self.pass(Some(&mut save))
+    }
+
+    #[inline]
+    fn pass(&self, saver: Option<&mut Saver<'_>>) -> Result<Option<Sequel>> {
+        // The library's thread lowers `halt` and then reads the count, so one of the two sees what the other did.
+        let number = self.0.safe_points.fetch_add(1, Ordering::SeqCst) + 1;
+        if number < self.0.halt.load(Ordering::SeqCst) { Ok(None) } else { self.0.halt_at(number, saver) }
+    }
+
+    /// Has this rank's hooks run on a thread of the library's, at any moment outside a critical section. It then
+    /// needs no safe points. Add the hooks first.
+    pub fn run_hooks_on_thread(&self) -> Result<()> {
+        self.engage(|part| part.is_on_thread = true)
+    }
+
+    /// Begins a critical section, once any snapshot that has got as far as its hooks is over. Sections may nest and
+    /// overlap. A snapshot waits for their end, up to `--checkpoint-timeout`.
+    ///
+    /// ```
+    /// # let job = rankrun_client::Job::current()?;
+    /// let section = job.stall()?;
+    /// // Nothing that is opened and closed here is ever in a snapshot.
+    /// drop(section);
+    /// # Ok::<(), rankrun_client::Error>(())
+    /// ```
+    pub fn stall(&self) -> Result<Stall> {
+        self.0.check_principal()?;
+        self.0.begin_stall();
+        Ok(Stall(self.0.clone()))
+    }
+
+    /// Turns snapshots of the whole job off, or on again. While any rank has them off, a request fails at once.
+    pub fn allow_snapshots(&self, are_allowed: bool) -> Result<()> {
+        self.engage(|part| part.is_disabled = !are_allowed)
+    }
+
+    /// Asks for a snapshot, after which the job goes on. A rank gets control back once that has begun. If it is saved
+    /// at safe points, that is at its next one, unless others are past it, and it stays there until the snapshot is durable.
+    ///
+    /// It fails in a job without `--checkpoint-dir`. rankrun says on stderr if the snapshot fails.
+    pub fn request_snapshot(&self) -> Result<()> {
+        if self.checkpoint_mode().is_none() {
+            return Err(Error::Invalid(
+                "checkpoints are not enabled\n  help: start the job with --checkpoint-dir DIR".into(),
+            ));
+        } else if self.rank() >= self.size() || !self.0.is_principal {
+            return self.0.check_process().map(|()| self.0.change(|state| state.request(&Request::Wish)));
+        }
+        self.0.check_process()?;
+        let rounds = self.0.change(|state| {
+            state.part.has_wished = true;
+            if state.part.is_under_way() {
+                return None;
+            }
+            state.engage_once();
+            state.request(&Request::Wish);
+            (!state.part.is_attending()).then_some(state.part.rounds)
+        });
+        let has_begun =
+            |state: &mut crate::state::State| (Some(state.part.rounds) != rounds).then_some(Ok(()));
+        self.0.wait(Some(WISH_LIMIT), || "the snapshot to begin".into(), has_begun)
+    }
+
+    /// The outcome of `change` is dropped with the state unlocked, since it may hold the program's closures.
+    fn engage<T>(&self, change: impl FnOnce(&mut Part) -> T) -> Result<T> {
+        self.0.check_principal()?;
+        Ok(self.0.change(|state| {
+            let outcome = change(&mut state.part);
+            self.0.engage(state);
+            outcome
+        }))
+    }
+}
+
+impl Drop for Stall {
+    fn drop(&mut self) {
+        if self.0.check_process().is_ok() {
+            self.0.change(|state| state.part.stalls -= 1);
+        }
+    }
+}

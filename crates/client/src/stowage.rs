@@ -1,0 +1,65 @@
+//! A rank's directory in a snapshot that the program writes: its files, and the messages that were on their way.
+//!
+//! Part of the snapshot format.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
+
+use bytes::Bytes;
+use hub::frame;
+use hub::protocol::{FIRST_TOOL, Request};
+use plan::Rank;
+use serde::{Deserialize, Serialize};
+
+use crate::Message;
+use crate::line::Line;
+use crate::outbox::Parcel;
+use crate::state::State;
+
+const MESSAGES: &str = "messages";
+
+#[derive(Serialize, Deserialize)]
+struct Stowed {
+    unread: Vec<Message>,
+    /// Each with its receiver, unless that is every rank, and its tag.
+    unsent: Vec<(Option<Rank>, u32, Bytes)>,
+}
+
+/// The directory that the program sees.
+pub(crate) fn files_in(directory: &Path) -> PathBuf {
+    directory.join("files")
+}
+
+pub(crate) fn stow(line: &Line, directory: &Path) -> io::Result<()> {
+    let stowed = {
+        let state = line.lock();
+        let unsent = state.outbox.unsent().filter(|parcel| parcel.to.is_none_or(|to| to.0 < FIRST_TOOL));
+        let payload =
+            |parcel: &Parcel| Bytes::copy_from_slice(&parcel.frame[parcel.frame.len() - parcel.length..]);
+        Stowed {
+            unread: state.inbox.unread(),
+            unsent: unsent.map(|it| (it.to, it.tag, payload(it))).collect(),
+        }
+    };
+    let mut file = BufWriter::new(File::create(directory.join(MESSAGES))?);
+    rmp_serde::encode::write_named(&mut file, &stowed).map_err(io::Error::other)?;
+    file.flush()
+}
+
+pub(crate) fn unstow(state: &mut State, directory: &Path) -> io::Result<()> {
+    let Stowed { unread, unsent } =
+        rmp_serde::from_slice(&fs::read(directory.join(MESSAGES))?).map_err(io::Error::other)?;
+    for Message { source, tag, data } in unread {
+        if source >= FIRST_TOOL {
+            state.ends.lose_tool(Rank(source));
+        }
+        state.inbox.arrive(Rank(source), tag, data, false, &mut state.unwritten);
+    }
+    for (to, tag, data) in unsent {
+        let frame = frame::whole(&Request::Send { to, tag }, &[&data]);
+        let parcel = Parcel { to, tag, frame, length: data.len(), receipt: Default::default() };
+        state.outbox.push(parcel, &mut state.ends, &mut state.unwritten);
+    }
+    Ok(())
+}

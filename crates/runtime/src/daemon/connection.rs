@@ -1,0 +1,47 @@
+//! A rank's socket, with what is still to be written to it.
+
+use std::collections::VecDeque;
+use std::io::IoSlice;
+use std::os::fd::OwnedFd;
+
+use bytes::{Buf, Bytes};
+use rustix::io::Errno;
+
+/// The most pieces that one system call takes.
+const MAX_PIECES: usize = 1024;
+
+pub(super) struct Connection {
+    pub socket: OwnedFd,
+    pub unsent: VecDeque<Bytes>,
+}
+
+impl Connection {
+    /// Writes as much as the socket takes.
+    pub fn write(&mut self) {
+        while !self.unsent.is_empty() {
+            let slices: Vec<_> =
+                self.unsent.iter().take(MAX_PIECES).map(|bytes| IoSlice::new(bytes)).collect();
+            let written = match rustix::io::retry_on_intr(|| rustix::io::writev(&self.socket, &slices)) {
+                Ok(written) => written,
+                Err(Errno::AGAIN) => return,
+                // It has gone, and what it sent before is still to be read.
+                Err(_) => return self.unsent.clear(),
+            };
+            advance(&mut self.unsent, written);
+        }
+    }
+}
+
+/// Drops the first `count` bytes of `pieces`.
+pub(super) fn advance(pieces: &mut VecDeque<Bytes>, mut count: usize) {
+    while count > 0
+        && let Some(piece) = pieces.front_mut()
+    {
+        let length = count.min(piece.len());
+        piece.advance(length);
+        count -= length;
+        if piece.is_empty() {
+            pieces.pop_front();
+        }
+    }
+}
