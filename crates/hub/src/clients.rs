@@ -54,6 +54,8 @@ pub(crate) struct Resident {
     pub early: Vec<Bytes>,
     /// For each sender, the cost of the messages that it has not taken.
     pub owed: BTreeMap<Rank, u64>,
+    /// The same for messages that went with an earlier process. The next returns that credit.
+    forfeited: BTreeMap<Rank, u64>,
     pub watchers: BTreeSet<Rank>,
     pub pingers: BTreeSet<Caller>,
     pub is_pinged: bool,
@@ -144,9 +146,7 @@ impl Hub {
         resident.processes -= 1;
         if resident.principal.take_if(|principal| *principal == client).is_some() {
             (resident.is_engaged, resident.is_pinged) = (false, false);
-            for (sender, cost) in std::mem::take(&mut resident.owed) {
-                self.write_to(sender, Letter::Credit { from: rank, to: sender, cost });
-            }
+            resident.forfeited = std::mem::take(&mut resident.owed);
             self.excuse(rank, false);
         }
         if rank.0 >= FIRST_TOOL {
@@ -190,9 +190,13 @@ impl Hub {
             restored_from: resident.restored_from.clone(),
             takes_messages: !std::mem::replace(&mut resident.has_attached, true),
         };
-        let early = std::mem::take(&mut resident.early);
+        let (early, forfeited) =
+            (std::mem::take(&mut resident.early), std::mem::take(&mut resident.forfeited));
         self.tell(client, &Notice::Welcome(Ok(welcome.into())), Bytes::new());
         self.outputs.extend(early.into_iter().map(|bytes| Output::Send(client, bytes)));
+        for (sender, cost) in forfeited {
+            self.write_to(sender, Letter::Credit { from: rank, to: sender, cost });
+        }
         self.sound(rank);
     }
 

@@ -14,6 +14,7 @@
 
 #![allow(dead_code, unused_imports, reason = "each test binary uses a part")]
 
+mod examples;
 mod job;
 mod launch;
 mod outcome;

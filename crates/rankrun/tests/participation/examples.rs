@@ -1,0 +1,51 @@
+//! The programs in `examples/`.
+
+use crate::harness::{Signal, Site, eventually, installed};
+
+#[test]
+fn the_task_farm_outlives_a_dead_worker_and_a_lost_host() {
+    let Some(site) = Site::cluster(3) else { return };
+    site.build_example("task_farm");
+    let script = "[ $RANK != 0 ] || read -r _; exec ./task_farm 300";
+    let mut job = site.rankrun("-n 4 -H node[1-3] --keep-going --host-timeout 5").script(script).start();
+    let worker = |rank: &str| {
+        site.processes().into_iter().find(|it| it.variable("RANKRUN_RANK").as_deref() == Some(rank))
+    };
+    // A worker that is stopped holds a task, so the farm cannot end before it is lost.
+    for rank in ["2", "3"] {
+        eventually("the worker runs", || worker(rank).inspect(|it| it.signal(Signal::STOP)).is_some());
+    }
+    job.send("\n");
+    job.await_output("100 tasks done");
+    worker("2").unwrap().signal(Signal::KILL);
+    site.testbed("crash node3");
+    let outcome = job.finish();
+    outcome.assert_status(125).assert_prints("216816 primes below 3000000\n");
+    assert!(outcome.stderr().contains("\nrank 2 on node2 was killed by SIGKILL"), "{outcome}");
+    site.assert_nothing_left();
+    site.shell("./task_farm 10").run().assert_ok().assert_stdout("9592 primes below 100000\n");
+}
+
+#[test]
+fn a_connection_to_redis_is_refused_without_hooks_and_outlives_a_crash_with_them() {
+    let Some((site, redis)) = Site::cluster(3).zip(installed("/usr/bin/redis-server")) else { return };
+    site.build_example("redis_primes");
+    let mut server = site.shell(&format!("exec {} --protected-mode no --save ''", redis.display())).start();
+    server.await_output("Ready to accept connections");
+    let options = "-H node[1-2] --checkpoint-dir snaps --max-restarts 1 --spare node3 --host-timeout 8";
+
+    let mut job = site.rankrun(&format!("{options} ./redis_primes redis://head 1000000 --no-hooks")).start();
+    job.await_output("step 10\n");
+    site.rankrun("checkpoint snaps").run().assert_fails(125, &["cannot save", "6379"]);
+    job.signal(Signal::INT);
+    job.finish().assert_status(130);
+
+    let mut job = site.rankrun(&format!("{options} ./redis_primes redis://head 200")).start();
+    job.await_output("step 10\n");
+    site.rankrun("checkpoint snaps").run().assert_ok();
+    site.testbed("crash node2");
+    job.finish()
+        .assert_status(0)
+        .assert_says("snapshot 1 on node[1,3]")
+        .assert_prints("283146 primes below 4000000\n");
+}
