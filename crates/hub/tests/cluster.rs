@@ -45,7 +45,8 @@ impl Cluster {
             random: SmallRng::seed_from_u64(seed),
         };
         for rank in 0..SIZE {
-            cluster.clients.insert(rank, (cluster.hub_of(rank).connect().unwrap(), frame::Reader::default()));
+            let client = cluster.hub_of(rank).connect().unwrap();
+            cluster.clients.insert(rank, (client, frame::Reader::default()));
             cluster.request(rank, &Request::Hello { version: VERSION, rank: Some(Rank(rank)) }, b"");
             assert!(matches!(cluster.notices(rank)[..], [(Notice::Welcome(Ok(_)), _)]));
         }
