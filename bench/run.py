@@ -16,6 +16,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import collectives
 import memory
 import output
 import startup
@@ -33,6 +34,11 @@ SUBJECTS = {
     "slowdown": survival.slowdown,
     "pause": survival.pause,
     "recovery": survival.recovery,
+    "mpi": collectives.against_mpi,
+    "gloo": collectives.one_host,
+    "gloo-tcp": collectives.two_hosts,
+    "crowded": collectives.crowded,
+    "contexts": collectives.contexts,
 }
 
 
