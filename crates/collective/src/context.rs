@@ -25,8 +25,6 @@ use crate::topology::Topology;
 pub struct Context {
     shared: Arc<Shared>,
     timeout: Duration,
-    /// Whether this is the handle that a [`Request`](crate::Request)'s closure is given.
-    pub(crate) is_in_background: bool,
 }
 
 struct Shared {
@@ -114,7 +112,7 @@ impl Context {
             _ => Pace::Yield,
         };
         let shared = Arc::new(Shared { membership, topology, pace, queue: Queue::default() });
-        Self { shared, timeout, is_in_background: false }
+        Self { shared, timeout }
     }
 
     /// A new context of the same ranks, over the same links. It is a collective, and costs a barrier.
@@ -203,16 +201,13 @@ impl Context {
     /// Begins a collective, after those that are in the background.
     #[inline]
     pub(crate) fn session(&self, call: Call) -> Result<Session<'_>> {
-        if !self.is_in_background {
-            self.queue().drain(self)?;
-        }
+        self.queue().drain(self)?;
         Session::begin(self, call)
     }
 
     #[inline]
     pub(crate) fn patience(&self) -> Patience<'_> {
-        let interrupt =
-            self.shared.membership.mesh.options.interrupt.as_ref().filter(|_| !self.is_in_background);
+        let interrupt = self.shared.membership.mesh.options.interrupt.as_ref();
         Patience { pace: self.shared.pace, timeout: self.timeout, interrupt, is_greedy: false }
     }
 

@@ -15,6 +15,9 @@ pub const MAX_BACKLOG_MESSAGES: usize = 1 << 16;
 /// The default for [`Options::backlog`](crate::Options::backlog), which bounds those messages' bytes.
 pub const DEFAULT_BACKLOG_BYTES: usize = 1 << 30;
 
+/// How far the pieces of collectives may exceed that. They may also be as many messages again.
+pub const BACKLOG_RESERVE_BYTES: usize = 16 << 20;
+
 /// The most addresses at which a rank listens.
 pub const MAX_ADDRESSES: usize = 16;
 

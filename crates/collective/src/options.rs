@@ -1,5 +1,6 @@
 //! What can be chosen when ranks first meet.
 
+use std::cell::Cell;
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -64,8 +65,16 @@ impl Interrupt {
 
     /// A panic counts as a yes: unwinding would free buffers that the engine still points to.
     pub(crate) fn is_wanted(&self) -> bool {
-        catch_unwind(AssertUnwindSafe(|| self.0())).unwrap_or(true)
+        !IS_SPARED.get() && catch_unwind(AssertUnwindSafe(|| self.0())).unwrap_or(true)
     }
+
+    pub(crate) fn spare_this_thread() {
+        IS_SPARED.set(true);
+    }
+}
+
+thread_local! {
+    static IS_SPARED: Cell<bool> = const { Cell::new(false) };
 }
 
 impl fmt::Debug for Interrupt {

@@ -3,6 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
+use std::thread::ThreadId;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
@@ -18,35 +19,44 @@ type Job = Box<dyn FnOnce() + Send>;
 /// A context's background work. The thread ends when this is dropped.
 #[derive(Default)]
 pub struct Queue {
-    jobs: Mutex<Option<mpsc::Sender<Job>>>,
+    worker: Mutex<Option<(ThreadId, mpsc::Sender<Job>)>>,
     unfinished: AtomicUsize,
 }
 
 impl Queue {
     fn push(&self, job: Job) -> Result<()> {
-        let mut jobs = self.jobs.lock();
+        let mut worker = self.worker.lock();
         require!(
             self.unfinished.load(Ordering::Relaxed) < MAX_REQUESTS,
             "{MAX_REQUESTS} requests are unfinished\n  help: wait for some before starting more"
         );
-        if jobs.is_none() {
-            let (sender, receiver) = mpsc::channel::<Job>();
-            let thread = std::thread::Builder::new().name("rankrun-request".into());
-            thread
-                .spawn(|| receiver.into_iter().for_each(|job| job()))
-                .map_err(Error::cannot("start a thread"))?;
-            *jobs = Some(sender);
-        }
+        let (_, jobs) = match &mut *worker {
+            Some(running) => running,
+            vacant => vacant.insert(Self::start_worker().map_err(Error::cannot("start a thread"))?),
+        };
         self.unfinished.fetch_add(1, Ordering::Relaxed);
         // The thread outlives the sender, since jobs catch their panics.
-        jobs.iter().zip([job]).for_each(|(sender, job)| drop(sender.send(job)));
+        let _ = jobs.send(job);
         Ok(())
+    }
+
+    fn start_worker() -> std::io::Result<(ThreadId, mpsc::Sender<Job>)> {
+        let (sender, jobs) = mpsc::channel::<Job>();
+        let worker = std::thread::Builder::new().name("rankrun-request".into()).spawn(|| {
+            Interrupt::spare_this_thread();
+            jobs.into_iter().for_each(|job| job());
+        })?;
+        Ok((worker.thread().id(), sender))
+    }
+
+    fn is_this_thread(&self) -> bool {
+        self.worker.lock().as_ref().is_some_and(|(id, _)| *id == std::thread::current().id())
     }
 
     /// Waits for all that has been started. An interrupt breaks the context, as it would inside the collective.
     #[inline]
     pub fn drain(&self, context: &Context) -> Result<()> {
-        if self.unfinished.load(Ordering::Acquire) == 0 {
+        if self.unfinished.load(Ordering::Acquire) == 0 || self.is_this_thread() {
             return Ok(());
         }
         context.start(|_| Ok(()))?.wait().inspect_err(|_| context.abort())
@@ -57,7 +67,7 @@ impl Context {
     /// Runs collectives in the background, where they advance without the caller.
     ///
     /// They take their place in the context's order now: after all that was started earlier, and before any
-    /// later collective, blocking or not. `work` owns its buffers, and must use the handle that it is given.
+    /// later collective, blocking or not. `work` owns its buffers.
     ///
     /// ```
     /// # use rankrun_collective::{Context, Op};
@@ -75,11 +85,10 @@ impl Context {
         &self,
         work: impl FnOnce(&Context) -> Result<T> + Send + 'static,
     ) -> Result<Request<T>> {
-        require!(!self.is_in_background, "a request cannot start another on its own context");
+        require!(!self.queue().is_this_thread(), "a request cannot start another on its own context");
         let slot = Arc::new(Slot { outcome: Mutex::new(None), filled: Condvar::new() });
         let request = Request { slot: slot.clone(), interrupt: self.patience().interrupt.cloned() };
-        let mut context = self.clone();
-        context.is_in_background = true;
+        let context = self.clone();
         self.queue().push(Box::new(move || {
             let outcome = catch_unwind(AssertUnwindSafe(|| work(&context))).inspect_err(|_| context.abort());
             context.queue().unfinished.fetch_sub(1, Ordering::Release);

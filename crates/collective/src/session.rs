@@ -14,6 +14,8 @@ use crate::reduction::{Panicked, Reducer, Side};
 
 /// How long the others have to show that they are in the call too, once it has timed out.
 const INQUIRY: Duration = Duration::from_secs(2);
+/// How long the news of a failure gets to leave before the error is returned, upon which the process may exit.
+const LAST_WORDS: Duration = Duration::from_millis(100);
 
 /// Bytes that are received into while other parts of them are being sent.
 pub type Cells<'a> = &'a [Cell<u8>];
@@ -167,11 +169,14 @@ impl<'a> Session<'a> {
                 Ok(step) => step,
                 Err(error) => break Err(error),
             };
+            let operation = &self.engine.operations[ticket];
+            let (is_pending, has_begun) = (operation.status == Status::Pending, operation.progress > 0);
             if let Some(dissent) = self.dissent() {
                 break Err(dissent);
-            } else if step == Step::Expired && self.engine.operations[ticket].status == Status::Pending {
+            } else if is_pending && step == Step::Expired {
                 break Err(self.inquire(peer));
-            } else if !std::mem::replace(&mut has_claimed, true) {
+            } else if is_pending && !has_begun && !std::mem::replace(&mut has_claimed, true) {
+                // Not to a peer that is sending: it may have closed already, and would then drop the rest.
                 self.tell(peer, Class::Claim);
             }
         };
@@ -256,7 +261,9 @@ impl<'a> Session<'a> {
         let shared = if is_local { Error::Aborted { rank: self.context.rank() } } else { error.clone() };
         self.withdraw();
         self.engine.fail(self.header.context, self.header.tag, shared);
-        error
+        self.context.node().flush(&mut self.engine, LAST_WORDS);
+        // Another rank's news may have come first, and is what later calls will return.
+        self.fault().filter(|_| !is_local).unwrap_or(error)
     }
 
     #[inline]

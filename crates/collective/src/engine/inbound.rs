@@ -2,10 +2,10 @@
 
 use std::io;
 
+use super::backlog::Arrival;
 use super::frame::MAX_FAULT_BYTES;
 use super::operation::{Operation, Role};
 use super::{Class, Engine, Header, Landing, PeerId, Span, Status, Ticket};
-use crate::limits::MAX_BACKLOG_MESSAGES;
 use crate::reduction::Panicked;
 use crate::transport::{Link, garbled};
 
@@ -24,42 +24,6 @@ pub(super) enum Inflow {
     Early(Arrival),
     Fault(Header, Vec<u8>),
     Discard(usize),
-}
-
-/// A message, or the start of one, that came before its receive.
-pub(super) struct Arrival {
-    header: Header,
-    payload: Vec<u8>,
-    /// Orders the arrivals of different peers, so that a receive from any starves none.
-    serial: u64,
-}
-
-/// The account of all arrivals.
-pub(super) struct Backlog {
-    limit: usize,
-    bytes: usize,
-    messages: usize,
-    serial: u64,
-}
-
-impl Backlog {
-    pub fn new(limit: usize) -> Self {
-        Self { limit, bytes: 0, messages: 0, serial: 0 }
-    }
-
-    fn has_room(&self, header: &Header) -> bool {
-        self.messages < MAX_BACKLOG_MESSAGES && self.bytes.saturating_add(header.length()) <= self.limit
-    }
-
-    fn admit(&mut self, header: Header) -> Arrival {
-        (self.bytes, self.messages, self.serial) =
-            (self.bytes + header.length(), self.messages + 1, self.serial + 1);
-        Arrival { header, payload: Vec::with_capacity(header.length()), serial: self.serial }
-    }
-
-    fn dismiss(&mut self, arrival: &Arrival) {
-        (self.bytes, self.messages) = (self.bytes - arrival.header.length(), self.messages - 1);
-    }
 }
 
 impl Operation {
@@ -304,7 +268,9 @@ impl Engine {
         let (id, header) = (operation.peer, operation.header);
         let peer = &mut self.peers[id as usize];
         self.wildcards.retain(|&posted| posted != ticket);
-        peer.receives.retain(|&posted| posted != ticket);
+        if let Some(index) = peer.receives.iter().position(|&posted| posted == ticket) {
+            peer.receives.remove(index);
+        }
         if !matches!(peer.inflow, Inflow::Receive(current) if current == ticket) {
             return;
         }
@@ -344,7 +310,7 @@ impl Engine {
 
     /// Drops what has arrived for a context.
     pub(super) fn purge(&mut self, context: u64) {
-        if self.backlog.messages == 0 {
+        if self.backlog.is_empty() {
             return;
         }
         for peer in &mut self.peers {

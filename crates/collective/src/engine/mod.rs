@@ -4,6 +4,7 @@
 //! Links are read only while something is expected of them, so an early message waits in its ring or socket and
 //! is then used in place. A wait that drags on reads every link, and keeps what it finds in a bounded backlog.
 
+mod backlog;
 mod frame;
 mod group;
 mod inbound;
@@ -14,9 +15,10 @@ mod patience;
 
 use std::collections::{BTreeMap, VecDeque};
 
+use backlog::{Arrival, Backlog};
 pub use frame::{Class, Header};
 pub use group::Group;
-use inbound::{Arrival, Backlog, Inflow};
+use inbound::Inflow;
 pub use node::{Guard, Node};
 use operation::Operations;
 pub use operation::{Landing, Span, Status, Ticket};

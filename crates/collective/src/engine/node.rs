@@ -12,12 +12,12 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
 
-use super::{Engine, Stopwatch};
-use crate::transport::Interest;
+use super::{Engine, Peer, Stopwatch};
+use crate::transport::{Interest, Link};
 use crate::tuning::SLICE;
 
 /// How long a rank that is leaving tries to get its last words out.
-const LINGER: Duration = Duration::from_secs(1);
+const LINGER: Duration = Duration::from_secs(5);
 
 pub type Guard<'a> = MutexGuard<'a, Engine>;
 
@@ -159,8 +159,28 @@ impl Node {
         self.rouse(engine);
     }
 
-    /// Ends the attendant, and gives messages that are still queued a moment to leave.
-    pub fn flush(self: &Arc<Self>) {
+    /// Waits, for up to `limit`, until all that has been queued has left this host.
+    ///
+    /// What a closed socket still holds is lost as soon as the peer sends it anything.
+    pub fn flush(self: &Arc<Self>, engine: &mut Guard<'_>, limit: Duration) {
+        /// No event says that a socket has emptied.
+        const PAUSE: Duration = Duration::from_millis(1);
+        let has_unsent = |peer: &Peer| {
+            !peer.sends.is_empty() || peer.loss.is_none() && peer.link.as_ref().is_some_and(Link::has_unsent)
+        };
+        let mut watch = Stopwatch::start();
+        // The peers may be doing the same.
+        engine.sweepers += 1;
+        while engine.peers.iter().any(has_unsent) && watch.read() < limit {
+            if !engine.advance() {
+                self.sleep(engine, PAUSE);
+            }
+        }
+        engine.sweepers -= 1;
+    }
+
+    /// Ends the attendant, and flushes.
+    pub fn close(self: &Arc<Self>) {
         let mut engine = self.lock();
         (engine.threads.is_closing, engine.is_stirred) = (true, true);
         self.rouse(&mut engine);
@@ -168,11 +188,6 @@ impl Node {
         if let Some(attendant) = engine.threads.attendant.take() {
             let _ = Guard::unlocked(&mut engine, || attendant.join());
         }
-        let mut lingered = Stopwatch::start();
-        while engine.operations.unattended > 0 && lingered.read() < LINGER {
-            if !engine.advance() {
-                self.sleep(&mut engine, SLICE);
-            }
-        }
+        self.flush(&mut engine, LINGER);
     }
 }

@@ -87,7 +87,7 @@ impl Mesh {
 impl Drop for Mesh {
     fn drop(&mut self) {
         if self.is_in_own_process() {
-            self.node.flush();
+            self.node.close();
         } else {
             std::mem::forget((self.node.clone(), self.connector.get_mut().take()));
         }

@@ -78,6 +78,11 @@ impl Link {
         }
     }
 
+    /// Whether bytes that have been written have yet to leave this host.
+    pub fn has_unsent(&self) -> bool {
+        matches!(self, Self::Tcp(link) if link.has_unsent())
+    }
+
     /// Takes in what the descriptor has to say beside data, and returns whether there was anything.
     pub fn listen(&mut self) -> bool {
         match self {

@@ -1,10 +1,12 @@
 //! A link over a TCP connection.
 
+use std::ffi::c_int;
 use std::io::{self, IoSlice};
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 
 use rustix::io::Errno;
+use rustix::ioctl::{Getter, Opcode, ioctl};
 use rustix::net::{self, RecvFlags, SendAncillaryBuffer, SendFlags};
 
 use super::ended;
@@ -44,6 +46,12 @@ impl Tcp {
 
     pub(super) fn consume(&mut self, length: usize) {
         self.unread.start += length;
+    }
+
+    pub(super) fn has_unsent(&self) -> bool {
+        const SIOCOUTQNSD: Opcode = 0x894b;
+        // SAFETY: this request writes one `int`.
+        unsafe { ioctl(&self.socket, Getter::<SIOCOUTQNSD, c_int>::new()) }.is_ok_and(|bytes| bytes > 0)
     }
 
     /// `None` where the stage has to be used, or is the faster way.

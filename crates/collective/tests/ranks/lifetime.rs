@@ -98,3 +98,17 @@ fn a_request_advances_while_its_owner_does_something_else() {
         }
     });
 }
+
+#[test]
+fn a_request_may_use_a_handle_of_its_own_and_its_panic_fails_the_other_ranks() {
+    job(2, ONE_HOST, |context| {
+        let own = context.clone();
+        assert_eq!(context.start(move |_| own.barrier()).unwrap().wait(), Ok(()));
+        if context.rank() == 0 {
+            assert_eq!(context.barrier(), Err(Error::Aborted { rank: 1 }));
+        } else {
+            let request = context.start::<()>(|_| std::panic::resume_unwind(Box::new(()))).unwrap();
+            assert!(std::thread::spawn(|| request.wait()).join().is_err());
+        }
+    });
+}

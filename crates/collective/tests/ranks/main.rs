@@ -10,6 +10,7 @@ mod reference;
 use std::time::Duration;
 
 use rankrun_collective::{Context, Options};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 /// Long enough for any load: only a hang reaches it.
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -25,6 +26,9 @@ const PAIRS: Layout = |rank| rank / 2;
 const SCATTERED: Layout = |rank| rank % 3;
 
 fn options(host: usize) -> Options {
+    // All the ranks of all the tests that run at once draw on one limit.
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
     Options { timeout: PATIENCE, device: Some("127.0.0.1".into()), memory_domain: host, ..Options::default() }
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Barrier;
 use std::time::Duration;
 
-use rankrun_collective::{Context, Delivery, Error, Options, Source};
+use rankrun_collective::{Algorithm, Context, Delivery, Error, Op, Options, Source, limits};
 
 use crate::{BRIEF, ONE_HOST, OWN_HOSTS, PAIRS, assert_sums, job, job_with, options};
 
@@ -184,4 +184,30 @@ fn beyond_the_backlog_messages_wait_at_their_sender_and_a_timeout_says_so() {
             },
         );
     }
+}
+
+#[test]
+fn collectives_need_no_backlog() {
+    job_with(
+        3,
+        |rank| Options { backlog: 0, ..options(rank) },
+        |context| {
+            let mut data = vec![1u64; LARGE / 8];
+            context.allreduce_with(&mut data, Op::Sum, Algorithm::RecursiveDoubling).unwrap();
+            assert!(data == vec![3; LARGE / 8]);
+        },
+    );
+}
+
+#[test]
+fn transfers_beyond_the_limit_are_refused_until_some_are_dropped() {
+    job(2, ONE_HOST, |context| {
+        let start = || context.start_recv([0u8], 1 - context.rank(), 0);
+        let mut transfers: Vec<_> =
+            std::iter::repeat_with(start).map_while(Result::ok).take(1 << 20).collect();
+        assert_eq!(transfers.len(), limits::MAX_TRANSFERS);
+        transfers.clear();
+        assert!(start().is_ok());
+        assert_sums(&context);
+    });
 }

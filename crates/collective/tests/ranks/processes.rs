@@ -2,14 +2,18 @@
 
 use std::io::{BufRead, BufReader, Lines};
 use std::process::{Child, ChildStderr, Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use rankrun_collective::{Context, Op, Options};
+use rankrun_collective::{Context, Interrupt, Op, Options};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
 
 use crate::{PAIRS, PATIENCE, assert_sums, options};
 
 const PART: &str = "RANKRUN_TEST_PART";
+
+/// Has a rank say "ready" for each slice of a wait.
+static REPORTS_WAITING: AtomicBool = AtomicBool::new(false);
 
 /// A rank, which reports on its stderr and is killed when this is dropped.
 struct Rank {
@@ -45,7 +49,18 @@ fn processes(size: usize, rank: impl Fn(Context)) -> Vec<Rank> {
         rustix::process::set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
         let (index, url) = part.split_once(' ').unwrap();
         let index = index.parse().unwrap();
-        let context = Context::new(index, size, &*store::open(url).unwrap(), options(PAIRS(index)));
+        let interrupt = Some(Interrupt::new(|| {
+            if REPORTS_WAITING.load(Ordering::SeqCst) {
+                eprintln!("ready");
+            }
+            false
+        }));
+        let context = Context::new(
+            index,
+            size,
+            &*store::open(url).unwrap(),
+            Options { interrupt, ..options(PAIRS(index)) },
+        );
         rank(context.unwrap());
         std::process::exit(0);
     }
@@ -106,27 +121,14 @@ fn a_rank_that_is_stopped_is_named_by_all_the_others() {
 fn time_spent_stopped_does_not_count_towards_a_timeout() {
     const TIMEOUT: Duration = Duration::from_secs(3);
     let mut ranks = processes(2, |context| {
-        let mut word = [0u8];
-        if context.rank() == 1 {
+        if context.rank() == 0 {
+            REPORTS_WAITING.store(true, Ordering::SeqCst);
+            eprintln!("{:?}", context.with_timeout(TIMEOUT).barrier());
+        } else {
             eprintln!("ready");
             await_end_of_stdin();
-            return context.send(&word, 0, 0).unwrap();
+            context.barrier().unwrap();
         }
-        // The hook shows that a wait has begun, and each time that it goes on.
-        let hook = rankrun_collective::Interrupt::new(|| {
-            eprintln!("ready");
-            false
-        });
-        let waiting = Options { timeout: TIMEOUT, interrupt: Some(hook), ..options(0) };
-        let store = store::Memory::default();
-        std::thread::scope(|scope| {
-            scope.spawn(|| {
-                let relay = Context::new(1, 2, &store, options(0)).unwrap();
-                context.recv(&mut word, 1, 0).unwrap();
-                relay.barrier().unwrap();
-            });
-            eprintln!("{:?}", Context::new(0, 2, &store, waiting).and_then(|context| context.barrier()));
-        });
     });
     ranks[0].stop();
     // The passing of this time is the subject.
