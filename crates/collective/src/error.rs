@@ -121,6 +121,12 @@ impl From<store::Error> for Error {
     }
 }
 
+impl From<client::Error> for Error {
+    fn from(error: client::Error) -> Self {
+        store::Error::from(error).into()
+    }
+}
+
 fn list(ranks: &[usize]) -> String {
     ranks.iter().map(|rank| format!("rank {rank}")).collect::<Vec<_>>().join(", ")
 }

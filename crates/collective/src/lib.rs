@@ -49,6 +49,7 @@ mod tuning;
 pub use algorithm::Algorithm;
 pub use array::{Array, ArrayMut, DataType, Element};
 pub use context::Context;
+pub use environment::open_store;
 pub use error::{Error, Result};
 pub use half::{bf16, f16};
 pub use options::{Interrupt, Options};
