@@ -8,7 +8,9 @@ use url::Host;
 
 use crate::{Directory, Error, Memory, Patience, Redis, RedisUrl, Serve, Store, Tcp};
 
-const KINDS: &str = "give file:///DIRECTORY, tcp://HOST:PORT, redis://HOST[:PORT] or memory:";
+const KINDS: &str = "give file:///DIRECTORY, tcp://HOST:PORT, redis://HOST[:PORT], rankrun: or memory:";
+const NOT_FROM_HERE: &str = "rankrun: cannot be opened this way\n  \
+    help: call Job::store in Rust, rankrun_store_open in C, or rankrun.Store in Python";
 
 /// The name of a store. An error in parsing one does not repeat the text, which may hold a password.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,6 +31,9 @@ pub enum Url {
     /// `redis://[USER:PASSWORD@]HOST[:PORT][/DATABASE][?prefix=NAME&expire=SECONDS]`. Keys expire after a day
     /// by default. `RANKRUN_REDIS_PASSWORD` can give the password.
     Redis(RedisUrl),
+    /// `rankrun:`, the store in the daemons of this process's job. Opening it attaches to the job, which is
+    /// for the crate above this one to do: C and Python take the URL, and Rust calls `client::Job::store`.
+    Launcher,
 }
 
 impl Url {
@@ -39,6 +44,7 @@ impl Url {
             Self::Directory(path) => Arc::new(Directory::open(path)?),
             Self::Tcp { host, port, serve } => Arc::new(Tcp::open(host, *port, *serve, patience)?),
             Self::Redis(url) => Arc::new(Redis::open(url, patience)?),
+            Self::Launcher => return Err(Error::Invalid(NOT_FROM_HERE.into())),
         })
     }
 }
@@ -54,6 +60,7 @@ impl FromStr for Url {
 fn parse(text: &str) -> Result<Url, &'static str> {
     match text.split_once(':').ok_or(KINDS)? {
         ("memory", "" | "//") => Ok(Url::Memory),
+        ("rankrun", "" | "//") => Ok(Url::Launcher),
         ("file", rest) => match rest.strip_prefix("//") {
             Some(path) if path.starts_with(['/', '.']) => Ok(Url::Directory(path.into())),
             _ => Err("give file:///DIRECTORY, with three slashes"),

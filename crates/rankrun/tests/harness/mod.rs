@@ -17,6 +17,7 @@
 mod examples;
 mod job;
 mod launch;
+mod libraries;
 mod outcome;
 mod peers;
 mod process;

@@ -11,6 +11,7 @@ fn a_url_says_where_and_who_serves() {
         ("tcp://node_1:7/", tcp("node_1", Serve::IfFirst)),
         ("tcp://[::1]:7?serve=yes", tcp("::1", Serve::Yes)),
         ("tcp://10.0.0.1:7?serve=no", tcp("10.0.0.1", Serve::No)),
+        ("rankrun:", Url::Launcher),
         ("file://./here", Url::Directory("./here".into())),
     ] {
         assert_eq!(text.parse::<Url>().unwrap(), url);

@@ -1,0 +1,34 @@
+//! The C library, the Python package and the PyTorch backend, as programs use them.
+//!
+//! The programs in `tests/libraries` hold most of the checks, since a Python process is slow to start.
+
+#[path = "../harness/mod.rs"]
+mod harness;
+
+mod c;
+mod hooks;
+mod manual;
+mod python;
+mod torch;
+
+use harness::{Launch, Site, peer};
+
+const STRICT_C: &str = "-std=gnu11 -Wall -Wextra -Wpedantic -Werror -pthread";
+
+/// Builds `tests/libraries/NAME.c` against the shared library, as `./NAME`.
+fn build(site: &Site, name: &str) -> Option<()> {
+    site.build_plain(&format!("libraries/{name}.c"), &format!("{STRICT_C} {}", site.c_library_flags(&[])?));
+    Some(())
+}
+
+/// A shell line that has the package, `python`, `torchrun` and the programs of `tests/libraries`.
+fn with_python<'a>(site: &'a Site, line: &str) -> Option<Launch<'a>> {
+    let programs = std::fs::read_dir(harness::fixture("libraries")).unwrap();
+    for name in programs.map(|entry| entry.unwrap().file_name().into_string().unwrap()) {
+        if name.ends_with(".py") && !site.path(&name).exists() {
+            site.copy(&format!("libraries/{name}"));
+        }
+    }
+    let line = format!("PATH={}:$PATH; {line}", peer("torch/bin")?.display());
+    Some(site.shell(&line).envs(site.python_package()?).env("OMP_NUM_THREADS", "1"))
+}
