@@ -30,19 +30,12 @@ def build_binary() -> str:
     return str(binary)
 
 
-def with_command(hook: Any) -> Any:
-    def build(*arguments: Any, **options: Any) -> Any:
-        SCRIPTS.mkdir(parents=True, exist_ok=True)
-        shutil.copy(os.environ.get("RANKRUN_BINARY") or build_binary(), SCRIPTS / "rankrun")
-        return hook(*arguments, **options)
-
-    return build
+def build_wheel(*arguments: Any, **options: Any) -> Any:
+    SCRIPTS.mkdir(parents=True, exist_ok=True)
+    shutil.copy(os.environ.get("RANKRUN_BINARY") or build_binary(), SCRIPTS / "rankrun")
+    return maturin.build_wheel(*arguments, **options)
 
 
 def build_sdist(*arguments: Any, **options: Any) -> Any:
     SCRIPTS.mkdir(parents=True, exist_ok=True)
     return maturin.build_sdist(*arguments, **options)
-
-
-build_wheel = with_command(maturin.build_wheel)
-build_editable = with_command(maturin.build_editable)

@@ -119,7 +119,7 @@ impl Lasting for Directory {
         let opened = self.options().create(true).append(true).open(self.file_of(name).with_extension("lock"));
         let lock = opened.map_err(|error| self.cannot("write to", error))?;
         match lock.try_lock() {
-            Ok(()) => Ok(Some(Claim::new(lock))),
+            Ok(()) => Ok(Some(Claim::new(Lock { file: lock, process: std::process::id() }))),
             Err(TryLockError::WouldBlock) => Ok(None),
             Err(TryLockError::Error(error)) => Err(self.cannot("lock a file of", error)),
         }
@@ -129,6 +129,20 @@ impl Lasting for Directory {
         match fs::remove_file(self.file_of(key)) {
             Err(error) if error.kind() != ErrorKind::NotFound => Err(self.cannot("write to", error)),
             _ => Ok(()),
+        }
+    }
+}
+
+struct Lock {
+    file: File,
+    process: u32,
+}
+
+impl Drop for Lock {
+    /// Closing would not do while a forked child has a copy. Nor may that child's drop end its parent's claim.
+    fn drop(&mut self) {
+        if self.process == std::process::id() {
+            let _ = self.file.unlock();
         }
     }
 }

@@ -53,3 +53,25 @@ fn hooks_on_the_librarys_thread_hear_of_a_restart_with_its_environment() {
             .assert_prints("after bottom restarted!\nafter top restarted!\n");
     }
 }
+
+#[test]
+fn an_exception_in_a_hook_after_a_snapshot_is_raised_at_the_safe_point() {
+    let site = Site::local();
+    let program = "
+import rankrun, sys
+from checks import raises
+job = rankrun.Job.current()
+job.on_save(lambda directory: None)
+for hook, kind in (lambda _: 1 / 0, rankrun.HookError), (lambda _: sys.exit(), SystemExit):
+    hooks = job.add_hooks(after=hook)
+    job.request_snapshot()
+    with raises(kind) as caught:
+        while job.safe_point() is None:
+            pass
+    print(type(caught[0].__cause__).__name__, job.remove_hooks(hooks))
+";
+    site.write("after.py", program);
+    let line = "rankrun --checkpoint-dir snaps --checkpoint-mode app python after.py";
+    let Some(launch) = with_python(&site, line) else { return };
+    launch.run().assert_ok().assert_stdout("ZeroDivisionError True\nNoneType True\n");
+}

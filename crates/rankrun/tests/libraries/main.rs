@@ -30,5 +30,7 @@ fn with_python<'a>(site: &'a Site, line: &str) -> Option<Launch<'a>> {
         }
     }
     let line = format!("PATH={}:$PATH; {line}", peer("torch/bin")?.display());
-    Some(site.shell(&line).envs(site.python_package()?).env("OMP_NUM_THREADS", "1"))
+    let launch = site.shell(&line).envs(site.python_package()?).env("OMP_NUM_THREADS", "1");
+    // Otherwise PyTorch leaves a directory in /tmp.
+    Some(launch.env("TORCHINDUCTOR_CACHE_DIR", site.path("inductor")))
 }
