@@ -22,7 +22,7 @@ macro_rules! data_types {
         /// The type of an array's elements. It prints and parses as in NumPy: `float32`, `uint8`.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         pub enum DataType {
-            $(#[doc = concat!("[`", stringify!($element), "`]")] $variant,)+
+            $(#[doc = concat!("`", stringify!($element), "`")] $variant,)+
         }
 
         impl DataType {

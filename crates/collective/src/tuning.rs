@@ -39,15 +39,16 @@ pub const CHAIN_FROM_PIECES: usize = 2;
 /// Up to this size of a rank's share, an all-to-all sends everything at once.
 pub const ALLTOALL_AT_ONCE_UP_TO: usize = 8 << 10;
 
-/// How often a wait looks at shared memory before it makes any system call.
-pub const SPINS: u32 = 256;
+/// How often a wait looks at shared memory before it makes any system call. All of this is wasted while the
+/// peer happens to share the core.
+pub const SPINS: u32 = 48;
 /// How long it then keeps looking, yielding the core in between, before it sleeps.
 pub const YIELD_FOR: Duration = Duration::from_micros(500);
 /// The same where ranks outnumber cores. They do not spin at all.
 pub const CROWDED_YIELD_FOR: Duration = Duration::from_micros(100);
 /// A yield that lasts this long gave the core to something that keeps it. A sleeper would have got it back.
 pub const SLOW_YIELD: Duration = Duration::from_millis(1);
-/// How long waits go straight to sleep after that.
+/// How long waits go straight to sleep after two of those, at most as far apart.
 pub const SHUN_YIELDS_FOR: Duration = Duration::from_millis(20);
 /// How often a wait looks at every link, polls the interrupt hook, and counts towards its timeout.
 pub const SLICE: Duration = Duration::from_millis(50);

@@ -7,11 +7,12 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
 
+use super::patience::Yields;
 use super::{Engine, Peer, Stopwatch};
 use crate::transport::{Interest, Link};
 use crate::tuning::SLICE;
@@ -54,8 +55,7 @@ pub(super) struct Threads {
     has_rung: bool,
     attendant: Option<JoinHandle<()>>,
     is_closing: bool,
-    /// Until when waits do not yield.
-    pub shun_yields_until: Option<Instant>,
+    pub yields: Yields,
 }
 
 pub struct Node {

@@ -38,6 +38,25 @@ pub enum Pace {
     Crowded,
 }
 
+/// Whether yielding pays. It does not beside a program that keeps the core for its whole time slice.
+#[derive(Default)]
+pub(super) struct Yields {
+    /// When they were last slow, or when they may be tried again.
+    doubtful_at: Option<Instant>,
+}
+
+impl Yields {
+    fn pay_at(&self, now: Instant) -> bool {
+        self.doubtful_at.is_none_or(|then| then <= now)
+    }
+
+    /// One alone may be a passing daemon.
+    fn note_slow(&mut self, now: Instant) {
+        let is_again = self.doubtful_at.is_some_and(|then| now < then + SHUN_YIELDS_FOR);
+        self.doubtful_at = Some(if is_again { now + SHUN_YIELDS_FOR } else { now });
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct Patience<'a> {
     pub pace: Pace,
@@ -117,12 +136,10 @@ impl<'a> Waiter<'a> {
         if moved {
             clock.anything_moved = now;
             Guard::bump(engine);
-        } else if now - clock.anything_moved < yield_for
-            && engine.threads.shun_yields_until.is_none_or(|until| until <= instant)
-        {
+        } else if now - clock.anything_moved < yield_for && engine.threads.yields.pay_at(instant) {
             Guard::unlocked(engine, std::thread::yield_now);
             if instant.elapsed() > SLOW_YIELD {
-                engine.threads.shun_yields_until = Some(Instant::now() + SHUN_YIELDS_FOR);
+                engine.threads.yields.note_slow(Instant::now());
             }
         } else {
             let limit = clock.next_slice - now;
