@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use client::Job;
-use store::{Meeting, Store};
+use store::{Meeting, Store, Url};
 
 use crate::context::Context;
 use crate::error::Result;
@@ -55,9 +55,9 @@ fn prefers_the_job_store(variable: impl Fn(&str) -> Option<String>) -> bool {
 /// # Ok::<(), rankrun_collective::Error>(())
 /// ```
 pub fn open_store(url: &str) -> Result<Arc<dyn Store>> {
-    match url {
-        "rankrun:" | "rankrun://" => Ok(Job::current()?.store()),
-        _ => Ok(store::open(url)?),
+    match url.parse()? {
+        Url::Launcher => Ok(Job::current()?.store()),
+        url => Ok(url.open(store::Patience::default())?),
     }
 }
 
