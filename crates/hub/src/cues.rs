@@ -50,10 +50,7 @@ impl Tally {
             has_hooks: self.has_hooks || other.has_hooks,
             awaits_commit: self.awaits_commit || other.awaits_commit,
             hindrance: hindrances.min_by_key(|(_, hindrance)| matches!(hindrance, Hindrance::Busy(_))),
-            missing: Vec::from_iter(
-                self.missing.runs().chain(other.missing.runs()).map(|run| (run.start, run.end)),
-            )
-            .into(),
+            missing: RankSet::of_runs(self.missing.runs().chain(other.missing.runs())),
         }
     }
 }

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::limits::{MAX_FENCE_SETS, MAX_OPEN_FENCES};
 use crate::mail::{Addressees, Caller, Letter};
 use crate::protocol::{Ending, Refusal};
+use crate::values::News;
 use crate::{Hub, Output};
 
 /// A set is kept for good once used, since its round numbers must go on from where they were.
@@ -39,6 +40,8 @@ struct Series {
 struct Round {
     joined: BTreeMap<Rank, Caller>,
     collect: bool,
+    /// Whether what it collects may be older than a fence that has overtaken it.
+    is_overtaken: bool,
     /// This host's contribution, once all its members have joined.
     data: Option<Bytes>,
 }
@@ -51,15 +54,32 @@ impl Series {
 }
 
 impl Hub {
-    /// Ends a round that [`Output::Fence`] began, with each host's contribution. A set's rounds end in order.
+    /// Ends a round that [`Output::Fence`] began, with the hosts' contributions. A set's rounds end in order.
     pub fn fence_done(&mut self, ranks: &RankSet, round: u64, data: &[Bytes]) {
         let Some(series) = self.fences.series.get_mut(ranks).filter(|series| series.done == round) else {
             return;
         };
-        let Some(Round { joined, .. }) = series.open.pop_front() else { return };
+        let Some(Round { joined, is_overtaken, .. }) = series.open.pop_front() else { return };
         (series.done, self.fences.open) = (round + 1, self.fences.open - 1);
-        for news in data.iter().filter_map(|data| rmp_serde::from_slice(data).ok()) {
-            self.values.absorb(news, |rank| !self.residents.contains_key(&rank));
+        let news: Vec<News> = data.iter().filter_map(|data| rmp_serde::from_slice(data).ok()).collect();
+        if news.iter().any(|news| matches!(news, News::Withheld)) {
+            self.values.drop_copies(ranks);
+            if self.fences.open > 0 {
+                self.fences
+                    .series
+                    .values_mut()
+                    .flat_map(|series| &mut series.open)
+                    .for_each(|round| round.is_overtaken = true);
+            }
+        }
+        for news in news {
+            let News::Collected(until, values) = news else { continue };
+            if is_overtaken {
+                self.values.drop_copies(&values.into_keys().collect());
+                continue;
+            }
+            let foreign = values.into_iter().filter(|(rank, _)| !self.residents.contains_key(rank));
+            foreign.for_each(|(rank, values)| self.values.copy(rank, until, values));
         }
         joined.into_values().for_each(|caller| self.reply(caller, Ok(Bytes::new())));
     }
@@ -93,7 +113,9 @@ impl Hub {
             let since = std::mem::replace(&mut series.told, self.values.clock);
             let news =
                 self.values.news(series.members.iter().copied().filter(|_| is_shared), since, round.collect);
-            let data = round.data.insert(rmp_serde::to_vec_named(&news).unwrap_or_default().into());
+            let data = round
+                .data
+                .insert(news.and_then(|news| rmp_serde::to_vec_named(&news).ok()).unwrap_or_default().into());
             self.outputs.push_back(Output::Fence(ranks, number, data.clone()));
         }
     }

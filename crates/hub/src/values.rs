@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
-use plan::Rank;
+use plan::{Rank, RankSet};
 use serde::{Deserialize, Serialize};
 
 use crate::Hub;
@@ -34,12 +34,13 @@ struct Copies {
     values: BTreeMap<String, Bytes>,
 }
 
-/// What a fence tells of the values that one hub's members have put since the last one, up to a tick.
+/// What a fence tells of the values that one hub's members have put since the last one.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct News {
-    until: u64,
-    /// Empty for a rank whose values have changed and are not collected.
-    ranks: BTreeMap<Rank, Vec<(String, Bytes)>>,
+pub(crate) enum News {
+    /// Some have changed, and are not collected. Every hub says this in the same bytes.
+    Withheld,
+    /// These are the ones, up to this tick.
+    Collected(u64, BTreeMap<Rank, Vec<(String, Bytes)>>),
 }
 
 fn weight(name: &str, value: &Bytes) -> usize {
@@ -73,46 +74,47 @@ impl Values {
         BTreeSet::into_iter(vain).map(|(_, caller)| caller).collect()
     }
 
-    /// What `ranks` have put after the tick `since`.
-    pub fn news(&self, ranks: impl Iterator<Item = Rank>, since: u64, collect: bool) -> News {
-        let (mut news, mut room) = (News { until: self.clock, ranks: BTreeMap::new() }, MAX_CONTRIBUTION);
-        for rank in ranks.filter(|_| since < self.clock) {
+    /// What `ranks` have put after the tick `since`, if anything.
+    pub fn news(&self, ranks: impl Iterator<Item = Rank>, since: u64, collect: bool) -> Option<News> {
+        let fresh = |rank| {
             let its = self.own.range(Key { owner: Some(rank), name: String::new() }..);
             let fresh =
                 its.take_while(|(key, _)| key.owner == Some(rank)).filter(|(_, (tick, _))| *tick > since);
-            let mut values: Vec<_> =
-                fresh.map(|(key, (_, value))| (key.name.clone(), value.clone())).collect();
-            if !values.is_empty() {
-                let left = room.checked_sub(values.iter().map(|(name, value)| weight(name, value)).sum());
-                match left.filter(|_| collect) {
-                    Some(left) => room = left,
-                    None => values.clear(),
-                }
-                news.ranks.insert(rank, values);
-            }
+            (rank, Vec::from_iter(fresh.map(|(key, (_, value))| (key.name.clone(), value.clone()))))
+        };
+        let ranks: BTreeMap<_, _> =
+            ranks.filter(|_| since < self.clock).map(fresh).filter(|(_, it)| !it.is_empty()).collect();
+        match ranks.values().flatten().map(|(name, value)| weight(name, value)).sum() {
+            0 => None,
+            ..=MAX_CONTRIBUTION if collect => Some(News::Collected(self.clock, ranks)),
+            _ => Some(News::Withheld),
         }
-        news
     }
 
-    pub fn absorb(&mut self, news: News, is_foreign: impl Fn(Rank) -> bool) {
-        for (rank, values) in news.ranks.into_iter().filter(|(rank, _)| is_foreign(*rank)) {
-            let copies = self.copies.entry(rank).or_default();
-            // Fences over different sets may end in any order.
-            if copies.clock >= news.until {
-                continue;
-            }
-            let added: usize = values.iter().map(|(name, value)| weight(name, value)).sum();
+    pub fn drop_copies(&mut self, ranks: &RankSet) {
+        for (_, copies) in self.copies.iter_mut().filter(|(rank, _)| ranks.contains(**rank)) {
+            self.bytes -= std::mem::take(&mut copies.values)
+                .iter()
+                .map(|(name, value)| weight(name, value))
+                .sum::<usize>();
+        }
+    }
+
+    /// Keeps copies of what `rank` had put by the tick `until`.
+    pub fn copy(&mut self, rank: Rank, until: u64, values: Vec<(String, Bytes)>) {
+        // Fences over different sets may end in any order.
+        let copies = self.copies.entry(rank).or_default();
+        if copies.clock >= until {
+            return;
+        }
+        copies.clock = until;
+        for (name, value) in values {
+            self.bytes -= copies.values.remove(&name).map_or(0, |old| weight(&name, &old));
             // Copies may take half of the room. Without one, a get asks the owner's hub.
-            let fits = self.bytes + added <= MAX_VALUES / 2;
-            if values.is_empty() || !fits {
-                let dropped = std::mem::take(&mut copies.values);
-                self.bytes -= dropped.iter().map(|(name, value)| weight(name, value)).sum::<usize>();
-            }
-            for (name, value) in values.into_iter().filter(|_| fits) {
+            if self.bytes + weight(&name, &value) <= MAX_VALUES / 2 {
                 self.bytes += weight(&name, &value);
-                self.bytes -= copies.values.insert(name.clone(), value).map_or(0, |old| weight(&name, &old));
+                copies.values.insert(name, value);
             }
-            copies.clock = news.until;
         }
     }
 }

@@ -1,17 +1,19 @@
 //! Fences: every member daemon contributes once, and each gets all the contributions.
 //!
-//! Messages may come in any order, and before this daemon has heard of their fence.
+//! Messages may come in any order, and before this daemon has heard of their fence. Neighbours whose small
+//! contributions are equal share one piece, so a fence that collects nothing costs a member the same at any size.
 //!
 //! `auto` has to choose by size, which no member knows of the others. So it runs a first exchange that
 //! suits small contributions, in which a large one is only announced. If any was, as all members then
 //! know, those follow in a second exchange, around a ring.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
 
 use bytes::Bytes;
 use plan::RankSet;
 use serde::{Deserialize, Serialize};
-use wire::{Audience, DaemonId, FenceAlgorithm, Message, Tag};
+use wire::{Audience, DaemonId, DaemonSet, FenceAlgorithm, Message, Tag};
 
 use crate::Error;
 use crate::schedule::{Pattern, Schedule};
@@ -22,6 +24,8 @@ pub(crate) const MAX_OPEN: usize = 4096;
 const MAX_BRUCK_MEMBERS: u32 = 4;
 /// From this size, copying a contribution at the tree's root costs more than a message for each member.
 const LARGE_BYTES: usize = 64 << 10;
+/// Contributions up to this size are compared with their neighbours'.
+const SHARED_BYTES: usize = 64;
 /// Pieces are joined into messages of about this size.
 const BATCH_BYTES: usize = 1 << 20;
 
@@ -39,36 +43,39 @@ pub struct FenceId {
 pub enum FenceOutput {
     /// Send this.
     Send(Audience, Message),
-    /// A fence is over. Here are the contributions, in the order of its members.
-    Done(FenceId, Vec<Bytes>),
+    /// A fence is over. Here are the contributions, each with the members that made it, in their order.
+    Done(FenceId, Vec<(DaemonSet, Bytes)>),
 }
 
 /// A contribution, or `None` for one that is kept for the second exchange.
 type Piece = Option<Bytes>;
 
-/// Describes a payload of joined pieces: whose each is, and how long.
+/// Describes a payload of joined pieces: the first and the number of the members that made each, and its length.
 #[derive(Serialize, Deserialize)]
 struct Body {
     fence: FenceId,
     second: bool,
-    pieces: Vec<(u32, Option<u32>)>,
+    pieces: Vec<(u32, u32, Option<u32>)>,
 }
 
 #[derive(Debug, Default)]
 struct Exchange {
     schedule: Option<Schedule>,
-    pieces: BTreeMap<u32, Piece>,
+    /// By its first member, each with the member after its last.
+    pieces: BTreeMap<u32, (u32, Piece)>,
+    /// How many members those cover.
+    known: u32,
     received: u32,
     steps_taken: u32,
 }
 
 #[derive(Debug, Default)]
 struct Fence {
-    members: Vec<DaemonId>,
+    members: DaemonSet,
     first: Exchange,
     second: Exchange,
     withheld: Bytes,
-    result: Option<Vec<Bytes>>,
+    result: Option<Vec<(DaemonSet, Bytes)>>,
 }
 
 /// The fences that are open on one daemon.
@@ -87,14 +94,19 @@ impl Fences {
         Self { me, algorithm, fanout, open: BTreeMap::new(), outputs: VecDeque::new() }
     }
 
-    /// The daemons to which this one will send in a fence among `members`, so that it can link to them early.
-    pub fn partners(&self, members: &[DaemonId]) -> Vec<DaemonId> {
-        let partners = self.schedule(members).map(|schedule| schedule.partners());
-        partners.into_iter().flatten().map(|member| members[member as usize]).collect()
+    /// Changes the algorithm of the fences that this daemon has yet to join.
+    pub fn set_algorithm(&mut self, algorithm: FenceAlgorithm) {
+        self.algorithm = algorithm;
     }
 
-    /// Joins a fence. Every member gives the same `members`, in the same order, and rounds in order.
-    pub fn contribute(&mut self, id: FenceId, members: Vec<DaemonId>, data: Bytes) -> Result<(), Error> {
+    /// The daemons to which this one will send in a fence among `members`, so that it can link to them early.
+    pub fn partners(&self, members: &DaemonSet) -> Vec<DaemonId> {
+        let partners = self.schedule(members).map(|schedule| schedule.partners());
+        partners.into_iter().flatten().filter_map(|member| nth(members, member)).collect()
+    }
+
+    /// Joins a fence. Every member gives the same `members`, and rounds in order.
+    pub fn contribute(&mut self, id: FenceId, members: DaemonSet, data: Bytes) -> Result<(), Error> {
         let schedule =
             self.schedule(&members).ok_or(Error::Protocol("a fence that leaves out its own host"))?;
         let withhold = self.algorithm == FenceAlgorithm::Auto
@@ -117,12 +129,15 @@ impl Fences {
         let (body, mut payload) = (wire::decode::<Body>(&message.body)?, message.payload);
         let fence = self.find(&body.fence)?;
         let exchange = if body.second { &mut fence.second } else { &mut fence.first };
-        for (member, length) in body.pieces {
+        for (first, count, length) in body.pieces {
             if length.is_some_and(|length| length as usize > payload.len()) {
                 return Err(Error::Protocol("a piece of a fence that is cut short"));
             }
-            exchange.pieces.insert(member, length.map(|length| payload.split_to(length as usize)));
-            exchange.received += 1;
+            exchange.fill(
+                first..first.saturating_add(count),
+                length.map(|length| payload.split_to(length as usize)),
+            );
+            exchange.received = exchange.received.saturating_add(count);
         }
         self.advance(body.fence);
         Ok(())
@@ -133,9 +148,8 @@ impl Fences {
         self.outputs.pop_front()
     }
 
-    fn schedule(&self, members: &[DaemonId]) -> Option<Schedule> {
-        let me = members.iter().position(|&member| member == self.me)? as u32;
-        let members = members.len() as u32;
+    fn schedule(&self, members: &DaemonSet) -> Option<Schedule> {
+        let (me, members) = (members.position(self.me)?, members.len());
         let pattern = match self.algorithm {
             FenceAlgorithm::Ring => Pattern::Ring,
             FenceAlgorithm::Bruck => Pattern::Bruck,
@@ -169,65 +183,111 @@ impl Fences {
     }
 }
 
+/// A piece and the members, by their positions, that made it.
+type Share = (Range<u32>, Piece);
+
 impl Fence {
     fn advance(&mut self, id: &FenceId, outputs: &mut VecDeque<FenceOutput>) {
-        let mut send = |second, to: &[u32], pieces: &[(u32, &Piece)]| {
-            let audience = to.iter().map(|&member| self.members[member as usize]).collect();
-            outputs.push_back(FenceOutput::Send(audience, pack(id, second, pieces)));
+        let mut send = |second, to: &[u32], shares: &[Share]| {
+            let audience = to.iter().filter_map(|&member| nth(&self.members, member)).collect();
+            outputs.push_back(FenceOutput::Send(audience, pack(id, second, shares)));
         };
-        let Some(schedule) = self.first.advance(|to, pieces| send(false, to, pieces)) else { return };
-        if self.second.schedule.is_none() && self.first.pieces.values().any(Option::is_none) {
+        let Some(schedule) = self.first.advance(|to, shares| send(false, to, shares)) else { return };
+        if self.second.schedule.is_none() && self.first.pieces.values().any(|(_, piece)| piece.is_none()) {
             self.second.begin(Schedule { pattern: Pattern::Ring, ..schedule }, Some(self.withheld.clone()));
         }
         if self.second.schedule.is_some()
-            && self.second.advance(|to, pieces| send(true, to, pieces)).is_none()
+            && self.second.advance(|to, shares| send(true, to, shares)).is_none()
         {
             return;
         }
-        let piece =
-            |member| [&self.first, &self.second].iter().find_map(|half| half.pieces.get(&member)?.clone());
-        self.result = Some((0..schedule.members).map(|member| piece(member).unwrap_or_default()).collect());
+        let whole = |(members, piece): Share| match piece {
+            None => self.second.shares(members).unwrap_or_default(),
+            piece => vec![(members, piece)],
+        };
+        let shares = self.first.shares(0..schedule.members).into_iter().flatten().flat_map(whole);
+        self.result = Some(
+            shares.map(|(members, piece)| (self.members.slice(members), piece.unwrap_or_default())).collect(),
+        );
     }
 }
 
 impl Exchange {
     fn begin(&mut self, schedule: Schedule, mine: Piece) {
-        self.pieces.insert(schedule.me, mine);
+        self.fill(schedule.me..schedule.me + 1, mine);
         self.schedule = Some(schedule);
     }
 
+    /// Notes the piece of those of `members` that have none yet. The tree brings a subtree its own again.
+    fn fill(&mut self, Range { mut start, end }: Range<u32>, piece: Piece) {
+        while start < end {
+            match self.pieces.range(..=start).next_back() {
+                Some((_, &(known_end, _))) if known_end > start => start = known_end,
+                _ => {
+                    let gap_end = self.pieces.range(start..end).next().map_or(end, |(&next, _)| next);
+                    self.pieces.insert(start, (gap_end, piece.clone()));
+                    (self.known, start) = (self.known + (gap_end - start), gap_end);
+                }
+            }
+        }
+    }
+
+    /// The pieces of `members`, if all have come.
+    fn shares(&self, Range { mut start, end }: Range<u32>) -> Option<Vec<Share>> {
+        let mut shares: Vec<Share> = Vec::new();
+        while start < end {
+            let (_, (its_end, piece)) =
+                self.pieces.range(..=start).next_back().filter(|(_, (its_end, _))| *its_end > start)?;
+            let its_end = end.min(*its_end);
+            match shares.last_mut().filter(|(_, last)| length(piece) <= SHARED_BYTES && last == piece) {
+                Some((members, _)) => members.end = its_end,
+                None => shares.push((start..its_end, piece.clone())),
+            }
+            start = its_end;
+        }
+        Some(shares)
+    }
+
     /// Takes every step that can be taken. Returns the schedule once nothing is left to send or receive.
-    fn advance(&mut self, mut send: impl FnMut(&[u32], &[(u32, &Piece)])) -> Option<Schedule> {
+    fn advance(&mut self, mut send: impl FnMut(&[u32], &[Share])) -> Option<Schedule> {
         let schedule = self.schedule?;
         while let Some(step) = schedule.step(self.steps_taken) {
-            if self.pieces.len() < step.count as usize {
+            if self.known < step.count {
                 return None;
             }
-            let members = (0..step.count).map(|offset| (step.first + offset) % schedule.members);
-            let pieces: Vec<_> =
-                members.map(|member| Some((member, self.pieces.get(&member)?))).collect::<Option<_>>()?;
-            let length = |(_, piece): &(u32, &Piece)| piece.as_ref().map_or(0, Bytes::len);
+            let end = step.first + step.count;
+            let mut shares = self.shares(step.first..end.min(schedule.members))?;
+            shares.extend(self.shares(0..end.saturating_sub(schedule.members))?);
             let mut batched = 0;
-            let fits = |first: &_, next: &_| {
-                batched += length(first);
-                let fits = batched + length(next) <= BATCH_BYTES;
+            let fits = |first: &Share, next: &Share| {
+                batched += length(&first.1);
+                let fits = batched + length(&next.1) <= BATCH_BYTES;
                 batched = if fits { batched } else { 0 };
                 fits
             };
-            pieces.chunk_by(fits).for_each(|batch| send(&step.to, batch));
+            shares.chunk_by(fits).for_each(|batch| send(&step.to, batch));
             self.steps_taken += 1;
         }
         (self.received >= schedule.expected()).then_some(schedule)
     }
 }
 
-fn pack(fence: &FenceId, second: bool, pieces: &[(u32, &Piece)]) -> Message {
-    let payload = match pieces {
+fn nth(members: &DaemonSet, position: u32) -> Option<DaemonId> {
+    members.slice(position..position + 1).iter().next()
+}
+
+fn length(piece: &Piece) -> usize {
+    piece.as_ref().map_or(0, Bytes::len)
+}
+
+fn pack(fence: &FenceId, second: bool, shares: &[Share]) -> Message {
+    let payload = match shares {
         [(_, Some(only))] => only.clone(),
-        _ => pieces.iter().filter_map(|(_, piece)| piece.as_deref()).collect::<Vec<_>>().concat().into(),
+        _ => shares.iter().filter_map(|(_, piece)| piece.as_deref()).collect::<Vec<_>>().concat().into(),
     };
-    let lengths =
-        pieces.iter().map(|(member, piece)| (*member, piece.as_ref().map(|piece| piece.len() as u32)));
-    Message::new(Tag::FENCE, &Body { fence: fence.clone(), second, pieces: lengths.collect() })
-        .carrying(payload)
+    let describe = |(members, piece): &Share| {
+        (members.start, members.len() as u32, piece.as_ref().map(|piece| piece.len() as u32))
+    };
+    let body = Body { fence: fence.clone(), second, pieces: shares.iter().map(describe).collect() };
+    Message::new(Tag::FENCE, &body).carrying(payload)
 }

@@ -94,6 +94,11 @@ impl Router {
         self.parent == Some(peer) || self.children().any(|child| child == peer)
     }
 
+    /// Whether a message for `peer` goes there in one hop.
+    pub fn is_linked_to(&self, peer: DaemonId) -> bool {
+        self.is_neighbour(peer) || self.direct.get(&peer).is_some_and(|direct| direct.up)
+    }
+
     /// Sends a message, without waiting. The audience may include this daemon.
     pub fn send(&mut self, audience: Audience, message: Message) -> Result<(), Error> {
         check_size(&message)?;
@@ -227,20 +232,33 @@ impl Router {
     /// Passes a frame along the tree, to every side that has some of its audience but the one it came from.
     fn spread(&mut self, frame: Frame, from: Option<DaemonId>) {
         let mine = self.me().0..self.branches.last().map_or(self.me().0 + 1, |branch| branch.end);
-        let below = self.branches.iter().map(|branch| (DaemonId(branch.start), branch, true));
-        for (next, run, inside) in below.chain(self.parent.map(|parent| (parent, &mine, false))) {
-            let beyond = |listed: &[DaemonId]| -> Vec<_> {
-                listed.iter().copied().filter(|daemon| run.contains(&daemon.0) == inside).collect()
+        let within = |listed: &[DaemonId], run: &Range<u32>| {
+            listed.partition_point(|it| it.0 < run.start)..listed.partition_point(|it| it.0 < run.end)
+        };
+        let (listed, is_only) = match &frame.audience {
+            Audience::Only(listed) => (&listed[..], true),
+            Audience::AllBut(listed) => (&listed[..], false),
+        };
+        let here = within(listed, &mine);
+        // Most frames are reports on their way up, and no branch has to be looked at for those.
+        let branches = if is_only && listed[here.clone()].iter().all(|&it| it == self.me()) {
+            &[]
+        } else {
+            &self.branches[..]
+        };
+        let below =
+            branches.iter().map(|branch| (DaemonId(branch.start), [&listed[within(listed, branch)], &[]]));
+        let above = self.parent.map(|parent| (parent, [&listed[..here.start], &listed[here.end..]]));
+        for (next, [some, more]) in below.chain(above).filter(|(next, _)| Some(*next) != from) {
+            let audience = match [some, more].concat() {
+                beyond if !is_only => Audience::AllBut(beyond),
+                beyond if !beyond.is_empty() => Audience::Only(beyond),
+                _ => continue,
             };
-            let audience = match &frame.audience {
-                _ if Some(next) == from => continue,
-                Audience::Only(listed) => Audience::Only(beyond(listed)),
-                Audience::AllBut(listed) => Audience::AllBut(beyond(listed)),
-            };
-            if !matches!(&audience, Audience::Only(listed) if listed.is_empty()) {
-                let message = frame.message.clone();
-                self.outputs.push_back(Output::Transmit(next, Frame { audience, message, ..frame }));
-            }
+            self.outputs.push_back(Output::Transmit(
+                next,
+                Frame { audience, message: frame.message.clone(), ..frame },
+            ));
         }
     }
 

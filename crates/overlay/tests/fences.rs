@@ -32,7 +32,9 @@ fn run(hosts: u32, algorithm: FenceAlgorithm, cases: &[Case], random: &mut Small
         } else {
             let case = to_join[host].next().unwrap();
             let mine = case.members.iter().position(|&member| member == daemon).unwrap();
-            daemons[host].contribute(case.id.clone(), case.members.clone(), case.data[mine].clone()).unwrap();
+            daemons[host]
+                .contribute(case.id.clone(), case.members.iter().copied().collect(), case.data[mine].clone())
+                .unwrap();
         }
         while let Some(output) = daemons[host].poll() {
             match output {
@@ -40,14 +42,23 @@ fn run(hosts: u32, algorithm: FenceAlgorithm, cases: &[Case], random: &mut Small
                     events.extend(to.into_iter().map(|to| (to, Some(message.clone()))));
                 }
                 FenceOutput::Send(..) => panic!("a fence sent to daemons that it did not list"),
-                FenceOutput::Done(id, data) => results[host].push((id, data)),
+                FenceOutput::Done(id, data) => {
+                    let each = data
+                        .iter()
+                        .flat_map(|(members, piece)| members.iter().map(|member| (member, piece.clone())));
+                    results[host].push((id, Vec::from_iter(each)))
+                }
             }
         }
     }
     for (host, mut results) in (0..hosts).zip(results) {
         // Stable, so it keeps the order in which the rounds of one set finished.
         results.sort_by_key(|(id, _)| id.ranks.clone());
-        let mut expected: Vec<_> = cases_of(host).map(|case| (case.id.clone(), case.data.clone())).collect();
+        let mut expected: Vec<_> = cases_of(host)
+            .map(|case| {
+                (case.id.clone(), Vec::from_iter(case.members.iter().copied().zip(case.data.clone())))
+            })
+            .collect();
         expected.sort();
         assert!(results == expected, "host {host} of {hosts}, {algorithm:?}, fanout {fanout}");
     }
@@ -69,8 +80,10 @@ fn every_host_count(algorithm: FenceAlgorithm) {
             case((0..hosts).collect(), 0, |_| random.random_range(0..40)),
             case((0..hosts).collect(), 1, |_| 0),
         ];
-        let mut some: Vec<_> = (1..hosts).filter(|_| random.random()).collect();
-        some.shuffle(random);
+        let mut alike = case((0..hosts).collect(), 2, |_| 0);
+        alike.data.fill_with(|| if random.random_ratio(1, 5) { "odd" } else { "usual" }.into());
+        cases.push(alike);
+        let some: Vec<_> = (1..hosts).filter(|_| random.random()).collect();
         cases.push(case(some, 0, |member| if member % 16 == 3 { 70_000 } else { 8 }));
         run(hosts, algorithm, &cases, random);
     }

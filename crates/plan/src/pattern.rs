@@ -111,11 +111,12 @@ pub(crate) fn split_outside_brackets(
 }
 
 /// Folds names into a list that `-H` accepts, such as `node[3-4],gpu1`. Repeats are dropped.
-pub fn compress_hosts<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
+pub fn compress_hosts(names: impl IntoIterator<Item: AsRef<str>>) -> String {
+    let names = Vec::from_iter(names);
     let mut families: Vec<((&str, &str), Vec<&str>)> = Vec::new();
     let mut index = HashMap::new();
-    for name in names {
-        let (prefix, digits, suffix) = split_at_last_number(name);
+    for name in &names {
+        let (prefix, digits, suffix) = split_at_last_number(name.as_ref());
         let family = *index.entry((prefix, suffix, digits.is_empty())).or_insert_with(|| {
             families.push(((prefix, suffix), Vec::new()));
             families.len() - 1

@@ -1,4 +1,5 @@
-//! Which host and which program each rank belongs to, in a form whose size follows the hosts, not the ranks.
+//! Which host and which program each rank belongs to, in a form whose size follows neither the ranks nor
+//! the hosts, as long as those are alike.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -7,8 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
 use crate::host::{Host, too_many_hosts};
-use crate::rank::{HostId, MAX_HOSTS, MAX_RANKS, Rank, RankSet};
+use crate::rank::{HostId, HostSet, MAX_HOSTS, MAX_RANKS, Rank, RankSet};
 use crate::request::Request;
+use crate::table::HostTable;
 
 /// Where every rank of a job runs.
 ///
@@ -16,22 +18,23 @@ use crate::request::Request;
 /// against [`Self::size`] and [`Self::hosts`] first.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Placement {
-    hosts: Vec<Host>,
+    hosts: HostTable,
     /// The rank after each program's last.
     program_ends: Vec<u32>,
     /// In the order of their first ranks.
     runs: Vec<Run>,
-    /// Indices into `runs`, by host and then by rank.
+    /// Indices into `runs`, by their [keys](Run::key).
     by_host: Vec<u32>,
 }
 
-/// `count` ranks of one host, `stride` apart.
+/// `count` ranks, `stride` apart, on each of `hosts` consecutive hosts. The other fields are those of the first host.
 ///
-/// Ranks dealt to several hosts in turn make `stride` adjacent runs, whose lanes count from 0.
+/// Ranks dealt to several hosts in turn make `stride` adjacent lanes, which count from 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(from = "[u32; 6]", into = "[u32; 6]")]
+#[serde(from = "[u32; 7]", into = "[u32; 7]")]
 struct Run {
-    host: HostId,
+    host: u32,
+    hosts: u32,
     first: u32,
     count: u32,
     stride: u32,
@@ -39,22 +42,40 @@ struct Run {
     first_local: u32,
 }
 
-impl From<[u32; 6]> for Run {
-    fn from([host, first, count, stride, lane, first_local]: [u32; 6]) -> Self {
-        Self { host: HostId(host), first, count, stride, lane, first_local }
+impl Run {
+    /// How far apart the first ranks of two of its hosts are.
+    fn step(&self) -> u32 {
+        if self.stride == 1 { self.count } else { 1 }
+    }
+
+    /// The share of its `index`th host.
+    fn nth(&self, index: u32) -> Self {
+        let lane = self.lane + if self.stride == 1 { 0 } else { index };
+        Self { host: self.host + index, hosts: 1, first: self.first + index * self.step(), lane, ..*self }
+    }
+
+    /// Among runs of about one width, those that cover a host start close before it.
+    fn key(&self) -> (u32, u32) {
+        (self.hosts.max(1).ilog2(), self.host)
     }
 }
 
-impl From<Run> for [u32; 6] {
+impl From<[u32; 7]> for Run {
+    fn from([host, hosts, first, count, stride, lane, first_local]: [u32; 7]) -> Self {
+        Self { host, hosts, first, count, stride, lane, first_local }
+    }
+}
+
+impl From<Run> for [u32; 7] {
     fn from(run: Run) -> Self {
-        [run.host.0, run.first, run.count, run.stride, run.lane, run.first_local]
+        [run.host, run.hosts, run.first, run.count, run.stride, run.lane, run.first_local]
     }
 }
 
 impl Placement {
     /// Places the ranks of `request`.
     pub fn new(request: &Request) -> Result<Self, Error> {
-        let (mut hosts, mut runs, mut program_ends) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut hosts, mut runs, mut program_ends) = (Vec::new(), Vec::<Run>::new(), Vec::new());
         let mut seen: HashMap<String, (HostId, u32)> = HashMap::new();
         let mut next = 0;
         for deals in request.deals()? {
@@ -69,14 +90,19 @@ impl Placement {
                         return Err(too_many_hosts(&host.name));
                     }
                     let count = (deal.ranks - lane).div_ceil(stride);
-                    runs.push(Run {
-                        host: *id,
+                    let run = Run {
+                        host: id.0,
+                        hosts: 1,
                         first: next + lane,
                         count,
                         stride,
                         lane,
                         first_local: *placed,
-                    });
+                    };
+                    match runs.last_mut().filter(|last| last.nth(last.hosts) == run) {
+                        Some(last) => last.hosts += 1,
+                        None => runs.push(run),
+                    }
                     *placed += count;
                 }
                 next += deal.ranks;
@@ -84,8 +110,8 @@ impl Placement {
             program_ends.push(next);
         }
         let mut by_host: Vec<u32> = (0..runs.len() as u32).collect();
-        by_host.sort_by_key(|&run| runs[run as usize].host);
-        Ok(Self { hosts, program_ends, runs, by_host })
+        by_host.sort_by_key(|&run| runs[run as usize].key());
+        Ok(Self { hosts: hosts.into_iter().collect(), program_ends, runs, by_host })
     }
 
     /// Adds a program, with so many consecutive ranks on each of some hosts that the job has.
@@ -96,12 +122,11 @@ impl Placement {
             next = first.checked_add(count).filter(|&end| end <= MAX_RANKS).ok_or_else(|| {
                 Error::new(format!("the job would have more than {MAX_RANKS} ranks"), "ask for fewer")
             })?;
-            let (first_local, after) = (
-                self.ranks_on(host).len(),
-                self.by_host.partition_point(|&run| self.runs[run as usize].host <= host),
-            );
+            let first_local = self.ranks_on(host).len();
+            let run = Run { host: host.0, hosts: 1, first, count, stride: 1, lane: 0, first_local };
+            let after = self.by_host.partition_point(|&other| self.runs[other as usize].key() <= run.key());
             self.by_host.insert(after, self.runs.len() as u32);
-            self.runs.push(Run { host, first, count, stride: 1, lane: 0, first_local });
+            self.runs.push(run);
         }
         self.program_ends.push(next);
         Ok(())
@@ -113,18 +138,18 @@ impl Placement {
     }
 
     /// The hosts that have ranks, in the order of their first ranks. A [`HostId`] indexes this.
-    pub fn hosts(&self) -> &[Host] {
+    pub fn hosts(&self) -> &HostTable {
         &self.hosts
     }
 
     /// The host with this id.
-    pub fn host(&self, id: HostId) -> &Host {
-        &self.hosts[id.0 as usize]
+    pub fn host(&self, id: HostId) -> Host {
+        self.hosts.get(id).expect("the host is one of the job's")
     }
 
     /// The host that runs `rank`.
     pub fn host_of(&self, rank: Rank) -> HostId {
-        self.run_of(rank).host
+        HostId(self.run_of(rank).host)
     }
 
     /// How many lower ranks share the host of `rank`.
@@ -134,35 +159,44 @@ impl Placement {
     }
 
     /// The ranks that `host` runs.
-    pub fn ranks_on(&self, host: HostId) -> RankSet {
+    pub fn ranks_on(&self, HostId(host): HostId) -> RankSet {
         let run = |&index: &u32| self.runs[index as usize];
-        let start = self.by_host.partition_point(|index| run(index).host < host);
         let mut spans = Vec::new();
-        for run in self.by_host[start..].iter().map(run).take_while(|run| run.host == host) {
-            match run.stride {
-                1 => spans.push((run.first, run.first + run.count)),
-                _ => spans.extend((0..run.count).map(|n| run.first + n * run.stride).map(|r| (r, r + 1))),
+        for class in 0..=self.by_host.last().map_or(0, |widest| run(widest).key().0) {
+            let start = self
+                .by_host
+                .partition_point(|index| run(index).key() < (class, host.saturating_sub(2 << class)));
+            let near = self.by_host[start..].iter().map(run).take_while(|run| run.key() <= (class, host));
+            for run in near.filter(|run| host - run.host < run.hosts).map(|run| run.nth(host - run.host)) {
+                match run.stride {
+                    1 => spans.push((run.first, run.first + run.count)),
+                    _ => spans.extend((0..run.count).map(|n| run.first + n * run.stride).map(|r| (r, r + 1))),
+                }
             }
         }
         spans.into()
     }
 
-    /// The hosts that run any of `ranks`, in order. Ranks beyond the job's are passed over.
-    pub fn hosts_of(&self, ranks: &RankSet) -> Vec<HostId> {
+    /// The hosts that run any of `ranks`. Ranks beyond the job's are passed over.
+    pub fn hosts_of(&self, ranks: &RankSet) -> HostSet {
         let mut hosts = Vec::new();
         for span in ranks.runs() {
             let (mut rank, end) = (span.start, span.end.min(self.size()));
             while rank < end {
                 // One turn round a deal meets all its hosts, so the rest of it can be skipped.
-                let run = self.run_of(Rank(rank));
-                let last = run.first + (run.count - 1) * run.stride;
-                hosts.extend((rank..end.min(rank + run.stride)).map(|rank| self.host_of(Rank(rank))));
-                rank = (last + 1).max(rank + run.stride);
+                let share = self.run_of(Rank(rank));
+                let turn_end = if share.stride == 1 { rank + 1 } else { end.min(rank + share.stride) };
+                while rank < turn_end {
+                    let (run, index) = self.locate(Rank(rank));
+                    let passed = if run.stride == 1 { rank - run.nth(index).first } else { 0 };
+                    let met = (run.hosts - index).min((end - rank + passed).div_ceil(run.step()));
+                    hosts.push(run.host + index..run.host + index + met);
+                    rank += met * run.step() - passed;
+                }
+                rank = rank.max(share.first + (share.count - 1) * share.stride + 1);
             }
         }
-        hosts.sort_unstable();
-        hosts.dedup();
-        hosts
+        HostSet::of_runs(hosts)
     }
 
     /// Which of the job's programs `rank` runs.
@@ -175,10 +209,20 @@ impl Placement {
         program.checked_sub(1).map_or(0, |before| self.program_ends[before])..self.program_ends[program]
     }
 
+    /// The share of one host that has `rank`.
     fn run_of(&self, rank: Rank) -> Run {
+        let (run, index) = self.locate(rank);
+        run.nth(index)
+    }
+
+    /// The run that has `rank`, and which of its hosts does.
+    fn locate(&self, rank: Rank) -> (Run, u32) {
         assert!(rank.0 < self.size(), "rank {rank} is not one of the job's {}", self.size());
-        let index = self.runs.partition_point(|run| run.first <= rank.0) - 1;
-        let Run { first, stride, lane, .. } = self.runs[index];
-        self.runs[index - lane as usize + ((rank.0 - first + lane) % stride) as usize]
+        let at = |rank| self.runs[self.runs.partition_point(|run| run.first <= rank) - 1];
+        let Run { first, stride, lane, .. } = at(rank.0);
+        // The rank at its place in the deal's first turn is on the same host.
+        let early = if stride == 1 { rank.0 } else { first - lane + (rank.0 - first + lane) % stride };
+        let run = at(early);
+        (run, (early - run.first) / run.step())
     }
 }

@@ -1,7 +1,7 @@
 //! What servers tell each other, in fences and in answer to fetches.
 
 use bytes::Bytes;
-use plan::{HostId, Rank};
+use plan::Rank;
 use serde::{Deserialize, Serialize};
 
 use crate::limits::MAX_STORE;
@@ -12,10 +12,10 @@ use crate::store::Entry;
 /// The exit status of a job that rankrun itself could not carry on.
 const LAUNCHER_FAILED: i32 = 125;
 
-/// News from one host. With no ranks, it says only that copies from before `clock` may be out of date.
+/// News from one host. With no ranks, it says only that copies from before `clock` may be out of date. It does not
+/// name its host, so that hosts whose ranks have done alike say the same.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Update {
-    pub host: HostId,
     pub clock: u64,
     /// For each rank, whatever the receiver may lack of its values.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -48,13 +48,13 @@ impl Server {
     /// All of a local rank's data for other hosts, or `None` until it has committed.
     pub fn rank_data(&self, rank: Rank) -> Option<Bytes> {
         let ranks = vec![(rank, self.store.export(rank, 0)?)];
-        Some(Update { host: self.job.host, clock: self.store.clock(), ranks, pairs: Vec::new() }.encode())
+        Some(Update { clock: self.store.clock(), ranks, pairs: Vec::new() }.encode())
     }
 
-    /// Takes in an encoded [`Update`], and returns its host and clock.
+    /// Takes in an encoded [`Update`], and returns its clock.
     ///
     /// Ranks would read wrong data if one were lost, so failing to take it in ends the job.
-    pub(crate) fn absorb(&mut self, bytes: &[u8]) -> Option<(HostId, u64)> {
+    pub(crate) fn absorb(&mut self, bytes: &[u8]) -> Option<u64> {
         let outcome = self.try_absorb(bytes);
         if let (Err(message), Some(&rank)) = (outcome.clone(), self.local.keys().next()) {
             self.outbox.push(Output::Abort { rank, code: LAUNCHER_FAILED, message });
@@ -62,15 +62,15 @@ impl Server {
         outcome.ok()
     }
 
-    fn try_absorb(&mut self, bytes: &[u8]) -> Result<(HostId, u64), String> {
+    fn try_absorb(&mut self, bytes: &[u8]) -> Result<u64, String> {
         let damaged = || "rankrun received damaged wire-up data from another host".to_owned();
         let full = |_| format!("the job's wire-up data passed rankrun's limit of {} MiB", MAX_STORE >> 20);
-        let Update { host, clock, ranks, pairs } = rmp_serde::from_slice(bytes).map_err(|_| damaged())?;
+        let Update { clock, ranks, pairs } = rmp_serde::from_slice(bytes).map_err(|_| damaged())?;
         for (rank, entries) in ranks {
-            if rank.0 >= self.job.size() || self.job.placement.host_of(rank) != host {
+            if rank.0 >= self.job.size() {
                 return Err(damaged());
             }
-            if host != self.job.host {
+            if !self.local.contains_key(&rank) {
                 self.store.import(rank, clock, entries).map_err(full)?;
             }
         }
@@ -78,6 +78,6 @@ impl Server {
         for (key, value) in pairs {
             self.keyspace.import(key, value, &mut self.store.budget).map_err(full)?;
         }
-        Ok((host, clock))
+        Ok(clock)
     }
 }

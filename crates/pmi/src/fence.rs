@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use bytes::Bytes;
-use plan::{Rank, RankSet};
+use plan::{HostSet, Rank, RankSet};
 use serde::{Deserialize, Serialize};
 
 use crate::exchange::Update;
@@ -86,7 +86,7 @@ impl Server {
             return None;
         }
         let clock = self.store.clock();
-        let mut update = Update { host: self.job.host, clock, ranks: Vec::new(), pairs };
+        let mut update = Update { clock, ranks: Vec::new(), pairs };
         if collect && series.collected_at < clock {
             let news = |&rank| Some((rank, self.store.export(rank, series.collected_at)?));
             update.ranks = series.open[index].joined.keys().filter_map(news).collect();
@@ -100,9 +100,9 @@ impl Server {
         (moved || !update.ranks.is_empty() || !update.pairs.is_empty()).then_some(update)
     }
 
-    /// Ends a round that [`Output::Fence`] began. `data` has the contribution of each host that took
-    /// part, this one's included, in host order. The rounds of one set must end in order.
-    pub fn fence_done(&mut self, ranks: &RankSet, round: u64, data: Vec<Bytes>) {
+    /// Ends a round that [`Output::Fence`] began. `data` has the contributions, each with the hosts that
+    /// made it, in the same order everywhere. The rounds of one set must end in order.
+    pub fn fence_done(&mut self, ranks: &RankSet, round: u64, data: Vec<(HostSet, Bytes)>) {
         let Some(series) = self.fences.series.get_mut(ranks).filter(|series| series.done == round) else {
             return;
         };
@@ -111,9 +111,23 @@ impl Server {
         }
         let callers = series.open.pop_front().unwrap_or_default().joined;
         series.done += 1;
-        for contribution in data.iter().filter(|data| !data.is_empty()) {
-            let Some((host, clock)) = self.absorb(contribution) else { return };
-            self.store.fenced(host, clock);
+        for (hosts, contribution) in data.iter().filter(|(_, data)| !data.is_empty()) {
+            let Some(clock) = self.absorb(contribution) else { return };
+            if hosts.len() as usize <= self.store.copied().len() + self.wanted.len()
+                || !self.waiting().is_empty()
+            {
+                hosts.iter().for_each(|host| self.store.fenced(host, clock));
+            } else {
+                // With no other fence open, whatever is first copied after this is fresh anyway.
+                let known = self
+                    .store
+                    .copied()
+                    .chain(self.wanted.keys().copied())
+                    .map(|rank| self.job.placement.host_of(rank));
+                Vec::from_iter(known.filter(|&host| hosts.contains(host)))
+                    .into_iter()
+                    .for_each(|host| self.store.fenced(host, clock));
+            }
         }
         for caller in callers.values() {
             self.release(caller);

@@ -53,8 +53,8 @@ impl Job {
         self.placement.size()
     }
 
-    pub(crate) fn host_name(&self) -> &str {
-        &self.placement.host(self.host).name
+    pub(crate) fn host_name(&self) -> String {
+        self.placement.host(self.host).name
     }
 }
 
@@ -72,7 +72,7 @@ impl Server {
         let mut variables = vec![
             ("PMIX_NAMESPACE", world.namespace.clone()),
             ("PMIX_RANK", rank.to_string()),
-            ("PMIX_HOSTNAME", job.host_name().to_owned()),
+            ("PMIX_HOSTNAME", job.host_name()),
             // The variable's number chooses the encoding, and 3 is the one that every client has.
             ("PMIX_SERVER_URI3", format!("rankrun.0;{scheme}://{pmix}")),
             // The release whose behaviour clients should expect of us.

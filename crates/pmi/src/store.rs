@@ -21,7 +21,7 @@ pub(crate) struct Store {
     clock: u64,
     own: BTreeMap<Rank, Committed>,
     copies: BTreeMap<Rank, Replica>,
-    /// Each other host's clock, as of the last fence with it.
+    /// Other hosts' clocks, as of the last fence with them, where there are copies to doubt.
     fenced_at: BTreeMap<HostId, u64>,
     pub budget: Budget,
 }
@@ -160,6 +160,11 @@ impl Store {
         }
         copy.complete_at = copy.complete_at.max(clock);
         Ok(())
+    }
+
+    /// The ranks of which there are copies.
+    pub fn copied(&self) -> impl ExactSizeIterator<Item = Rank> {
+        self.copies.keys().copied()
     }
 
     /// Notes where the clock of `host` stood when it entered a fence.

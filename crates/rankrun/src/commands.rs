@@ -233,7 +233,7 @@ impl Schedule {
 }
 
 impl Hosts {
-    fn read(&self) -> Result<Option<HostList>, Failure> {
+    pub fn read(&self) -> Result<Option<HostList>, Failure> {
         let Some(path) = &self.hostfile else {
             return Ok((!self.hosts.is_empty())
                 .then(|| HostList::parse(&self.hosts.join(",")))

@@ -65,7 +65,11 @@ impl Failure {
     /// `problem`, as `daemons` all met it.
     pub(crate) fn at(spec: &Spec, daemons: &BTreeSet<DaemonId>, problem: &Problem) -> Self {
         let only = daemons.first().filter(|_| daemons.len() == 1);
-        Self::of(problem, &place(spec, daemons), only.map_or("HOST", |&daemon| spec.host_name(daemon)))
+        Self::of(
+            problem,
+            &place(spec, daemons),
+            &only.map_or("HOST".into(), |&daemon| spec.host_name(daemon)),
+        )
     }
 
     /// `problem`, as it happened at `place`. `host` is what its words call the host.

@@ -8,7 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use plan::{Host, HostId, HostList, MapBy, Placement, ProgramRequest, Request};
+use plan::{Host, HostId, HostList, HostTable, MapBy, Placement, ProgramRequest, Request};
 use rustix::fs::Mode;
 use serde::{Deserialize, Serialize};
 use wire::{Build, DaemonId, Elastic, Readers, Settings, Spec, Starter, Variables};
@@ -159,7 +159,7 @@ impl Job {
             id: crate::hex(&crate::random::<4>().map_err(Failure::cannot("name the job"))?),
             name: name_of(name, programs.first())?,
             placement,
-            machines: Vec::new(),
+            machines: HostTable::default(),
             is_restored: false,
             is_savable: survival.directory.is_some(),
             saves_itself: survival.is_by_program,
@@ -220,7 +220,8 @@ pub fn this_host() -> String {
 /// Puts the job's hosts on `machines`, or where its placement says if there are none, as seen from this one.
 pub(crate) fn relocate(spec: &mut Spec, machines: Vec<Host>) -> Result<(), Failure> {
     let nodes = crate::batch::slurm_nodes();
-    (spec.head, spec.machines, spec.is_in_slurm) = (this_host(), machines, nodes.is_some());
+    (spec.head, spec.machines, spec.is_in_slurm) =
+        (this_host(), machines.into_iter().collect(), nodes.is_some());
     if spec.starter == Starter::Join {
         return Ok(());
     }
@@ -232,7 +233,8 @@ pub(crate) fn relocate(spec: &mut Spec, machines: Vec<Host>) -> Result<(), Failu
     spec.build = (spec.daemons() > 1).then(this_build).transpose()?;
     let nodes: HashSet<_> = nodes.iter().flat_map(HostList::hosts).map(|node| &*node.name).collect();
     let mut remote = (0..spec.daemons()).map(DaemonId).filter(|&daemon| spec.is_remote(daemon));
-    let by_srun = spec.settings.ssh.is_none() && remote.all(|daemon| nodes.contains(spec.host_name(daemon)));
+    let by_srun =
+        spec.settings.ssh.is_none() && remote.all(|daemon| nodes.contains(&*spec.host_name(daemon)));
     spec.starter = if by_srun && spec.is_in_slurm { Starter::Slurm } else { Starter::Ssh };
     Ok(())
 }
@@ -258,7 +260,7 @@ pub(crate) fn place_on(spec: &mut Spec, hosts: HostList) -> Result<(), Failure> 
 
 /// Places a job whose programs are to start again. Hosts that get the same machine become one.
 pub(crate) fn place_anew(spec: &mut Spec, machines: &[Host]) -> Result<(), Failure> {
-    if spec.placement.hosts().iter().map(|host| &host.name).eq(machines.iter().map(|machine| &machine.name)) {
+    if spec.placement.hosts().iter().map(|host| host.name).eq(machines.iter().map(|machine| &*machine.name)) {
         return relocate(spec, Vec::new());
     }
     let old = &spec.placement;
@@ -277,7 +279,7 @@ pub(crate) fn place_anew(spec: &mut Spec, machines: &[Host]) -> Result<(), Failu
 }
 
 /// The hosts that are this one.
-fn local_hosts(hosts: &[Host], head: &str) -> Vec<HostId> {
+fn local_hosts(hosts: &HostTable, head: &str) -> Vec<HostId> {
     let addresses = std::cell::LazyCell::new(|| sys::interface::addresses().unwrap_or_default());
     let is_local = |host: &Host| match host.name.parse::<IpAddr>() {
         _ if host.user.is_some() => false,
@@ -287,7 +289,7 @@ fn local_hosts(hosts: &[Host], head: &str) -> Vec<HostId> {
             ["localhost", head, short].iter().any(|name| host.name.eq_ignore_ascii_case(name))
         }
     };
-    (0..).map(HostId).zip(hosts).filter(|(_, host)| is_local(host)).map(|(id, _)| id).collect()
+    (0..).map(HostId).zip(hosts.iter()).filter(|(_, host)| is_local(host)).map(|(id, _)| id).collect()
 }
 
 fn this_build() -> Result<Build, Failure> {

@@ -28,7 +28,8 @@ pub use failure::{Failure, printable, ranks, status, warn};
 pub use job::{Job, Logs, Plan, Presentation, Program, Survival, default_name, this_host};
 pub use keeper::gpus;
 pub use launcher::{
-    Examination, Finding, Inspected, Inspection, Join, Place, Restart, examine, inspect, join, restart, run,
+    Examination, Finding, Inspected, Inspection, Join, Place, Restart, Subject, Timing, examine, inspect,
+    join, restart, run, time,
 };
 pub use start::{BUILD_ID_FLAG, DAEMON_FLAG, build_id};
 pub use wait::pass_on_interruption;

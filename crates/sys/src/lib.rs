@@ -9,6 +9,7 @@ pub mod peer;
 pub mod process;
 pub mod seccomp;
 pub mod signal;
+pub mod spawn;
 pub mod terminal;
 pub mod trace;
 

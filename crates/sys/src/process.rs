@@ -91,9 +91,15 @@ pub struct Setup {
 impl Setup {
     /// Makes `command` start its process this way.
     pub fn apply(self, command: &mut Command) {
+        // SAFETY: the closure makes system calls only. It neither allocates nor takes a lock.
+        unsafe { command.pre_exec(self.in_child()) };
+    }
+
+    /// What a child of this process has to call before `exec`.
+    pub(crate) fn in_child(self) -> impl FnMut() -> io::Result<()> + Send + Sync {
         let parent = rustix::process::getpid();
         let cpus = cpu_set(&self.cpus);
-        let in_child = move || {
+        move || {
             if self.new_session {
                 rustix::process::setsid()?;
             }
@@ -118,8 +124,6 @@ impl Setup {
             }
             crate::signal::reset_all();
             Ok(())
-        };
-        // SAFETY: the closure makes system calls only. It neither allocates nor takes a lock.
-        unsafe { command.pre_exec(in_child) };
+        }
     }
 }

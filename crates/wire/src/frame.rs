@@ -23,6 +23,19 @@ impl DaemonId {
     pub const ROOT: Self = Self(0);
 }
 
+/// A set of daemons.
+pub type DaemonSet = plan::Set<DaemonId>;
+
+impl plan::Numbered for DaemonId {
+    fn numbered(number: u32) -> Self {
+        Self(number)
+    }
+
+    fn number(self) -> u32 {
+        self.0
+    }
+}
+
 impl fmt::Display for DaemonId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
@@ -58,10 +71,16 @@ impl Tag {
     pub const HUB: Self = Self(8);
     /// A step of one of that library's fences.
     pub const HUB_FENCE: Self = Self(9);
+    /// In a [`Trial`](crate::Trial), a message to be sent back.
+    pub const TRIAL_PING: Self = Self(10);
+    /// That message on its way back.
+    pub const TRIAL_PONG: Self = Self(11);
+    /// A step of a trial's fence.
+    pub const TRIAL_FENCE: Self = Self(12);
 }
 
 /// Messages keep their order within a lane, and control overtakes bulk.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Lane {
     /// Heartbeats, orders and wire-up.
     #[default]

@@ -14,10 +14,13 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use contact::Contact;
-pub use frame::{Audience, DaemonId, Decoder, Epoch, Frame, Kind, Lane, MAX_PAYLOAD, Message, Tag};
+pub use frame::{
+    Audience, DaemonId, DaemonSet, Decoder, Epoch, Frame, Kind, Lane, MAX_PAYLOAD, Message, Tag,
+};
 pub use handshake::{ANSWER_BYTES, Caller, Cipher, GREETING_BYTES, Identity, JobKey, MAX_RECORD, SEAL_BYTES};
 pub use message::{
     Channel, Ending, Exit, Facts, Go, Loss, Order, Problem, Ready, Report, StartRequest, Stream, Thread,
+    Trial, Work,
 };
 pub use spec::{
     Bootstrap, Build, Elastic, FenceAlgorithm, Network, Program, Readers, Settings, Spec, Starter, Variables,

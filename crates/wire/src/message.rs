@@ -6,7 +6,7 @@ use std::time::Duration;
 use plan::{Rank, RankSet};
 use serde::{Deserialize, Serialize};
 
-use crate::{Contact, DaemonId};
+use crate::{Contact, DaemonId, FenceAlgorithm, Lane};
 
 /// From the launcher to daemons.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -30,8 +30,9 @@ pub enum Order {
     Signal(i32),
     /// Report the ranks that are dead or dying at this moment, then [`Report::Counted`].
     Census,
-    /// Say which ranks have not joined this round of the fence over these ranks.
-    Inquire(RankSet, u64),
+    /// Say which ranks have not joined this round of the fence over these ranks: if one of them ends, and with
+    /// `true` at once too.
+    Inquire(RankSet, u64, bool),
     /// Report every rank's call stacks.
     Stacks,
     /// The payload is a step in saving or restoring the job.
@@ -40,12 +41,34 @@ pub enum Order {
     Rule,
     /// For the root: time a round trip to every daemon.
     Ping,
+    /// Time something, and report [`Report::Timed`].
+    Trial(Trial),
     /// Ask every process to end, and report [`Report::Vacant`] when all have.
     Terminate,
     /// The ranks are done. Let their children finish writing, briefly, then do as for `Kill`.
     Finish,
     /// Kill every process, remove the job's files, and report [`Report::Drained`].
     Kill,
+}
+
+/// A measurement for `rankrun bench`.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Trial {
+    /// What each round does.
+    pub work: Work,
+    /// With how many bytes.
+    pub bytes: usize,
+    /// How many rounds there are.
+    pub rounds: usize,
+}
+
+/// One round of a [`Trial`].
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Work {
+    /// A round trip to this daemon, in this lane.
+    PingPong(DaemonId, Lane),
+    /// A fence of all hosts.
+    Fence(FenceAlgorithm),
 }
 
 /// What the hosts can know only once all are up.
@@ -84,15 +107,21 @@ pub enum Report {
     Failed(Problem),
     /// The round trip to this daemon took so long.
     Pong(DaemonId, Duration),
+    /// The rounds of a trial took so long; and whether a link leads straight to its peer.
+    Timed(Vec<Duration>, bool),
     /// One more piece of a program is written.
     Shipped,
     /// These ranks run, with these pids.
     Started(Vec<(Rank, u32)>),
-    /// The payload is the next piece of a stream. An empty one ends it.
+    /// The payload is the next piece of a stream.
     Output(Stream),
+    /// These streams have ended.
+    Closed(Vec<Stream>),
     /// Every reader here has taken this much of stdin, in all. `None` once no reader is left.
     InputTaken(Option<u64>),
-    /// A rank ended, or asked to end the job. The payload is the end of its stderr.
+    /// These ranks have exited with status 0, and owe nothing to MPI.
+    Finished(RankSet),
+    /// A rank ended in another way, or asked to end the job. The payload is the end of its stderr.
     Exited(Exit),
     /// A rank's MPI program has ended without finalizing. A script around it may still run.
     Left(Rank),

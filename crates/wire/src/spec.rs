@@ -3,15 +3,15 @@
 use std::ffi::OsString;
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use ipnet::IpNet;
-use plan::{Binding, Host, HostId, Placement, Rank, RankSet};
+use plan::{Binding, Host, HostId, HostSet, HostTable, Placement, Rank, RankSet};
 use serde::{Deserialize, Serialize};
 
-use crate::{Contact, DaemonId, Identity};
+use crate::{Contact, DaemonId, DaemonSet, Identity};
 
 /// Environment variables. A later one wins over an earlier one of its name.
 pub type Variables = Vec<(OsString, OsString)>;
@@ -47,7 +47,7 @@ pub struct Spec {
     /// Where every rank runs.
     pub placement: Placement,
     /// Where each host's ranks are now, if the job has been restarted. They keep their place in `placement`.
-    pub machines: Vec<Host>,
+    pub machines: HostTable,
     /// Whether the ranks come from memory images.
     pub is_restored: bool,
     /// Whether they may be saved in a snapshot.
@@ -89,7 +89,7 @@ pub struct Spec {
 impl Spec {
     /// How many daemons the job has: one for each host, and a root even if its host has no ranks.
     pub fn daemons(&self) -> u32 {
-        self.placement.hosts().len() as u32 + u32::from(self.home.is_none())
+        self.placement.hosts().len() + u32::from(self.home.is_none())
     }
 
     /// Whether the ranks may be saved from outside.
@@ -111,6 +111,34 @@ impl Spec {
         self.daemon_on(self.placement.host_of(rank))
     }
 
+    /// The daemons that serve any of `ranks`.
+    pub fn daemons_of(&self, ranks: &RankSet) -> DaemonSet {
+        let home = self.home.map_or(u32::MAX, |home| home.0);
+        let daemons = |hosts: Range<u32>| {
+            let root = 0..u32::from(hosts.contains(&home));
+            [
+                root,
+                hosts.start + 1..hosts.end.min(home) + 1,
+                hosts.start.max(home.saturating_add(1))..hosts.end,
+            ]
+        };
+        DaemonSet::of_runs(self.placement.hosts_of(ranks).runs().flat_map(daemons))
+    }
+
+    /// The hosts that `daemons` serve.
+    pub fn hosts_of(&self, daemons: &DaemonSet) -> HostSet {
+        let home = self.home.map_or(u32::MAX, |home| home.0);
+        let hosts = |daemons: Range<u32>| {
+            let root = self.home.filter(|_| daemons.start == 0).map_or(0..0, |_| home..home + 1);
+            [
+                root,
+                daemons.start.max(1) - 1..(daemons.end - 1).min(home),
+                daemons.start.max(home.saturating_add(1))..daemons.end,
+            ]
+        };
+        HostSet::of_runs(daemons.runs().flat_map(hosts))
+    }
+
     /// The host that `daemon` serves; none, for a root without ranks.
     pub fn host_of(&self, daemon: DaemonId) -> Option<HostId> {
         match self.home {
@@ -127,13 +155,13 @@ impl Spec {
     }
 
     /// The name of the host on which `daemon` runs.
-    pub fn host_name(&self, daemon: DaemonId) -> &str {
-        self.host_of(daemon).map_or(&self.head, |host| &self.machine(host).name)
+    pub fn host_name(&self, daemon: DaemonId) -> String {
+        self.host_of(daemon).map_or_else(|| self.head.clone(), |host| self.machine(host).name)
     }
 
     /// The machine that runs the ranks of `host`.
-    pub fn machine(&self, host: HostId) -> &Host {
-        self.machines.get(host.0 as usize).unwrap_or_else(|| self.placement.host(host))
+    pub fn machine(&self, host: HostId) -> Host {
+        self.machines.get(host).unwrap_or_else(|| self.placement.host(host))
     }
 
     /// Whether `daemon` runs on another machine than the launcher.
@@ -150,7 +178,7 @@ impl Spec {
     pub fn is_local(&self) -> bool {
         self.starter != Starter::Join
             && self.home.is_some()
-            && self.aliases.len() + 1 == self.placement.hosts().len()
+            && self.aliases.len() as u32 + 1 == self.placement.hosts().len()
     }
 
     /// The one network to use, if there is any.

@@ -65,7 +65,7 @@ proptest! {
 
     #[test]
     fn a_damaged_order_is_refused_or_reads_back(at: prop::sample::Index, byte: u8) {
-        let mut body = encode(&Order::Inquire(plan::RankSet::all(9), 3)).to_vec();
+        let mut body = encode(&Order::Inquire(plan::RankSet::all(9), 3, true)).to_vec();
         *at.get_mut(&mut body) = byte;
         if let Ok(order) = decode::<Order>(&body) {
             prop_assert_eq!(encode(&decode::<Order>(&encode(&order)).unwrap()), encode(&order));

@@ -2,7 +2,8 @@
 
 use proptest::prelude::*;
 use rankrun_plan::{
-    Error, HostId, HostList, MAX_RANKS, MapBy, Placement, ProgramRequest, Rank, RankSet, Request,
+    Error, Host, HostId, HostList, HostSet, HostTable, MAX_RANKS, MapBy, Placement, ProgramRequest, Rank,
+    RankSet, Request,
 };
 
 use crate::seeded;
@@ -15,9 +16,7 @@ fn request(hosts: &str, counts: &[Option<u32>], map_by: MapBy) -> Request {
 /// Each rank's host, one after another.
 fn layout(request: &Request) -> Result<String, Error> {
     let placement = Placement::new(request)?;
-    Ok((0..placement.size())
-        .map(|rank| placement.host(placement.host_of(Rank(rank))).name.as_str())
-        .collect())
+    Ok((0..placement.size()).map(|rank| placement.host(placement.host_of(Rank(rank))).name).collect())
 }
 
 #[test]
@@ -76,11 +75,11 @@ fn impossible_counts_are_refused_with_their_cause() {
 }
 
 #[test]
-fn the_largest_job_takes_a_few_bytes_a_host() {
+fn the_largest_job_takes_a_few_bytes() {
     for map_by in [MapBy::Slot, MapBy::Node] {
-        let placement = Placement::new(&request("n[1-1024]", &[Some(MAX_RANKS)], map_by)).unwrap();
+        let placement = Placement::new(&request("n[1-1024]-ib0", &[Some(MAX_RANKS)], map_by)).unwrap();
         let bytes = rmp_serde::to_vec_named(&placement).unwrap();
-        assert!(bytes.len() < 64 * 1024, "{}", bytes.len());
+        assert!(bytes.len() < 200, "{}", bytes.len());
         assert_eq!(rmp_serde::from_slice::<Placement>(&bytes).unwrap(), placement);
         assert_eq!(placement.local_rank(Rank(MAX_RANKS - 1)), MAX_RANKS / 1024 - 1);
         assert_eq!(placement.hosts_of(&RankSet::all(MAX_RANKS)).len(), 1024);
@@ -91,8 +90,16 @@ proptest! {
     #![proptest_config(seeded())]
 
     #[test]
+    fn a_table_gives_back_the_hosts_that_it_was_made_of(names in prop::collection::vec("r[12]?n(0?[89]|1[01]|9{19})x?", 0..12)) {
+        let hosts = Vec::from_iter(names.into_iter().map(|name| Host { slots: name.len() as u32 / 5, name, user: None }));
+        let table = HostTable::from_iter(hosts.clone());
+        prop_assert_eq!(table.slots(), hosts.iter().map(|host| u64::from(host.slots)).sum::<u64>());
+        prop_assert_eq!(Vec::from_iter(table.iter()), hosts);
+    }
+
+    #[test]
     fn all_look_ups_agree_and_several_programs_place_like_one(
-        hosts in "[a-e]:[1-4](,[a-e]:[1-4]){0,5}",
+        hosts in "[a-e]:[1-4](,[a-e]:[1-4]){0,5}|n\\[1-[2-9]\\]:[1-3](,n[1-9])?",
         counts in prop::collection::vec(1..12u32, 1..4),
         by_node: bool,
         spans in prop::collection::vec((0..36u32, 0..12u32), 0..3),
@@ -102,8 +109,10 @@ proptest! {
         prop_assert_eq!(layout(&several), layout(&request(&hosts, &[Some(counts.iter().sum())], map_by)));
 
         let placement = Placement::new(&several).unwrap();
+        let first_met = several.hosts.hosts().iter().filter(|host| placement.hosts().iter().any(|it| it.name == host.name));
+        prop_assert!(placement.hosts().iter().eq(first_met.cloned()));
         let mut seen = 0;
-        for host in (0..placement.hosts().len() as u32).map(HostId) {
+        for host in (0..placement.hosts().len()).map(HostId) {
             prop_assert!(!placement.ranks_on(host).is_empty());
             for (local, rank) in (0..).zip(placement.ranks_on(host).iter()) {
                 prop_assert_eq!((placement.host_of(rank), placement.local_rank(rank)), (host, local));
@@ -114,8 +123,8 @@ proptest! {
         prop_assert_eq!(seen, placement.size());
 
         let set = RankSet::from(spans.iter().map(|&(start, length)| (start, start + length)).collect::<Vec<_>>());
-        let hosts = (0..placement.hosts().len() as u32).map(HostId);
-        let expected: Vec<_> = hosts.filter(|&host| placement.ranks_on(host).iter().any(|r| set.contains(r))).collect();
+        let hosts = (0..placement.hosts().len()).map(HostId);
+        let expected: HostSet = hosts.filter(|&host| placement.ranks_on(host).iter().any(|r| set.contains(r))).collect();
         prop_assert_eq!(placement.hosts_of(&set), expected);
     }
 }

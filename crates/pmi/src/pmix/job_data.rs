@@ -20,7 +20,7 @@ impl Server {
             ("pmix.univ.size", Value::U32(job.universe)),
             ("pmix.max.size", Value::U32(job.universe)),
             ("pmix.job.napps", Value::U32(world.programs.len() as u32)),
-            ("pmix.num.nodes", Value::U32(job.placement.hosts_of(&world.all()).len() as u32)),
+            ("pmix.num.nodes", Value::U32(job.placement.hosts_of(&world.all()).len())),
             ("pmix.tmpdir", Value::Text(&job.session_dir)),
             ("pmix.nsdir", Value::Text(&job.session_dir)),
             // The launcher removes those, so a rank that finishes early must not.
@@ -71,7 +71,7 @@ impl Server {
         let (size, Some(&leader)) = (numbers.len() as u32, numbers.first()) else { return };
         let peers = numbers.iter().map(u32::to_string).collect::<Vec<_>>().join(",");
         let facts = [
-            ("pmix.hname", Value::Text(self.job.host_name())),
+            ("pmix.hname", Value::Name(self.job.host_name())),
             ("pmix.nodeid", Value::U32(self.job.host.0)),
             // Without these two Open MPI runs, but silently does without shared memory.
             ("pmix.lpeers", Value::Text(&peers)),
@@ -96,7 +96,7 @@ impl Server {
             ("pmix.lrank", Value::U16(short(self.local_rank(rank)))),
             ("pmix.nrank", Value::U16(short(local_rank))),
             ("pmix.nodeid", Value::U32(host.0)),
-            ("pmix.hname", Value::Text(&placement.host(host).name)),
+            ("pmix.hname", Value::Name(placement.host(host).name)),
         ];
         if let Some(binding) = self.job.bindings.get(local_rank as usize).filter(|_| host == self.job.host) {
             facts.push(("pmix.cpuset", Value::Text(&binding.cpuset)));

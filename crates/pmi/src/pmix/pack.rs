@@ -17,6 +17,8 @@ pub enum Value<'a> {
     Rank(u32),
     Process(&'a str, u32),
     Text(&'a str),
+    /// Text that had to be worked out.
+    Name(String),
     Bytes(&'a [u8]),
     Infos(&'a [(&'a str, Value<'a>)]),
 }
@@ -82,6 +84,7 @@ impl Packer {
             Value::Rank(rank) => self.kind(kind::RANK).word(rank),
             Value::Process(namespace, rank) => self.kind(kind::PROC).string(namespace).word(rank),
             Value::Text(text) => self.kind(kind::STRING).string(text),
+            Value::Name(ref text) => self.kind(kind::STRING).string(text),
             Value::Bytes(bytes) => self.kind(kind::BYTES).size(bytes.len() as u64).raw(bytes),
             Value::Infos(infos) => {
                 self.kind(kind::ARRAY).kind(kind::INFO).size(infos.len() as u64).info_fields(infos)

@@ -48,7 +48,7 @@ impl Cluster {
             })
         };
         Self {
-            servers: (0..placement.hosts().len() as u32).map(server).collect(),
+            servers: (0..placement.hosts().len()).map(server).collect(),
             placement,
             log: Vec::new(),
             hold_fetches: false,
@@ -130,9 +130,18 @@ impl Cluster {
             Output::Fence { ranks, round, data } => {
                 let gathered = self.fences.entry((ranks.clone(), *round)).or_default();
                 assert!(gathered.insert(host, data.clone()).is_none(), "a host entered a round twice");
-                if gathered.len() == self.placement.hosts_of(ranks).len() {
+                if gathered.len() as u32 == self.placement.hosts_of(ranks).len() {
                     for &host in gathered.keys() {
-                        self.servers[host].fence_done(ranks, *round, gathered.values().cloned().collect());
+                        self.servers[host].fence_done(
+                            ranks,
+                            *round,
+                            gathered
+                                .iter()
+                                .map(|(&host, data)| {
+                                    ([plan::HostId(host as u32)].into_iter().collect(), data.clone())
+                                })
+                                .collect(),
+                        );
                     }
                 }
             }

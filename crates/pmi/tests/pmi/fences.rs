@@ -82,7 +82,7 @@ fn a_damaged_contribution_ends_the_job_instead_of_the_fence() {
     let mut cluster = Cluster::new("a,b");
     let rank = cluster.pmix_ranks()[0];
     cluster.call(rank, &fence(&[], true));
-    cluster.servers[0].fence_done(&RankSet::all(2), 0, vec![Bytes::new(), "junk".into()]);
+    cluster.servers[0].fence_done(&RankSet::all(2), 0, vec![(plan::HostSet::all(2), Bytes::from("junk"))]);
     assert_eq!(cluster.read(rank), []);
     assert!(matches!(cluster.log.last(), Some(Output::Abort { code: 125, .. })));
 }

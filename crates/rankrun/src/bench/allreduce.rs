@@ -7,6 +7,8 @@ use collective::{Algorithm, Context, Op};
 use runtime::Failure;
 use serde::Serialize;
 
+use super::Times;
+
 const WARM_UP_CALLS: usize = 2;
 const MOST_CALLS: usize = 1000;
 const TIME_FOR_EACH: Duration = Duration::from_millis(500);
@@ -41,25 +43,9 @@ pub struct Size {
     pub times: Times,
 }
 
-/// Each figure is that of the rank for which it is worst.
-#[derive(Serialize)]
-pub struct Times {
-    pub calls: usize,
-    pub min_us: f64,
-    pub p50_us: f64,
-    pub p99_us: f64,
-    pub max_us: f64,
-}
-
 fn size(text: &str) -> Result<usize, String> {
-    let digits = text.trim_end_matches(char::is_alphabetic);
-    let shift = ["", "K", "M", "G"].iter().position(|unit| unit.eq_ignore_ascii_case(&text[digits.len()..]));
-    let bytes = digits
-        .parse::<usize>()
-        .ok()
-        .zip(shift)
-        .and_then(|(count, shift)| count.checked_mul(1 << (10 * shift)));
-    let bytes = bytes.filter(|&bytes| bytes <= MAX_BYTES && bytes.is_multiple_of(size_of::<f32>()));
+    let bytes =
+        super::size(text).filter(|&bytes| bytes <= MAX_BYTES && bytes.is_multiple_of(size_of::<f32>()));
     bytes.ok_or_else(|| "give multiples of 4 bytes up to 1G, such as 8,4K,16M".into())
 }
 
@@ -151,11 +137,11 @@ impl<'a> Series<'a> {
         result.map(Some).map_err(failure)
     }
 
+    /// Each figure is that of the rank for which it is worst.
     fn summarise(mut self) -> Result<Times, Failure> {
-        let samples = &mut self.samples[WARM_UP_CALLS..];
-        samples.sort_by(f64::total_cmp);
-        let calls = samples.len();
-        let mut figures = [0, calls / 2, calls * 99 / 100, calls - 1].map(|index| samples[index]);
+        let Times { calls, min_us, p50_us, p99_us, max_us } =
+            Times::of(&mut self.samples[WARM_UP_CALLS..]).unwrap_or_default();
+        let mut figures = [min_us, p50_us, p99_us, max_us];
         self.world.allreduce(&mut figures, Op::Max).map_err(failure)?;
         let [min_us, p50_us, p99_us, max_us] = figures;
         Ok(Times { calls, min_us, p50_us, p99_us, max_us })

@@ -1,11 +1,13 @@
-//! `rankrun bench`: starts a job whose ranks are rankrun itself, and has them measure something.
+//! `rankrun bench`: measures on the user's own hosts, between daemons or between ranks that are rankrun itself.
 
 pub mod allreduce;
+pub mod overlay;
 
 use std::ffi::OsString;
 
 use clap::{Args, Subcommand};
 use runtime::Failure;
+use serde::Serialize;
 
 use crate::commands::Launch;
 use crate::options::{Hosts, Links};
@@ -16,6 +18,10 @@ const RANKRUN: &str = "/proc/self/exe";
 
 #[derive(Debug, Subcommand)]
 pub enum Bench {
+    /// Time round trips between the first host and the last, directly and along the tree
+    Pingpong(overlay::Plan),
+    /// Time a fence of all hosts, by algorithm and by the size of each host's data
+    Fence(overlay::Plan),
     /// Time a float32 sum by size, and the making of a context
     Allreduce {
         #[command(flatten)]
@@ -42,9 +48,37 @@ pub struct BenchJob {
     links: Links,
 }
 
+#[derive(Default, Serialize)]
+pub struct Times {
+    pub calls: usize,
+    pub min_us: f64,
+    pub p50_us: f64,
+    pub p99_us: f64,
+    pub max_us: f64,
+}
+
+impl Times {
+    fn of(microseconds: &mut [f64]) -> Option<Self> {
+        microseconds.sort_by(f64::total_cmp);
+        let (calls, &max_us) = (microseconds.len(), microseconds.last()?);
+        let [min_us, p50_us, p99_us] = [0, calls / 2, calls * 99 / 100].map(|index| microseconds[index]);
+        Some(Self { calls, min_us, p50_us, p99_us, max_us })
+    }
+}
+
+/// Bytes, or with K, M or G.
+fn size(text: &str) -> Option<usize> {
+    let digits = text.trim_end_matches(char::is_alphabetic);
+    let shift =
+        ["", "K", "M", "G"].iter().position(|unit| unit.eq_ignore_ascii_case(&text[digits.len()..]))?;
+    digits.parse::<usize>().ok()?.checked_mul(1 << (10 * shift))
+}
+
 impl Bench {
     pub fn execute(self) -> Result<(), Failure> {
         match self {
+            Self::Pingpong(plan @ overlay::Plan { json, .. }) => render::ping_pong(&plan.ping_pong()?, json),
+            Self::Fence(plan @ overlay::Plan { json, .. }) => render::fence(&plan.fence()?, json),
             Self::Allreduce { plan, job } if job.as_rank => {
                 plan.measure()?.map_or(Ok(()), |report| render::allreduce(&report, job.json))
             }

@@ -11,7 +11,7 @@ use runtime::control::{RankStatus, RunningJob, Saved};
 use runtime::{Examination, Failure, Inspection, Plan, printable};
 use serde::{Serialize, Serializer};
 
-pub use bench::allreduce;
+pub use bench::{allreduce, fence, ping_pong};
 pub use stacks::stacks;
 
 pub fn print(text: String) -> Result<(), Failure> {
@@ -110,13 +110,13 @@ pub fn placement(plan: &Plan, json: bool) -> Result<(), Failure> {
     if json {
         return print_json(&DryRun { ranks: placement, tuning: tuning.into_iter().collect() });
     }
-    let row = |(host, id): (&plan::Host, u32)| {
+    let row = |(host, id): (plan::Host, u32)| {
         let ranks = placement.ranks_on(HostId(id));
         let programs: std::collections::BTreeSet<_> =
             ranks.iter().map(|rank| placement.program_of(rank)).collect();
         let programs: Vec<_> =
             programs.into_iter().map(|index| plan.spec.programs[index].path.to_string_lossy()).collect();
-        [host.name.clone(), ranks.to_string(), programs.join(", ")]
+        [host.name, ranks.to_string(), programs.join(", ")]
     };
     let mut text = table(["HOST", "RANKS", "PROGRAM"], placement.hosts().iter().zip(0..).map(row));
     if !tuning.is_empty() {
@@ -136,13 +136,13 @@ struct DryRun<'a> {
 /// One at a time, since there may be millions.
 fn each_rank<S: Serializer>(placement: &&plan::Placement, serializer: S) -> Result<S::Ok, S::Error> {
     #[derive(Serialize)]
-    struct Placed<'a> {
+    struct Placed {
         rank: u32,
-        host: &'a str,
+        host: String,
     }
     serializer.collect_seq(
         (0..placement.size())
-            .map(|rank| Placed { rank, host: &placement.host(placement.host_of(Rank(rank))).name }),
+            .map(|rank| Placed { rank, host: placement.host(placement.host_of(Rank(rank))).name }),
     )
 }
 

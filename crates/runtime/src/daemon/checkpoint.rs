@@ -167,7 +167,7 @@ impl Host {
                 self.library.hub.release(|rank| {
                     let mut variables =
                         environment::inherited(spec, &spec.programs[spec.placement.program_of(rank)]);
-                    variables.insert("RANKRUN_HOST".into(), host.into());
+                    variables.insert("RANKRUN_HOST".into(), (&host).into());
                     variables.into_iter().collect()
                 });
                 self.wire_up

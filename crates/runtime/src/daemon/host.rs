@@ -16,6 +16,7 @@ use super::input::Inputs;
 use super::library::Library;
 use super::mesh::Mesh;
 use super::output::Outputs;
+use super::trials::Trials;
 use super::wire_up::{Demand, WireUp};
 use crate::checkpoint::Answer;
 use crate::dynamic::Ruling;
@@ -63,6 +64,7 @@ pub(super) struct Host {
     master_port: Option<MasterPort>,
     pub wire_up: Option<WireUp>,
     pub library: Library,
+    trials: Trials,
     pub outputs: Outputs,
     pub inputs: Inputs,
     /// Whether the ranks' streams and sockets are to be left alone, while they are saved or restored.
@@ -89,6 +91,7 @@ impl Host {
         keeper.attach()?;
         Ok(Self {
             library: Library::new(spec.clone(), me)?,
+            trials: Trials::new(&spec, me),
             outputs: Outputs::new(&spec)?,
             inputs: Inputs::new(ranks.iter().filter(|&rank| spec.settings.readers.includes(rank)))?,
             started: (Vec::new(), ranks.len()),
@@ -159,6 +162,7 @@ impl Host {
 
     pub fn hear(&mut self, from: DaemonId, message: Message, mesh: &mut Mesh) -> Result<(), Problem> {
         match message.tag {
+            Tag::TRIAL_PING | Tag::TRIAL_PONG | Tag::TRIAL_FENCE => self.trials.hear(from, message, mesh),
             Tag::HUB | Tag::HUB_FENCE => self.library.hear(from, message, mesh),
             _ => self.wire_up.as_mut().map_or(Ok(()), |wire_up| wire_up.hear(from, message)),
         }
@@ -184,13 +188,16 @@ impl Host {
                 self.counted = true;
                 self.keeper.ask(&Request::Census);
             }
-            Order::Inquire(ranks, round) => {
-                self.wire_up.iter_mut().for_each(|wire_up| wire_up.inquire(ranks.clone(), round, mesh));
+            Order::Inquire(ranks, round, is_roll_call) => {
+                self.wire_up
+                    .iter_mut()
+                    .for_each(|wire_up| wire_up.inquire(ranks.clone(), round, is_roll_call, mesh));
             }
             Order::Stacks => self.keeper.ask(&Request::Stacks),
             Order::Checkpoint => self.pass_step(&message.payload, mesh)?,
             Order::Rule => self.abide(&message.payload, mesh)?,
             Order::Ping => (0..self.spec.daemons()).for_each(|daemon| mesh.ping(DaemonId(daemon))),
+            Order::Trial(trial) => self.trials.begin(trial, mesh).map_err(cannot_wire_up)?,
             Order::Terminate if self.keeper.is_gone() => mesh.report(&Report::Vacant),
             Order::Terminate => self.keeper.ask(&Request::Terminate),
             Order::Finish if self.stage == Stage::Serving => {
@@ -310,15 +317,19 @@ impl Host {
         // The others hear of a failure once the launcher has judged it, so that theirs is not taken for its cause.
         if ending == Ending::Status(0) && !unfinalized {
             self.library.hub.rank_finished(rank);
+            mesh.digest.finish(rank);
+        } else {
+            self.report_exit(Exit { rank, ending, late, unfinalized }, mesh);
         }
-        self.report_exit(Exit { rank, ending, late, unfinalized }, mesh);
+        if self.wire_up.as_ref().is_some_and(|wire_up| wire_up.exits() == self.ranks.len()) {
+            mesh.send_digest();
+        }
         self.wire_up.iter().for_each(|wire_up| wire_up.report_desertions(rank, mesh));
         Ok(())
     }
 
     fn report_exit(&mut self, exit: Exit, mesh: &mut Mesh) {
-        let is_well = exit.ending == Ending::Status(0) && !exit.unfinalized;
-        let words = if is_well { Bytes::new() } else { self.outputs.last_words(exit.rank) };
+        let words = self.outputs.last_words(exit.rank);
         mesh.send_up(Message::new(Tag::REPORT, &Report::Exited(exit)).carrying(words));
     }
 
@@ -384,13 +395,18 @@ impl Host {
             }));
         }
         while let Some((stream, piece)) = self.outputs.poll() {
-            mesh.show(&Report::Output(stream), piece);
+            if piece.is_empty() {
+                mesh.digest.close(stream)
+            } else {
+                mesh.show(&Report::Output(stream), piece)
+            }
         }
         self.inputs.poll().inspect(|report| mesh.report(report));
         match self.stage {
             Stage::Lingering(..) if self.outputs.have_ended() => self.sweep(),
             Stage::Draining if self.outputs.have_ended() => {
                 self.stage = Stage::Done;
+                mesh.send_digest();
                 mesh.show(&Report::Drained, Bytes::new());
                 if self.spec.is_guest(self.me) {
                     mesh.report(&Report::Drained);

@@ -12,7 +12,7 @@ use bytes::Bytes;
 use hub::protocol::{FIRST_TOOL, Facts, Mode, VARIABLE, socket_prefix};
 use hub::{Addressees, ClientId, Hub, Mail, Output, Tally};
 use overlay::{FenceId, FenceOutput, Fences};
-use plan::{HostId, Rank, RankSet};
+use plan::{HostId, Rank};
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
@@ -63,7 +63,7 @@ pub(super) struct Library {
 impl Library {
     pub fn new(spec: Rc<Spec>, me: DaemonId) -> io::Result<Self> {
         Ok(Self {
-            hub: Hub::new(facts(&spec, false), spec.host_name(me).into(), &spec.ranks_of(me), tools(me)),
+            hub: Hub::new(facts(&spec, false), spec.host_name(me), &spec.ranks_of(me), tools(me)),
             is_paused: false,
             rehearsals: 0,
             name: socket_prefix(rustix::process::geteuid().as_raw(), &spec.id)
@@ -129,11 +129,7 @@ impl Library {
         ends: &mut Ends,
     ) -> io::Result<()> {
         self.knows_hosts = !connections.is_empty();
-        hub.relocate(
-            facts(&self.spec, self.knows_hosts),
-            self.spec.host_name(self.me).into(),
-            tools(self.me),
-        );
+        hub.relocate(facts(&self.spec, self.knows_hosts), self.spec.host_name(self.me), tools(self.me));
         (self.name, self.hub) = (name, hub);
         connections.into_iter().try_for_each(|(id, unsent)| {
             self.add(id, Connection { socket: Kind::Library.take(id.0, ends)?, unsent })
@@ -250,7 +246,7 @@ impl Library {
                         self.send(audience, Message::new(Tag::HUB, &mail).carrying(payload), mesh)?;
                     }
                     Output::Fence(ranks, round, data) => {
-                        let members = self.daemons_of(&ranks).collect();
+                        let members = self.spec.daemons_of(&ranks);
                         self.fences.contribute(FenceId { ranks, round }, members, data)?;
                     }
                     Output::Wish => mesh.report(&Report::Wish(self.rehearsals)),
@@ -261,7 +257,11 @@ impl Library {
                     FenceOutput::Send(audience, message) => {
                         self.send(audience, Message { tag: Tag::HUB_FENCE, ..message }, mesh)?
                     }
-                    FenceOutput::Done(id, data) => self.hub.fence_done(&id.ranks, id.round, &data),
+                    FenceOutput::Done(id, data) => self.hub.fence_done(
+                        &id.ranks,
+                        id.round,
+                        &Vec::from_iter(data.into_iter().map(|(_, data)| data)),
+                    ),
                 }
             } else {
                 break;
@@ -286,15 +286,11 @@ impl Library {
         mesh.send(audience, message)
     }
 
-    fn daemons_of(&self, ranks: &RankSet) -> impl Iterator<Item = DaemonId> {
-        self.spec.placement.hosts_of(ranks).into_iter().map(|host| self.spec.daemon_on(host))
-    }
-
     fn audience(&self, addressees: Addressees) -> Audience {
         let is_other = |daemon: &DaemonId| *daemon != self.me && daemon.0 < self.spec.daemons();
         match addressees {
             Addressees::All => Audience::AllBut(vec![self.me]),
-            Addressees::HubsOf(ranks) => self.daemons_of(&ranks).filter(is_other).collect(),
+            Addressees::HubsOf(ranks) => self.spec.daemons_of(&ranks).iter().filter(is_other).collect(),
             Addressees::HubOf(Rank(tool @ FIRST_TOOL..)) => {
                 [DaemonId((tool - FIRST_TOOL) >> TOOL_BITS)].into_iter().filter(is_other).collect()
             }
@@ -312,10 +308,10 @@ fn tools(daemon: DaemonId) -> Range<u32> {
 
 fn facts(spec: &Spec, with_hosts: bool) -> Facts {
     let (mut hosts, mut places) = (Vec::<(String, Vec<_>)>::new(), BTreeMap::new());
-    for host in (0..spec.placement.hosts().len() as u32).map(HostId).take_while(|_| with_hosts) {
-        let name = &spec.machine(host).name;
-        let place = *places.entry(name).or_insert(hosts.len());
-        hosts.extend((place == hosts.len()).then(|| (name.clone(), Vec::new())));
+    for host in (0..spec.placement.hosts().len()).map(HostId).take_while(|_| with_hosts) {
+        let name = spec.machine(host).name;
+        let place = *places.entry(name.clone()).or_insert(hosts.len());
+        hosts.extend((place == hosts.len()).then(|| (name, Vec::new())));
         hosts[place].1.extend(spec.placement.ranks_on(host).runs().map(|run| (run.start, run.end)));
     }
     Facts {

@@ -20,6 +20,7 @@ use wire::{
 };
 
 use super::children::{Children, News};
+use super::digest::Digest;
 use crate::failure::{problem, reason};
 use crate::link::{self, Arrival, Connection, Inbox, Interfaces, Link, Task};
 
@@ -61,6 +62,8 @@ pub(super) struct Mesh {
     liveness: Liveness<DaemonId>,
     ticks: Interval,
     pings: BTreeMap<Ticket, (DaemonId, Instant)>,
+    /// Goes out before any other report but output.
+    pub digest: Digest,
 }
 
 impl Mesh {
@@ -105,6 +108,7 @@ impl Mesh {
             links,
             switched: BTreeSet::new(),
             pings: BTreeMap::new(),
+            digest: Digest::default(),
             spec,
             me,
             interfaces,
@@ -144,6 +148,17 @@ impl Mesh {
 
     /// Sends a message to the root.
     pub fn send_up(&mut self, message: Message) {
+        self.send_digest();
+        self.send_to_root(message);
+    }
+
+    pub fn send_digest(&mut self) {
+        let (finished, closed) = self.digest.take();
+        finished.into_iter().for_each(|report| self.send_to_root(Message::new(Tag::REPORT, &report)));
+        closed.into_iter().for_each(|report| self.show(&report, Bytes::new()));
+    }
+
+    fn send_to_root(&mut self, message: Message) {
         if let Err(error) = self.router.send(DaemonId::ROOT.into(), message) {
             self.report(&Report::Failed(problem("cannot report", error, "")));
         }
@@ -156,7 +171,7 @@ impl Mesh {
             Some(launcher) => {
                 launcher.send(Frame::new(self.me.epoch, self.me.daemon, LAUNCHER.into(), message))
             }
-            None => self.send_up(message),
+            None => self.send_to_root(message),
         }
     }
 
@@ -170,6 +185,10 @@ impl Mesh {
     /// Asks for a direct link to `peer`.
     pub fn connect(&mut self, peer: DaemonId) {
         self.router.connect(peer);
+    }
+
+    pub fn is_linked_to(&self, peer: DaemonId) -> bool {
+        self.router.is_linked_to(peer)
     }
 
     /// Reports the time of a round trip to `peer`.
@@ -194,6 +213,10 @@ impl Mesh {
                     Some(connection) = self.calls.1.recv() => self.adopt(connection),
                     Some(news) = self.children.next() => self.relay(news),
                     _ = self.ticks.tick() => Some(self.tick()),
+                    () = crate::wait::until(self.digest.due) => {
+                        self.send_digest();
+                        None
+                    }
                 },
             };
             if let Some(event) = event {

@@ -6,6 +6,7 @@ mod checkpoint;
 mod children;
 mod clients;
 mod connection;
+mod digest;
 mod facts;
 mod host;
 mod input;
@@ -14,6 +15,7 @@ mod mesh;
 mod output;
 mod poller;
 mod proxy;
+mod trials;
 mod wire_up;
 
 use std::fs::File;

@@ -76,15 +76,17 @@ pub(super) struct WireUp {
     /// How many checks each open fence has lasted.
     stalls: BTreeMap<(RankSet, u64), u32>,
     next_check: Option<Instant>,
-    /// The last round of each set that the launcher has asked about.
-    inquiries: BTreeMap<RankSet, u64>,
+    /// The last round of each set that the launcher has asked about, and whether that was a roll call.
+    inquiries: BTreeMap<RankSet, (u64, bool)>,
+    /// How many checks this host lets pass before it reports a fence, so that not all of a large job's do.
+    reticence: u32,
     /// Until when the ranks may be finding their neighbours.
     introductions: Option<Instant>,
 }
 
 impl WireUp {
     pub fn new(spec: Rc<Spec>, host: HostId, survey: Survey, session: &Path) -> io::Result<Self> {
-        let slots = spec.placement.hosts().iter().fold(0u32, |slots, host| slots.saturating_add(host.slots));
+        let slots = u32::try_from(spec.placement.hosts().slots()).unwrap_or(u32::MAX);
         let named = spec.programs[0]
             .environment
             .iter()
@@ -119,6 +121,7 @@ impl WireUp {
     fn around(server: Server, clients: Clients, me: DaemonId, spec: Rc<Spec>) -> Self {
         Self {
             fences: Fences::new(me, spec.settings.fence, spec.settings.fanout),
+            reticence: if spec.daemons() > 64 { 2u32.saturating_sub(me.0.trailing_zeros() / 6) } else { 0 },
             spec,
             server,
             clients,
@@ -171,7 +174,7 @@ impl WireUp {
 
     fn contribute(&mut self, id: FenceId, data: Bytes) -> Result<(), overlay::Error> {
         self.outstanding.fences.insert(id.clone(), data.clone());
-        let members = self.members(&id.ranks);
+        let members = self.spec.daemons_of(&id.ranks);
         self.fences.contribute(id, members, data)
     }
 
@@ -202,12 +205,8 @@ impl WireUp {
 
     /// Links to the daemons that a fence over the whole job will need, while the ranks start.
     pub fn connect_early(&self, mesh: &mut Mesh) {
-        let members = self.members(&RankSet::all(self.spec.placement.size()));
+        let members = self.spec.daemons_of(&RankSet::all(self.spec.placement.size()));
         self.fences.partners(&members).into_iter().for_each(|partner| mesh.connect(partner));
-    }
-
-    fn members(&self, ranks: &RankSet) -> Vec<DaemonId> {
-        self.spec.placement.hosts_of(ranks).into_iter().map(|host| self.spec.daemon_on(host)).collect()
     }
 
     pub fn environment(&self, rank: Rank) -> io::Result<Vec<(String, String)>> {
@@ -243,18 +242,28 @@ impl WireUp {
         let earlier = std::mem::take(&mut self.stalls);
         for fence in self.server.waiting() {
             let checks = earlier.get(&fence).map_or(0, |checks| checks + 1);
-            let waited = STALL_CHECK * checks;
-            if checks == 1 || waited == long_wait(fence.1) {
+            let waited = STALL_CHECK * u32::saturating_sub(checks, self.reticence);
+            let is_long = waited == long_wait(fence.1);
+            if (waited == STALL_CHECK || is_long) && self.inquiries.get(&fence.0) < Some(&(fence.1, is_long))
+            {
                 mesh.report(&Report::Stalled(fence.0.clone(), fence.1, waited));
             }
             self.stalls.insert(fence, checks);
         }
     }
 
-    /// Says which ranks here have not joined a fence: now, and again when one of them ends.
-    pub fn inquire(&mut self, ranks: RankSet, round: u64, mesh: &mut Mesh) {
-        mesh.report(&Report::Missing(ranks.clone(), round, self.server.missing(&ranks, round)));
-        self.inquiries.insert(ranks, round);
+    /// Says which ranks here have not joined a fence: at a roll call, and when one of them has ended.
+    pub fn inquire(&mut self, ranks: RankSet, round: u64, is_roll_call: bool, mesh: &mut Mesh) {
+        let missing = self.server.missing(&ranks, round);
+        if is_roll_call || self.exited.iter().any(|&rank| missing.contains(rank)) {
+            mesh.report(&Report::Missing(ranks.clone(), round, missing));
+        }
+        self.inquiries.insert(ranks, (round, is_roll_call));
+    }
+
+    /// How many of this host's ranks have ended.
+    pub fn exits(&self) -> u32 {
+        self.exited.len() as u32
     }
 
     /// Reads the last requests of ranks that have ended. [`Self::poll`] then has what came of them.
@@ -272,7 +281,7 @@ impl WireUp {
 
     /// Tells the launcher of the fences that it has asked about and that `rank` will now never join.
     pub fn report_desertions(&self, rank: Rank, mesh: &mut Mesh) {
-        for (ranks, &round) in &self.inquiries {
+        for (ranks, &(round, _)) in &self.inquiries {
             let missing = self.server.missing(ranks, round);
             if missing.contains(rank) {
                 mesh.report(&Report::Missing(ranks.clone(), round, missing));
@@ -331,7 +340,9 @@ impl WireUp {
                     FenceOutput::Done(id, data) => {
                         self.outstanding.fences.remove(&id);
                         self.introductions = (id.round == 1).then(|| Instant::now() + INTRODUCTIONS);
-                        self.server.fence_done(&id.ranks, id.round, data);
+                        let data =
+                            data.into_iter().map(|(daemons, data)| (self.spec.hosts_of(&daemons), data));
+                        self.server.fence_done(&id.ranks, id.round, data.collect());
                     }
                 }
             } else if let Some(output) = self.fetches.poll() {

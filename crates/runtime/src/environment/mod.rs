@@ -144,7 +144,7 @@ pub(crate) fn elastic(spec: &Spec, elastic: &Elastic, rank: Rank) -> Vec<(&'stat
     let numbers = [
         ("ROLE_RANK", rank.0),
         ("ROLE_WORLD_SIZE", placement.size()),
-        ("GROUP_WORLD_SIZE", placement.hosts().len() as u32),
+        ("GROUP_WORLD_SIZE", placement.hosts().len()),
         ("TORCHELASTIC_RESTART_COUNT", spec.restarts),
         ("LOCAL_RANK", if elastic.is_virtual { 0 } else { local_rank }),
     ];

@@ -1,14 +1,13 @@
 //! Starts one rank.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::fd::{OwnedFd, RawFd};
+use std::os::fd::{AsFd, OwnedFd, RawFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
 use std::rc::Rc;
 
 use plan::{CpuSet, Rank};
@@ -156,22 +155,25 @@ impl Spawner {
             return Err(io::Error::other("this host was not prepared for it"));
         };
         let local = spec.placement.local_rank(rank) as usize;
-        let mut command = Command::new(&prepared.path);
-        command.arg0(&program.path).current_dir(&program.directory).process_group(0);
-        command.env_clear().envs(&prepared.variables).envs(environment::identity(
-            spec,
-            go,
-            rank,
-            &prepared.variables,
-        ));
-        if let Some(elastic) = &spec.elastic {
-            command.args(program.arguments.iter().map(|argument| environment::expand(argument, local)));
-            command.envs(environment::elastic(spec, elastic, rank));
-        } else {
-            command.args(&program.arguments);
-        }
-        command.envs(wire_up).envs(program.environment.iter().cloned());
-        command.envs(self.gpus.iter().filter_map(|(name, shares)| Some((name, shares.get(local)?))));
+        let identity = environment::identity(spec, go, rank, &prepared.variables);
+        let elastic = spec
+            .elastic
+            .as_ref()
+            .map(|elastic| environment::elastic(spec, elastic, rank))
+            .unwrap_or_default();
+        let gpus = self.gpus.iter().filter_map(|(name, shares)| Some((name, shares.get(local)?)));
+        // A later one wins.
+        let mut variables =
+            BTreeMap::from_iter(prepared.variables.iter().map(|(name, value)| pair(name, value)));
+        variables.extend(identity.iter().map(|(name, value)| pair(name, value)));
+        variables.extend(elastic.iter().map(|(name, value)| pair(name, value)));
+        variables.extend(wire_up.iter().map(|(name, value)| pair(name, value)));
+        variables.extend(program.environment.iter().map(|(name, value)| pair(name, value)));
+        variables.extend(gpus.map(|(name, value)| pair(name, value)));
+        let expanded = spec
+            .elastic
+            .as_ref()
+            .map(|_| Vec::from_iter(program.arguments.iter().map(|it| environment::expand(it, local))));
 
         let ((stdout, its_stdout), (stderr, its_stderr)) =
             (outlet(spec.terminals[0])?, outlet(spec.terminals[1])?);
@@ -179,22 +181,34 @@ impl Spawner {
             .then(io::pipe)
             .transpose()?
             .unzip();
-        command.stdout(its_stdout).stderr(its_stderr).stdin(its_stdin.map_or_else(Stdio::null, Stdio::from));
+        let its_stdin =
+            its_stdin.map_or_else(|| File::open("/dev/null").map(OwnedFd::from), |pipe| Ok(pipe.into()))?;
         let (pmi, its_pmi) = UnixStream::pair()?;
-        let cpus = self.cpus.get(local).map(|cpus| cpus.iter().collect()).unwrap_or_default();
-        let descriptor = Some((its_pmi.into(), PMI_FD));
-        Setup {
-            die_with_parent: true,
-            file_limit: Some(self.file_limit),
-            cpus,
-            descriptor,
-            ..Setup::default()
-        }
-        .apply(&mut command);
-
-        let pid = Pid::from_child(&command.spawn()?);
+        let process = sys::spawn::Program {
+            path: &prepared.path,
+            arguments: [&program.path]
+                .into_iter()
+                .chain(expanded.as_ref().unwrap_or(&program.arguments))
+                .map(AsRef::as_ref)
+                .collect(),
+            variables: variables.into_iter().collect(),
+            directory: &program.directory,
+            streams: [its_stdin.as_fd(), its_stdout.as_fd(), its_stderr.as_fd()],
+            setup: Setup {
+                die_with_parent: true,
+                file_limit: Some(self.file_limit),
+                cpus: self.cpus.get(local).map(|cpus| cpus.iter().collect()).unwrap_or_default(),
+                descriptor: Some((its_pmi.into(), PMI_FD)),
+                ..Setup::default()
+            },
+        };
+        let pid = process.spawn()?;
         Ok((pid, Ends { stdout, stderr, pmi: pmi.into(), stdin: stdin.map(Into::into) }))
     }
+}
+
+fn pair<'a>(name: &'a impl AsRef<OsStr>, value: &'a impl AsRef<OsStr>) -> (&'a OsStr, &'a OsStr) {
+    (name.as_ref(), value.as_ref())
 }
 
 /// The reading and writing ends of a stream: a terminal where the user's is one, while any are left.

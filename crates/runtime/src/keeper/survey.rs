@@ -107,7 +107,7 @@ pub(super) fn take(
         let count = |hosts: u32| {
             (0..hosts).map(HostId).filter(here).map(|other| spec.placement.ranks_on(other).len()).sum::<u32>()
         };
-        match settings.binding.assign(&topology, count(spec.placement.hosts().len() as u32)) {
+        match settings.binding.assign(&topology, count(spec.placement.hosts().len())) {
             Ok(cpus) => {
                 spawner.cpus =
                     cpus.into_iter().skip(count(host.0) as usize).take(ranks.len() as usize).collect()

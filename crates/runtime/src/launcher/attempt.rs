@@ -110,9 +110,10 @@ impl<'a> Attempt<'a> {
             retirement = self.supervise().await;
             self.end(retirement.is_some()).await;
         }
-        let unfit =
-            self.unfit.iter().filter_map(|&daemon| Some(self.spec.machine(self.spec.host_of(daemon)?)));
-        let (unfit, age) = (machines::distinct(unfit), self.failed_at);
+        let unfit = Vec::from_iter(
+            self.unfit.iter().filter_map(|&daemon| Some(self.spec.machine(self.spec.host_of(daemon)?))),
+        );
+        let (unfit, age) = (machines::distinct(&unfit), self.failed_at);
         match (started, retirement, self.dismiss().await) {
             (Err(damage), ..) => End::Damaged(damage),
             (_, Some((snapshot, sequel)), _) => End::Retired(snapshot, sequel),

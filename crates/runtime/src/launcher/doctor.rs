@@ -10,7 +10,7 @@ use wire::{DaemonId, Epoch, Facts, Order, Problem, Readers, Report, Settings};
 use super::attempt::Attempt;
 use super::{Launcher, catch_signals};
 use crate::failure::Failure;
-use crate::job::Job;
+use crate::job::{Job, Plan};
 use crate::wait;
 
 const PING_LIMIT: Duration = Duration::from_secs(5);
@@ -42,12 +42,19 @@ pub(crate) fn try_out(hosts: HostList, settings: Settings) -> Result<(), Failure
     examine(Some(hosts), settings)?.failure.map_or(Ok(()), Err)
 }
 
-/// Starts a daemon on each of `hosts`, or on this one, and asks what it sees.
-pub fn examine(hosts: Option<HostList>, settings: Settings) -> Result<Examination, Failure> {
+pub(super) fn plan_without_ranks(
+    name: &str,
+    hosts: Option<HostList>,
+    settings: Settings,
+) -> Result<Plan, Failure> {
     let settings =
         Settings { readers: Readers::Nobody, binding: Default::default(), ship: false, ..settings };
-    let mut plan =
-        Job { name: Some("doctor".into()), hosts, ppn: Some(1), settings, ..Job::default() }.plan()?;
+    Job { name: Some(name.into()), hosts, ppn: Some(1), settings, ..Job::default() }.plan()
+}
+
+/// Starts a daemon on each of `hosts`, or on this one, and asks what it sees.
+pub fn examine(hosts: Option<HostList>, settings: Settings) -> Result<Examination, Failure> {
+    let mut plan = plan_without_ranks("doctor", hosts, settings)?;
     // So that no host hides another.
     plan.spec.settings.fanout = plan.spec.daemons();
     let examine = async {
@@ -77,7 +84,7 @@ pub fn examine(hosts: Option<HostList>, settings: Settings) -> Result<Examinatio
             for problem in finding.iter().flat_map(|finding| &finding.facts.problems) {
                 hindrances.entry(problem.clone()).or_default().insert(daemon);
             }
-            hosts.push((spec.host_name(daemon).to_owned(), finding));
+            hosts.push((spec.host_name(daemon), finding));
         }
         let warnings = hindrances
             .iter()

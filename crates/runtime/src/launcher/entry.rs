@@ -86,13 +86,11 @@ pub(super) fn enter(plan: Plan) -> Result<Entry, Failure> {
     let mut spec = origin.record.plan.spec.clone();
     let (saved, given) = (&spec.placement, &plan.spec.placement);
     let machines = if plan.spec.starter != Starter::Join {
-        machines::spread(&spec, given.hosts())
+        machines::spread(&spec, &Vec::from_iter(given.hosts().iter()))
     } else if saved.hosts().len() == given.hosts().len()
-        && (0..saved.hosts().len() as u32)
-            .map(HostId)
-            .all(|host| saved.ranks_on(host) == given.ranks_on(host))
+        && (0..saved.hosts().len()).map(HostId).all(|host| saved.ranks_on(host) == given.ranks_on(host))
     {
-        given.hosts().to_vec()
+        given.hosts().iter().collect()
     } else {
         return Err(Failure::launcher(format!(
             "{path} has the ranks on {} hosts, in other shares\n  help: join with as many hosts, and the same --ppn",

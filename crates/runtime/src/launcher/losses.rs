@@ -14,7 +14,7 @@ impl Attempt<'_> {
     /// The rank's own daemon passes the news on, behind the rank's last messages.
     pub(super) fn announce(&self, exit: &Exit) {
         let daemon = self.spec.daemon_of(exit.rank);
-        let (ranks, host) = (RankSet::from_iter([exit.rank]), self.spec.host_name(daemon).to_owned());
+        let (ranks, host) = (RankSet::from_iter([exit.rank]), self.spec.host_name(daemon));
         self.rule(
             daemon.into(),
             &Ruling::Lost(Ending { ranks, host, fate: Fate::Failed, how: describe(&exit.ending) }),
@@ -53,7 +53,7 @@ impl Attempt<'_> {
     }
 
     fn lose_ranks(&mut self, daemon: DaemonId, why: &str, goes_on: bool) {
-        let (ranks, host) = (self.spec.ranks_of(daemon), self.spec.host_name(daemon).to_owned());
+        let (ranks, host) = (self.spec.ranks_of(daemon), self.spec.host_name(daemon));
         let running: RankSet = ranks.iter().filter(|&rank| !self.roster.has_ended(rank)).collect();
         if running.is_empty() {
             return;

@@ -11,7 +11,7 @@ pub(super) fn is_same(a: &Host, b: &Host) -> bool {
 
 /// The machine of each host, as things stand.
 pub(super) fn present(spec: &Spec) -> Vec<Host> {
-    (0..spec.placement.hosts().len() as u32).map(|host| spec.machine(HostId(host)).clone()).collect()
+    (0..spec.placement.hosts().len()).map(|host| spec.machine(HostId(host))).collect()
 }
 
 /// Spreads the hosts over `machines`, of which there is at least one. Each machine keeps one that it has,

@@ -28,6 +28,7 @@ mod saving;
 mod stalls;
 mod startup;
 mod steps;
+mod trials;
 mod verdict;
 mod wishes;
 
@@ -41,6 +42,7 @@ pub use self::doctor::{Examination, Finding, examine};
 pub use self::entry::{Restart, restart, run};
 pub use self::inspection::{Inspected, Inspection, inspect};
 pub use self::join::{Join, Place, join};
+pub use self::trials::{Subject, Timing, time};
 
 use self::archive::Archive;
 use self::console::Console;

@@ -100,7 +100,7 @@ impl Attempt<'_> {
                 // Their numbers stay taken.
                 ranks.for_each(|rank| self.roster.ended(Rank(rank), &wire::Ending::Status(0)));
                 Err(refusal.map_or(Failure::launcher("the job is ending"), |(daemon, problem)| {
-                    Failure::of(&problem, self.spec.host_name(daemon), "")
+                    Failure::of(&problem, &self.spec.host_name(daemon), "")
                 }))
             }
         }
@@ -129,10 +129,10 @@ fn plan_growth(
         )));
     }
     let (old, inherited) = (&spec.placement, &spec.programs[spec.placement.program_of(parent)]);
-    let load = |(id, host): (HostId, &Host)| {
+    let load = |(id, host): (HostId, Host)| {
         old.ranks_on(id).iter().filter(|&rank| is_running(rank)).count() as i64 - i64::from(host.slots)
     };
-    let mut loads: Vec<_> = (0..).map(HostId).zip(old.hosts()).map(load).collect();
+    let mut loads: Vec<_> = (0..).map(HostId).zip(old.hosts().iter()).map(load).collect();
     let (mut placement, mut programs) = (old.clone(), Vec::new());
     for app in apps {
         let mut queue: BTreeSet<_> =
@@ -155,7 +155,7 @@ fn plan_growth(
 }
 
 fn candidates(spec: &Spec, list: &[u8]) -> Result<Vec<HostId>, Failure> {
-    let all = (0..spec.placement.hosts().len() as u32).map(HostId);
+    let all = (0..spec.placement.hosts().len()).map(HostId);
     if list.is_empty() {
         return Ok(all.collect());
     }

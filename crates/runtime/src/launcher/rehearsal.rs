@@ -83,11 +83,10 @@ impl Attempt<'_> {
             .filter_map(|it| if let Answer::Heeded(tally) = it { Some(tally) } else { None });
         let tally = tallies.fold(Tally::default(), Tally::merge);
         let blame = |ranks: &RankSet, what: &str, help: &str| {
-            let hosts = self.spec.placement.hosts_of(ranks).into_iter().map(|host| self.spec.daemon_on(host));
             let who = format!(
                 "cannot save the job: {} on {} ",
                 failure::ranks(ranks),
-                failure::hosts(&self.spec, &hosts.collect())
+                failure::hosts(&self.spec, &self.spec.daemons_of(ranks).iter().collect())
             );
             Failure::launcher(failure::explained(&who, what, help))
         };

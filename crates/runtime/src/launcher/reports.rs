@@ -41,6 +41,13 @@ impl Attempt<'_> {
         let console = &mut self.launcher.console;
         match report {
             Report::Output(stream) => console.push(&self.spec, from, stream, payload),
+            Report::Closed(streams) => {
+                streams.into_iter().for_each(|it| console.push(&self.spec, from, it, Bytes::new()))
+            }
+            Report::Finished(ranks) => {
+                console.explain(|| format!("{} exited with status 0", failure::ranks(&ranks)));
+                ranks.iter().for_each(|rank| self.roster.ended(rank, &Ending::Status(0)));
+            }
             Report::InputTaken(taken) => self.launcher.input.taken(from, taken),
             Report::Step(step) => console.explain(|| step),
             Report::Unreachable(daemon, problem) if self.roster.presence(daemon) == Presence::Expected => {
@@ -115,11 +122,12 @@ impl Attempt<'_> {
                 self.deserter.get_or_insert((rank, Instant::now() + self.launcher.plan.presentation.grace));
             }
             Report::Stalled(ranks, round, waited) => {
-                let hosts = std::cell::LazyCell::new(|| self.spec.placement.hosts_of(&ranks));
-                if self.stalls.stalled(&ranks, round, waited, || hosts.len()) {
+                let daemons = std::cell::LazyCell::new(|| self.spec.daemons_of(&ranks));
+                if self.stalls.stalled(&ranks, round, waited, || daemons.len() as usize) {
                     console.explain(|| format!("{} waits in a fence", self.spec.host_name(from)));
-                    let audience = hosts.iter().map(|&host| self.spec.daemon_on(host)).collect();
-                    self.order(audience, &Order::Inquire(ranks.clone(), round));
+                    let inquiry =
+                        Order::Inquire(ranks.clone(), round, waited >= super::stalls::WORTH_A_WARNING);
+                    self.order(daemons.iter().collect(), &inquiry);
                 }
             }
             Report::Missing(ranks, round, missing) => self.miss(&ranks, round, &missing),
@@ -144,13 +152,11 @@ impl Attempt<'_> {
             }
             self.verdict.deserted(rank, false);
         } else if let Some((waited, missing)) = self.stalls.answered(ranks, round, missing) {
-            let hosts =
-                self.spec.placement.hosts_of(&missing).into_iter().map(|host| self.spec.daemon_on(host));
             self.launcher.console.say(format!(
                 "ranks have waited {} in MPI's start-up or shutdown (a fence) for {} on {}\n  help: `rankrun stacks {}` shows what each is doing",
                 period(waited),
                 failure::ranks(&missing),
-                failure::hosts(&self.spec, &hosts.collect()),
+                failure::hosts(&self.spec, &self.spec.daemons_of(&missing).iter().collect()),
                 self.spec.id,
             ));
         }

@@ -178,7 +178,7 @@ impl Launcher {
         let killed = killed_by(&call.request);
         match call.request {
             _ if killed.is_some() => self.desk.hold(call),
-            Request::State => call.tell(Reply::State(state, self.plan.spec.placement.hosts().len() as u32)),
+            Request::State => call.tell(Reply::State(state, self.plan.spec.placement.hosts().len())),
             _ => call.tell(Reply::Refused(why.into())),
         }
         killed.map(|(failure, _)| failure)

@@ -36,7 +36,7 @@ impl Attempt<'_> {
                         Setback::Outdated(problem)
                             if self.launcher.is_recovering && self.is_at_home(daemon, origin) =>
                         {
-                            return Err(Failure::of(&problem, self.spec.host_name(daemon), "").message);
+                            return Err(Failure::of(&problem, &self.spec.host_name(daemon), "").message);
                         }
                         Setback::NotNow(problem) | Setback::Outdated(problem) | Setback::Failed(problem) => {
                             self.unfit.extend((!self.is_restoring).then_some(daemon));
@@ -53,7 +53,7 @@ impl Attempt<'_> {
     fn is_at_home(&self, daemon: DaemonId, origin: &Origin) -> bool {
         let (before, now) = (machines::present(&origin.record.plan.spec), self.spec.host_of(daemon));
         now.is_some_and(|host| {
-            before.iter().any(|machine| machines::is_same(machine, self.spec.machine(host)))
+            before.iter().any(|machine| machines::is_same(machine, &self.spec.machine(host)))
         })
     }
 
@@ -62,8 +62,8 @@ impl Attempt<'_> {
         let mut needs = BTreeMap::<DaemonId, Vec<PartSummary>>::new();
         for part in &snapshot.manifest.parts {
             let ranks = record.plan.spec.placement.ranks_on(plan::HostId(part.host));
-            for host in self.spec.placement.hosts_of(&ranks) {
-                needs.entry(self.spec.daemon_on(host)).or_default().push(*part);
+            for daemon in self.spec.daemons_of(&ranks).iter() {
+                needs.entry(daemon).or_default().push(*part);
             }
         }
         self.launcher.console.explain(|| format!("unpacking snapshot {}", snapshot.seq));

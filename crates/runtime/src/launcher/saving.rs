@@ -90,7 +90,7 @@ impl Attempt<'_> {
                     let (daemon, setback) = lasting.unwrap_or(&setbacks[0]);
                     let failure = match setback {
                         Setback::NotNow(problem) | Setback::Outdated(problem) | Setback::Failed(problem) => {
-                            Failure::of(problem, self.spec.host_name(*daemon), "")
+                            Failure::of(problem, &self.spec.host_name(*daemon), "")
                         }
                         Setback::Damaged(why) => Failure::launcher(why),
                     };

@@ -6,7 +6,7 @@ use std::time::Duration;
 use plan::RankSet;
 
 /// A wait below this is reported only so that a rank that has exited is noticed.
-const WORTH_A_WARNING: Duration = Duration::from_secs(5);
+pub(super) const WORTH_A_WARNING: Duration = Duration::from_secs(5);
 
 struct Stall {
     round: u64,

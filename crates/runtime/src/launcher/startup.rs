@@ -95,7 +95,7 @@ impl Attempt<'_> {
     /// Waits for every daemon to be ready or to fail. Once one has failed, the rest get `patience`.
     pub(super) async fn await_hosts(&mut self, patience: Duration) -> BTreeMap<DaemonId, Ready> {
         let (mut hosts, mut retried) = (BTreeMap::new(), BTreeMap::<DaemonId, Problem>::new());
-        let (total, limit) = (self.spec.placement.hosts().len() as u32, self.spec.settings.start_limit());
+        let (total, limit) = (self.spec.placement.hosts().len(), self.spec.settings.start_limit());
         let (mut deadline, mut cut_short) = (Instant::now() + limit, None);
         let mut due = self.roster.at_work();
         let mut progress = self.launcher.console.progress("starting hosts", total.into(), false);

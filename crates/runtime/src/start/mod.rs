@@ -115,7 +115,7 @@ impl Shell {
             Some(_) => Ok(shell),
             None => {
                 let (status, words) = shell.wait().await;
-                Err(ssh::failure(&program, &status, &words, spec.host_name(daemon)))
+                Err(ssh::failure(&program, &status, &words, &spec.host_name(daemon)))
             }
         }
     }

@@ -98,9 +98,7 @@ async fn open(spec: &Spec) -> Result<Shell, Problem> {
     for task in tasks {
         let mut srun = Command::new("srun");
         srun.args(["--nodes", "--ntasks"].map(|option| format!("{option}={}", nodes.len())));
-        srun.arg(format!("--nodelist={}", plan::compress_hosts(nodes.iter().copied())))
-            .args(OPTIONS)
-            .args(task);
+        srun.arg(format!("--nodelist={}", plan::compress_hosts(&nodes))).args(OPTIONS).args(task);
         STEP_VARIABLES.iter().for_each(|name| _ = srun.env_remove(name));
         let mut step = Shell::spawn(srun, "put Slurm's commands on PATH, or use ssh with --ssh ssh")?;
         let mut answers = Vec::new();

@@ -62,7 +62,7 @@ fn work_out(presentation: &Presentation, Stream(rank, channel): Stream, spec: &S
         label
             .replace("%r", &rank.to_string())
             .replace("%s", name(channel))
-            .replace("%h", spec.host_name(spec.daemon_of(rank)))
+            .replace("%h", &spec.host_name(spec.daemon_of(rank)))
     };
     Route {
         is_shown: file.is_none(),

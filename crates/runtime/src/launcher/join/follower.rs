@@ -145,8 +145,13 @@ impl Follower {
             return;
         };
         *has_spoken = true;
-        if let Ok(Report::Output(stream)) = wire::decode(&frame.message.body) {
-            self.launcher.console.push(spec, frame.sender, stream, frame.message.payload);
+        let streams = match wire::decode(&frame.message.body) {
+            Ok(Report::Output(stream)) => vec![stream],
+            Ok(Report::Closed(streams)) => streams,
+            _ => Vec::new(),
+        };
+        for stream in streams {
+            self.launcher.console.push(spec, frame.sender, stream, frame.message.payload.clone());
         }
     }
 

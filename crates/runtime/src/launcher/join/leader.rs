@@ -90,7 +90,7 @@ fn place(spec: &mut Spec, join: &Join, hosts: &[Hello]) -> Result<(), Failure> {
         ppn: None,
         map_by: spec.settings.binding.map_by,
     })?;
-    if spec.placement.hosts().len() < hosts.len() {
+    if (spec.placement.hosts().len() as usize) < hosts.len() {
         return Err(Failure::usage(format!(
             "-n leaves some of the {} hosts without a rank\n  help: give --ppn, the ranks of each host, instead",
             hosts.len()

@@ -12,7 +12,7 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use plan::{Host, HostId, Placement};
+use plan::{HostId, Placement};
 use serde::{Deserialize, Serialize};
 use wire::{
     Audience, Contact, DaemonId, Epoch, FenceAlgorithm, Frame, Identity, Message, Problem, Starter, Tag,
@@ -94,7 +94,7 @@ struct Summons {
     id: String,
     head: String,
     placement: Placement,
-    machines: Vec<Host>,
+    machines: plan::HostTable,
     /// The hosts that share a machine with an earlier one.
     aliases: Vec<HostId>,
     is_restored: bool,
