@@ -57,6 +57,7 @@ fn obey(job: &Job, held: &mut Held, words: &[&str]) -> Result<String, HookError>
             job.fence(ranks.as_deref(), collect == "collect", millis(timeout))?
         }
         ["send", to, tag, data] => job.send(to.parse()?, tag.parse()?, data.as_bytes())?,
+        ["start", to, tag, data] => drop(job.start_send(to.parse()?, tag.parse()?, &[data.as_bytes()])?),
         ["broadcast", tag, data] => job.broadcast(tag.parse()?, data.as_bytes())?,
         ["recv", tag, from, timeout] => {
             return Ok(shown(job.recv(tag.parse()?, from.parse().ok(), millis(timeout))?));

@@ -1,6 +1,7 @@
 //! The stored snapshot of a real job, whose records every release must read. Never write it again.
 //!
-//! It is of one rank, `bash rank`, that had put a key through PMI-1 and was waiting with a file and a pipe open.
+//! It is of one rank, `bash rank`, that had put keys through PMI-1 and the library, and was waiting with a file and
+//! a pipe open.
 
 use snapshot::{Directory, PartReader, Snapshot};
 

@@ -1,6 +1,6 @@
 //! Snapshots that the program writes, and messages that are in flight during either kind.
 
-use crate::harness::{Signal, Site, eventually};
+use crate::harness::{Signal, Site, eventually, fixture};
 use crate::{Puppets, snapshots};
 
 const SAVES_ITSELF: &str = "--checkpoint-dir snaps --checkpoint-mode app";
@@ -80,6 +80,21 @@ fn such_a_snapshot_needs_no_namespaces_and_no_tracing() {
     assert!(site.path("0 it stopped").exists());
     let mut job = Puppets::of(confined("restart snaps"), 1);
     assert_eq!(job.ask("0 saved"), "state");
+    job.finish().assert_ok();
+}
+
+#[test]
+fn the_stored_snapshot_of_format_1_restarts_with_its_files_and_its_messages() {
+    let Some(site) = Site::cluster(1) else { return };
+    site.build_example("puppet");
+    // It is of two ranks of `/tmp/sample/puppet`. Never write it again.
+    let stored = fixture("../crates/runtime/tests/sample-v1-app");
+    ["manifest", "part-0"].iter().for_each(|name| site.write(&format!("snaps/snapshot-000001/{name}"), std::fs::read(stored.join(name)).unwrap()));
+    site.shell("install -D puppet /tmp/sample/puppet").run().assert_ok();
+    let mut job = Puppets::of(site.rankrun("restart snaps"), 2);
+    assert_eq!([job.ask("0 saved"), job.ask("1 saved")], ["zero", "one"]);
+    let got = ["recv 5 0 -", "drain 1", "recv 6 0 -"].map(|call| job.ask(&format!("1 {call}")));
+    assert_eq!(got, ["unread from 0", "1048576", "unsent from 0"]);
     job.finish().assert_ok();
 }
 

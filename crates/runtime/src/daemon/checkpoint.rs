@@ -236,5 +236,6 @@ mod tests {
         let state: State<wire_up::Saved<pmi::Server>, hub::Hub> =
             wire::decode(part.bytes("daemon").unwrap()).unwrap();
         assert!(wire::encode(&state).windows(12).any(|bytes| bytes == b"stored-value"));
+        assert!(wire::encode(&state).windows(9).any(|bytes| bytes == b"hub-value"));
     }
 }
