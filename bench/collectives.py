@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from contest import by_turns, show, show_ratio
+from contest import by_turns, compare, show
 from lab import MPICH_4, MPICH_5, OPEN_MPI_4, OPEN_MPI_5, PEERS, REPOSITORY, Command, Lab, installed
 
 SIZES = {"8 B": 8, "4 KiB": 4 << 10, "256 KiB": 256 << 10, "16 MiB": 16 << 20}
@@ -25,21 +25,14 @@ SHARE_OF_THE_BEST_MPI = (1.0, 1.0, 0.8, 0.8)
 Times = dict[str, float]
 
 
-def printed(lab: Lab, command: Command) -> str:
-    with lab.running(command) as process:
-        output, _ = process.communicate()
-    lab.check(process)
-    return output.decode()
-
-
 def workload_times(lab: Lab, command: Command) -> Times:
-    medians = dict(line.split() for line in printed(lab, command).splitlines() if line[:1].isdigit())
+    medians = dict(line.split() for line in lab.output(command).splitlines() if line[:1].isdigit())
     return {name: float(medians[str(size)]) for name, size in SIZES.items()}
 
 
 def own_times(lab: Lab, *options: str) -> Times:
     """`rankrun bench` follows the method of allreduce.c."""
-    report = json.loads(printed(lab, [lab.rankrun, "bench", "allreduce", "--json", *options]))
+    report = json.loads(lab.output([lab.rankrun, "bench", "allreduce", "--json", *options]))
     medians = {size["bytes"]: size["p50_us"] for size in report["sizes"]}
     contexts = {name: report[name]["p50_us"] for name in ("make_context", "duplicate_context")}
     return {name: medians[size] for name, size in SIZES.items()} | contexts
@@ -52,10 +45,6 @@ def compete(lab: Lab, contenders: Mapping[str, Callable[[], Times]]) -> dict[str
         for what in runs[0]:
             samples.setdefault(what, {})[name] = [run[what] for run in runs]
     return samples
-
-
-def show_microseconds(label: str, samples: list[float]) -> None:
-    show(label, f"{median(samples):.2f} us", f"({min(samples):.2f} to {max(samples):.2f})")
 
 
 def install_package(lab: Lab) -> Path:
@@ -81,26 +70,24 @@ def against_gloo(lab: Lab, package: Path, targets: tuple[float, ...], *placement
         name: partial(workload_times, lab, [*job, script, "--backend", name]) for name in ("rankrun", "gloo")
     }
     samples = compete(lab, backends)
-    for size, at_least in zip(SIZES, targets):
-        for name, times in samples[size].items():
-            show_microseconds(f"{size}: {name}", times)
-        show_ratio("  gloo / rankrun", samples[size]["gloo"], samples[size]["rankrun"], at_least=at_least)
+    for size, times_faster in zip(SIZES, targets):
+        compare(size, "µs", samples[size].pop("rankrun"), samples[size], at_most=1 / times_faster)
 
 
 def one_host(lab: Lab) -> None:
-    """allreduce.py on 2 ranks of one host, against gloo"""
+    """`allreduce.py` on 2 ranks of one host"""
     against_gloo(lab, install_package(lab), FASTER_THAN_GLOO_ON_ONE_HOST, "-n", "2")
 
 
 def two_hosts(lab: Lab) -> None:
-    """allreduce.py on 2 hosts, against gloo"""
+    """`allreduce.py` on 2 hosts"""
     package = install_package(lab)
     with lab.cluster(2) as nodes:
         against_gloo(lab, package, FASTER_THAN_GLOO_ON_TWO_HOSTS, "-H", ",".join(nodes))
 
 
 def crowded(lab: Lab) -> None:
-    """allreduce.py on 8 ranks that have 2 cores, against gloo"""
+    """`allreduce.py` on 8 ranks that have 2 cores"""
     package, cores = install_package(lab), os.sched_getaffinity(0)
     os.sched_setaffinity(0, sorted(cores)[:2])
     try:
@@ -110,17 +97,14 @@ def crowded(lab: Lab) -> None:
 
 
 def against_mpi(lab: Lab) -> None:
-    """an allreduce from Rust on 2 ranks, against allreduce.c with the best MPI for each size"""
+    """From Rust on 2 ranks, against `allreduce.c` with the best of four MPIs"""
     contenders: dict[str, Callable[[], Times]] = {"rankrun": partial(own_times, lab)}
     for number, mpi in enumerate((OPEN_MPI_4, OPEN_MPI_5, MPICH_4, MPICH_5)):
         program = lab.build(mpi, "allreduce").rename(lab.directory / f"allreduce{number}")
         contenders[mpi.name] = partial(workload_times, lab, mpi.mpiexec("-n", "2", program))
     samples = compete(lab, contenders)
     for size, at_most in zip(SIZES, SHARE_OF_THE_BEST_MPI):
-        for name, times in samples[size].items():
-            show_microseconds(f"{size}: {name}", times)
-        ours = samples[size].pop("rankrun")
-        show_ratio("  rankrun / the best MPI", ours, min(samples[size].values(), key=median), at_most=at_most)
+        compare(size, "µs", samples[size].pop("rankrun"), samples[size], at_most)
 
 
 # The store is there beforehand for both backends, and so is no part of the time.
@@ -143,17 +127,20 @@ dist.destroy_process_group()
 
 
 def contexts(lab: Lab) -> None:
-    """making a context on 2 and on 8 ranks, and a PyTorch group against gloo"""
+    """Making a context"""
     python = ("-x", f"PYTHONPATH={install_package(lab)}", installed(PEERS / "torch/bin/python"))
 
     def group_time(ranks: str, backend: str) -> Times:
-        return {"group": float(printed(lab, [lab.rankrun, "-n", ranks, *python, "-c", MAKE_GROUPS, backend]))}
+        return {"group": float(lab.output([lab.rankrun, "-n", ranks, *python, "-c", MAKE_GROUPS, backend]))}
 
     for ranks in ("2", "8"):
         backends = {name: partial(group_time, ranks, name) for name in ("rankrun", "gloo")}
         samples = compete(lab, {"Rust": partial(own_times, lab, "-n", ranks), **backends})
-        show_microseconds(f"{ranks} ranks: Context::from_env", samples["make_context"]["Rust"])
-        show_microseconds(f"{ranks} ranks: duplicate", samples["duplicate_context"]["Rust"])
-        for name, times in samples["group"].items():
-            show_microseconds(f"{ranks} ranks: new_group and a barrier, {name}", times)
-        show_ratio("  gloo / rankrun", samples["group"]["gloo"], samples["group"]["rankrun"])
+        show(f"{ranks} ranks: `Context::from_env`", median(samples["make_context"]["Rust"]), "µs")
+        show(f"{ranks} ranks: `duplicate`", median(samples["duplicate_context"]["Rust"]), "µs")
+        compare(
+            f"{ranks} ranks: `new_group` and a barrier",
+            "µs",
+            samples["group"].pop("rankrun"),
+            samples["group"],
+        )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import json
 import os
 import shutil
 import signal
@@ -56,6 +57,20 @@ def installed(path: Path) -> Path:
     return path
 
 
+def built(*target: str) -> Path:
+    """Builds a release of one of the workspace's programs."""
+    command = [
+        "cargo",
+        "build",
+        "--release",
+        "--workspace",
+        *target,
+        "--message-format=json-render-diagnostics",
+    ]
+    lines = subprocess.check_output(command, cwd=REPOSITORY, text=True).splitlines()
+    return next(Path(path) for line in lines if (path := json.loads(line).get("executable")))
+
+
 class Lab:
     def __init__(self, binary: Path, directory: Path, rounds: int) -> None:
         self.directory = directory
@@ -64,21 +79,39 @@ class Lab:
         self.rankrun = Path(shutil.copy(binary, directory / "rankrun"))
 
     def build(self, mpi: Mpi, workload: str) -> Path:
+        return self.compile(workload, compiler=installed(mpi.compiler))
+
+    def compile(self, workload: str, *flags: str, compiler: str | Path = "cc") -> Path:
         source, program = REPOSITORY / f"tests/workloads/{workload}.c", self.directory / workload
-        subprocess.run([installed(mpi.compiler), "-O2", "-o", program, source], check=True)
+        subprocess.run([compiler, "-O2", "-o", program, source, *flags], check=True)
         return program
 
+    def install(self, program: Path) -> Path:
+        return Path(shutil.copy(program, self.directory))
+
     @contextmanager
-    def cluster(self, nodes: int) -> Iterator[list[str]]:
+    def cluster(self, nodes: int, *options: str) -> Iterator[list[str]]:
         """Yields the names of a test bed's nodes. Meanwhile commands start on its head."""
         if os.geteuid() != 0:
             raise Unavailable("a test bed needs root")
-        self.testbed("up", str(nodes))
+        self.testbed("up", str(nodes), *options)
         try:
             with _entered(int((self.directory / "testbed-bed/head.pid").read_text())):
                 yield [f"node{number}" for number in range(1, nodes + 1)]
         finally:
             self.testbed("down")
+
+    @contextmanager
+    def allocation(self, nodes: int) -> Iterator[Command]:
+        """Yields the words that put a command inside a Slurm allocation."""
+        with subprocess.Popen(
+            ["salloc", "--quiet", f"--nodes={nodes}", "sh", "-c", "env | grep ^SLURM; echo; cat"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        ) as salloc:
+            assert salloc.stdout is not None
+            yield ["env", *map(str.rstrip, iter(salloc.stdout.readline, "\n"))]
 
     def testbed(self, *arguments: str) -> str:
         variables = {**os.environ, "TESTBED_ROOT": str(self.directory), "TESTBED": "bed"}
@@ -116,6 +149,12 @@ class Lab:
         if status := process.wait():
             words = (self.directory / "stderr").read_text(errors="replace").strip()
             raise Failed(f"status {status}: {words[-300:]}")
+
+    def output(self, command: Command) -> str:
+        with self.running(command) as process:
+            printed, _ = process.communicate()
+        self.check(process)
+        return printed.decode()
 
     def seconds(self, command: Command, expected: bytes = b"") -> float:
         """The time from its start to its exit."""

@@ -9,7 +9,7 @@ import time
 from functools import partial
 from typing import NamedTuple
 
-from contest import by_turns, show, show_median, show_ratio, target
+from contest import Row, by_turns, compare, note, verdict
 from lab import MPICH_5, Command, Failed, Lab
 
 HOSTS = 4
@@ -51,7 +51,7 @@ def forward(lab: Lab, command: Command, nodes: list[str], received: mmap.mmap) -
 
 
 def rate(lab: Lab) -> None:
-    """64 MB of 200-byte lines from each of 4 hosts at once, against Hydra"""
+    """64 MB of 200-byte lines from each of 4 hosts at once"""
     os.mkfifo(lab.directory / "gate")
     with lab.cluster(HOSTS) as nodes, mmap.mmap(-1, HOSTS * LINES * LINE_BYTES) as received:
         for node in nodes:
@@ -64,10 +64,6 @@ def rate(lab: Lab) -> None:
         contenders = {name: partial(forward, lab, it, nodes, received) for name, it in commands.items()}
         runs = by_turns(lab.rounds, contenders)
     rates = {name: [run.megabytes_per_second for run in runs[name]] for name in runs}
-    for name in runs:
-        show_median(name, rates[name], "MB/s")
-    show_ratio("rankrun / Hydra", rates["rankrun"], rates["Hydra"], at_least=2)
-    for name in runs:
-        torn = max(run.torn_lines for run in runs[name])
-        remark = target("none", torn == 0) if name == "rankrun" else ""
-        show(f"{name}: most torn lines of {HOSTS * LINES:,}", f"{torn:,}", remark)
+    compare("Rate", "MB/s", rates["rankrun"], {"Hydra": rates["Hydra"]}, at_least=2)
+    ours, theirs = (max(run.torn_lines for run in runs[name]) for name in ("rankrun", "Hydra"))
+    note(Row(f"Torn lines of {HOSTS * LINES:,}", f"{ours:,}", f"Hydra, {theirs:,}", target=verdict(ours, 0)))

@@ -7,49 +7,54 @@ Needs the peers of tests/install-peers. Subjects with several hosts use tests/te
 from __future__ import annotations
 
 import argparse
-import json
 import os
-import platform
 import signal
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import collectives
+import manual
 import memory
+import messaging
 import output
+import scale
 import startup
 import survival
-from lab import REPOSITORY, Lab, Unavailable
+from contest import ROWS, TURNS
+from lab import Failed, Lab, Unavailable, built
 
 SUBJECTS = {
     "hello": startup.hello,
     "ranks": startup.many_ranks,
     "hosts": startup.many_hosts,
+    "slurm": startup.under_slurm,
+    "torchrun": startup.first_line,
+    "fence": messaging.fence,
+    "algorithms": messaging.algorithms,
+    "pingpong": messaging.round_trips,
+    "safe-point": messaging.safe_point,
     "output": output.rate,
-    "memory": memory.flood,
-    "1gib": survival.one_gibibyte,
-    "8gib": survival.eight_gibibytes,
-    "slowdown": survival.slowdown,
-    "pause": survival.pause,
-    "recovery": survival.recovery,
+    "flood": memory.flood,
+    "idle": memory.idle,
+    "scale": scale.real,
+    "fidelity": scale.fidelity,
+    "simulated": scale.simulated,
     "mpi": collectives.against_mpi,
     "gloo": collectives.one_host,
     "gloo-tcp": collectives.two_hosts,
     "crowded": collectives.crowded,
     "contexts": collectives.contexts,
+    "1gib": survival.one_gibibyte,
+    "8gib": survival.eight_gibibytes,
+    "slowdown": survival.slowdown,
+    "pause": survival.pause,
+    "recovery": survival.recovery,
 }
 
 
-def build() -> Path:
-    command = ["cargo", "build", "--release", "--bin", "rankrun", "--message-format=json-render-diagnostics"]
-    lines = subprocess.check_output(command, cwd=REPOSITORY, text=True).splitlines()
-    return next(Path(path) for line in lines if (path := json.loads(line).get("executable")))
-
-
 def parse_arguments() -> argparse.Namespace:
-    listing = "\n".join(f"  {name:10}{subject.__doc__}" for name, subject in SUBJECTS.items())
+    listing = "\n".join(f"  {name:12}{subject.__doc__}" for name, subject in SUBJECTS.items())
     parser = argparse.ArgumentParser(
         description=__doc__,
         epilog=f"subjects:\n{listing}",
@@ -58,6 +63,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("subjects", nargs="*", metavar="SUBJECT", help="default: all")
     parser.add_argument("--rounds", type=int, default=11, help="turns for each contender (default: 11)")
     parser.add_argument("--binary", type=Path, help="measure this rankrun instead of building one")
+    parser.add_argument(
+        "--write", action="store_true", help="put the tables and plots into docs/performance.md"
+    )
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.subjects if name not in SUBJECTS]:
         parser.error(f"no subject is called {unknown[0]}; there are {', '.join(SUBJECTS)}")
@@ -68,19 +76,25 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     arguments = parse_arguments()
-    binary = arguments.binary or build()
+    binary = arguments.binary or built("--bin", "rankrun")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that test beds are taken down.
-    cores, load = len(os.sched_getaffinity(0)), os.getloadavg()[0]
-    print(f"{cores} CPUs, Linux {platform.release()}, load {load:.1f}; medians of {arguments.rounds}")
+    print(f"{manual.hardware()}, load {os.getloadavg()[0]:.1f}; medians of {arguments.rounds}")
     complete = True
     for name in arguments.subjects or SUBJECTS:
         print(f"\n{name}: {SUBJECTS[name].__doc__}", flush=True)
         with tempfile.TemporaryDirectory(prefix="rankrun-bench.", dir="/tmp") as directory:
             try:
                 SUBJECTS[name](Lab(binary, Path(directory), arguments.rounds))
-            except Unavailable as lack:
+            except (Failed, Unavailable) as lack:
                 print(f"  not measured: {lack}")
                 complete = False
+            else:
+                if arguments.write:
+                    turns = f"; {max(TURNS)} turns" if TURNS else ""
+                    manual.write(name, f"{SUBJECTS[name].__doc__}{turns}", ROWS)
+        ROWS.clear()
+        TURNS.clear()
+        manual.PLOTS.clear()
     return 0 if complete else 1
 
 

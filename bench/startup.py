@@ -4,55 +4,95 @@ from __future__ import annotations
 
 import json
 import subprocess
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from functools import partial
 
-from contest import by_turns, show_median, show_ratio
-from lab import MPICH_4, MPICH_5, OPEN_MPI_4, OPEN_MPI_5, Command, Lab
+from contest import by_turns, compare, race
+from lab import MPICH_4, MPICH_5, OPEN_MPI_4, OPEN_MPI_5, PEERS, Command, Lab, installed
 
 HELLO_TARGETS = {OPEN_MPI_4: 1 / 3, OPEN_MPI_5: 1 / 3, MPICH_4: 1.0, MPICH_5: 1 / 3}
 BARE_SSH = 'for host; do ssh -n $host true & all="$all $!"; done; for one in $all; do wait $one || exit; done'
 
 
-def milliseconds(lab: Lab, commands: Mapping[str, Command], expected: bytes = b"") -> list[list[float]]:
-    """Times the commands by turns and shows each one's median."""
-    timers = {name: partial(lab.seconds, command, expected) for name, command in commands.items()}
-    times = {name: [1000 * took for took in runs] for name, runs in by_turns(lab.rounds, timers).items()}
-    for name, samples in times.items():
-        show_median(name, samples, "ms")
-    return list(times.values())
+def timers(
+    lab: Lab, commands: Mapping[str, Command], expected: bytes = b""
+) -> dict[str, Callable[[], float]]:
+    """Each gives its command's time in milliseconds."""
+
+    def milliseconds(command: Command) -> float:
+        return 1000 * lab.seconds(command, expected)
+
+    return {name: partial(milliseconds, command) for name, command in commands.items()}
+
+
+def bare_ssh(nodes: list[str]) -> Command:
+    return ["sh", "-c", BARE_SSH, "sh", *nodes]
 
 
 def hello(lab: Lab) -> None:
-    """hello.c on 2 ranks, against each library's own launcher"""
+    """`hello.c` on 2 ranks"""
     for mpi, at_most in HELLO_TARGETS.items():
         job = ("-n", "2", lab.build(mpi, "hello"))
         plan = json.loads(subprocess.check_output([lab.rankrun, "--dry-run", "--json", *job]))
         settings = [f"{name}={value}" for name, value in plan["tuning"].items()]
         # All three go through `env`, so that it costs each the same.
         commands: dict[str, Command] = {
-            f"{mpi.name}: rankrun": ["env", lab.rankrun, *job],
-            f"{mpi.name}: its launcher": ["env", *mpi.mpiexec(*job)],
-            f"{mpi.name}: its launcher with our settings": ["env", *settings, *mpi.mpiexec(*job)],
+            "rankrun": ["env", lab.rankrun, *job],
+            "its launcher": ["env", *mpi.mpiexec(*job)],
+            "the same with our settings": ["env", *settings, *mpi.mpiexec(*job)],
         }
-        ours, stock, tuned = milliseconds(lab, commands, b"ranks=2 sum=1")
-        show_ratio("  rankrun / its launcher", ours, stock, at_most=at_most)
-        show_ratio("  rankrun / its launcher with our settings", ours, tuned)
+        times = by_turns(lab.rounds, timers(lab, commands, b"ranks=2 sum=1"))
+        ours = times.pop("rankrun")
+        for (peer, theirs), target in zip(times.items(), (at_most, None)):
+            compare(mpi.name, "ms", ours, {peer: theirs}, target)
 
 
 def many_ranks(lab: Lab) -> None:
-    """true on 256 ranks of one host, against Hydra"""
+    """`true` on one host"""
     job = ("-n", "256", "true")
-    ours, hydra = milliseconds(lab, {"rankrun": [lab.rankrun, *job], "Hydra": MPICH_5.mpiexec(*job)})
-    show_ratio("rankrun / Hydra", ours, hydra)
+    commands: dict[str, Command] = {"rankrun": [lab.rankrun, *job], "Hydra": MPICH_5.mpiexec(*job)}
+    race(lab.rounds, "256 ranks", "ms", timers(lab, commands), at_most=0.7)
 
 
 def many_hosts(lab: Lab) -> None:
-    """true on 32 hosts, against 32 bare ssh at once"""
+    """`true` over ssh"""
     with lab.cluster(32) as nodes:
         commands: dict[str, Command] = {
             "rankrun": [lab.rankrun, "-H", ",".join(nodes), "true"],
-            "bare ssh": ["sh", "-c", BARE_SSH, "sh", *nodes],
+            "32 bare ssh at once": bare_ssh(nodes),
         }
-        ours, bare = milliseconds(lab, commands)
-    show_ratio("rankrun / bare ssh", ours, bare)
+        race(lab.rounds, "32 hosts", "ms", timers(lab, commands), at_most=1.15)
+
+
+def under_slurm(lab: Lab) -> None:
+    """`true` in a Slurm allocation"""
+    with lab.cluster(16, "--slurm"), lab.allocation(16) as inside:
+        commands: dict[str, Command] = {
+            "rankrun": [*inside, lab.rankrun, "--ppn", "1", "true"],
+            "srun": [*inside, "srun", "true"],
+        }
+        race(lab.rounds, "16 hosts", "ms", timers(lab, commands), at_most=1.5)
+
+
+def first_line(lab: Lab) -> None:
+    """Until the first line of a worker that imports PyTorch"""
+    python = installed(PEERS / "torch/bin/python")
+    (lab.directory / "worker.py").write_text("import torch\nprint('up', flush=True)\n")
+
+    def milliseconds(*launcher: str) -> float:
+        began = time.perf_counter()
+        with lab.running(
+            ["env", f"PYTHON_EXEC={python}", *launcher, "--nproc-per-node=2", "worker.py"]
+        ) as job:
+            assert job.stdout is not None
+            job.stdout.readline()
+            took = time.perf_counter() - began
+            lab.check(job)
+        return 1000 * took
+
+    contenders = {
+        "rankrun": partial(milliseconds, str(lab.rankrun), "torchrun"),
+        "torchrun": partial(milliseconds, str(python.with_name("torchrun"))),
+    }
+    race(lab.rounds, "2 workers", "ms", contenders, at_most=0.55)

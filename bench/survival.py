@@ -13,8 +13,9 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from contest import by_turns, show, show_median, show_ratio, target
-from lab import OPEN_MPI_5, PATIENCE_SECONDS, REPOSITORY, Command, Failed, Lab
+from contest import by_turns, compare, race, show
+from lab import OPEN_MPI_5, PATIENCE_SECONDS, Command, Failed, Lab
+from memory import family, mebibytes
 
 MIB = 1 << 20
 
@@ -38,16 +39,6 @@ def until_resumed(lab: Lab, command: Command) -> float:
         took = time.perf_counter() - began
         lab.check(job)
     return took
-
-
-def family(pid: int) -> list[int]:
-    lists = [path.read_text().split() for path in Path(f"/proc/{pid}/task").glob("*/children")]
-    return [pid, *(below for children in lists for child in children for below in family(int(child)))]
-
-
-def mebibytes(pids: list[int], field: str) -> float:
-    found = (re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text()) for pid in pids)
-    return sum(int(match[1]) for match in found if match) / 1024
 
 
 def checkpoint(lab: Lab) -> float:
@@ -82,9 +73,7 @@ def with_dd(lab: Lab, ballast: Command, source: int) -> Life:
 
 
 def memory_image(lab: Lab, gibibytes: int, rounds: int) -> None:
-    program = lab.directory / "ballast"
-    subprocess.run(["cc", "-O2", "-o", program, REPOSITORY / "tests/workloads/ballast.c"], check=True)
-    ballast: Command = [program, str(gibibytes << 10)]
+    ballast: Command = [lab.compile("ballast"), str(gibibytes << 10)]
     with open(os.memfd_create("source"), "wb") as source:
         source.writelines([os.urandom(64 * MIB)] * 16 * gibibytes)
         contenders = {
@@ -94,32 +83,29 @@ def memory_image(lab: Lab, gibibytes: int, rounds: int) -> None:
         lives = by_turns(rounds, contenders)
     for step, peer in (("saving", "dd"), ("restoring", "a plain read")):
         ours, theirs = ([getattr(life, step) * 1e3 / gibibytes for life in lives[name]] for name in lives)
-        show_median(f"{step}: rankrun", ours, "ms/GiB")
-        show_median(f"{step}: {peer}", theirs, "ms/GiB")
-        show_ratio(f"{step}: rankrun / {peer}", ours, theirs, at_most=1.5)
+        compare(step.title(), "ms/GiB", ours, {peer: theirs}, at_most=1.5)
     extra = max(life.extra_mib for life in lives["rankrun"])
-    show("most extra memory while saving", f"{extra:.1f} MiB", target("at most 64", extra <= 64))
+    show("Extra memory while saving", extra, "MiB", at_most=64)
 
 
 def one_gibibyte(lab: Lab) -> None:
-    """1 GiB of incompressible memory saved durably and restored, against dd and a plain read"""
+    """1 GiB of incompressible memory"""
     memory_image(lab, 1, lab.rounds)
 
 
 def eight_gibibytes(lab: Lab) -> None:
-    """The same for 8 GiB, at most 3 times; it needs 17 GiB of memory and of disk"""
+    """8 GiB, which needs 17 GiB of memory and of disk"""
     memory_image(lab, 8, min(lab.rounds, 3))
 
 
 def slowdown(lab: Lab) -> None:
-    """2 ranks of churn that could be saved, against the same without --checkpoint-dir"""
+    """2 ranks of `churn.c`"""
     job: Command = ["-n", "2", lab.build(OPEN_MPI_5, "churn"), "1000"]
     contenders = {
         "savable": lambda: lab.seconds(savable(lab, *job), b"digest"),
-        "plain": lambda: lab.seconds([lab.rankrun, *job], b"digest"),
+        "without": lambda: lab.seconds([lab.rankrun, *job], b"digest"),
     }
-    times = by_turns(lab.rounds, contenders)
-    show_ratio("with --checkpoint-dir / without", times["savable"], times["plain"], at_most=1.02)
+    race(lab.rounds, "With `--checkpoint-dir`", "s", contenders, at_most=1.02)
 
 
 def stamps(lab: Lab, step: str, count: int) -> list[re.Match[str]]:
@@ -134,7 +120,7 @@ def stamps(lab: Lab, step: str, count: int) -> list[re.Match[str]]:
 
 
 def pause(lab: Lab) -> None:
-    """How long a snapshot freezes churn, with one rank on each host"""
+    """How long a snapshot freezes `churn.c`, with one rank on each host"""
     program = lab.build(OPEN_MPI_5, "churn")
     # All hosts share this machine's cores, and ranks that spin would take them from the daemons.
     yielding = ("-x", "OMPI_MCA_mpi_yield_when_idle=1")
@@ -149,11 +135,11 @@ def pause(lab: Lab) -> None:
                 pauses = stamps(lab, r"the job was frozen for ([\d.]+)(m?)s", lab.rounds)
                 job.send_signal(signal.SIGINT)
                 job.wait()
-            show_median(f"{count} hosts", [float(it[2]) * (1 if it[3] else 1e3) for it in pauses], "ms")
+            show(f"{count} hosts", median(float(it[2]) * (1 if it[3] else 1e3) for it in pauses), "ms")
 
 
 def recovery(lab: Lab) -> None:
-    """From a rank's death to running again, for churn with 256 MiB on 4 hosts, against its launch"""
+    """`churn.c` with 256 MiB on 4 hosts"""
     program = lab.build(OPEN_MPI_5, "churn")
     launches, recoveries = [], []
     with lab.cluster(4) as nodes:
@@ -169,7 +155,5 @@ def recovery(lab: Lab) -> None:
                 recoveries.append((recovered - float(stamps(lab, "rank 3 was killed", 1)[0][1])) * 1e3)
                 job.send_signal(signal.SIGINT)
                 job.wait()
-    show_median("launch, until ranks are started", launches, "ms")
-    show_median("from the failure to running again", recoveries, "ms")
-    more = median(recoveries) - median(launches)
-    show("difference", f"{more:.0f} ms", target("at most 1000", more <= 1000))
+    compare("From a rank's death to running again", "ms", recoveries, {"its launch": launches})
+    show("The difference", median(recoveries) - median(launches), "ms", at_most=1000)

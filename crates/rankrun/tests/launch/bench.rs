@@ -37,3 +37,27 @@ fn a_size_or_an_algorithm_that_does_not_exist_is_wrong_usage() {
         site.rankrun(&format!("bench allreduce --sizes {size}")).run().assert_fails(2, &["multiples of 4"]);
     }
 }
+
+#[test]
+fn pingpong_and_fence_time_each_route_and_each_algorithm_at_each_size() {
+    let Some(site) = Site::cluster(3) else { return };
+    for (subject, ways) in
+        [("pingpong", &["direct", "tree"][..]), ("fence", &["auto", "tree", "ring", "bruck"])]
+    {
+        let report = site.rankrun(&format!("bench {subject} -H node[1-3] --sizes 100K --json")).run().json();
+        let results = report["results"].as_array().unwrap();
+        assert_eq!(Vec::from_iter(results.iter().map(|it| it["by"].as_str().unwrap())), ways);
+        for result in results {
+            let figures = ["min_us", "p50_us", "p99_us", "max_us"].map(|name| result[name].as_f64().unwrap());
+            assert!(figures[0] > 0.0 && figures.is_sorted() && result["bytes"] == 100 << 10, "{result}");
+        }
+    }
+    let outcome = site.rankrun("bench fence -H head,node1 --fence ring --sizes 0").run();
+    assert_eq!(
+        outcome.assert_ok().assert_prints("fences of 2 hosts").assert_prints("ring  0 B").lines().len(),
+        3
+    );
+    site.rankrun("bench pingpong").run().assert_fails(2, &["two or more"]);
+    site.rankrun("bench pingpong -H node1,nowhere --start-timeout 1s").run().assert_fails(125, &["nowhere"]);
+    site.assert_nothing_left();
+}

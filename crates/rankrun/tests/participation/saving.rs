@@ -89,7 +89,9 @@ fn the_stored_snapshot_of_format_1_restarts_with_its_files_and_its_messages() {
     site.build_example("puppet");
     // It is of two ranks of `/tmp/sample/puppet`. Never write it again.
     let stored = fixture("../crates/runtime/tests/sample-v1-app");
-    ["manifest", "part-0"].iter().for_each(|name| site.write(&format!("snaps/snapshot-000001/{name}"), std::fs::read(stored.join(name)).unwrap()));
+    ["manifest", "part-0"].iter().for_each(|name| {
+        site.write(&format!("snaps/snapshot-000001/{name}"), std::fs::read(stored.join(name)).unwrap())
+    });
     site.shell("install -D puppet /tmp/sample/puppet").run().assert_ok();
     let mut job = Puppets::of(site.rankrun("restart snaps"), 2);
     assert_eq!([job.ask("0 saved"), job.ask("1 saved")], ["zero", "one"]);
