@@ -27,7 +27,7 @@ TURNS: list[int] = []
 def by_turns(rounds: int, contenders: Mapping[str, Callable[[], Sample]]) -> dict[str, list[Sample]]:
     """Each contender's samples. A first round warms the caches, and another contender starts each round.
 
-    A run that fails is reported and left out. So is a peer that fails every time, but never the first contender.
+    A run that fails is reported and left out. So is a peer that always fails, but not the first contender.
     """
     samples: dict[str, list[Sample]] = {name: [] for name in contenders}
     order = list(contenders)
