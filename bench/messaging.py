@@ -79,7 +79,10 @@ def round_trips(lab: Lab) -> None:
 def safe_point(lab: Lab) -> None:
     """A safe point with no snapshot wanted"""
     prefix = lab.directory / "prefix"
-    subprocess.run([REPOSITORY / "bindings/c/install", prefix], check=True)
+    subprocess.run(
+        ["make", "--silent", "-C", REPOSITORY / "bindings/c", "all", "install", f"PREFIX={prefix}"],
+        check=True,
+    )
     flags = (f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lrankrun")
     programs: dict[str, Command] = {
         "Rust": [lab.install(built("--example", "costs")), "safe-point"],

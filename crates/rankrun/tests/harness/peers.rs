@@ -48,7 +48,12 @@ impl Mpi {
 impl Site {
     /// Builds a source of `tests/`: `workloads/hello.c` becomes `./hello`.
     pub fn build(&self, mpi: Mpi, source: &str) -> Option<()> {
-        self.compile(mpi.compiler()?, source, "");
+        self.build_with(mpi, source, "")
+    }
+
+    /// The same with more flags.
+    pub fn build_with(&self, mpi: Mpi, source: &str, flags: &str) -> Option<()> {
+        self.compile(mpi.compiler()?, source, flags);
         Some(())
     }
 

@@ -1,6 +1,6 @@
 //! The programs in `examples/`.
 
-use crate::harness::{Signal, Site, eventually, installed};
+use crate::harness::{Mpi, Signal, Site, eventually, installed, peer};
 
 #[test]
 fn the_task_farm_outlives_a_dead_worker_and_a_lost_host() {
@@ -48,4 +48,48 @@ fn a_connection_to_redis_is_refused_without_hooks_and_outlives_a_crash_with_them
         .assert_status(0)
         .assert_says("snapshot 1 on node[1,3]")
         .assert_prints("283146 primes below 4000000\n");
+}
+
+/// Saves a job on two hosts after it has printed `progress`, crashes one of them, and gives the last line.
+fn last_line_after_a_crash(site: &Site, mode: &str, command: &str, progress: &str) -> String {
+    let options = "-H node[1-2] --checkpoint-dir snaps --max-restarts 1 --host-timeout 8";
+    let mut job = site.rankrun(&format!("{options} --checkpoint-mode {mode} {command}")).start();
+    job.await_output(progress);
+    site.rankrun("checkpoint snaps").run().assert_ok();
+    site.testbed("crash node2");
+    let outcome = job.finish();
+    outcome.assert_status(0).assert_says("snapshot 1 on node1");
+    assert_eq!(outcome.stderr().contains("on from step"), mode == "app", "{outcome}");
+    outcome.stdout().lines().last().unwrap().to_owned()
+}
+
+fn heat_ends_as_if_nothing_had_happened(mode: &str) {
+    let Some(site) = Site::cluster(2).map(Site::unprivileged) else { return };
+    let Some(flags) = site.c_library_flags(&[]) else { return };
+    let Some(()) = site.build_with(Mpi::OpenMpi5, "../examples/heat.c", &format!("-O0 {flags}")) else {
+        return;
+    };
+    let command = "-x OMPI_MCA_mpi_yield_when_idle=1 -n 2 ./heat 20000";
+    let last = last_line_after_a_crash(&site, mode, command, "step 1000\n");
+    site.rankrun(command).run().assert_ok().assert_prints(&format!("step 20000\n{last}\n"));
+}
+
+#[test]
+fn the_heat_solver_saves_itself_and_outlives_a_crash() {
+    heat_ends_as_if_nothing_had_happened("app");
+}
+
+#[test]
+fn the_heat_solver_is_saved_from_outside_with_mpi_in_its_hooks() {
+    heat_ends_as_if_nothing_had_happened("image");
+}
+
+#[test]
+fn the_training_loop_saves_itself_and_outlives_a_crash() {
+    let Some((site, python)) = Site::cluster(2).zip(peer("torch/bin/python")) else { return };
+    let Some([(name, package)]) = site.python_package() else { return };
+    site.copy("../examples/train.py");
+    let command = format!("-n 2 -x {name}={} {} train.py 2000", package.display(), python.display());
+    let last = last_line_after_a_crash(&site, "app", &command, "step 100\n");
+    site.rankrun(&command).run().assert_ok().assert_prints(&format!("step 2000\n{last}\n"));
 }
