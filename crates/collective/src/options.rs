@@ -25,7 +25,7 @@ pub struct Options {
     /// Default: 30 seconds.
     pub timeout: Duration,
     /// The interface (`eth0`) or address at which other hosts reach this rank. Default: `RANKRUN_DEVICE`, or
-    /// else all of them, which peers try in turn.
+    /// else all of them, which peers try in turn. `eth0?` means all of them on a host that has no `eth0`.
     pub device: Option<String>,
     /// Whether two ranks connect only when they first talk. All ranks must agree. Default: no.
     pub lazy: bool,

@@ -57,6 +57,10 @@ impl Listeners {
 
 /// The host's name is never looked up: it often leads to loopback.
 fn choose(interfaces: &[Address], device: Option<&str>) -> Result<Vec<IpAddr>> {
+    if let Some(preferred) = device.and_then(|device| device.strip_suffix('?')) {
+        let is_here = |it: &Address| it.interface == preferred || preferred.parse() == Ok(it.ip);
+        return choose(interfaces, interfaces.iter().any(is_here).then_some(preferred));
+    }
     if let Some(ip) = device.and_then(|device| device.parse::<IpAddr>().ok()) {
         require!(
             !ip.is_unspecified(),
@@ -180,6 +184,14 @@ mod tests {
         assert_eq!(chosen(Some("127.0.0.1")), "[127.0.0.1]");
         assert_eq!(choose(&interfaces()[..1], None).unwrap().len(), 1);
         assert!(choose(&interfaces(), Some("ib0")).unwrap_err().to_string().contains("eth0 (10.0.0.1)"));
+    }
+
+    #[test]
+    fn a_device_with_a_question_mark_gives_way_to_all_on_a_host_that_lacks_it() {
+        let chosen = |device| choose(&interfaces(), device).unwrap();
+        assert_eq!(chosen(Some("eth0?")), chosen(Some("eth0")));
+        assert_eq!(chosen(Some("10.0.0.1?")), chosen(Some("10.0.0.1")));
+        assert_eq!([chosen(Some("ib0?")), chosen(Some("10.9.9.9?"))], [chosen(None), chosen(None)]);
     }
 
     #[test]

@@ -138,6 +138,8 @@ impl<'a> Site<'a> {
             .into_iter()
             .filter(|(_, wanted)| *wanted)
             .filter_map(|(name, _)| self.unless_set(name, interface))
+            // A restored rank keeps its variables, on a host that may have no such interface.
+            .chain(self.unless_set("RANKRUN_DEVICE", &format!("{interface}?")).filter(|_| all))
             .collect()
     }
 
@@ -269,8 +271,17 @@ mod tests {
     }
 
     #[test]
+    fn our_own_library_is_steered_with_the_others_to_an_interface_that_may_be_missing() {
+        let device = |all| {
+            let steering = site(&parse(""), "", &[]).steering("fast0", all);
+            steering.into_iter().find(|(name, _)| name == "RANKRUN_DEVICE").map(|(_, value)| value)
+        };
+        assert_eq!([device(true), device(false)], [Some("fast0?".into()), None]);
+    }
+
+    #[test]
     fn a_transport_whose_interfaces_were_chosen_is_not_steered() {
-        let variables = parse("GLOO_SOCKET_IFNAME=ib0;UCX_NET_DEVICES=all");
+        let variables = parse("GLOO_SOCKET_IFNAME=ib0;UCX_NET_DEVICES=all;RANKRUN_DEVICE=ib0");
         let steering = site(&variables, "", &["btl_tcp_if_exclude = lo"]).steering("eth0", true);
         assert_eq!(
             Vec::from_iter(steering.iter().map(|(name, _)| name)),
