@@ -20,7 +20,14 @@ def raises(kind, words=""):
 @contextmanager
 def interrupted():
     """What is within never ends by itself, so Ctrl-C finds it whenever that comes."""
-    signal.signal(signal.SIGALRM, signal.default_int_handler)
+
+    def interrupt(_, frame):
+        if frame.f_globals["__name__"] not in (__name__, "contextlib"):
+            raise KeyboardInterrupt
+        # The block has yet to begin.
+        signal.setitimer(signal.ITIMER_REAL, 0.1)
+
+    signal.signal(signal.SIGALRM, interrupt)
     with raises(KeyboardInterrupt):
         signal.setitimer(signal.ITIMER_REAL, 0.1)
         yield

@@ -2,18 +2,19 @@
 
 use std::io::{BufRead, BufReader, Lines};
 use std::process::{Child, ChildStderr, Command, Stdio};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use rankrun_collective::{Context, Interrupt, Op, Options};
+use rankrun_collective::{Context, Error, Interrupt, Op, Options};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
 
 use crate::{PAIRS, PATIENCE, assert_sums, options};
 
 const PART: &str = "RANKRUN_TEST_PART";
 
-/// Has a rank say "ready" for each slice of a wait.
-static REPORTS_WAITING: AtomicBool = AtomicBool::new(false);
+/// What a rank asks in each slice of a wait.
+static INTERRUPT: OnceLock<fn() -> bool> = OnceLock::new();
 
 /// A rank, which reports on its stderr and is killed when this is dropped.
 struct Rank {
@@ -30,8 +31,7 @@ impl Rank {
         rustix::process::kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 
-    fn stop(&self) {
-        self.signal(Signal::STOP);
+    fn await_stop(&self) {
         rustix::process::waitid(WaitId::Pid(Pid::from_child(&self.child)), WaitIdOptions::STOPPED).unwrap();
     }
 }
@@ -49,12 +49,7 @@ fn processes(size: usize, rank: impl Fn(Context)) -> Vec<Rank> {
         rustix::process::set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
         let (index, url) = part.split_once(' ').unwrap();
         let index = index.parse().unwrap();
-        let interrupt = Some(Interrupt::new(|| {
-            if REPORTS_WAITING.load(Ordering::SeqCst) {
-                eprintln!("ready");
-            }
-            false
-        }));
+        let interrupt = Some(Interrupt::new(|| INTERRUPT.get().is_some_and(|is_wanted| is_wanted())));
         let context = Context::new(
             index,
             size,
@@ -107,36 +102,46 @@ fn a_rank_that_is_stopped_is_named_by_all_the_others() {
     let mut ranks = processes(4, |context| {
         eprintln!("ready");
         await_end_of_stdin();
-        eprintln!("{}", context.with_timeout(Duration::from_millis(500)).barrier().unwrap_err());
+        let error = context.with_timeout(Duration::from_millis(500)).barrier().unwrap_err();
+        // On a busy machine, a rank that runs may be named too.
+        let is_right = matches!(error, Error::Timeout { .. }) && error.ranks().contains(&2);
+        eprintln!("{is_right}: {error}");
     });
     let victim = ranks.remove(2);
-    victim.stop();
+    victim.signal(Signal::STOP);
+    victim.await_stop();
     ranks.iter_mut().for_each(|rank| drop(rank.child.stdin.take()));
     for line in ranks.iter_mut().map(Rank::line) {
-        assert!(line.starts_with("timed out after 500ms waiting for") && line.contains("rank 2"), "{line}");
+        assert!(line.starts_with("true: timed out after 500ms waiting for"), "{line}");
     }
 }
 
 #[test]
 fn time_spent_stopped_does_not_count_towards_a_timeout() {
-    const TIMEOUT: Duration = Duration::from_secs(3);
+    /// More than four slices can count for, however late each is.
+    const TIMEOUT: Duration = Duration::from_secs(1);
+    static SLICES: AtomicUsize = AtomicUsize::new(0);
     let mut ranks = processes(2, |context| {
+        eprintln!("ready");
         if context.rank() == 0 {
-            REPORTS_WAITING.store(true, Ordering::SeqCst);
+            let stop_and_later_give_up = || {
+                let slice = SLICES.fetch_add(1, Ordering::SeqCst) + 1;
+                if slice == 1 {
+                    rustix::process::kill_process(rustix::process::getpid(), Signal::STOP).unwrap();
+                }
+                slice == 4
+            };
+            INTERRUPT.set(stop_and_later_give_up).unwrap();
             eprintln!("{:?}", context.with_timeout(TIMEOUT).barrier());
         } else {
-            eprintln!("ready");
             await_end_of_stdin();
-            context.barrier().unwrap();
         }
     });
-    ranks[0].stop();
+    ranks[0].await_stop();
     // The passing of this time is the subject.
     std::thread::sleep(TIMEOUT);
     ranks[0].signal(Signal::CONT);
-    (0..4).for_each(|_| assert_eq!(ranks[0].line(), "ready"));
-    drop(ranks[1].child.stdin.take());
-    assert_eq!(std::iter::repeat_with(|| ranks[0].line()).find(|line| line != "ready").unwrap(), "Ok(())");
+    assert_eq!(ranks[0].line(), "Err(Interrupted)");
 }
 
 /// Descriptors, threads, and mappings of the library's.
