@@ -247,8 +247,10 @@ impl Context {
         exchange::barrier(&mut session, self.team())
     }
 
+    /// Comes before a rank copies its own share, which an earlier request may still be writing.
     #[inline]
     fn checked<T>(&self, check: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.drain()?;
         check().map_err(|error| self.refuse(error))
     }
 

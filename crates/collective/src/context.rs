@@ -12,6 +12,7 @@ use crate::engine::{Node, Pace, Patience, PeerId};
 use crate::error::{Error, Result, require};
 use crate::mesh::{Locality, Mesh};
 use crate::options::Options;
+use crate::process::Process;
 use crate::request::Queue;
 use crate::session::{Session, cells};
 use crate::topology::Topology;
@@ -42,7 +43,7 @@ struct Membership {
 
 impl Drop for Membership {
     fn drop(&mut self) {
-        if self.mesh.is_in_own_process() {
+        if self.mesh.process.is_current() {
             let mut engine = self.mesh.node.lock();
             engine.forget(self.id);
             self.mesh.node.rouse(&mut engine);
@@ -191,6 +192,9 @@ impl Context {
 
     /// Breaks the context, from any thread. Its waits and later calls fail with [`Error::Aborted`] on every rank.
     pub fn abort(&self) {
+        if !self.process().is_current() {
+            return;
+        }
         let mut engine = self.node().lock();
         let group = engine.group(self.id());
         let first = group.begun - u64::from(group.is_in_call);
@@ -198,10 +202,17 @@ impl Context {
         self.node().rouse(&mut engine);
     }
 
+    /// Waits for all that has been [started](Self::start). Every collective does so before it touches its arrays.
+    #[inline]
+    pub fn drain(&self) -> Result<()> {
+        self.process().check()?;
+        self.queue().drain(self)
+    }
+
     /// Begins a collective, after those that are in the background.
     #[inline]
     pub(crate) fn session(&self, call: Call) -> Result<Session<'_>> {
-        self.queue().drain(self)?;
+        self.drain()?;
         Session::begin(self, call)
     }
 
@@ -237,6 +248,11 @@ impl Context {
     #[inline]
     pub(crate) fn node(&self) -> &Arc<Node> {
         &self.shared.membership.mesh.node
+    }
+
+    #[inline]
+    pub(crate) fn process(&self) -> Process {
+        self.shared.membership.mesh.process
     }
 
     #[inline]

@@ -38,6 +38,7 @@ mod error;
 pub mod limits;
 mod mesh;
 mod options;
+mod process;
 mod reduction;
 mod request;
 mod session;

@@ -12,6 +12,7 @@ use crate::context::Context;
 use crate::error::{Error, Result, require};
 use crate::limits::MAX_REQUESTS;
 use crate::options::Interrupt;
+use crate::process::Process;
 use crate::tuning::SLICE;
 
 type Job = Box<dyn FnOnce() + Send>;
@@ -85,9 +86,14 @@ impl Context {
         &self,
         work: impl FnOnce(&Context) -> Result<T> + Send + 'static,
     ) -> Result<Request<T>> {
+        self.process().check()?;
         require!(!self.queue().is_this_thread(), "a request cannot start another on its own context");
         let slot = Arc::new(Slot { outcome: Mutex::new(None), filled: Condvar::new() });
-        let request = Request { slot: slot.clone(), interrupt: self.patience().interrupt.cloned() };
+        let request = Request {
+            slot: slot.clone(),
+            interrupt: self.patience().interrupt.cloned(),
+            process: self.process(),
+        };
         let context = self.clone();
         self.queue().push(Box::new(move || {
             let outcome = catch_unwind(AssertUnwindSafe(|| work(&context))).inspect_err(|_| context.abort());
@@ -111,6 +117,7 @@ struct Slot<T> {
 pub struct Request<T> {
     slot: Arc<Slot<T>>,
     interrupt: Option<Interrupt>,
+    process: Process,
 }
 
 impl<T> Request<T> {
@@ -119,8 +126,9 @@ impl<T> Request<T> {
         self.slot.outcome.lock().is_some()
     }
 
-    /// The same, after waiting for up to `limit`. The only error is [`Error::Interrupted`], and the work goes on.
+    /// The same, after waiting for up to `limit`. After [`Error::Interrupted`], the work goes on.
     pub fn wait_for(&self, limit: Duration) -> Result<bool> {
+        self.process.check()?;
         let (began, mut outcome) = (Instant::now(), self.slot.outcome.lock());
         while outcome.is_none() && began.elapsed() < limit {
             let has_timed_out = self

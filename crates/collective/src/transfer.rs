@@ -74,7 +74,7 @@ impl Context {
     pub fn send<'a>(&self, data: impl Into<Array<'a>>, to: usize, tag: u64) -> Result<()> {
         // SAFETY: the bytes are borrowed until `complete` has released the operation.
         let span = unsafe { Span::new(data.into().bytes.into()) };
-        let mut engine = self.node().lock();
+        let mut engine = self.engine()?;
         let posted = self.post_send(&mut engine, span, to, tag)?;
         self.complete(&mut engine, &posted).map(drop)
     }
@@ -88,7 +88,7 @@ impl Context {
     ) -> Result<Delivery> {
         // SAFETY: the bytes are borrowed, mutably, until `complete` has released the operation.
         let (span, from) = (unsafe { Span::new(into.into().bytes.into()) }, from.into());
-        let mut engine = self.node().lock();
+        let mut engine = self.engine()?;
         let posted = self.post_receive(&mut engine, span, from, tag)?;
         self.complete(&mut engine, &posted)
     }
@@ -132,11 +132,17 @@ impl Context {
         let mut buffer = vec![buffer];
         // SAFETY: the transfer keeps the buffer in place and untouched until it has released the operation.
         let span = unsafe { Span::new(bytes(&mut buffer[0])) };
-        let mut engine = self.node().lock();
+        let mut engine = self.engine()?;
         let posted = post(&mut engine, span)?;
         posted.ticket.inspect(|&ticket| engine.operations.leave_unattended(ticket));
         self.node().rouse(&mut engine);
         Ok(Transfer { claim: Claim { context: self.clone(), posted }, buffer })
+    }
+
+    #[inline]
+    fn engine(&self) -> Result<Guard<'_>> {
+        self.process().check()?;
+        Ok(self.node().lock())
     }
 
     fn other(&self, rank: usize) -> Result<PeerId> {
@@ -250,17 +256,17 @@ struct Claim {
 }
 
 impl Claim {
-    fn with_engine<T>(&self, action: impl FnOnce(&mut Guard<'_>) -> T) -> T {
-        let mut engine = self.context.node().lock();
+    fn with_engine<T>(&self, action: impl FnOnce(&mut Guard<'_>) -> T) -> Result<T> {
+        let mut engine = self.context.engine()?;
         let result = action(&mut engine);
         self.context.node().rouse(&mut engine);
-        result
+        Ok(result)
     }
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        self.posted.ticket.inspect(|&ticket| self.with_engine(|engine| engine.release(ticket)));
+        let _ = self.posted.ticket.map(|ticket| self.with_engine(|engine| engine.release(ticket)));
     }
 }
 
@@ -275,10 +281,12 @@ pub struct Transfer<B> {
 impl<B> Transfer<B> {
     /// Whether it has ended, well or not.
     pub fn test(&self) -> bool {
-        self.claim.with_engine(|engine| {
-            engine.advance();
-            self.claim.context.outcome(engine, &self.claim.posted).is_some()
-        })
+        self.claim
+            .with_engine(|engine| {
+                engine.advance();
+                self.claim.context.outcome(engine, &self.claim.posted).is_some()
+            })
+            .unwrap_or(true)
     }
 
     /// Waits for its result. After [`Error::Timeout`] or [`Error::Interrupted`] it is still under way.
@@ -288,7 +296,8 @@ impl<B> Transfer<B> {
 
     /// The same, with another timeout than the context's.
     pub fn wait_for(&self, timeout: Duration) -> Result<Delivery> {
-        self.claim.with_engine(|engine| self.claim.context.await_outcome(engine, &self.claim.posted, timeout))
+        self.claim
+            .with_engine(|engine| self.claim.context.await_outcome(engine, &self.claim.posted, timeout))?
     }
 
     /// Stops it, from any thread, unless it has ended. Waits then fail with [`Error::Cancelled`].
@@ -296,7 +305,7 @@ impl<B> Transfer<B> {
     /// No message is torn: one that has begun to leave is completed from a copy, and one that has begun to arrive
     /// is kept for the next receive.
     pub fn cancel(&self) {
-        self.claim.posted.ticket.inspect(|&ticket| self.claim.with_engine(|engine| engine.cancel(ticket)));
+        let _ = self.claim.posted.ticket.map(|ticket| self.claim.with_engine(|engine| engine.cancel(ticket)));
     }
 
     /// Gives the buffer back, to be read or used again. A transfer that has not ended is cancelled.

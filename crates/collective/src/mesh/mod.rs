@@ -18,6 +18,7 @@ use crate::engine::{Node, PeerId};
 use crate::error::{Error, Result, require};
 use crate::limits::MAX_RANKS;
 use crate::options::Options;
+use crate::process::Process;
 
 /// Changes with anything that two ranks must have in common: messages, layouts, the sizes in `tuning`.
 const VERSION: u32 = 1;
@@ -34,8 +35,7 @@ pub struct Mesh {
     pub node: Arc<Node>,
     pub options: Options,
     connector: Mutex<Option<connector::Running>>,
-    /// A restored process has its old id again, so this differs only in a forked child.
-    process: u32,
+    pub process: Process,
 }
 
 impl Mesh {
@@ -52,6 +52,7 @@ impl Mesh {
         require!((1..=MAX_RANKS).contains(&size), "a context has from 1 to {MAX_RANKS} ranks, not {size}");
         require!(rank < size, "there is no rank {rank} among {size} ranks, which count from 0");
         require!(options.base >= 2, "the base must be at least 2, not {}", options.base);
+        let process = Process::current()?;
         let node = Node::new(size, options.backlog).map_err(Error::cannot("make an eventfd"))?;
         node.lock().group(Self::FIRST_CONTEXT);
         let (mut host, mut connector) = (0, None);
@@ -67,7 +68,7 @@ impl Mesh {
             let started = Connector::new(node.clone(), rank as PeerId, roster, listeners).start();
             connector = Some(started.map_err(Error::cannot("start a thread"))?);
         }
-        let mesh = Self { node, options, connector: Mutex::new(connector), process: std::process::id() };
+        let mesh = Self { node, options, connector: Mutex::new(connector), process };
         Ok((Arc::new(mesh), Locality::new(host)))
     }
 
@@ -77,16 +78,11 @@ impl Mesh {
             self.connector.lock().take();
         }
     }
-
-    /// A forked child has the links but not the threads, and must disturb neither.
-    pub fn is_in_own_process(&self) -> bool {
-        self.process == std::process::id()
-    }
 }
 
 impl Drop for Mesh {
     fn drop(&mut self) {
-        if self.is_in_own_process() {
+        if self.process.is_current() {
             self.node.close();
         } else {
             std::mem::forget((self.node.clone(), self.connector.get_mut().take()));
