@@ -2,9 +2,12 @@
 
 import array
 import ctypes
+import gc
 import mmap
+import os
 import sys
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -155,6 +158,62 @@ def check_background_and_messages():
         transfer.wait()
 
 
+def check_calls_that_read_what_a_request_writes():
+    def later(data, value):
+        """Unless the next call waits for this, it copies its own share first."""
+
+        def work(context):
+            context.barrier()
+            data[:] = value
+
+        return context.start(work)
+
+    later(mine := np.zeros(1), RANK + 1)
+    context.allgather(mine, everyones := np.empty(SIZE))
+    equal(everyones, np.arange(SIZE) + 1)
+    later(overlapping := np.zeros(SIZE), RANK + 1)
+    context.alltoall(overlapping, overlapping)
+    equal(overlapping, everyones)
+
+
+def check_operations_that_come_back_to_the_package():
+    gc.disable()
+    cycle = [context.duplicate(), context.start_recv(bytearray(1), tag=8)]
+    cycle.append(cycle)
+    del cycle
+
+    def collect_garbage(*_):
+        gc.collect()
+        for call in context.abort, context.barrier, lambda: context.send(b"", NEXT):
+            with raises(rankrun.InvalidError, "custom operation"):
+                call()
+
+    context.allreduce(of(RANK), collect_garbage)
+    gc.enable()
+
+
+def check_forks():
+    transfer, request = context.start_recv(bytearray(1), tag=7), context.start(lambda _: None)
+    request.wait()
+    with warnings.catch_warnings(action="ignore"):
+        child = os.fork()
+    if child == 0:
+        try:
+            calls = [context.barrier, lambda: context.send(b"", NEXT), lambda: context.start_allreduce(of(0))]
+            for call in [*calls, transfer.wait, request.wait]:
+                with raises(rankrun.InvalidError, "forked"):
+                    call()
+            context.abort()
+            transfer.cancel()
+            rankrun.Context(0, 1, rankrun.Store("memory:")).barrier()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+    context.allreduce(data := of(RANK))
+    equal(data, total())
+
+
 def check_threads():
     """These ranks would wait for ever if one of them kept the GIL."""
     store = rankrun.Store("memory:")
@@ -172,6 +231,21 @@ def check_failures():
         context.duplicate().allreduce(of(RANK, RANK + 1))
     with raises(rankrun.MismatchError if RANK else rankrun.InvalidError):
         context.duplicate().allreduce(of(RANK) if RANK else None)
+    one, ones = np.ones(1), np.ones(SIZE)
+    for call, right, wrong in [
+        (lambda other, root: other.broadcast(one, root), 0, -1),
+        (lambda other, root: other.reduce(one, root), 0, "0"),
+        (lambda other, root: other.gather(one, ones, root), 0, 0.5),
+        (lambda other, root: other.scatter(ones, one, root), 0, 1 << 70),
+        (lambda other, counts: other.allgather(one, ones, counts), [1] * SIZE, [-1] * SIZE),
+        (lambda other, counts: other.reduce_scatter(ones, one, counts=counts), None, 1),
+        (lambda other, counts: other.alltoall(ones, ones, counts, counts), [1] * SIZE, "1"),
+        (lambda other, algorithm: other.allreduce(one, algorithm=algorithm), "ring", 2),
+        (lambda other, color: other.split(color), 0, "red"),
+    ]:
+        other = context.duplicate()
+        with raises(rankrun.MismatchError, "invalid") if RANK else raises((TypeError, OverflowError)):
+            call(other, right if RANK else wrong)
     with raises(rankrun.Error) as caught:
         context.duplicate().allreduce(of(RANK), lambda *_: 1 / 0)
     context.allreduce(causes := np.array([isinstance(caught[0].__cause__, ZeroDivisionError)]))
@@ -205,6 +279,9 @@ check_stores()
 check_buffers()
 check_collectives()
 check_background_and_messages()
+check_calls_that_read_what_a_request_writes()
+check_operations_that_come_back_to_the_package()
+check_forks()
 check_threads()
 check_failures()
 check_interrupts()

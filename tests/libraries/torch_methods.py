@@ -234,6 +234,24 @@ def check_errors():
             dist.barrier(group)
         model(of(RANK)).sum().backward()
 
+    def unknown_op(group):
+        dist.all_reduce(of(RANK), ReduceOp.SUM if RANK else dist._make_nccl_premul_sum(2.0), group)
+
+    def unfit_list(group):
+        inputs = [of(RANK, dtype=torch.int32 if rank == RANK == 0 else torch.float32) for rank in RANKS]
+        group.alltoall([of(RANK) for _ in RANKS], inputs).wait()
+
+    def failing_copy(group):
+        inputs = [of(RANK).to_sparse() if RANK == 0 else of(RANK) for _ in RANKS]
+        group.alltoall([of(RANK) for _ in RANKS], inputs).wait()
+
+    for wrong_on_rank_0 in unknown_op, unfit_list, failing_copy:
+        group = dist.new_group()
+        message = failure(wrong_on_rank_0, group)
+        assert RANK == 0 or "invalid" in message, message
+        dist.barrier()
+        dist.destroy_process_group(group)
+
     for disagree in plainly, waiting, by_future, in_backward:
         group = dist.new_group()
         assert "rank" in (message := failure(disagree, group)), message

@@ -139,10 +139,13 @@ impl BufferMut {
 
     /// Runs a collective from `input` to `output`, either of which may be missing. They may overlap.
     pub fn fill(
+        context: &collective::Context,
         input: Option<&Buffer>,
         output: Option<&mut Self>,
         run: impl FnOnce(Array, ArrayMut) -> collective::Result<()>,
     ) -> collective::Result<()> {
+        // An earlier request may still be writing what is copied here.
+        context.drain()?;
         let mut bytes = Cow::Borrowed(input.map_or(&[][..], Buffer::bytes));
         if let Some(written) = output.as_ref().map(|output| output.0.bytes().as_ptr_range()) {
             let read = bytes.as_ptr_range();

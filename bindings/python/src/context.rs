@@ -2,20 +2,16 @@
 
 use std::time::Duration;
 
-use collective::Source;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
+use crate::arguments::{Any, Senders, given, operand, scaled};
 use crate::buffer::{Buffer, BufferMut};
-use crate::elements::Elements;
 use crate::errors::invalid;
 use crate::options::settings;
 use crate::pending::{Direction, Request, Transfer};
-use crate::reductions::op_for;
 use crate::stores::Store;
-use crate::waiting::{Detaching, called_back, detached, period};
-
-type Any<'a, 'py> = &'a Bound<'py, PyAny>;
+use crate::waiting::{Detaching, called_back, detached, detached_plainly, period};
 
 /// A group of ranks, which meet at `store` and then talk through shared memory and TCP.
 ///
@@ -23,9 +19,10 @@ type Any<'a, 'py> = &'a Bound<'py, PyAny>;
 /// make the same collective calls in the same order, each from one thread at a time. Once one has failed, the
 /// context is broken on all ranks.
 ///
-/// `timeout` bounds a wait while nothing arrives, to 30 seconds by default. `device` is the interface or address at which other hosts reach
-/// this rank. With `lazy`, ranks connect when they first talk. `base` is the size of bcube's groups. Ranks of one
-/// host share memory if their `memory_domain` is equal. `backlog` bounds the bytes kept for receives to come.
+/// `timeout` bounds a wait while nothing arrives, to 30 seconds by default. `device` is the interface or address at
+/// which other hosts reach this rank. With `lazy`, ranks connect when they first talk. `base` is the size of bcube's
+/// groups. Ranks of one host share memory if their `memory_domain` is equal. `backlog` bounds the bytes kept for
+/// receives to come.
 ///
 /// >>> from array import array
 /// >>> context = Context(0, 1, store=Store("memory:"), timeout=30.0)
@@ -106,14 +103,15 @@ impl Context {
     /// A rank whose color is None gets None.
     ///
     /// >>> half = context.split(color=context.rank % 2)
-    #[pyo3(signature = (color, key = 0))]
-    fn split(&self, py: Python<'_>, color: Option<i64>, key: i64) -> PyResult<Option<Self>> {
+    #[pyo3(signature = (color, key = None), text_signature = "($self, color, key=0)")]
+    fn split(&self, py: Python<'_>, color: Any, key: Option<Any>) -> PyResult<Option<Self>> {
+        let (color, key) = self.checked(py, || Ok((color.extract()?, given(key)?)))?;
         Ok(detached(py, || self.0.split(color, key))?.map(Self::of))
     }
 
     /// Breaks the context, from any thread. Its waits and later calls raise `AbortedError` on every rank.
-    fn abort(&self, py: Python<'_>) {
-        py.detach(|| self.0.abort());
+    fn abort(&self, py: Python<'_>) -> PyResult<()> {
+        detached_plainly(py, || self.0.abort())
     }
 
     /// Waits until every rank has called it.
@@ -125,38 +123,36 @@ impl Context {
     ///
     /// `op` is "sum", "product", "min", "max", "average", "and", "or" or "xor". Or it is an associative
     /// `op(left, right)` that leaves its result in `left`; those are memoryviews of any part of the arrays.
+    /// It cannot call this package.
     /// `algorithm` is "recursive-doubling", "ring", "halving-doubling", "bcube" or "two-level".
-    #[pyo3(signature = (array, op = None, algorithm = "auto"), text_signature = "($self, array, op='sum', algorithm='auto')")]
-    fn allreduce(&self, array: Any, op: Option<Any>, algorithm: &str) -> PyResult<()> {
+    #[pyo3(signature = (array, op = None, algorithm = None), text_signature = "($self, array, op='sum', algorithm='auto')")]
+    fn allreduce(&self, array: Any, op: Option<Any>, algorithm: Option<Any>) -> PyResult<()> {
         let py = array.py();
-        let ((mut array, op), algorithm) =
-            self.checked(py, || Ok((operand(array, op)?, algorithm.parse().map_err(invalid)?)))?;
+        let ((mut array, op), algorithm) = self.checked(py, || {
+            let name = algorithm.map_or(Ok("auto"), |name| name.extract())?;
+            Ok((operand(array, op)?, name.parse().map_err(invalid)?))
+        })?;
         detached(py, || self.0.allreduce_with(array.array()?, op, algorithm))
     }
 
     /// Replaces the root's `array` with the combination of all ranks'. The others' stays as it is.
-    #[pyo3(signature = (array, root = 0, op = None), text_signature = "($self, array, root=0, op='sum')")]
-    fn reduce(&self, array: Any, root: usize, op: Option<Any>) -> PyResult<()> {
+    #[pyo3(signature = (array, root = None, op = None), text_signature = "($self, array, root=0, op='sum')")]
+    fn reduce(&self, array: Any, root: Option<Any>, op: Option<Any>) -> PyResult<()> {
         let py = array.py();
+        let root: usize = self.checked(py, || given(root))?;
         let (mut array, op) = self.checked(py, || operand(array, op))?;
         detached(py, || self.0.reduce(array.array()?, op, root))
     }
 
     /// Combines all ranks' `input`, and fills `output` with this rank's share: an equal one, or `counts[rank]`.
     #[pyo3(signature = (input, output, op = None, counts = None), text_signature = "($self, input, output, op='sum', counts=None)")]
-    fn reduce_scatter(
-        &self,
-        input: Any,
-        output: Any,
-        op: Option<Any>,
-        counts: Option<Vec<usize>>,
-    ) -> PyResult<()> {
+    fn reduce_scatter(&self, input: Any, output: Any, op: Option<Any>, counts: Option<Any>) -> PyResult<()> {
         let py = input.py();
         let (input, (mut output, op)) =
             self.checked(py, || Ok((Buffer::of(input)?, operand(output, op)?)))?;
-        let counts = scaled(counts, input.elements);
+        let counts = self.checked(py, || scaled(counts, input.elements))?;
         detached(py, || {
-            BufferMut::fill(Some(&input), Some(&mut output), |input, output| match &counts {
+            BufferMut::fill(&self.0, Some(&input), Some(&mut output), |input, output| match &counts {
                 Some(counts) => self.0.reduce_scatterv(input, output, counts, op),
                 None => self.0.reduce_scatter(input, output, op),
             })
@@ -164,9 +160,10 @@ impl Context {
     }
 
     /// Copies the root's `array`, which may be read-only, to every other rank's.
-    #[pyo3(signature = (array, root = 0))]
-    fn broadcast(&self, array: Any, root: usize) -> PyResult<()> {
+    #[pyo3(signature = (array, root = None), text_signature = "($self, array, root=0)")]
+    fn broadcast(&self, array: Any, root: Option<Any>) -> PyResult<()> {
         let py = array.py();
+        let root: usize = self.checked(py, || given(root))?;
         let mut array = self.checked(py, || {
             if root == self.rank() { BufferMut::or_copy(array) } else { BufferMut::of(array) }
         })?;
@@ -177,12 +174,12 @@ impl Context {
     ///
     /// >>> context.allgather(b"ab", everyones := bytearray(2 * context.size))
     #[pyo3(signature = (input, output, counts = None))]
-    fn allgather(&self, input: Any, output: Any, counts: Option<Vec<usize>>) -> PyResult<()> {
+    fn allgather(&self, input: Any, output: Any, counts: Option<Any>) -> PyResult<()> {
         let py = input.py();
         let (input, mut output) = self.checked(py, || Ok((Buffer::of(input)?, BufferMut::of(output)?)))?;
-        let counts = scaled(counts, input.elements);
+        let counts = self.checked(py, || scaled(counts, input.elements))?;
         detached(py, || {
-            BufferMut::fill(Some(&input), Some(&mut output), |input, output| match &counts {
+            BufferMut::fill(&self.0, Some(&input), Some(&mut output), |input, output| match &counts {
                 Some(counts) => self.0.allgatherv(input, output, counts),
                 None => self.0.allgather(input, output),
             })
@@ -190,24 +187,28 @@ impl Context {
     }
 
     /// Fills the root's `output` with all ranks' `input`. The others' `output` may be None.
-    #[pyo3(signature = (input, output, root = 0))]
-    fn gather(&self, input: Any, output: Option<Any>, root: usize) -> PyResult<()> {
+    #[pyo3(signature = (input, output, root = None), text_signature = "($self, input, output, root=0)")]
+    fn gather(&self, input: Any, output: Option<Any>, root: Option<Any>) -> PyResult<()> {
         let py = input.py();
+        let root: usize = self.checked(py, || given(root))?;
         let (input, mut output) =
             self.checked(py, || Ok((Buffer::of(input)?, output.map(BufferMut::of).transpose()?)))?;
         detached(py, || {
-            BufferMut::fill(Some(&input), output.as_mut(), |input, output| self.0.gather(input, output, root))
+            BufferMut::fill(&self.0, Some(&input), output.as_mut(), |input, output| {
+                self.0.gather(input, output, root)
+            })
         })
     }
 
     /// Fills `output` with this rank's share of the root's `input`. The others' `input` may be None.
-    #[pyo3(signature = (input, output, root = 0))]
-    fn scatter(&self, input: Option<Any>, output: Any, root: usize) -> PyResult<()> {
+    #[pyo3(signature = (input, output, root = None), text_signature = "($self, input, output, root=0)")]
+    fn scatter(&self, input: Option<Any>, output: Any, root: Option<Any>) -> PyResult<()> {
         let py = output.py();
+        let root: usize = self.checked(py, || given(root))?;
         let (input, mut output) =
             self.checked(py, || Ok((input.map(Buffer::of).transpose()?, BufferMut::of(output)?)))?;
         detached(py, || {
-            BufferMut::fill(input.as_ref(), Some(&mut output), |input, output| {
+            BufferMut::fill(&self.0, input.as_ref(), Some(&mut output), |input, output| {
                 self.0.scatter(input, output, root)
             })
         })
@@ -219,8 +220,8 @@ impl Context {
         &self,
         input: Any,
         output: Any,
-        input_counts: Option<Vec<usize>>,
-        output_counts: Option<Vec<usize>>,
+        input_counts: Option<Any>,
+        output_counts: Option<Any>,
     ) -> PyResult<()> {
         let py = input.py();
         let (input, mut output) =
@@ -228,9 +229,11 @@ impl Context {
                 true => Ok((Buffer::of(input)?, BufferMut::of(output)?)),
                 false => Err(invalid("give both input_counts and output_counts, or neither")),
             })?;
-        let counts = scaled(input_counts, input.elements).zip(scaled(output_counts, input.elements));
+        let counts = self.checked(py, || {
+            Ok(scaled(input_counts, input.elements)?.zip(scaled(output_counts, input.elements)?))
+        })?;
         detached(py, || {
-            BufferMut::fill(Some(&input), Some(&mut output), |input, output| match &counts {
+            BufferMut::fill(&self.0, Some(&input), Some(&mut output), |input, output| match &counts {
                 Some((sent, received)) => self.0.alltoallv(input, sent, output, received),
                 None => self.0.alltoall(input, output),
             })
@@ -299,6 +302,11 @@ impl Context {
         ))
     }
 
+    /// Takes this rank's turn in a collective that it cannot make.
+    fn _refuse(&self, py: Python<'_>) -> PyResult<()> {
+        detached_plainly(py, || drop(self.0.refuse(collective::Error::Invalid(String::new()))))
+    }
+
     fn __repr__(&self) -> String {
         format!("<rankrun.Context, rank {} of {}>", self.rank(), self.size())
     }
@@ -310,39 +318,12 @@ impl Context {
     }
 
     /// If this rank cannot make sense of a collective's arguments, it tells the others, who would wait for it.
+    /// So PyO3 must convert none of them: the others would take this rank's next call for this one.
     #[inline]
     fn checked<T>(&self, py: Python<'_>, arguments: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
         arguments().or_else(|error| {
-            let refuse = || self.0.refuse(collective::Error::Invalid(String::new()));
-            detached(py, || Ok::<_, collective::Error>(refuse()))?;
+            self._refuse(py)?;
             Err(error)
         })
-    }
-}
-
-#[inline]
-fn operand(array: Any, op: Option<Any>) -> PyResult<(BufferMut, collective::Op)> {
-    let array = BufferMut::of(array)?;
-    op_for(op, array.elements()).map(|op| (array, op))
-}
-
-/// Counts of a buffer's elements, as counts of the type that carries them.
-fn scaled(counts: Option<Vec<usize>>, elements: Elements) -> Option<Vec<usize>> {
-    Some(counts?.into_iter().map(|count| count.saturating_mul(elements.carrier().1)).collect())
-}
-
-#[derive(FromPyObject)]
-enum Senders {
-    One(usize),
-    AnyOf(Vec<usize>),
-}
-
-impl Senders {
-    fn source(senders: &Option<Self>) -> Source<'_> {
-        match senders {
-            None => Source::Any,
-            Some(Self::One(rank)) => Source::Rank(*rank),
-            Some(Self::AnyOf(ranks)) => Source::AnyOf(ranks),
-        }
     }
 }

@@ -5,6 +5,7 @@
 
 #![cfg(feature = "extension")]
 
+mod arguments;
 mod buffer;
 mod context;
 mod elements;

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 
 use crate::buffer::{Buffer, BufferMut};
 use crate::errors;
-use crate::waiting::{Detaching, detached, period};
+use crate::waiting::{Detaching, detached, detached_plainly, period};
 
 /// Collectives that were started in the background. They go on if this is dropped.
 #[pyclass(frozen, module = "rankrun")]
@@ -79,8 +79,8 @@ macro_rules! either {
 #[pymethods]
 impl Transfer {
     /// Whether it has ended, well or not.
-    fn test(&self, py: Python<'_>) -> bool {
-        py.detach(|| either!(self.0, transfer => transfer.test()))
+    fn test(&self, py: Python<'_>) -> PyResult<bool> {
+        detached_plainly(py, || either!(self.0, transfer => transfer.test()))
     }
 
     /// Waits for it, and returns the other rank and the message's length in bytes.
@@ -94,7 +94,7 @@ impl Transfer {
     }
 
     /// Stops it, from any thread, unless it has ended. No message is torn.
-    fn cancel(&self, py: Python<'_>) {
-        py.detach(|| either!(self.0, transfer => transfer.cancel()));
+    fn cancel(&self, py: Python<'_>) -> PyResult<()> {
+        detached_plainly(py, || either!(self.0, transfer => transfer.cancel()))
     }
 }

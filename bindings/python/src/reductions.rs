@@ -6,7 +6,7 @@ use pyo3::types::{PyByteArray, PyBytes, PyMemoryView, PyString};
 
 use crate::elements::Elements;
 use crate::errors::invalid;
-use crate::waiting::called_back;
+use crate::waiting::combining;
 
 /// What combines `elements` as `op` says. Without one, it is the sum.
 #[inline]
@@ -42,7 +42,7 @@ fn custom(function: Py<PyAny>, data_type: DataType) -> PyResult<Op> {
     let (_, code) =
         code.ok_or_else(|| invalid(format!("a memoryview cannot show {data_type} to a function")))?;
     Ok(Op::custom_bytes(data_type, move |left, right| {
-        let combined = called_back(|py| {
+        let combined = combining(|py| {
             let view = |bytes: &Bound<'_, PyAny>| {
                 Ok::<_, PyErr>(PyMemoryView::from(bytes)?.call_method1("cast", (code,))?.unbind())
             };

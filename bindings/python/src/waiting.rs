@@ -4,6 +4,7 @@
 //! words, and [`detached`] puts the two together.
 
 use std::cell::Cell;
+use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -24,6 +25,7 @@ static IS_EXITING: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     static RAISED: Cell<Option<PyErr>> = const { Cell::new(None) };
+    static IS_COMBINING: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Runs `work` without the GIL.
@@ -32,6 +34,11 @@ pub fn detached<T: Send, E: Raise + Send>(
     py: Python<'_>,
     work: impl FnOnce() -> Result<T, E> + Send,
 ) -> PyResult<T> {
+    if IS_COMBINING.get() {
+        return Err(errors::invalid(
+            "a custom operation cannot call rankrun\n  help: make the call before or after the collective",
+        ));
+    }
     match (py.detach(work), RAISED.take()) {
         (Err(error), raised) => Err(error.raise(py, raised)),
         (Ok(_), Some(raised)) if is_exit(py, &raised) => Err(raised),
@@ -66,6 +73,20 @@ pub fn called_back<T>(work: impl FnOnce(Python<'_>) -> PyResult<T>) -> Result<T,
     outcome
 }
 
+/// Like [`called_back`], for a custom operation. That runs under its context's lock, and so do the garbage
+/// collections and the handlers of signals that come during it. None of them may wait for that lock.
+pub fn combining<T>(work: impl FnOnce(Python<'_>) -> PyResult<T>) -> Result<T, String> {
+    IS_COMBINING.set(true);
+    let outcome = called_back(work);
+    IS_COMBINING.set(false);
+    outcome
+}
+
+/// [`detached`], for work that cannot fail.
+pub fn detached_plainly<T: Send>(py: Python<'_>, work: impl FnOnce() -> T + Send) -> PyResult<T> {
+    detached(py, || Ok::<_, collective::Error>(work()))
+}
+
 pub fn close_at_exit(module: &Bound<'_, PyModule>) -> PyResult<()> {
     #[pyfunction]
     fn close(py: Python<'_>) {
@@ -79,15 +100,15 @@ pub fn close_at_exit(module: &Bound<'_, PyModule>) -> PyResult<()> {
 }
 
 /// A value whose drop may wait, for a lock or for other threads, and so happens without the GIL.
-pub struct Detaching<T: Send>(Option<T>);
+pub struct Detaching<T: Send + 'static>(Option<T>);
 
-impl<T: Send> From<T> for Detaching<T> {
+impl<T: Send + 'static> From<T> for Detaching<T> {
     fn from(value: T) -> Self {
         Self(Some(value))
     }
 }
 
-impl<T: Send> Deref for Detaching<T> {
+impl<T: Send + 'static> Deref for Detaching<T> {
     type Target = T;
 
     #[inline]
@@ -96,10 +117,16 @@ impl<T: Send> Deref for Detaching<T> {
     }
 }
 
-impl<T: Send> Drop for Detaching<T> {
+impl<T: Send + 'static> Drop for Detaching<T> {
     fn drop(&mut self) {
         let value = self.0.take();
-        Python::try_attach(|py| py.detach(|| drop(value)));
+        if IS_COMBINING.get() {
+            // If no thread can be had, it is leaked.
+            let value = ManuallyDrop::new(value);
+            let _ = std::thread::Builder::new().spawn(|| drop(ManuallyDrop::into_inner(value)));
+        } else {
+            Python::try_attach(|py| py.detach(|| drop(value)));
+        }
     }
 }
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._native import Context, Transfer
-from ..errors import InvalidError
+from ..errors import Error, InvalidError
 from . import operations
 from .store import TorchStore
 from .work import Collective, Finished, Message, Worker
@@ -36,9 +36,8 @@ _FINISHED = Finished()
 def _op(opts: Any) -> Any:
     """PyTorch's methods take options, an op in their place, or neither."""
     op = getattr(opts, "reduceOp", dist.ReduceOp.SUM if opts is None else opts)
-    if (name := _OPS.get(hash(op))) is None:
-        raise InvalidError(f"the rankrun backend has only these ops: {', '.join(_NAMES)}")
-    return name
+    # The context turns an unknown one down, and tells the other ranks.
+    return _OPS.get(hash(op)) or str(getattr(op, "op", op))
 
 
 def _root(opts: Any) -> int:
@@ -74,7 +73,13 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         def run() -> None:
             # The one mode in which any tensor may be written, whatever mode made it.
             with torch.inference_mode():
-                operation(context, *arguments)
+                try:
+                    operation(context, *arguments)
+                except Exception as error:
+                    # Otherwise the other ranks would take this one's next collective for this one.
+                    if isinstance(error, operations.UnfitError) or not isinstance(error, Error):
+                        context._refuse()
+                    raise
 
         is_async = getattr(opts, "asyncOp", True)
         if not is_async and not self._unfinished:

@@ -19,6 +19,10 @@ from ..errors import InvalidError
 Tensors = Sequence[Tensor]
 
 
+class UnfitError(InvalidError):
+    """Arguments that were turned down before the context saw them."""
+
+
 def dense(tensor: Tensor) -> Tensor:
     """The tensor, or a copy whose memory is its elements in order."""
     return tensor.resolve_conj().resolve_neg().contiguous()
@@ -48,7 +52,7 @@ def _joined(tensors: Tensors) -> Tensor:
 
 def _counts(tensors: Tensors) -> list[int]:
     if len({tensor.dtype for tensor in tensors}) != 1:
-        raise InvalidError("a list needs at least one tensor, and one dtype for all")
+        raise UnfitError("a list needs at least one tensor, and one dtype for all")
     return [tensor.numel() for tensor in tensors]
 
 
@@ -68,7 +72,7 @@ def allreduce(context: Context, tensors: Tensors, op: Any) -> None:
 def _sparse_sum(context: Context, tensor: Tensor, op: Any) -> None:
     """Every rank gathers all entries, and adds them in the same order."""
     if op != "sum":
-        raise InvalidError(f"sparse tensors have a sum, but no {op}")
+        raise UnfitError(f"sparse tensors have a sum, but no {op}")
     mine, counts = tensor.coalesce(), torch.empty(context.size, dtype=torch.int64)
     context.allgather(torch.tensor([len(mine.values())]), counts)
 

@@ -6,6 +6,7 @@ These are subclasses, since PyTorch's own way to make a work from a future loses
 from __future__ import annotations
 
 import atexit
+import os
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -93,10 +94,11 @@ class Worker:
         self._queue: Queue[Collective | None] = Queue(MAX_QUEUED)
         self._thread: threading.Thread | None = None
         self._turn = threading.Lock()
+        self._process = os.getpid()
 
     def submit(self, work: Collective) -> None:
-        if threading.current_thread() is self._thread:
-            # A future's callback, which may wait for it.
+        if threading.current_thread() is self._thread or os.getpid() != self._process:
+            # A future's callback, which may wait for it; or a forked child, which has no thread.
             work.run()
             return
         with self._turn:
