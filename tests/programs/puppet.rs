@@ -4,6 +4,7 @@
 //! its argument the program is a tool, and takes every line for its own.
 
 use std::collections::BTreeMap;
+use std::os::unix::fs::PermissionsExt;
 use std::time::Duration;
 
 use client::{HandlerId, HookError, HooksId, Job, Receiver, Sequel, Stall};
@@ -46,6 +47,8 @@ fn obey(job: &Job, held: &mut Held, words: &[&str]) -> Result<String, HookError>
             let (size, host, hosts) = (job.size(), job.host_of(me)?, job.hosts());
             return Ok(format!("{size} {host} {hosts:?} {} {}", job.restarts(), job.is_launched()));
         }
+        ["chatter", count] => (0..count.parse()?).for_each(|line: u32| println!("line {line:093}.")),
+        ["touch", name] => std::fs::write(name, "")?,
         ["uri"] => return Ok(job.uri(me)?),
         ["exit", status] => std::process::exit(status.parse()?),
         ["put", key, value] => job.put(key, value.as_bytes())?,
@@ -98,6 +101,22 @@ fn obey(job: &Job, held: &mut Held, words: &[&str]) -> Result<String, HookError>
                 _ => Ok(std::fs::write(directory.join("data"), &data)?),
             })?
         }
+        // Saves so many files in a directory that it leaves read-only, and then fails if there are none.
+        ["litters", count] => {
+            let count: u32 = count.parse()?;
+            job.on_save(move |directory| {
+                let heap = directory.join("heap");
+                std::fs::create_dir(&heap)?;
+                (0..count).try_for_each(|name| std::fs::write(heap.join(name.to_string()), ""))?;
+                std::fs::set_permissions(&heap, PermissionsExt::from_mode(0o500))?;
+                println!("{me} littered {}", heap.display());
+                if count == 0 { Err("there is nothing to save".into()) } else { Ok(()) }
+            })?
+        }
+        ["litter"] => {
+            let heap = job.restored_from().ok_or("it was not restored")?.join("heap");
+            return Ok(std::fs::read_dir(heap)?.count().to_string());
+        }
         ["saved"] => {
             return Ok(job
                 .restored_from()
@@ -108,6 +127,11 @@ fn obey(job: &Job, held: &mut Held, words: &[&str]) -> Result<String, HookError>
         ["allow", answer] => job.allow_snapshots(answer == "yes")?,
         ["wish"] => job.request_snapshot()?,
         ["pass", count] => (0..count.parse()?).try_for_each(|_: u32| job.safe_point().map(drop))?,
+        // Asks for a snapshot, and has a new say on the way to each safe point, until one has it.
+        ["fidget"] => {
+            job.request_snapshot()?;
+            while job.allow_snapshots(true).and_then(|()| job.safe_point())?.is_none() {}
+        }
         // Passes safe points until one has a snapshot, and says how many that took.
         ["spin"] => {
             let mut passed = 1;

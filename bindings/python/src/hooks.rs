@@ -54,13 +54,18 @@ impl Callback {
     }
 
     fn hook(&self, arguments: impl for<'py> PyCallArgs<'py>) -> Result<(), HookError> {
-        Ok(called_back(|py| {
-            self.0.call1(py, arguments)?;
-            // A job that stops is killed, with whatever it has printed and not written.
-            let _ = py.import("sys").and_then(|sys| sys.getattr("stdout")?.call_method0("flush"));
-            Ok(())
-        })?)
+        called_back(|py| self.0.call1(py, arguments).map(drop))?;
+        flush_stdout();
+        Ok(())
     }
+}
+
+/// A job that stops is killed, with whatever it has printed and not written.
+pub fn flush_stdout() {
+    let _ = called_back(|py| {
+        let _ = py.import("sys").and_then(|sys| sys.getattr("stdout")?.call_method0("flush"));
+        Ok(())
+    });
 }
 
 /// What has become of the job after a snapshot.

@@ -9,7 +9,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::PyBytes;
 
 use crate::buffer::{Buffer, Parts};
-use crate::hooks::{Callback, Loss, Sequel, Stall};
+use crate::hooks::{Callback, Loss, Sequel, Stall, flush_stdout};
 use crate::messages::{Message, Receiver, Sending};
 use crate::values;
 use crate::waiting::{detached, is_interrupted, period};
@@ -33,7 +33,17 @@ enum Part {
 /// This rank's job, with waits that signals can end.
 pub fn current() -> client::Result<&'static client::Job> {
     static HOOKED: Once = Once::new();
-    client::Job::current().inspect(|job| HOOKED.call_once(|| job.set_interrupt(is_interrupted)))
+    let hook = |job: &client::Job| {
+        job.set_interrupt(is_interrupted);
+        if job.checkpoint_mode() == Some(CheckpointMode::App) {
+            // For a rank with nothing of its own to save. It is refused in a process that has no say.
+            let _ = job.on_save(|_| {
+                flush_stdout();
+                Ok(())
+            });
+        }
+    };
+    client::Job::current().inspect(|job| HOOKED.call_once(|| hook(job)))
 }
 
 impl Job {

@@ -5,7 +5,6 @@
 //! program's, in that safe point, or else one of the library's.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::fs;
 use std::io::{self, Write};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
@@ -72,6 +71,7 @@ struct Attendance {
     cues: VecDeque<(u64, Cue)>,
     /// Whether the last of them has come.
     is_dismissed: bool,
+    is_at_safe_point: bool,
     /// The thread that runs the hooks, once it does. No other may then begin a critical section.
     runner: Option<ThreadId>,
 }
@@ -113,6 +113,10 @@ fn in_section() -> Hindrance {
     Hindrance::Busy("is in a critical section".into())
 }
 
+fn setting_up() -> Hindrance {
+    Hindrance::Busy("is setting up its hooks".into())
+}
+
 impl Line {
     /// Tells the hub that the program has changed its say, which a snapshot that is under way has to allow for.
     pub fn engage(&self, state: &mut State) {
@@ -123,7 +127,7 @@ impl Line {
                 state.part.phase = Phase::Counted { at_safe_points: false };
             }
             Phase::Gathering { serial, .. } if state.part.is_on_thread => {
-                state.heed(serial, Err(Hindrance::Busy("is setting up its hooks".into())));
+                state.heed(serial, Err(setting_up()));
             }
             _ => {}
         }
@@ -217,7 +221,10 @@ impl Line {
                     .or((state.part.stalls > 0).then(in_section));
                 match &hindrance {
                     Some(_) => self.go_idle(state),
-                    None => state.part.phase = Phase::Attending(Attendance::default()),
+                    None => {
+                        state.part.phase =
+                            Phase::Attending(Attendance { is_at_safe_point: true, ..Attendance::default() })
+                    }
                 }
                 state.heed(serial, hindrance.clone().map_or(Ok(()), Err));
                 Some(hindrance.is_none())
@@ -255,11 +262,15 @@ impl Line {
                     directory = place.map(PathBuf::from);
                     self.prepare(directory.as_deref(), saver.as_deref_mut(), &mut told)
                 }
+                // From here on the directory is the daemon's to clear away.
                 Cue::Stow => directory
-                    .iter()
-                    .try_for_each(|directory| stowage::stow(self, directory))
+                    .take()
+                    .map_or(Ok(()), |directory| stowage::stow(self, &directory))
                     .map_err(|error| Hindrance::Failed(format!("cannot write down its messages: {error}"))),
-                Cue::Resume(sequel) => return self.resume(serial, sequel, told),
+                Cue::Resume(sequel) => {
+                    directory.inspect(|directory| _ = std::fs::remove_dir_all(directory));
+                    return self.resume(serial, sequel, told);
+                }
                 Cue::Count | Cue::Gather(_) => Ok(()),
             };
             self.change(|state| state.heed(serial, outcome));
@@ -279,15 +290,19 @@ impl Line {
                 return None;
             };
             attendance.runner = Some(thread::current().id());
-            Some((layers.clone(), saver.clone()))
+            let (hooks, is_at_safe_point) = ((layers.clone(), saver.clone()), attendance.is_at_safe_point);
+            // The program may have changed its say since it was counted.
+            Some(match state.part.is_disabled {
+                true => Err(Hindrance::Disabled),
+                false if !is_at_safe_point && state.is_saved_at_safe_points() => Err(setting_up()),
+                false => Ok(hooks),
+            })
         };
-        let (layers, registered) = self.idle(Some(COURTESY), close).ok_or_else(in_section)?;
+        let (layers, registered) = self.idle(Some(COURTESY), close).ok_or_else(in_section)??;
         let told = told.insert(Vec::new());
         if let Some(files) = directory.map(stowage::files_in) {
             let save = || {
-                // The hook of a snapshot that failed may have written on after that was cleared away.
-                let _ = fs::remove_dir_all(&files);
-                fs::create_dir_all(&files)
+                stowage::make_empty(&files)
                     .map_err(|error| format!("cannot make {}: {error}", files.display()))?;
                 match (saver, registered) {
                     (Some(save), _) => save(&files),
@@ -295,7 +310,9 @@ impl Line {
                     (None, None) => Ok(()),
                 }
             };
-            guarded(save).map_err(|words| Hindrance::Failed(format!("failed in on_save: {words}")))?;
+            let outcome = guarded(save);
+            stowage::make_removable(&files);
+            outcome.map_err(|words| Hindrance::Failed(format!("failed in on_save: {words}")))?;
         }
         for layer in layers.into_values().rev() {
             let outcome = guarded(|| (layer.lock().unwrap_or_else(PoisonError::into_inner).before)());

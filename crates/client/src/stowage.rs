@@ -4,6 +4,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
@@ -29,6 +30,23 @@ struct Stowed {
 /// The directory that the program sees.
 pub(crate) fn files_in(directory: &Path) -> PathBuf {
     directory.join("files")
+}
+
+pub(crate) fn make_empty(files: &Path) -> io::Result<()> {
+    match fs::remove_dir_all(files) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+        _ => fs::create_dir_all(files),
+    }
+}
+
+/// Nothing can be removed from a read-only directory, such as the copy of one. Directories' modes are not saved.
+pub(crate) fn make_removable(files: &Path) {
+    let mut unvisited = Vec::from_iter((!files.is_symlink()).then(|| files.to_owned()));
+    while let Some(directory) = unvisited.pop() {
+        let _ = fs::set_permissions(&directory, fs::Permissions::from_mode(0o700));
+        let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+        unvisited.extend(entries.filter(|it| it.file_type().is_ok_and(|it| it.is_dir())).map(|it| it.path()));
+    }
 }
 
 pub(crate) fn stow(line: &Line, directory: &Path) -> io::Result<()> {

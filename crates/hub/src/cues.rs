@@ -19,7 +19,7 @@ pub(crate) struct Cues {
     cast: BTreeSet<Rank>,
     /// Those whose answer is due, and what the others have said, until it has been given out.
     due: Option<(BTreeSet<Rank>, Tally)>,
-    /// A rank that has taken a new say since the snapshot began.
+    /// A rank that has taken a new say which the snapshot does not allow for.
     latecomer: Option<Rank>,
 }
 
@@ -56,10 +56,14 @@ impl Tally {
 }
 
 impl Cues {
+    /// Whether `rank` takes part in a snapshot whose hooks are still to come.
+    fn is_on_the_way(&self, rank: Rank) -> bool {
+        self.cast.contains(&rank) && matches!(self.current, Some(Cue::Count | Cue::Gather(_)))
+    }
+
     /// Where all ranks take part, one that attaches late must not pass the safe point that the others are at.
     pub fn for_newcomer(&self, rank: Rank, facts: &Facts) -> Option<(u64, Cue)> {
-        let takes_part = facts.mode == Some(Mode::App) && self.cast.contains(&rank);
-        let cue = self.current.clone().filter(|cue| takes_part && matches!(cue, Cue::Count | Cue::Gather(_)));
+        let cue = self.current.clone().filter(|_| facts.mode == Some(Mode::App) && self.is_on_the_way(rank));
         cue.map(|cue| (self.serial, cue))
     }
 }
@@ -126,15 +130,16 @@ impl Hub {
 
     /// A snapshot that `rank` is on its way to serves its wish.
     pub(crate) fn wish(&mut self, rank: Rank) {
-        if !(self.cues.cast.contains(&rank) && matches!(self.cues.current, Some(Cue::Count | Cue::Gather(_))))
-        {
+        if !self.cues.is_on_the_way(rank) {
             self.outputs.push_back(Output::Wish);
         }
     }
 
     pub(crate) fn engage(&mut self, rank: Rank) {
         self.residents.entry(rank).and_modify(|resident| resident.is_engaged = true);
-        self.cues.latecomer = Some(rank).filter(|rank| rank.0 < FIRST_TOOL).or(self.cues.latecomer);
+        if rank.0 < FIRST_TOOL && !self.cues.is_on_the_way(rank) {
+            self.cues.latecomer = Some(rank);
+        }
     }
 
     pub(crate) fn heed(&mut self, rank: Rank, serial: u64, outcome: Result<Heeded, Hindrance>) {

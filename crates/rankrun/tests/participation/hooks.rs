@@ -8,7 +8,7 @@ const SAVABLE: &str = "--checkpoint-dir snaps";
 #[test]
 fn layers_are_told_from_the_top_down_and_then_from_the_bottom_up_what_became_of_the_job() {
     let Some(site) = Site::cluster(2).map(Site::unprivileged) else { return };
-    let mut job = Puppets::start(&site, 2, &format!("{SAVABLE} -H node1"));
+    let mut job = Puppets::start(&site, 2, &format!("{SAVABLE} --grace 1h -H node1"));
     job.order("0 hooks low works; 0 hooks gone works; 0 hooks high works; 0 unhook gone");
     job.tell("0 spin");
     site.rankrun("checkpoint snaps").run().assert_ok();
@@ -104,4 +104,39 @@ fn a_tool_is_no_part_of_a_snapshot_and_a_rank_may_first_attach_after_a_restart()
     job.job.send("\n");
     job.job.close_stdin();
     job.job.finish().assert_ok();
+}
+
+#[test]
+fn hooks_that_are_added_while_a_snapshot_waits_run_at_a_safe_point() {
+    let site = Site::local();
+    let mut job = Puppets::start(&site, 1, &format!("-v {SAVABLE}"));
+    job.order("0 stall");
+    let request = site.rankrun("checkpoint snaps").start();
+    job.job.await_message("make for safe point");
+    job.order("0 hooks it works; 0 unstall");
+    job.job.await_message("trying again");
+    job.tell("0 spin");
+    request.finish().assert_ok();
+    job.hear("0 spin: ");
+    assert_eq!(job.finish().assert_status(0).count("it before"), 1);
+}
+
+#[test]
+fn a_program_may_change_its_say_on_the_way_to_the_safe_point() {
+    let site = Site::local();
+    let mut job = Puppets::start(&site, 1, SAVABLE);
+    job.order("0 hooks it works; 0 fidget");
+    assert_eq!(snapshots(&site), [1]);
+    job.finish().assert_ok();
+}
+
+#[test]
+fn a_program_that_asks_for_a_snapshot_which_cannot_begin_goes_on() {
+    let site = Site::local();
+    let mut job = Puppets::start(&site, 2, &format!("{SAVABLE} --keep-going"));
+    job.tell("1 exit 3");
+    job.job.await_message("the others go on");
+    job.order("0 wish; 0 pass 2; 0 wish");
+    job.job.await_message("one of its ranks has died");
+    job.finish().assert_status(3);
 }

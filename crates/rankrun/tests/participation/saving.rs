@@ -1,5 +1,7 @@
 //! Snapshots that the program writes, and messages that are in flight during either kind.
 
+use std::collections::BTreeSet;
+
 use crate::harness::{Signal, Site, eventually, fixture};
 use crate::{Puppets, snapshots};
 
@@ -72,7 +74,7 @@ fn such_a_snapshot_needs_no_namespaces_and_no_tracing() {
         let script = format!("echo 0 >/proc/sys/user/max_user_namespaces; exec rankrun {command}");
         site.shell(&format!("exec unshare --map-root-user sh -c '{script}'"))
     };
-    let mut job = Puppets::of(confined(&format!("{SAVES_ITSELF} ./puppet")), 1);
+    let mut job = Puppets::of(confined(&format!("{SAVES_ITSELF} --grace 1h ./puppet")), 1);
     job.order("0 saves state; 0 hooks it works");
     job.tell("0 spin");
     job.job.signal(Signal::TERM);
@@ -137,4 +139,67 @@ fn messages_in_flight_survive_memory_images_exactly_once() {
 #[test]
 fn messages_in_flight_survive_the_programs_own_snapshots_exactly_once() {
     relay_survives_everything("app");
+}
+
+#[test]
+fn a_tool_beside_the_launcher_gets_each_snapshot_that_it_asks_for() {
+    let Some(site) = Site::cluster(1) else { return };
+    let mut job = Puppets::start(&site, 1, &format!("{SAVES_ITSELF} -H node1"));
+    job.order("0 thread");
+    let mut tool = Puppets::of(site.shell(&format!("./puppet {}", job.ask("0 uri"))), 1);
+    for seq in 1..=2 {
+        tool.order("tool wish");
+        eventually("the snapshot is taken", || snapshots(&site).contains(&seq));
+    }
+    tool.finish().assert_ok();
+    job.finish().assert_ok();
+}
+
+#[test]
+fn a_snapshot_has_its_own_files_whatever_the_one_before_wrote_and_one_that_fails_leaves_none() {
+    let site = Site::local().unprivileged();
+    let mut job = Puppets::start(&site, 1, SAVES_ITSELF);
+    job.order("0 litters 0; 0 wish; 0 pass 1");
+    assert!(!std::fs::exists(job.hear("0 littered ")).unwrap());
+
+    job.tell("0 litters 3000\n0 wish\n0 pass 1\n0 litters 50\n0 wish\n0 pass 1\n0 uri");
+    job.hear("0 uri: ");
+    assert_eq!(snapshots(&site), [1, 2]);
+    job.job.signal(Signal::INT);
+    job.job.finish().assert_status(130);
+    let mut job = Puppets::of(site.rankrun("restart snaps"), 1);
+    assert_eq!(job.ask("0 litter"), "50");
+    job.finish().assert_ok();
+    site.assert_nothing_left();
+}
+
+#[test]
+fn what_python_has_buffered_is_shown_at_a_stop_even_by_a_rank_with_nothing_to_save() {
+    let site = Site::local();
+    let Some(package) = site.python_package() else { return };
+    let program = "import os, rankrun, time\njob = rankrun.Job.current()\nprint('buffered')\n\
+        os.write(1, b'ready\\n')\nwhile True: job.safe_point(); time.sleep(0.001)";
+    let launch = site.rankrun(&format!("{SAVES_ITSELF} python3 -Sc")).args([program]);
+    let mut job = launch.envs(package).env("PYTHONUNBUFFERED", "").start();
+    job.await_output("ready");
+    job.signal(Signal::TERM);
+    job.finish().assert_status(75).assert_prints("buffered");
+}
+
+#[test]
+fn a_job_that_stops_goes_no_further_and_keeps_the_output_that_a_stalled_reader_has_not_taken() {
+    let site = Site::local();
+    site.build_example("puppet");
+    site.write("orders", "0 chatter 2000\n0 wish\n0 pass 1\n0 spin\n0 touch beyond\n");
+    let script =
+        format!("{{ rankrun {SAVES_ITSELF} ./puppet <orders; echo >gate; }} | {{ read -r _ <gate; cat; }}");
+    let job = site.shell(&format!("mkfifo gate; {script}")).start();
+    eventually("all is printed", || site.path("snaps/snapshot-000001/manifest").exists());
+    site.rankrun("checkpoint snaps --term").run().assert_status(0);
+    let (first, second) = (job.finish(), site.shell("exec rankrun restart snaps </dev/null").run());
+    let shown = format!("{}\n{}", first.stdout(), second.assert_ok().stdout());
+    let lines: BTreeSet<_> =
+        shown.lines().filter(|it| it.starts_with("line ") && it.ends_with('.')).collect();
+    assert_eq!(lines.len(), 2000);
+    assert!(!site.path("beyond").exists());
 }

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use hub::protocol::{Cue, Sequel};
 use plan::Rank;
 use serde::{Deserialize, Serialize};
-use wire::{Message, Problem, Report, Tag};
+use wire::{Channel, Message, Problem, Report, Stream, Tag};
 
 use super::host::{Host, cannot_serve};
 use super::mesh::Mesh;
@@ -77,6 +77,10 @@ impl Host {
                 return Ok(());
             }
             (Step::Pack(_), _) => record = wire::encode(&self.savers),
+            (Step::Settle, _) if self.spec.saves_itself => {
+                self.empty_pipes();
+                return self.pass_answer(Ok(Answer::Done), mesh);
+            }
             (Step::Settle, Some(wire_up)) => {
                 let ends = self
                     .outputs
@@ -127,7 +131,7 @@ impl Host {
     }
 
     fn cue(&mut self, cue: Cue) {
-        let is_awaited = cue != Cue::Resume(Sequel::Continue);
+        let is_awaited = cue != Cue::Resume(Sequel::Continue) && self.spec.host_of(self.me).is_some();
         let cue = match cue {
             // Whatever the launcher says, ranks write only here.
             Cue::Prepare(_) => Cue::Prepare(
@@ -142,6 +146,21 @@ impl Host {
         // A rank that has ended, or has just added a hook, may not have been heard yet.
         self.library.catch_up();
         self.library.hub.cue(cue, is_awaited);
+    }
+
+    /// Takes all that the ranks have printed, with or without credit, where no image will hold their pipes.
+    fn empty_pipes(&mut self) {
+        for rank in self.spec.ranks_of(self.me).iter() {
+            for _ in 0..MAX_LAST_TURNS {
+                let before = self.outputs.sent();
+                self.outputs.hurry(Stream(rank, Channel::Stdout));
+                self.outputs.hurry(Stream(rank, Channel::Stderr));
+                self.outputs.work();
+                if self.outputs.sent() == before {
+                    break;
+                }
+            }
+        }
     }
 
     fn set_paused(&mut self, is_paused: bool) {

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use hub::Tally;
 use hub::protocol::{Cue, Hindrance, Sequel};
 use plan::RankSet;
+use wire::DaemonId;
 
 use super::attempt::Attempt;
 use super::steps::Halt;
@@ -21,12 +22,24 @@ impl Attempt<'_> {
         self.launcher.plan.survival.patience.unwrap_or(PATIENCE)
     }
 
+    /// Tells the programs that a snapshot has begun, and hears how far they are.
+    pub(super) async fn count_safe_points(&mut self) -> Result<(Tally, Traffic), Halt> {
+        self.rehearsals += 1;
+        if self.spec.home.is_none() {
+            // It has no ranks, but its tools' wishes say which snapshot they came after.
+            self.give(DaemonId::ROOT.into(), &Step::Cue(Cue::Count));
+        }
+        let help = "see whether it is stopped, or raise --checkpoint-timeout";
+        self.cue(Cue::Count, self.patience_with_ranks(), "answer", help).await
+    }
+
     /// Returns once every hook has run, with what the ranks said of that and the traffic so far.
     pub(super) async fn rehearse(&mut self) -> Result<(Tally, Traffic), Halt> {
-        let limit = self.patience_with_ranks();
-        self.rehearsals += 1;
-        let stopped = "see whether it is stopped, or raise --checkpoint-timeout";
-        let counted = self.cue(Cue::Count, limit, "answer", stopped).await?;
+        if self.spec.saves_itself {
+            // A keeper answers once it has cleared the last snapshot's files from where the ranks are to write.
+            self.take_all(&Step::Count).await?;
+        }
+        let (limit, counted) = (self.patience_with_ranks(), self.count_safe_points().await?);
         if !counted.0.has_cast {
             return Ok(counted);
         }

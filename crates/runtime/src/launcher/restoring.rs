@@ -77,6 +77,7 @@ impl Attempt<'_> {
             self.offload(move || Ok(archive.0.go_on_from(seq)?)).await?;
         }
         record.exited.iter().for_each(|rank| self.roster.ended(rank, &wire::Ending::Status(0)));
+        self.launcher.console.replay(&self.spec, &record.output);
         Ok(())
     }
 

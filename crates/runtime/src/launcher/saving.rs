@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::time::{Duration, Instant};
 
-use snapshot::{Compression, Snapshot};
+use snapshot::{Compression, Pending, Snapshot};
 use wire::DaemonId;
 
 use super::archive::{Archive, Record};
@@ -78,7 +78,7 @@ impl Attempt<'_> {
             let (failure, limit) = match outcome {
                 Ok((snapshot, has_hooks)) => {
                     if retire {
-                        self.retire(has_hooks).await;
+                        self.retire(has_hooks, sequel).await;
                     }
                     return Ok(snapshot);
                 }
@@ -118,30 +118,39 @@ impl Attempt<'_> {
         }
     }
 
-    async fn retire(&mut self, has_hooks: bool) {
-        if has_hooks {
+    async fn retire(&mut self, has_hooks: bool, sequel: &Sequel) {
+        // Ranks that are not frozen would run on from when their daemon hangs up until they are killed.
+        if has_hooks || self.spec.saves_itself {
             self.bid_farewell().await;
         }
-        // A program that saves itself does not write its last output again.
-        if !self.spec.saves_itself {
+        // Of a program that saves itself and moves, the last output is still to come.
+        if !self.spec.saves_itself || matches!(sequel, Sequel::Stop) {
             self.give_all(&Step::Retire);
         }
     }
 
-    /// Gives the snapshot, and whether hooks wait to hear what follows it.
-    async fn try_to_save(&mut self, archive: &Archive, sequel: &Sequel) -> Result<(Snapshot, bool), Halt> {
+    /// Makes the snapshot's directory, with a file in it by which a host sees that it shares that. Gives its name too.
+    async fn begin_snapshot(&mut self, archive: &Archive) -> Result<(Pending, String), Halt> {
         self.require_static()?;
         let (lock, token) =
             (archive.0.clone(), crate::hex(&crate::random::<8>().map_err(Failure::cannot("make a token"))?));
-        let begin = |token: String| {
-            move || {
-                let pending = lock.begin()?;
-                File::create(pending.path().join(token))
-                    .map_err(Failure::cannot(format!("write in {}", pending.path().display())))?;
-                Ok(pending)
-            }
-        };
-        let pending = self.offload(begin(token.clone())).await?;
+        self.offload(move || {
+            let pending = lock.begin()?;
+            File::create(pending.path().join(&token))
+                .map_err(Failure::cannot(format!("write in {}", pending.path().display())))?;
+            Ok((pending, token))
+        })
+        .await
+    }
+
+    /// Gives the snapshot, and whether hooks wait to hear what follows it.
+    async fn try_to_save(&mut self, archive: &Archive, sequel: &Sequel) -> Result<(Snapshot, bool), Halt> {
+        let begun = self.begin_snapshot(archive).await;
+        if let Err(Halt::Launcher(_)) = begun {
+            // A program that has asked for the snapshot waits until it hears of it.
+            let _ = self.count_safe_points().await;
+        }
+        let (pending, token) = begun?;
         let (policy, asked) = (self.launcher.plan.survival.clone(), Instant::now());
         let compression = if policy.compress { Compression::Lz4 } else { Compression::None };
         let to = Destination { snapshot: pending.path().to_owned(), token: token.clone(), compression };
@@ -163,7 +172,13 @@ impl Attempt<'_> {
             if goes_on && !tally.awaits_commit {
                 self.dismiss_cast();
             }
-            (self.take_all(&Step::Pack(to)).await?, exited, Vec::new())
+            let written = self.take_all(&Step::Pack(to)).await?;
+            if matches!(sequel, Sequel::Stop) {
+                self.take_all(&Step::Settle).await?;
+                (written, exited, self.unwritten_output(true).await)
+            } else {
+                (written, exited, Vec::new())
+            }
         } else {
             let steps = self
                 .cut()
