@@ -6,7 +6,7 @@
 use client::{HookError, Job};
 
 const LAG: u64 = 8;
-const BALLAST: [u8; 200 << 10] = [7; 200 << 10];
+static BALLAST: [u8; 200 << 10] = [7; 200 << 10];
 
 fn main() -> Result<(), HookError> {
     let job = Job::current()?;

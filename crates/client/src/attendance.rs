@@ -104,6 +104,19 @@ impl State {
         self.request(&Request::Heed(serial, outcome.map(|()| heeded)));
     }
 
+    /// The program may have changed its say since it was counted.
+    fn check_say(&self) -> std::result::Result<(), Hindrance> {
+        match self.part.phase {
+            _ if self.part.is_disabled => Err(Hindrance::Disabled),
+            Phase::Attending(Attendance { is_at_safe_point: false, .. })
+                if self.is_saved_at_safe_points() =>
+            {
+                Err(setting_up())
+            }
+            _ => Ok(()),
+        }
+    }
+
     fn is_saved_at_safe_points(&self) -> bool {
         !self.part.is_on_thread && (self.facts.mode == Some(Mode::App) || !self.part.layers.is_empty())
     }
@@ -271,7 +284,7 @@ impl Line {
                     directory.inspect(|directory| _ = std::fs::remove_dir_all(directory));
                     return self.resume(serial, sequel, told);
                 }
-                Cue::Count | Cue::Gather(_) => Ok(()),
+                Cue::Count | Cue::Gather(_) => self.lock().check_say(),
             };
             self.change(|state| state.heed(serial, outcome));
         }
@@ -290,13 +303,8 @@ impl Line {
                 return None;
             };
             attendance.runner = Some(thread::current().id());
-            let (hooks, is_at_safe_point) = ((layers.clone(), saver.clone()), attendance.is_at_safe_point);
-            // The program may have changed its say since it was counted.
-            Some(match state.part.is_disabled {
-                true => Err(Hindrance::Disabled),
-                false if !is_at_safe_point && state.is_saved_at_safe_points() => Err(setting_up()),
-                false => Ok(hooks),
-            })
+            let hooks = (layers.clone(), saver.clone());
+            Some(state.check_say().map(|()| hooks))
         };
         let (layers, registered) = self.idle(Some(COURTESY), close).ok_or_else(in_section)??;
         let told = told.insert(Vec::new());

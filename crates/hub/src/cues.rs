@@ -82,8 +82,10 @@ impl Hub {
                 .filter(|(_, it)| it.ending.is_none() && (all || it.is_engaged));
             (cues.cast, cues.latecomer) = (cast.map(|(&rank, _)| rank).collect(), None);
         }
-        cues.due = is_awaited
-            .then(|| (cues.cast.clone(), Tally { has_cast: !cues.cast.is_empty(), ..Tally::default() }));
+        let late = cues.latecomer.filter(|_| matches!(cue, Cue::Gather(_)));
+        let hindrance = late.map(|rank| (rank, Hindrance::Busy("is setting up its hooks".into())));
+        let tally = Tally { has_cast: !cues.cast.is_empty(), hindrance, ..Tally::default() };
+        cues.due = is_awaited.then(|| (cues.cast.clone(), tally));
         cues.serial += 1;
         let (serial, cast) = (cues.serial, cues.cast.clone());
         cues.current = (!matches!(cue, Cue::Resume(_))).then(|| cue.clone());

@@ -140,3 +140,17 @@ fn a_program_that_asks_for_a_snapshot_which_cannot_begin_goes_on() {
     job.job.await_message("one of its ranks has died");
     job.finish().assert_status(3);
 }
+
+#[test]
+fn no_hook_runs_without_those_that_another_rank_has_added_meanwhile() {
+    let site = Site::local();
+    let mut job = Puppets::start(&site, 2, &format!("-v {SAVABLE}"));
+    job.order("0 hooks it works");
+    let request = site.rankrun("checkpoint snaps").start();
+    job.job.await_message("make for safe point");
+    job.order("1 hooks it works");
+    job.tell("* spin");
+    request.finish().assert_ok();
+    assert_eq!(job.hear("0 spin: "), job.hear("1 spin: "));
+    assert_eq!(job.finish().assert_status(0).count("it before"), 2);
+}

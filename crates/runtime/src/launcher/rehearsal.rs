@@ -46,7 +46,12 @@ impl Attempt<'_> {
         let target = counted.0.safe_points + 1;
         self.launcher.console.explain(|| format!("the ranks make for safe point {target}"));
         let help = "call safe_point equally often in every rank, and outside critical sections, or raise --checkpoint-timeout";
-        self.cue(Cue::Gather(target), limit, &format!("reach safe point {target}"), help).await?;
+        let deed = format!("reach safe point {target}");
+        self.cue(Cue::Gather(target), limit, &deed, help).await?;
+        if !self.spec.saves_itself {
+            // Hooks may wait for each other, so none runs if a rank has added its own too late to be gathered.
+            self.cue(Cue::Gather(target), limit, &deed, help).await?;
+        }
 
         let limit = self.launcher.plan.survival.patience.unwrap_or(if self.spec.saves_itself {
             SAVING_PATIENCE
