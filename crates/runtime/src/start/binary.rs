@@ -4,6 +4,9 @@ use std::cell::OnceCell;
 use std::fs::File;
 use std::io::{self, Read};
 
+use elf::ElfStream;
+use elf::endian::AnyEndian;
+use elf::note::Note;
 use ring::digest;
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 use wire::Problem;
@@ -15,9 +18,19 @@ use crate::failure::quoted;
 pub(crate) const SELF: &str = "/proc/self/exe";
 const PIECE_BYTES: usize = 64 << 10;
 
-/// Names this build: a hash of the executable.
+/// Names this build: by the hash that the linker has left in the executable, or else by one of all of it.
 pub fn build_id() -> io::Result<String> {
-    Ok(blake3::Hasher::new().update_reader(File::open(SELF)?)?.finalize().to_string())
+    match linkers_id(File::open(SELF)?) {
+        Some(id) => Ok(id),
+        None => Ok(blake3::Hasher::new().update_reader(File::open(SELF)?)?.finalize().to_string()),
+    }
+}
+
+fn linkers_id(executable: File) -> Option<String> {
+    let mut elf = ElfStream::<AnyEndian, _>::open_stream(executable).ok()?;
+    let section = *elf.section_header_by_name(".note.gnu.build-id").ok()??;
+    let mut notes = elf.section_data_as_notes(&section).ok()?;
+    notes.find_map(|note| if let Note::GnuBuildId(id) = note { Some(crate::hex(id.0)) } else { None })
 }
 
 /// Remembers the executable's SHA-256. That is slower than the build's id, and only a host that lacks the

@@ -8,10 +8,13 @@ intact() { [ -f "$1" ] && [ "$(sha256sum <"$1")" = "$sum  -" ]; }
 
 # A shared file system or an installed package. Nothing is even asked whose path another user could have laid.
 trusted() {
-    [ -x "$1" ] && [ "$(readlink -f "$1")" = "$1" ] || return
+    [ -x "$1" ] || return
     while set -- "${1%/*}" "$@" && [ "$1" ]; do :; done
     shift
-    foreign=$(find "$@" -prune \( ! -user 0 ! -user "$(id -u)" -o -perm -o+w ! -perm -1000 \) -print) && [ ! "$foreign" ]
+    # Every process that this script spares is one for each host.
+    while read -r field _ user _ && [ "$field" != Uid: ]; do :; done </proc/self/status
+    foreign=$(find "$@" -prune \( -type l -o ! -user 0 ! -user "$user" -o -perm -o+w ! -perm -1000 \) -print) &&
+        [ ! "$foreign" ]
 }
 trusted "$same_path" && runs "$same_path" && exec "$same_path" --daemon
 installed=$(readlink -f "$(command -v rankrun)") && trusted "$installed" && runs "$installed" && exec "$installed" --daemon
