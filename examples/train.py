@@ -7,10 +7,9 @@ import os
 import sys
 from pathlib import Path
 
+import rankrun
 import torch
 import torch.distributed as dist
-
-import rankrun
 
 FEATURES, BATCH = 32, 64
 
