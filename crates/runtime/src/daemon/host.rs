@@ -1,4 +1,7 @@
-//! One host's share of a job: turns orders into requests to the keeper, and its notices into reports.
+//! One host's share of a job, from its survey to its last output.
+
+mod notices;
+mod orders;
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -8,20 +11,17 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use plan::{Rank, RankSet};
-use wire::{
-    Channel, DaemonId, Ending, Exit, Go, Message, Order, Problem, Ready, Report, Spec, Starter, Stream, Tag,
-};
+use wire::{DaemonId, Message, Problem, Ready, Report, Spec, Tag};
 
 use super::input::Inputs;
 use super::library::Library;
 use super::mesh::Mesh;
 use super::output::Outputs;
 use super::trials::Trials;
-use super::wire_up::{Demand, WireUp};
+use super::wire_up::WireUp;
 use crate::checkpoint::Answer;
-use crate::dynamic::Ruling;
 use crate::failure::{problem, reason};
-use crate::keeper::{self, Ends, Keeper, Notice, Request, Survey};
+use crate::keeper::{Keeper, Notice, Survey};
 use crate::link::MasterPort;
 use crate::wait;
 
@@ -169,190 +169,6 @@ impl Host {
         .map_err(cannot_wire_up)
     }
 
-    pub fn obey(&mut self, message: Message, mesh: &mut Mesh) -> Result<(), Problem> {
-        match wire::decode(&message.body).map_err(|error| problem("cannot read an order", error, ""))? {
-            Order::Ship { .. } | Order::Input if self.spec.is_guest(self.me) => {}
-            Order::Ship { program } => self.keeper.ask(&Request::Ship(program, message.payload)),
-            Order::Go(go) => self.go(go, mesh).map_err(cannot_serve)?,
-            Order::Input => self.inputs.push(&message.payload),
-            Order::Credit(credit) => self.outputs.grant(credit),
-            Order::Continue(_) if self.is_paused => {}
-            Order::Continue(stream) => self.outputs.hurry(stream),
-            Order::Resize(rows, columns) => {
-                self.outputs.resize((rows, columns));
-                self.keeper.ask(&Request::Signal(libc::SIGWINCH));
-            }
-            Order::Signal(signal) => self.keeper.ask(&Request::Signal(signal)),
-            Order::Census if self.keeper.is_gone() => mesh.report(&Report::Counted),
-            Order::Census => {
-                self.counted = true;
-                self.keeper.ask(&Request::Census);
-            }
-            Order::Inquire(ranks, round, is_roll_call) => {
-                self.wire_up
-                    .iter_mut()
-                    .for_each(|wire_up| wire_up.inquire(ranks.clone(), round, is_roll_call, mesh));
-            }
-            Order::Stacks => self.keeper.ask(&Request::Stacks),
-            Order::Checkpoint => self.pass_step(&message.payload, mesh)?,
-            Order::Rule => self.abide(&message.payload, mesh)?,
-            Order::Ping => (0..self.spec.daemons()).for_each(|daemon| mesh.ping(DaemonId(daemon))),
-            Order::Trial(trial) => self.trials.begin(trial, mesh).map_err(cannot_wire_up)?,
-            Order::Terminate if self.keeper.is_gone() => mesh.report(&Report::Vacant),
-            Order::Terminate => self.keeper.ask(&Request::Terminate),
-            Order::Finish if self.stage == Stage::Serving => {
-                self.stage = Stage::Lingering(Instant::now() + LINGER, self.outputs.sent() + LINGER_BYTES);
-            }
-            Order::Finish | Order::Kill => self.sweep(),
-        }
-        Ok(())
-    }
-
-    fn go(&mut self, go: Go, mesh: &mut Mesh) -> io::Result<()> {
-        let is_first = !std::mem::replace(&mut self.has_begun, true) && !self.spec.is_restored;
-        let Some(wire_up) = self.wire_up.as_mut().filter(|_| is_first) else { return Ok(()) };
-        let address = if go.master_address.is_loopback() { Some(go.master_address) } else { mesh.address() };
-        let interface = address.and_then(|address| mesh.interfaces.name_of(address)).map(str::to_owned);
-        if go.resumed_without.is_some() {
-            self.library.hub.set_restored_from(&self.keeper.session().join(keeper::RESTORED));
-        }
-        let finished = go.resumed_without.clone().unwrap_or_default();
-        self.keeper.ask(&Request::Begin(go, interface));
-        for rank in self.ranks.iter() {
-            if finished.contains(rank) {
-                self.started.1 -= 1;
-                self.inputs.remove(rank);
-                self.library.hub.rank_finished(rank);
-                wire_up.rank_exited(rank);
-            } else {
-                self.keeper.ask(&spawn(rank, wire_up, &self.library)?);
-            }
-        }
-        if self.spec.is_guest(self.me) {
-            // Its launcher may speak once it has been spoken to.
-            mesh.show(&Report::Started(Vec::new()), Bytes::new());
-        }
-        wire_up.connect_early(mesh);
-        Ok(())
-    }
-
-    fn abide(&mut self, payload: &[u8], mesh: &mut Mesh) -> Result<(), Problem> {
-        let ruling = wire::decode(payload).map_err(|error| problem("cannot read an order", error, ""))?;
-        match (&ruling, &self.wire_up) {
-            (Ruling::Grow(_) | Ruling::Populate(_), _) if self.spec.starter == Starter::Join => return Ok(()),
-            (Ruling::Grow(_), _) if self.keeper.is_gone() => return Ok(()),
-            (Ruling::Grow(growth), _) => {
-                growth.apply(Rc::make_mut(&mut self.spec));
-                self.ranks = self.spec.ranks_of(self.me);
-                self.library.grow(self.spec.clone());
-                self.outputs.cut_at_lines();
-                self.keeper.ask(&Request::Grow(growth.clone()));
-            }
-            (Ruling::Lost(ending), _) => self.library.hub.lose(ending.clone()),
-            (Ruling::Populate(first), Some(wire_up)) => {
-                for rank in self.ranks.iter().filter(|rank| rank >= first) {
-                    self.started.1 += 1;
-                    self.keeper.ask(&spawn(rank, wire_up, &self.library).map_err(cannot_serve)?);
-                }
-            }
-            _ => {}
-        }
-        let is_crowded = self.ranks.len() as usize > self.cores;
-        self.wire_up
-            .iter_mut()
-            .zip([ruling])
-            .for_each(|(wire_up, ruling)| wire_up.abide(ruling, &self.spec, is_crowded));
-        self.serve_demands(mesh)
-    }
-
-    fn note(&mut self, notice: Notice, descriptors: Vec<OwnedFd>, mesh: &mut Mesh) -> Result<(), Problem> {
-        match notice {
-            Notice::Surveyed(survey) => {
-                (self.cores, self.survey) = (survey.as_ref().map_or(0, |survey| survey.cores), Some(survey))
-            }
-            Notice::Grown(problem) => mesh.report(&Report::Grown(problem)),
-            Notice::Shipped => mesh.report(&Report::Shipped),
-            Notice::Spawned(rank, pid) => {
-                self.started.0.push((rank, pid));
-                self.started.1 -= 1;
-                if self.started.1 == 0 {
-                    mesh.report(&Report::Started(std::mem::take(&mut self.started.0)));
-                }
-                self.adopt(rank, descriptors).map_err(cannot_serve)?;
-            }
-            Notice::Failed(problem) => return Err(problem),
-            Notice::Exited { rank, ending, late } => self.exited(rank, ending, late, mesh)?,
-            Notice::Counted => mesh.report(&Report::Counted),
-            Notice::Stacks(stacks) => mesh.report(&Report::Stacks(stacks)),
-            Notice::Ends(labels) => self.returned.extend(labels.into_iter().zip(descriptors)),
-            Notice::Restored(record, pids) => self.restored(&record, pids, mesh)?,
-            Notice::Checkpoint(answer) => self.pass_answer(answer, mesh)?,
-            Notice::Registered(_) | Notice::Created(_) => {}
-            Notice::Vacant => mesh.report(&Report::Vacant),
-            Notice::Swept(left) => {
-                if !left.is_empty() {
-                    mesh.report(&Report::Unkillable(left));
-                }
-                self.swept();
-            }
-        }
-        Ok(())
-    }
-
-    fn adopt(&mut self, rank: Rank, descriptors: Vec<OwnedFd>) -> io::Result<()> {
-        let ends = Ends::from_descriptors(descriptors).ok_or(rustix::io::Errno::MFILE)?;
-        self.outputs.add(Stream(rank, Channel::Stdout), ends.stdout)?;
-        self.outputs.add(Stream(rank, Channel::Stderr), ends.stderr)?;
-        ends.stdin.map_or(Ok(()), |stdin| self.inputs.add(rank, stdin))?;
-        self.wire_up.as_mut().map_or(Ok(()), |wire_up| wire_up.add(rank, ends.pmi))
-    }
-
-    fn exited(&mut self, rank: Rank, ending: Ending, late: bool, mesh: &mut Mesh) -> Result<(), Problem> {
-        self.inputs.remove(rank);
-        // An abort is reported before the exit that follows it.
-        self.wire_up.as_mut().map(WireUp::catch_up);
-        self.serve_demands(mesh)?;
-        let unfinalized = self.wire_up.as_mut().is_some_and(|wire_up| wire_up.rank_exited(rank));
-        self.library.catch_up();
-        // The others hear of a failure once the launcher has judged it, so that theirs is not taken for its cause.
-        if ending == Ending::Status(0) && !unfinalized {
-            self.library.hub.rank_finished(rank);
-            mesh.digest.finish(rank);
-        } else {
-            self.report_exit(Exit { rank, ending, late, unfinalized }, mesh);
-        }
-        if self.wire_up.as_ref().is_some_and(|wire_up| wire_up.exits() == self.ranks.len()) {
-            mesh.send_digest();
-        }
-        self.wire_up.iter().for_each(|wire_up| wire_up.report_desertions(rank, mesh));
-        Ok(())
-    }
-
-    fn report_exit(&mut self, exit: Exit, mesh: &mut Mesh) {
-        let words = self.outputs.last_words(exit.rank);
-        mesh.send_up(Message::new(Tag::REPORT, &Report::Exited(exit)).carrying(words));
-    }
-
-    fn serve_demands(&mut self, mesh: &mut Mesh) -> Result<(), Problem> {
-        while let Some(demand) =
-            self.wire_up.as_mut().map_or(Ok(None), |it| it.poll(mesh)).map_err(cannot_wire_up)?
-        {
-            match demand {
-                Demand::Abort(rank, code, words) => {
-                    let exit = Exit {
-                        rank,
-                        ending: Ending::Abort(code, words),
-                        late: self.counted,
-                        unfinalized: false,
-                    };
-                    self.report_exit(exit, mesh);
-                }
-                Demand::Remove(path) => self.keeper.remove_at_end(path),
-            }
-        }
-        Ok(())
-    }
-
     fn sweep(&mut self) {
         if matches!(self.stage, Stage::Serving | Stage::Lingering(..)) {
             self.stage = Stage::Sweeping;
@@ -435,10 +251,6 @@ impl Host {
         self.wire_up = Some(WireUp::new(self.spec.clone(), host, survey, self.keeper.session())?);
         Ok(())
     }
-}
-
-fn spawn(rank: Rank, wire_up: &WireUp, library: &Library) -> io::Result<Request> {
-    Ok(Request::Spawn(rank, [wire_up.environment(rank)?, vec![library.variable()]].concat()))
 }
 
 pub(super) fn cannot_serve(error: io::Error) -> Problem {
