@@ -81,6 +81,8 @@ int main(int argc, char **argv) {
     }
     check(rankrun_job_on_save(job, save, NULL));
     check(rankrun_job_add_hooks(job, announce, NULL, &rank, NULL));
+    /* The hook needs every rank, so none may reach a safe point before all have it. */
+    MPI_Barrier(MPI_COMM_WORLD);
 
     for (long steps = argc > 1 ? atol(argv[1]) : 10000; state.step < steps;) {
         advance(rank > 0 ? rank - 1 : MPI_PROC_NULL, rank < size - 1 ? rank + 1 : MPI_PROC_NULL);

@@ -42,7 +42,7 @@ pub enum Error {
 
 /// The way out that fits most refusals.
 pub(crate) const SAVE_IT_YOURSELF: &str =
-    "take the snapshot while the program does without it, or have the program write restart files of its own";
+    "have a hook close it for the snapshot, or have the program save itself, with --checkpoint-mode app";
 
 /// The way out for a connection to something that is not part of the job.
 pub(crate) const CLOSE_IT: &str =

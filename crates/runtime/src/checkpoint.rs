@@ -23,6 +23,8 @@ pub(crate) enum Step {
     Freeze,
     /// Bring the bytes in TCP connections to rest.
     Settle,
+    /// Send what is in the ranks' stdout and stderr, for a job that saves itself and stops.
+    EmptyPipes,
     /// Do nothing; the answer counts the daemons' traffic once more.
     Count,
     /// Write a part with the ranks' images.
@@ -151,6 +153,7 @@ impl Step {
             | Self::Wake
             | Self::Freeze
             | Self::Settle
+            | Self::EmptyPipes
             | Self::Count
             | Self::Thaw
             | Self::Retire

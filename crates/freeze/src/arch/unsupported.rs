@@ -16,7 +16,7 @@ pub const SOCKET_CALLS: &[(libc::c_long, SocketCall)] = &[];
 
 fn refusal() -> Error {
     let why = format!("memory images work on x86-64 only, and this host is {}", std::env::consts::ARCH);
-    Error::unfit(why, "have the program write restart files of its own")
+    Error::unfit(why, "have the program save itself, with --checkpoint-mode app")
 }
 
 pub fn require_support() -> Result<()> {

@@ -248,7 +248,7 @@ impl Info {
 pub fn way_out(name: &str) -> &'static str {
     let mentions = |words: &[&str]| words.iter().any(|word| name.contains(word));
     if mentions(&["nvidia", "/dev/kfd", "/dev/dri"]) {
-        "a GPU's state cannot be saved from outside; have the program write restart files of its own"
+        "a GPU's state cannot be saved from outside; have the program save itself, with --checkpoint-mode app"
     } else if mentions(&["infiniband", "/dev/hfi", "/dev/cxi", "/dev/xpmem", "/dev/knem"]) {
         "have the MPI library use only shared memory and TCP"
     } else if mentions(&["io_uring"]) {

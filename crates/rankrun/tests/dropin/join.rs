@@ -147,3 +147,15 @@ fn a_follower_resumes_only_its_own_command_line() {
     let jobs = [site.shell(&saved).on("node1").start(), site.shell(&line("echo new")).on("node2").start()];
     jobs.into_iter().for_each(|job| _ = job.finish().assert_fails(125, &["node2", "another command line"]));
 }
+
+#[test]
+fn a_followers_timeout_saves_the_job_too() {
+    let Some(site) = Site::cluster(2) else { return };
+    let line = |limit| {
+        format!(
+            "exec rankrun --join tcp://node1:7000 --nodes 2 --checkpoint-dir snaps --timeout {limit} sleep 999"
+        )
+    };
+    let jobs = [site.shell(&line("1h")).on("node1").start(), site.shell(&line("8s")).on("node2").start()];
+    jobs.into_iter().for_each(|job| _ = job.finish().assert_fails(124, &["snapshot 1"]));
+}

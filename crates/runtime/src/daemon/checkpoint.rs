@@ -77,7 +77,7 @@ impl Host {
                 return Ok(());
             }
             (Step::Pack(_), _) => record = wire::encode(&self.savers),
-            (Step::Settle, _) if self.spec.saves_itself => {
+            (Step::EmptyPipes, _) => {
                 self.empty_pipes();
                 return self.pass_answer(Ok(Answer::Done), mesh);
             }

@@ -114,7 +114,7 @@ impl Keeping<'_> {
                 let _ = fs::remove_dir_all(self.leftovers.session().join(saved_files::SAVING));
                 (saving, Ok(if matches!(step, Step::Wake) { Answer::Woken } else { Answer::Thawed }))
             }
-            Step::Retire | Step::Cue(_) | Step::Hurry => return,
+            Step::Retire | Step::EmptyPipes | Step::Cue(_) | Step::Hurry => return,
             Step::Unpack(snapshot, summary) => (restoring, self.unpack(snapshot, &summary)),
             Step::Examine(snapshot, summary) => (restoring, self.examine(snapshot, &summary, door)),
             Step::Download(piece) => (restoring, self.download(&piece)),

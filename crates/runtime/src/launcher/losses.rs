@@ -60,7 +60,7 @@ impl Attempt<'_> {
         } else if goes_on {
             self.launcher
                 .console
-                .say(format!("lost {host} with {}: {why}; the others go on", failure::ranks(&running)));
+                .say(format!("lost {host} with {}: {why}; any others go on", failure::ranks(&running)));
             self.launcher.input.taken(daemon, None);
             for rank in running.iter() {
                 self.roster.ended(rank, &wire::Ending::Signal(libc::SIGKILL));

@@ -179,6 +179,13 @@ impl Attempt<'_> {
                 }
                 return;
             }
+            Word::TimedOut(_) if self.launcher.plan.presentation.timeout.is_some() => {
+                let failure = self.launcher.time_out();
+                return self.save_and_stop(failure);
+            }
+            Word::TimedOut(daemon) => {
+                return self.terminated(format!("--timeout on {}", self.spec.host_name(daemon)));
+            }
             Word::Failed(daemon, problem) => (daemon, problem),
             Word::Gone(daemon) => {
                 (daemon, crate::start::cannot_start("the rankrun that had joined there is gone", ""))

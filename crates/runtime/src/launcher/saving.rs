@@ -174,7 +174,7 @@ impl Attempt<'_> {
             }
             let written = self.take_all(&Step::Pack(to)).await?;
             if matches!(sequel, Sequel::Stop) {
-                self.take_all(&Step::Settle).await?;
+                self.take_all(&Step::EmptyPipes).await?;
                 (written, exited, self.unwritten_output(true).await)
             } else {
                 (written, exited, Vec::new())

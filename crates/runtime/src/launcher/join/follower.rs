@@ -71,7 +71,10 @@ impl Follower {
                     let is_ended = launcher.answer_without_ranks(call, JobState::Running, "it is led by the rankrun on another host\n  help: ask there");
                     is_ended.map_or(Ok(()), |_| self.signalled(libc::SIGINT))?;
                 }
-                () = wait::until(launcher.timeout) => return Err(launcher.time_out()),
+                () = wait::until(launcher.timeout) => match launcher.time_out() {
+                    _ if launcher.plan.spec.is_savable && self.daemon.is_some() => self.leader.send(frame(&Plea::TimedOut)),
+                    failure => return Err(failure),
+                },
                 () = wait::until(self.departure.as_ref().map(|(time, _)| *time)) => return self.departure.take().map_or(Ok(()), |(_, why)| Err(why)),
             }
         }

@@ -23,6 +23,7 @@ const PARTING_LIMIT: Duration = Duration::from_secs(1);
 /// What the follower that serves a daemon has to say.
 pub(in crate::launcher) enum Word {
     Signalled(DaemonId, i32),
+    TimedOut(DaemonId),
     Failed(DaemonId, Problem),
     Gone(DaemonId),
 }
@@ -174,6 +175,7 @@ impl Followers {
                 plea,
             ) {
                 (Some(daemon), Some(Plea::Signalled(signal))) => return Word::Signalled(daemon, signal),
+                (Some(daemon), Some(Plea::TimedOut)) => return Word::TimedOut(daemon),
                 (Some(daemon), Some(Plea::Failed(problem))) => {
                     return Word::Failed(daemon, Problem { status: problem.status.max(1), ..problem });
                 }

@@ -67,6 +67,8 @@ enum Plea {
     Hello(Hello),
     Failed(Problem),
     Signalled(i32),
+    /// Its `--timeout` has run out, in a job that can be saved.
+    TimedOut,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
