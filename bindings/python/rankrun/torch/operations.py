@@ -50,6 +50,11 @@ def _joined(tensors: Tensors) -> Tensor:
     return dense(torch.cat([tensor.reshape(-1) for tensor in tensors]))
 
 
+def _require_equal(shares: Tensors) -> None:
+    if len({share.numel() for share in shares}) > 1:
+        raise UnfitError("gather and scatter need tensors of one size")
+
+
 def _counts(tensors: Tensors) -> list[int]:
     if len({tensor.dtype for tensor in tensors}) != 1:
         raise UnfitError("a list needs at least one tensor, and one dtype for all")
@@ -126,11 +131,13 @@ def gather(context: Context, outputs: Tensors, tensor: Tensor, root: int) -> Non
     if context.rank != root:
         context.gather(dense(tensor), None, root)
         return
+    _require_equal(outputs)
     with _written_as_one(outputs) as room:
         context.gather(dense(tensor), room, root)
 
 
 def scatter(context: Context, output: Tensor, inputs: Tensors, root: int) -> None:
+    _require_equal(inputs)
     with _written(output) as room:
         context.scatter(_joined(inputs) if context.rank == root else None, room, root)
 
