@@ -245,7 +245,11 @@ def check_errors():
         inputs = [of(RANK).to_sparse() if RANK == 0 else of(RANK) for _ in RANKS]
         group.alltoall([of(RANK) for _ in RANKS], inputs).wait()
 
-    for wrong_on_rank_0 in unknown_op, unfit_list, failing_copy:
+    def unequal_shares(group):
+        outputs = [[torch.empty(rank + 1) for rank in RANKS]] if RANK == 0 else []
+        group.gather(outputs, [torch.ones(2)], dist.GatherOptions()).wait()
+
+    for wrong_on_rank_0 in unknown_op, unfit_list, failing_copy, unequal_shares:
         group = dist.new_group()
         message = failure(wrong_on_rank_0, group)
         assert RANK == 0 or "invalid" in message, message

@@ -14,7 +14,8 @@ fn all_ranks_save_at_the_same_safe_point_however_far_apart_they_are() {
     assert_eq!(job.ask("0 saved"), "-");
     job.order("0 saves zero; 1 saves one; 2 saves two; 1 pass 50; 2 pass 7; 0 wish");
     job.tell("* spin");
-    assert_eq!(["0", "1", "2"].map(|rank| job.hear(&format!("{rank} spin: "))), ["51", "1", "44"]);
+    let passed = ["0", "1", "2"].map(|rank| job.hear(&format!("{rank} spin: ")).parse::<u32>().unwrap());
+    assert_eq!([passed[1] + 50, passed[2] + 7], [passed[0]; 2]);
     site.rankrun("inspect snaps --verify").run().assert_ok();
     job.job.signal(Signal::INT);
     job.job.finish().assert_status(130);
