@@ -128,7 +128,7 @@ fn relay_survives_everything(mode: &str) {
     let mut job = site.shell("rankrun restart /tmp/snaps -H node2 && rm -r /tmp/snaps").start();
     job.await_output("life 3 on node2\n");
     site.write("stop", "");
-    assert_eq!(job.finish().assert_ok().count("got every message once"), 5);
+    assert_eq!(job.finish().assert_status(0).count("got every message once"), 5);
     site.assert_nothing_left();
 }
 
