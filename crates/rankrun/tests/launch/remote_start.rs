@@ -207,6 +207,7 @@ fn an_ssh_that_wants_a_password_fails_with_its_words_even_on_a_terminal() {
 fn an_unknown_host_key_is_treated_as_the_user_set_it() {
     let Some(site) = Site::cluster(1) else { return };
     edit(&site, "known_hosts", |_| String::new());
+    edit(&site, "ssh_config", |config| format!("LogLevel QUIET\n{config}"));
     site.rankrun("-H node1 --start-timeout 1h true")
         .run()
         .assert_fails(125, &["Host key verification failed"]);
@@ -216,8 +217,7 @@ fn an_unknown_host_key_is_treated_as_the_user_set_it() {
 #[test]
 fn the_users_ssh_settings_do_not_get_in_the_way() {
     let Some(site) = Site::cluster(1) else { return };
-    let settings =
-        "RequestTTY force\nLogLevel DEBUG\nControlMaster auto\nControlPath /run/%C\nControlPersist 999\n";
+    let settings = "RequestTTY force\nRemoteCommand tmux\nLogLevel DEBUG\nControlMaster auto\nControlPath /run/%C\nControlPersist 999\n";
     edit(&site, "ssh_config", |config| format!("{settings}{config}Host alias\nHostName node1\n"));
     for _ in 0..2 {
         site.rankrun("-H alias hostname").run().assert_ok().assert_stdout("node1\n");

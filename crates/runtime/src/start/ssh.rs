@@ -13,7 +13,11 @@ use crate::failure::quoted;
 /// How long output is waited for after ssh has ended.
 pub(super) const LAST_WORDS: Duration = Duration::from_millis(200);
 
-/// What ssh says when a host may just not be up yet.
+/// A configuration that is meant for logging in by hand may ask for a terminal, name a command of its own, or hide
+/// the words that tell a late host from a refusal.
+const OPTIONS: [&str; 7] = ["-o", "BatchMode=yes", "-o", "RemoteCommand=none", "-o", "LogLevel=INFO", "-T"];
+
+/// What ssh says when a host may just not be up yet, or its sshd is beyond `MaxStartups`.
 const PASSING: [&str; 8] = [
     "Could not resolve hostname",
     "Connection refused",
@@ -22,8 +26,15 @@ const PASSING: [&str; 8] = [
     "timed out",
     "Connection reset",
     "Connection closed",
-    "System is booting up",
+    "Broken pipe",
 ];
+/// What it says when it is turned away. If a jump host did that, it goes on to say that the connection closed.
+/// Trying again would get this host banned there.
+const REFUSALS: [&str; 3] = [UNKNOWN_KEY, DENIED, "Too many authentication failures"];
+const UNKNOWN_KEY: &str = "Host key verification failed";
+const DENIED: &str = "Permission denied (";
+/// Why a host refuses everyone for now.
+const BOOTING: &str = "System is booting up";
 
 /// Runs `/bin/sh` on the host of `daemon`. Any login shell can read that much, and all the rest comes on
 /// stdin, so no text of the user's is ever a command.
@@ -40,9 +51,9 @@ pub(super) fn command(spec: &Spec, daemon: DaemonId) -> Command {
         .map_or(("ssh", &[][..]), |(program, options)| (program, options));
     let mut command = Command::new(program);
     command.args(options);
-    // ssh keeps the first value of an option, so the user's own win. Other programs may know neither.
+    // ssh keeps the first value of an option, so the user's own win. Other programs may know none of them.
     if Path::new(program).file_name().is_some_and(|name| name == "ssh") {
-        command.args(["-o", "BatchMode=yes", "-T"]);
+        command.args(OPTIONS);
     }
     command
         .arg(host.user.as_ref().map_or_else(|| host.name.clone(), |user| format!("{user}@{}", host.name)))
@@ -62,9 +73,9 @@ pub(super) fn script(spec: &Spec) -> Vec<u8> {
 /// hosts that fail alike share a message.
 pub(super) fn failure(program: &str, status: &str, words: &[u8], host: &str) -> Problem {
     let words = String::from_utf8_lossy(words);
-    let help = if words.contains("Host key verification failed") {
+    let help = if words.contains(UNKNOWN_KEY) {
         "log in to the host once by hand, to check and accept its key"
-    } else if words.contains("Permission denied") {
+    } else if words.contains(DENIED) {
         "rankrun cannot ask for a password: set up a key, and add it to ssh-agent"
     } else if words.contains("Could not resolve hostname") {
         "check the spelling; if the name comes up late, allow for that with --start-timeout"
@@ -83,5 +94,26 @@ pub(crate) const HOST: &str = "\u{1}";
 
 /// Whether waiting may cure a failure of the remote shell.
 pub(crate) fn may_pass(problem: &Problem) -> bool {
-    PASSING.iter().any(|words| problem.why.contains(words))
+    let says = |words: &&str| problem.why.contains(words);
+    says(&BOOTING) || PASSING.iter().any(says) && !REFUSALS.iter().any(says)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_busy_or_booting_host_is_tried_again_and_a_refusal_is_not() {
+        for (words, is_tried_again) in [
+            ("kex_exchange_identification: read: Connection reset by peer", true),
+            ("Connection closed by 192.0.2.7 port 22", true),
+            ("banner exchange: Connection to 192.0.2.7 port 22: Broken pipe", true),
+            ("System is booting up.\nada@a: Permission denied (keyboard-interactive).", true),
+            ("ada@jump: Permission denied (publickey).\nConnection closed by UNKNOWN port 65535", false),
+            ("Host key verification failed.\nConnection closed by UNKNOWN port 65535", false),
+        ] {
+            let problem = failure("ssh", "exit status: 255", words.as_bytes(), "a");
+            assert_eq!(may_pass(&problem), is_tried_again, "{words}");
+        }
+    }
 }
