@@ -1,7 +1,7 @@
 //! Inside real Slurm, on hosts where ssh cannot be used.
 
 use crate::digest;
-use crate::harness::{Mpi, Site, eventually, installed};
+use crate::harness::{Launch, Mpi, Site, eventually, installed};
 
 fn slurm(nodes: u32) -> Option<Site> {
     installed("/usr/sbin/slurmctld")?;
@@ -124,4 +124,26 @@ fn a_signal_for_the_steps_takes_one_snapshot() {
     site.shell(&format!("scancel --signal USR1 {job}")).run().assert_ok();
     eventually("there is a snapshot", || site.path("snaps/snapshot-000001/manifest").exists());
     site.shell("rankrun checkpoint snaps --term").run().assert_ok().assert_prints("snapshot 2 ");
+}
+
+/// Runs rankrun in job 7 of a Slurm whose commands are scripts in the site's directory.
+fn with_mock_slurm<'a>(site: &'a Site, nodes: &str, line: &str) -> Launch<'a> {
+    site.shell(&format!("PATH=$PWD:$PATH exec rankrun {line}"))
+        .env("SLURM_JOB_ID", "7")
+        .env("SLURM_JOB_NODELIST", nodes)
+}
+
+#[test]
+fn srun_gets_a_node_list_that_every_slurm_reads_and_none_of_the_users_step_settings() {
+    let site = Site::local();
+    site.write_script("srun", "echo $3 $SLURM_CPUS_PER_GPU $SRUN_OUTPUT $SLURM_EXTERNAL_LAUNCHER >asked");
+    let asked = |each: &str| {
+        with_mock_slurm(&site, "n1-ib,n2-ib,m[1-2]", "true")
+            .envs([("SLURM_CPUS_PER_GPU", "4"), ("SRUN_OUTPUT", "log"), ("SLURM_TRES_PER_TASK", each)])
+            .run()
+            .assert_fails(125, &["srun ended early"]);
+        site.read("asked")
+    };
+    assert_eq!(asked("cpu=2"), "--nodelist=n1-ib,n2-ib,m[1-2]\n");
+    assert_eq!(asked("cpu=2,gres/gpu=1"), "--nodelist=n1-ib,n2-ib,m[1-2] 1\n");
 }

@@ -6,7 +6,7 @@ use std::io::Read;
 use std::time::{Duration, Instant};
 
 use plan::{Rank, RankSet};
-use wire::{Audience, DaemonId, Go, Message, Order, Problem, Ready, Report, Tag};
+use wire::{Audience, DaemonId, Go, Message, Order, Problem, Ready, Report, Starter, Tag};
 
 use super::Haste;
 use super::archive::Origin;
@@ -149,9 +149,14 @@ impl Attempt<'_> {
             late.remove(&DaemonId::ROOT);
         }
         let why = format!("it did not come up within {}", period(self.spec.settings.start_limit()));
-        let help = "check that `ssh HOST true` works, or allow more time with --start-timeout";
+        let check = match self.spec.starter {
+            Starter::Ssh => "`ssh HOST true` works",
+            Starter::Slurm => "`srun --overlap true` works",
+            Starter::Join => "the rankrun there still runs",
+        };
+        let help = format!("check that {check}, or allow more time with --start-timeout");
         for daemon in self.roster.topmost(&late) {
-            self.refuse(daemon, retried.remove(&daemon).unwrap_or_else(|| start::cannot_start(&why, help)));
+            self.refuse(daemon, retried.remove(&daemon).unwrap_or_else(|| start::cannot_start(&why, &help)));
         }
     }
 

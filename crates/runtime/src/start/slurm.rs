@@ -30,12 +30,14 @@ const OPTIONS: [&str; 9] = [
     "--job-name=rankrun",
 ];
 /// What the user has set for steps of their own, and would narrow or garble this one.
-const STEP_VARIABLES: [&str; 14] = [
+const STEP_VARIABLES: [&str; 19] = [
     "SRUN_CPUS_PER_TASK",
     "SLURM_CPUS_PER_TASK",
     "SLURM_TRES_PER_TASK",
     "SLURM_GPUS_PER_TASK",
+    "SLURM_CPUS_PER_GPU",
     "SLURM_NTASKS_PER_GPU",
+    "SLURM_NTASKS_PER_TRES",
     "SLURM_EXACT",
     "SLURM_EXCLUSIVE",
     "SLURM_DISTRIBUTION",
@@ -45,6 +47,9 @@ const STEP_VARIABLES: [&str; 14] = [
     "SLURM_STDOUTMODE",
     "SLURM_STDERRMODE",
     "SLURM_EXPORT_ENV",
+    "SRUN_EXPORT_ENV",
+    "SRUN_OUTPUT",
+    "SRUN_ERROR",
 ];
 
 /// Runs the step until it ends, and returns why it did. `failed` hears of daemons that give up.
@@ -96,11 +101,8 @@ async fn open(spec: &Spec) -> Result<Shell, Problem> {
         [copy.as_ref(), path, DAEMON_FLAG.as_ref()],
     ];
     for task in tasks {
-        let mut srun = Command::new("srun");
-        srun.args(["--nodes", "--ntasks"].map(|option| format!("{option}={}", nodes.len())));
-        srun.arg(format!("--nodelist={}", plan::compress_hosts(&nodes))).args(OPTIONS).args(task);
-        STEP_VARIABLES.iter().for_each(|name| _ = srun.env_remove(name));
-        let mut step = Shell::spawn(srun, "put Slurm's commands on PATH, or use ssh with --ssh ssh")?;
+        let mut step =
+            Shell::spawn(srun(&nodes, task), "put Slurm's commands on PATH, or use ssh with --ssh ssh")?;
         let mut answers = Vec::new();
         while answers.len() < nodes.len() {
             match step.next_line().await {
@@ -118,6 +120,35 @@ async fn open(spec: &Spec) -> Result<Shell, Problem> {
         "the copy of rankrun that Slurm sent does not run",
         "install this rankrun on a file system that the nodes share",
     ))
+}
+
+fn srun(nodes: &BTreeSet<String>, task: [&OsStr; 3]) -> Command {
+    let mut srun = Command::new("srun");
+    srun.args(["--nodes", "--ntasks"].map(|option| format!("{option}={}", nodes.len())));
+    srun.arg(format!("--nodelist={}", node_list(nodes))).args(OPTIONS).args(task);
+    STEP_VARIABLES.iter().for_each(|name| _ = srun.env_remove(name));
+    // A step of this kind has all that the job has on its nodes, but does not outlive one of them. As a variable,
+    // the option does no harm before Slurm 23.11, which lacks it.
+    if would_lack_gpus() {
+        srun.env("SLURM_EXTERNAL_LAUNCHER", "1");
+    }
+    srun
+}
+
+/// Before 23.11, Slurm reads no text after a range, as in `n[1-2]-ib`.
+fn node_list(nodes: &BTreeSet<String>) -> String {
+    let (numbered, others): (Vec<_>, Vec<_>) =
+        nodes.iter().map(String::as_str).partition(|node| node.ends_with(|c: char| c.is_ascii_digit()));
+    let ranges = plan::compress_hosts(numbered);
+    Vec::from_iter(others.into_iter().chain([&*ranges]).filter(|part| !part.is_empty())).join(",")
+}
+
+/// A step inherits the job's request for GPUs. Unless that is by the node, it does not fit one with fewer tasks
+/// and nodes.
+fn would_lack_gpus() -> bool {
+    let requests = ["SLURM_GPUS", "SLURM_GPUS_PER_TASK", "SLURM_GPUS_PER_SOCKET", "SLURM_NTASKS_PER_GPU"];
+    requests.iter().any(|name| std::env::var_os(name).is_some())
+        || std::env::var("SLURM_TRES_PER_TASK").is_ok_and(|each| each.contains("gres"))
 }
 
 async fn ended(step: &mut Shell) -> Problem {
