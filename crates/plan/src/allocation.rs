@@ -3,6 +3,9 @@
 use crate::error::{Error, quoted};
 use crate::host::{Host, HostList};
 
+/// Slurm numbers the steps that are not `srun`'s, such as an interactive shell, from here.
+const FIRST_SPECIAL_STEP: u32 = 0xffff_fff0;
+
 /// Where a batch system says what it has allocated.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Allocation {
@@ -13,12 +16,21 @@ pub enum Allocation {
 }
 
 impl Allocation {
-    /// That of Slurm, PBS, LSF or Grid Engine, whichever `variable` shows.
+    /// That of Slurm, PBS, LSF or Grid Engine, whichever `variable` shows. One task of many in a Slurm step
+    /// has none.
     pub fn find(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Self>, Error> {
         let variable = |name| variable(name).filter(|value| !value.is_empty());
+        let step = variable("SLURM_STEP_ID").and_then(|id| id.parse::<u32>().ok());
+        let is_step = step.is_some_and(|id| id < FIRST_SPECIAL_STEP);
+        if is_step && variable("SLURM_STEP_NUM_TASKS").as_deref() != Some("1") {
+            return Ok(None);
+        }
         if let Some(nodes) = variable("SLURM_JOB_NODELIST") {
-            let counts = variable("SLURM_TASKS_PER_NODE").or_else(|| variable("SLURM_JOB_CPUS_PER_NODE"));
-            return slurm(&nodes, counts.as_deref())
+            let cpus = variable("SLURM_JOB_CPUS_PER_NODE");
+            let tasks = variable("SLURM_TASKS_PER_NODE").or(cpus.clone());
+            // In a step, the tasks are those of the step, which has only one of the nodes.
+            return slurm(&nodes, tasks.as_deref())
+                .or_else(|error| if is_step { slurm(&nodes, cpus.as_deref()) } else { Err(error) })
                 .map(|hosts| Some(Self::Hosts(hosts)))
                 .map_err(|error| error.at("Slurm's allocation"));
         }
@@ -80,6 +92,17 @@ mod tests {
         assert_eq!(find(&[("LSB_MCPU_HOSTS", "a 4 b 2 ")]), hosts("a:4,b:2"));
         assert_eq!(find(&[("PBS_NODEFILE", "/f")]), Ok(Some(Allocation::File("/f".into()))));
         assert_eq!(find(&[("PE_HOSTFILE", "")]), Ok(None));
+    }
+
+    #[test]
+    fn a_steps_only_task_has_every_cpu_of_the_job_and_one_of_many_has_nothing() {
+        let in_step_of = |tasks| {
+            let job = [("SLURM_JOB_NODELIST", "a,b"), ("SLURM_JOB_CPUS_PER_NODE", "4,2")];
+            let step =
+                [("SLURM_STEP_ID", "0"), ("SLURM_STEP_NUM_TASKS", tasks), ("SLURM_TASKS_PER_NODE", tasks)];
+            find(&[&job[..], &step].concat())
+        };
+        assert_eq!((in_step_of("1"), in_step_of("2")), (hosts("a:4,b:2"), Ok(None)));
     }
 
     #[test]

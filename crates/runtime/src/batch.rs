@@ -10,10 +10,6 @@ use plan::{Allocation, HostList, MAX_HOSTFILE_BYTES};
 
 use crate::failure::Failure;
 
-/// Slurm numbers the steps that are not `srun`'s, such as an interactive shell, from here.
-const FIRST_SPECIAL_STEP: u32 = 0xffff_fff0;
-const QUERY_LIMIT: Duration = Duration::from_secs(30);
-
 /// The contents of a file that the user wrote, which is called `what`. It may be as large as a hostfile.
 pub fn read_input(path: &Path, what: &str) -> Result<Vec<u8>, Failure> {
     let (mut contents, action) = (Vec::new(), format!("read the {what} {}", path.display()));
@@ -28,15 +24,10 @@ pub fn read_input(path: &Path, what: &str) -> Result<Vec<u8>, Failure> {
     }
 }
 
-/// The hosts of the allocation that this process is in. One task of many has only its own host to use.
+/// The hosts of the allocation that this process is in. A rank of another job has only its own host to use.
 pub fn allocation() -> Result<Option<HostList>, Failure> {
     let variable = |name: &str| std::env::var(name).ok();
-    let is_step = variable("SLURM_STEP_ID")
-        .and_then(|id| id.parse::<u32>().ok())
-        .is_some_and(|id| id < FIRST_SPECIAL_STEP);
-    if variable("RANKRUN_JOB").is_some()
-        || is_step && variable("SLURM_STEP_NUM_TASKS").as_deref() != Some("1")
-    {
+    if variable("RANKRUN_JOB").is_some() {
         return Ok(None);
     }
     Ok(match Allocation::find(variable)? {
@@ -54,21 +45,32 @@ pub(crate) fn slurm_nodes() -> Option<HostList> {
     HostList::parse(&std::env::var("SLURM_JOB_NODELIST").ok()?).ok()
 }
 
-/// When Slurm will end this allocation, if it has a limit. An administrator or preemption may move that.
-pub(crate) async fn slurm_end() -> Option<Instant> {
+/// When Slurm will end this allocation, if it has a limit. An administrator or preemption may move that. If Slurm
+/// does not say within `limit`, the end that was `known` stands.
+pub(crate) async fn slurm_end(known: Option<Instant>, limit: Duration) -> Option<Instant> {
+    match tokio::time::timeout(limit, ask_squeue()).await {
+        Ok(Some(end)) => instant_at(&end),
+        _ => known.or_else(|| instant_at(&std::env::var("SLURM_JOB_END_TIME").ok()?)),
+    }
+}
+
+/// The job's end in seconds since the epoch, or a word if it has none.
+async fn ask_squeue() -> Option<String> {
+    let job = std::env::var("SLURM_JOB_ID").ok()?;
     let mut squeue = tokio::process::Command::new("squeue");
-    squeue
-        .args(["--noheader", "--format=%e", "--jobs"])
-        .arg(std::env::var_os("SLURM_JOB_ID")?)
-        .env("SLURM_TIME_FORMAT", "%s");
+    squeue.args(["--noheader", "--format=%A %e", "--jobs", &job]).env("SLURM_TIME_FORMAT", "%s");
+    // These filter the answer even where a job is named.
+    for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"SQUEUE_")) {
+        squeue.env_remove(name);
+    }
     sys::process::Setup { die_with_parent: true, ..Default::default() }.apply(squeue.as_std_mut());
-    let answer =
-        tokio::time::timeout(QUERY_LIMIT, squeue.stdin(Stdio::null()).kill_on_drop(true).output()).await;
-    let seconds = match answer.ok().and_then(Result::ok).filter(|answer| answer.status.success()) {
-        Some(answer) => String::from_utf8(answer.stdout).ok()?,
-        None => std::env::var("SLURM_JOB_END_TIME").ok()?,
-    };
-    let end = SystemTime::UNIX_EPOCH
-        .checked_add(Duration::from_secs(seconds.lines().next()?.trim().parse().ok()?))?;
-    Instant::now().checked_add(end.duration_since(SystemTime::now()).unwrap_or_default())
+    let answer = squeue.stdin(Stdio::null()).kill_on_drop(true).output().await.ok()?;
+    // One job of an array has the array's own number, which lists them all.
+    let answer = String::from_utf8_lossy(&answer.stdout);
+    answer.lines().find_map(|line| Some(line.strip_prefix(&job)?.strip_prefix(' ')?.to_owned()))
+}
+
+fn instant_at(seconds: &str) -> Option<Instant> {
+    let time = SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(seconds.trim().parse().ok()?))?;
+    Instant::now().checked_add(time.duration_since(SystemTime::now()).unwrap_or_default())
 }

@@ -31,6 +31,11 @@ fn hosts_and_slots_come_from_the_allocation_and_daemons_start_through_one_srun()
     site.shell("salloc -Q -N2 rankrun -H node2 sh -c 'exit 3'").run().assert_fails(3, &["rank 0 on node2"]);
     // One task of a step does not take the whole allocation for itself.
     site.shell("salloc -Q -N2 srun rankrun hostname").run().assert_ok().assert_lines(["node1", "node2"]);
+    // Its only task does, as in `srun --pty bash`.
+    site.shell("salloc -Q -N2 srun -N1 -n1 rankrun hostname")
+        .run()
+        .assert_ok()
+        .assert_lines(["node1", "node2"]);
     site.assert_nothing_left();
 }
 
@@ -146,4 +151,16 @@ fn srun_gets_a_node_list_that_every_slurm_reads_and_none_of_the_users_step_setti
     };
     assert_eq!(asked("cpu=2"), "--nodelist=n1-ib,n2-ib,m[1-2]\n");
     assert_eq!(asked("cpu=2,gres/gpu=1"), "--nodelist=n1-ib,n2-ib,m[1-2] 1\n");
+}
+
+#[test]
+fn a_job_of_an_array_is_saved_at_its_own_limit_though_slurm_has_stopped_answering() {
+    let site = Site::local();
+    let squeue = r#"[ ! "$SQUEUE_STATES" ] && mkdir asked && printf '70 NONE\n7 %s\n' $(($(date +%s) + 2))"#;
+    site.write_script("squeue", squeue);
+    with_mock_slurm(&site, "localhost", "--checkpoint-dir snaps sleep 999")
+        .env("SQUEUE_STATES", "PENDING")
+        .run()
+        .assert_status(75)
+        .assert_says("saved the job");
 }

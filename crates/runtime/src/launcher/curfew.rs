@@ -10,6 +10,9 @@ const QUERY_INTERVAL: Duration = Duration::from_secs(300);
 /// Unless the user says, the margin is a tenth of the allocation, within these bounds.
 const MARGINS: (Duration, Duration) = (Duration::from_secs(20), Duration::from_secs(600));
 
+/// How long Slurm gets to answer, and how long once the time has come, when waiting eats the margin.
+const QUERY_LIMIT: Duration = Duration::from_secs(30);
+const CHECK_LIMIT: Duration = Duration::from_secs(3);
 const RETRY_PAUSE: Duration = Duration::from_secs(3);
 
 type Query = Pin<Box<dyn Future<Output = Option<Instant>>>>;
@@ -28,7 +31,8 @@ pub(super) struct Curfew {
 
 impl Curfew {
     pub fn new(is_savable: bool, margin: Option<Duration>) -> Self {
-        let query = batch::slurm_nodes().filter(|_| is_savable).map(|_| ask_in(Duration::ZERO));
+        let query =
+            batch::slurm_nodes().filter(|_| is_savable).map(|_| ask_in(Duration::ZERO, None, QUERY_LIMIT));
         Self { began: Instant::now(), margin, slowest: Duration::ZERO, query, end: None, is_checking: false }
     }
 
@@ -39,7 +43,7 @@ impl Curfew {
     /// After a snapshot that was to stop the job has failed: if the time has come, it comes again shortly.
     pub fn try_again(&mut self) {
         if self.query.is_none() && self.end.is_some() {
-            (self.query, self.is_checking) = (Some(ask_in(RETRY_PAUSE)), true);
+            self.check_in(RETRY_PAUSE);
         }
     }
 
@@ -51,14 +55,18 @@ impl Curfew {
             tokio::select! {
                 end = query => {
                     (self.end, self.is_checking) = (end, false);
-                    self.query = self.due().is_none_or(|due| Instant::now() < due).then(|| ask_in(QUERY_INTERVAL));
+                    self.query = self.due().is_none_or(|due| Instant::now() < due).then(|| ask_in(QUERY_INTERVAL, end, QUERY_LIMIT));
                     if let (None, Some(end)) = (&self.query, end) {
                         return end.saturating_duration_since(Instant::now());
                     }
                 }
-                () = crate::wait::until(due) => (self.query, self.is_checking) = (Some(ask_in(Duration::ZERO)), true),
+                () = crate::wait::until(due) => self.check_in(Duration::ZERO),
             }
         }
+    }
+
+    fn check_in(&mut self, pause: Duration) {
+        (self.query, self.is_checking) = (Some(ask_in(pause, self.end, CHECK_LIMIT)), true);
     }
 
     fn due(&self) -> Option<Instant> {
@@ -66,11 +74,11 @@ impl Curfew {
     }
 }
 
-fn ask_in(pause: Duration) -> Query {
+fn ask_in(pause: Duration, known: Option<Instant>, limit: Duration) -> Query {
     let time = tokio::time::Instant::now() + pause;
     Box::pin(async move {
         tokio::time::sleep_until(time).await;
-        batch::slurm_end().await
+        batch::slurm_end(known, limit).await
     })
 }
 
