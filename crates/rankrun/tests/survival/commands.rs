@@ -199,3 +199,12 @@ fn a_restart_puts_the_most_ranks_where_the_most_slots_are() {
         .for_each(|step| job.await_message(step));
     stop(job);
 }
+
+#[test]
+fn a_hangup_saves_the_job_and_stops_it() {
+    let site = Site::local();
+    let job = counter(&site, "");
+    job.signal(Signal::HUP);
+    job.finish().assert_status(75).assert_says("rankrun restart");
+    assert_eq!(snapshots(&site), [1]);
+}

@@ -76,9 +76,10 @@ impl Attempt<'_> {
             Report::Heard(daemon) => console.say(format!("{} is heard again", self.spec.host_name(daemon))),
             Report::Failed(problem) => self.verdict.problem(from, problem),
             Report::Signalled(signal) if signal != libc::SIGTERM => self.relayed(signal),
-            Report::Signalled(_) => {
-                self.terminated(format!("a SIGTERM to the daemon on {}", self.spec.host_name(from)))
-            }
+            Report::Signalled(_) => self.terminated(
+                libc::SIGTERM,
+                format!("a SIGTERM to the daemon on {}", self.spec.host_name(from)),
+            ),
             Report::Unkillable(pids) => {
                 let pids: Vec<_> = pids.iter().take(16).map(u32::to_string).collect();
                 console.say(format!(
@@ -165,8 +166,11 @@ impl Attempt<'_> {
     /// Takes a word from a rankrun that has joined the job.
     pub(super) fn heed(&mut self, word: Word) {
         let (daemon, problem) = match word {
-            Word::Signalled(daemon, libc::SIGTERM) => {
-                return self.terminated(format!("SIGTERM on {}", self.spec.host_name(daemon)));
+            Word::Signalled(daemon, signal)
+                if super::requests::saves_and_stops(signal, &self.launcher.plan) =>
+            {
+                let by = format!("{} on {}", sys::signal::name(signal), self.spec.host_name(daemon));
+                return self.terminated(signal, by);
             }
             Word::Signalled(daemon, signal) => {
                 if let Some(mut failure) = super::requests::stopped_by(signal)
@@ -184,7 +188,8 @@ impl Attempt<'_> {
                 return self.save_and_stop(failure);
             }
             Word::TimedOut(daemon) => {
-                return self.terminated(format!("--timeout on {}", self.spec.host_name(daemon)));
+                return self
+                    .terminated(libc::SIGTERM, format!("--timeout on {}", self.spec.host_name(daemon)));
             }
             Word::Failed(daemon, problem) => (daemon, problem),
             Word::Gone(daemon) => {

@@ -1,5 +1,6 @@
 //! What the launcher does when it gets a signal, or a command calls.
 
+use std::fmt::Display;
 use std::time::{Duration, Instant};
 
 use plan::{Host, HostList};
@@ -11,6 +12,7 @@ use super::wishes::Sequel;
 use super::{Haste, Launcher, machines};
 use crate::control::{JobState, Reply, Request};
 use crate::failure::{Failure, status};
+use crate::job::Plan;
 
 /// Slurm sends a signal to every node, and perhaps to the launcher. Copies within this time count as one.
 const ECHO: Duration = Duration::from_secs(1);
@@ -46,13 +48,13 @@ impl Attempt<'_> {
     }
 
     fn obey(&mut self, signal: i32) {
-        if signal == libc::SIGTERM {
-            return self.terminated("SIGTERM".into());
+        if saves_and_stops(signal, &self.launcher.plan) {
+            return self.terminated(signal, sys::signal::name(signal));
         } else if Some(signal) == self.launcher.plan.survival.signal {
             self.launcher.wishes.add(Sequel::Continue, None);
             return;
         } else if let Some(failure) = stopped_by(signal) {
-            // Only a person asks twice. Schedulers and closing terminals send their signal to every process in reach.
+            // Only a person asks twice.
             let is_insistent =
                 signal == libc::SIGQUIT || signal == libc::SIGINT && self.launcher.haste > Haste::None;
             return self.interrupt(failure, if is_insistent { Haste::Insisted } else { Haste::Asked });
@@ -70,8 +72,8 @@ impl Attempt<'_> {
         self.is_suspending = signal == libc::SIGTSTP;
     }
 
-    pub(super) fn terminated(&mut self, by: String) {
-        let failure = Failure::new(status::of_signal(libc::SIGTERM), format!("stopped by {by}"));
+    pub(super) fn terminated(&mut self, signal: i32, by: impl Display) {
+        let failure = Failure::new(status::of_signal(signal), format!("stopped by {by}"));
         match self.state {
             JobState::Starting if self.has_origin => {
                 self.interrupt(
@@ -183,6 +185,11 @@ impl Launcher {
         }
         killed.map(|(failure, _)| failure)
     }
+}
+
+/// Whether `signal` stops the job through no wish of a person's, so that it is saved first if it can be.
+pub(super) fn saves_and_stops(signal: i32, plan: &Plan) -> bool {
+    signal == libc::SIGTERM || signal == libc::SIGHUP && plan.survival.signal != Some(signal)
 }
 
 /// The failure that `signal` means, if it is one that stops the job.

@@ -208,7 +208,8 @@ impl Follower {
             return Ok(());
         };
         // This host's output is in no snapshot, so a job that is being saved waits for its reader.
-        let is_saved = plan.spec.is_savable && signal == libc::SIGTERM && self.daemon.is_some();
+        let is_saved =
+            plan.spec.is_savable && requests::saves_and_stops(signal, plan) && self.daemon.is_some();
         let was_asked = !is_saved && std::mem::replace(&mut self.launcher.haste, Haste::Asked) > Haste::None;
         if self.daemon.is_none() || signal == libc::SIGQUIT || signal == libc::SIGINT && was_asked {
             return Err(failure);
