@@ -16,6 +16,7 @@ mod keeper;
 mod launcher;
 mod link;
 mod progress;
+mod relocation;
 #[cfg(test)]
 mod sample;
 mod start;

@@ -12,7 +12,7 @@ use super::wishes::Sequel;
 use super::{Haste, Launcher, machines};
 use crate::control::Reply;
 use crate::failure::{Failure, period, status};
-use crate::job;
+use crate::relocation;
 
 /// The least time that hosts get to come up in a recovery.
 const MIN_START: Duration = Duration::from_secs(10);
@@ -93,7 +93,7 @@ impl<'a> Career<'a> {
                         .retain(|spare| !machines.iter().any(|machine| machines::is_same(machine, spare)));
                     (self.retreat, self.launcher.is_recovering) = (Some(self.spec.clone()), false);
                     (self.origin, self.has_run) = (Some(origin), true);
-                    job::move_to(&mut self.spec, machines)?;
+                    relocation::move_to(&mut self.spec, machines)?;
                 }
                 End::Retired(snapshot, _) => return Err(self.stopped(snapshot.seq)),
                 End::Damaged(why) => self.fall_back(&why)?,
@@ -185,11 +185,11 @@ impl<'a> Career<'a> {
             Some(origin) => {
                 // This launcher has shown that already.
                 origin.record.output.retain(|_| age.is_none());
-                job::move_to(&mut self.spec, machines)?;
+                relocation::move_to(&mut self.spec, machines)?;
                 (format!("snapshot {}", origin.snapshot.seq), origin.record.age)
             }
             None => {
-                job::place_anew(&mut self.spec, &machines)?;
+                relocation::place_anew(&mut self.spec, &machines)?;
                 ("the start".to_owned(), Duration::ZERO)
             }
         };

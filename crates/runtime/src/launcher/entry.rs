@@ -13,6 +13,7 @@ use super::join::Followers;
 use super::{Launcher, catch_signals, machines};
 use crate::failure::{Failure, warn};
 use crate::job::{self, Plan};
+use crate::relocation;
 use crate::wait::{self, Signals};
 
 /// What `rankrun restart` was asked.
@@ -100,7 +101,7 @@ pub(super) fn enter(plan: Plan) -> Result<Entry, Failure> {
     (spec.starter, spec.home, spec.aliases) = (plan.spec.starter, plan.spec.home, plan.spec.aliases);
     (spec.name, spec.settings) =
         (plan.spec.name, wire::Settings { readers: spec.settings.readers, ..plan.spec.settings });
-    job::relocate(&mut spec, machines)?;
+    relocation::relocate(&mut spec, machines)?;
     Ok(Entry { plan: Plan { spec, ..plan }, archive: Some(archive), origin: Some(origin), is_pinned: false })
 }
 
@@ -129,12 +130,12 @@ pub fn restart(request: Restart, amend: impl FnOnce(&mut Plan)) -> Result<(), Fa
         (request.hosts.map_or_else(crate::allocation, |hosts| Ok(Some(hosts)))?, where_it_ran(&plan.spec));
     plan.spec.starter = Starter::Ssh;
     match hosts {
-        Some(hosts) if plan.spec.saves_itself => job::place_on(&mut plan.spec, hosts)?,
+        Some(hosts) if plan.spec.saves_itself => relocation::place_on(&mut plan.spec, hosts)?,
         Some(hosts) => {
             let machines = machines::spread(&plan.spec, hosts.hosts());
-            job::relocate(&mut plan.spec, machines)?
+            relocation::relocate(&mut plan.spec, machines)?
         }
-        None => job::move_to(&mut plan.spec, at_home)?,
+        None => relocation::move_to(&mut plan.spec, at_home)?,
     }
     Entry { plan, archive: Some(archive), origin: Some(origin), is_pinned: request.seq.is_some() }.launch()
 }
