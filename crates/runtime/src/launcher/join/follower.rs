@@ -83,37 +83,7 @@ impl Follower {
     async fn obey(&mut self, summons: Summons) -> Result<(), Failure> {
         self.drain().await;
         self.dismiss_daemon().await;
-        let Summons {
-            identity,
-            parent,
-            id,
-            head,
-            placement,
-            machines,
-            aliases,
-            is_restored,
-            saves_itself,
-            lives,
-            restarts,
-            fence,
-            fanout,
-            host_timeout,
-        } = summons;
-        let own = self.launcher.plan.spec.clone();
-        let settings = wire::Settings { fence, fanout, host_timeout, ..own.settings.clone() };
-        let spec = Spec {
-            id,
-            head,
-            placement,
-            machines,
-            aliases,
-            is_restored,
-            saves_itself,
-            lives,
-            restarts,
-            settings,
-            ..own
-        };
+        let (identity, parent, spec) = summons.accept(self.launcher.plan.spec.clone());
         let is_sound = (1..spec.daemons()).contains(&identity.daemon.0)
             && spec.id.bytes().all(|byte| byte.is_ascii_hexdigit())
             && spec.placement.program_ranks(0).end == spec.placement.size()

@@ -188,22 +188,7 @@ impl Followers {
     /// Has a follower start its daemon. Returns false if it is gone.
     pub fn summon(&self, identity: Identity, parent: Contact, spec: &Spec) -> bool {
         let seat = (identity.daemon.0 as usize).checked_sub(1).and_then(|seat| self.seats.get(seat));
-        let summons = Summons {
-            identity,
-            parent,
-            id: spec.id.clone(),
-            head: spec.head.clone(),
-            placement: spec.placement.clone(),
-            machines: spec.machines.clone(),
-            aliases: spec.aliases.clone(),
-            is_restored: spec.is_restored,
-            saves_itself: spec.saves_itself,
-            lives: spec.lives,
-            restarts: spec.restarts,
-            fence: spec.settings.fence,
-            fanout: spec.settings.fanout,
-            host_timeout: spec.settings.host_timeout,
-        };
+        let summons = Summons::new(identity, parent, spec);
         seat.and_then(|seat| self.links.get(seat))
             .map(|link| link.send(frame(&Decree::Summons(summons.into()))))
             .is_some()

@@ -15,7 +15,7 @@ use std::time::Duration;
 use plan::{HostId, Placement};
 use serde::{Deserialize, Serialize};
 use wire::{
-    Audience, Contact, DaemonId, Epoch, FenceAlgorithm, Frame, Identity, Message, Problem, Starter, Tag,
+    Audience, Contact, DaemonId, Epoch, FenceAlgorithm, Frame, Identity, Message, Problem, Spec, Starter, Tag,
 };
 
 pub(super) use self::leader::{Followers, Word};
@@ -106,6 +106,46 @@ struct Summons {
     fence: FenceAlgorithm,
     fanout: u32,
     host_timeout: Duration,
+}
+
+impl Summons {
+    fn new(identity: Identity, parent: Contact, spec: &Spec) -> Self {
+        Self {
+            identity,
+            parent,
+            id: spec.id.clone(),
+            head: spec.head.clone(),
+            placement: spec.placement.clone(),
+            machines: spec.machines.clone(),
+            aliases: spec.aliases.clone(),
+            is_restored: spec.is_restored,
+            saves_itself: spec.saves_itself,
+            lives: spec.lives,
+            restarts: spec.restarts,
+            fence: spec.settings.fence,
+            fanout: spec.settings.fanout,
+            host_timeout: spec.settings.host_timeout,
+        }
+    }
+
+    /// Who the follower's daemon is, whom it dials, and its job, which is the follower's `own` in all else.
+    fn accept(self, own: Spec) -> (Identity, Contact, Spec) {
+        let Self { fence, fanout, host_timeout, .. } = self;
+        let spec = Spec {
+            id: self.id,
+            head: self.head,
+            placement: self.placement,
+            machines: self.machines,
+            aliases: self.aliases,
+            is_restored: self.is_restored,
+            saves_itself: self.saves_itself,
+            lives: self.lives,
+            restarts: self.restarts,
+            settings: wire::Settings { fence, fanout, host_timeout, ..own.settings },
+            ..own
+        };
+        (self.identity, self.parent, spec)
+    }
 }
 
 /// Like [`run`](super::run), for one host's share of a job. The plan is of that host alone.
