@@ -140,6 +140,16 @@ impl Topology {
         self.allowed_cores().len()
     }
 
+    /// How many sockets those are in.
+    pub fn sockets(&self) -> usize {
+        self.allowed_packages().len()
+    }
+
+    /// How many NUMA nodes they are in.
+    pub fn numa_nodes(&self) -> usize {
+        self.allowed_nodes().len()
+    }
+
     /// The objects that `cpus` touch, in the form of PMIx's `pmix.locstr`: `SK0:L30:L20:L10:CR0:HT0-1:NM0`.
     /// MPI libraries compare two of these to learn what a pair of ranks shares.
     pub fn locality(&self, cpus: &CpuSet) -> String {

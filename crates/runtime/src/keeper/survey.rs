@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use plan::{BindTo, Binding, CpuSet, HostId, Topology};
+use plan::{CpuSet, HostId, RankSet, Topology};
 use rustix::fs::Access;
 use rustix::process::{Resource, Rlimit};
 use serde::{Deserialize, Serialize};
@@ -50,68 +50,23 @@ pub(super) fn take(
         .unwrap_or_default();
     let accelerated = environment::has_accelerated_hardware();
     let mut spawner = Spawner::new(spec.clone(), file_limit, accelerated);
-    for index in ranks
-        .iter()
-        .filter(|_| !spec.is_restored)
-        .map(|rank| spec.placement.program_of(rank))
-        .collect::<BTreeSet<_>>()
-    {
-        let program = &spec.programs[index];
-        check_directory(&program.directory)?;
-        let variables = environment::inherited(spec, program);
-        let copy = || {
-            session
-                .join(format!("program.{index}"))
-                .join(Path::new(&program.path).file_name().unwrap_or_default())
-        };
-        let shipped = settings.ship && host != spec.home;
-        let path = if shipped {
-            copy()
-        } else {
-            locate(program, &variables, !spec.is_local() && spec.starter != Starter::Join)?
-        };
-        spawner.programs.insert(index, Prepared { path, shipped, variables });
+    if !spec.is_restored {
+        let shipped_to = (settings.ship && host != spec.home).then_some(session);
+        let may_ship = !spec.is_local() && spec.starter != Starter::Join;
+        for index in programs_of(spec, &ranks) {
+            spawner.programs.insert(index, prepare(spec, index, shipped_to, may_ship)?);
+        }
     }
     check_file_limit(ranks.len(), spec.takes_images())?;
 
     let allowed =
         sys::process::allowed_cpus().map_err(|error| problem("cannot list the CPUs", reason(&error), ""))?;
     let topology = Topology::read("/sys/devices/system".as_ref(), &allowed.into_iter().collect());
-    let unplaceable = |what: &str, error: plan::Error| Problem {
-        status: status::USAGE,
-        what: what.into(),
-        ..from_message(&error.to_string())
-    };
     let mut warnings = Vec::new();
-    // A user who counts on snapshots has to know now, and not when one is needed.
-    let can_restore = host.is_none()
-        || !(spec.takes_images() || spec.programs.is_empty())
-        || match freeze::probe() {
-            Ok(()) => true,
-            Err(error) if spec.is_restored => return Err(explain("cannot restart", error)),
-            Err(error) => {
-                warnings.push(explain("snapshots cannot be restarted", error));
-                false
-            }
-        };
-    if spec.takes_images() && !spec.is_restored && !ranks.is_empty() && environment::has_rdma() {
-        let why = "its state cannot be saved, so MPI is told to use shared memory and TCP, which is slower";
-        warnings.push(problem("RDMA is turned off", why, "for full speed, use --checkpoint-mode app"));
-    }
+    let can_restore = host.is_none() || check_snapshots(spec, &mut warnings)?;
     if let Some(host) = host.filter(|_| settings.binding.binds() && !ranks.is_empty()) {
-        // After a restart, other hosts of the job may be on this machine too.
-        let here = |other: &HostId| {
-            *other == host
-                || !spec.machines.is_empty() && spec.machine(*other).name == spec.machine(host).name
-        };
-        let count = |hosts: u32| {
-            (0..hosts).map(HostId).filter(here).map(|other| spec.placement.ranks_on(other).len()).sum::<u32>()
-        };
-        match settings.binding.assign(&topology, count(spec.placement.hosts().len())) {
-            Ok(cpus) => {
-                spawner.cpus =
-                    cpus.into_iter().skip(count(host.0) as usize).take(ranks.len() as usize).collect()
-            }
+        match bind(spec, host, &topology) {
+            Ok(cpus) => spawner.cpus = cpus,
             Err(error) if spec.is_restored => {
                 warnings.push(Problem { help: String::new(), ..unplaceable("ranks are left unbound", error) })
             }
@@ -131,45 +86,81 @@ pub(super) fn take(
             let path = session.join("topology.xml");
             std::fs::write(&path, &xml).ok().map(|()| (xml, path.display().to_string()))
         });
-    let count = |bind_to| {
-        let shares = Binding { bind_to, ..Binding::default() }.assign(&topology, topology.cores() as u32);
-        shares.iter().flatten().filter_map(|cpus| cpus.iter().next()).collect::<BTreeSet<_>>().len()
+    let survey = Survey {
+        cores: topology.cores(),
+        sockets: topology.sockets(),
+        numa_nodes: topology.numa_nodes(),
+        bindings: spawner.cpus.iter().map(|cpus| (cpus.to_string(), topology.locality(cpus))).collect(),
+        topology: described,
+        warnings,
+        can_restore,
     };
-    let bindings =
-        spawner.cpus.iter().map(|cpus: &CpuSet| (cpus.to_string(), topology.locality(cpus))).collect();
-    Ok((
-        spawner,
-        Survey {
-            cores: topology.cores(),
-            sockets: count(BindTo::Socket),
-            numa_nodes: count(BindTo::Numa),
-            bindings,
-            topology: described,
-            warnings,
-            can_restore,
-        },
-    ))
+    Ok((spawner, survey))
 }
 
 /// Finds the programs of a world that is being spawned, for those of its ranks that run on `host`.
 pub(super) fn take_more(spawner: &mut Spawner, host: HostId, first: usize) -> Result<(), Problem> {
     let spec = spawner.spec.clone();
-    let ranks = spec.placement.ranks_on(host);
-    for index in ranks
-        .iter()
-        .map(|rank| spec.placement.program_of(rank))
-        .filter(|&index| index >= first)
-        .collect::<BTreeSet<_>>()
-    {
-        let (program, variables) =
-            (&spec.programs[index], environment::inherited(&spec, &spec.programs[index]));
-        check_directory(&program.directory)?;
-        spawner
-            .programs
-            .insert(index, Prepared { path: locate(program, &variables, false)?, shipped: false, variables });
+    for index in programs_of(&spec, &spec.placement.ranks_on(host)).split_off(&first) {
+        spawner.programs.insert(index, prepare(&spec, index, None, false)?);
     }
     spawner.add_defaults(first);
     Ok(())
+}
+
+fn programs_of(spec: &Spec, ranks: &RankSet) -> BTreeSet<usize> {
+    ranks.iter().map(|rank| spec.placement.program_of(rank)).collect()
+}
+
+/// Finds a program, unless it is to be `shipped_to` a directory. `may_ship` says whether that would cure its absence.
+fn prepare(
+    spec: &Spec,
+    index: usize,
+    shipped_to: Option<&Path>,
+    may_ship: bool,
+) -> Result<Prepared, Problem> {
+    let program = &spec.programs[index];
+    check_directory(&program.directory)?;
+    let variables = environment::inherited(spec, program);
+    let name = Path::new(&program.path).file_name().unwrap_or_default();
+    let path = match shipped_to {
+        Some(directory) => directory.join(format!("program.{index}")).join(name),
+        None => locate(program, &variables, may_ship)?,
+    };
+    Ok(Prepared { path, shipped: shipped_to.is_some(), variables })
+}
+
+/// Whether this host can restore images. A user who counts on them has to know now, and not when one is needed.
+fn check_snapshots(spec: &Spec, warnings: &mut Vec<Problem>) -> Result<bool, Problem> {
+    let is_asked = spec.takes_images() || spec.programs.is_empty();
+    let can_restore = match is_asked.then(freeze::probe) {
+        None | Some(Ok(())) => true,
+        Some(Err(error)) if spec.is_restored => return Err(explain("cannot restart", error)),
+        Some(Err(error)) => {
+            warnings.push(explain("snapshots cannot be restarted", error));
+            false
+        }
+    };
+    if spec.takes_images() && !spec.is_restored && environment::has_rdma() {
+        let why = "its state cannot be saved, so MPI is told to use shared memory and TCP, which is slower";
+        warnings.push(problem("RDMA is turned off", why, "for full speed, use --checkpoint-mode app"));
+    }
+    Ok(can_restore)
+}
+
+/// The CPUs of each rank of `host`. After a restart, other hosts of the job may be on this machine too.
+fn bind(spec: &Spec, host: HostId, topology: &Topology) -> Result<Vec<CpuSet>, plan::Error> {
+    let is_here = |other: &HostId| {
+        *other == host || !spec.machines.is_empty() && spec.machine(*other).name == spec.machine(host).name
+    };
+    let ranks_on = |host| spec.placement.ranks_on(host).len();
+    let ranks_before = |end: u32| (0..end).map(HostId).filter(is_here).map(ranks_on).sum::<u32>();
+    let all = spec.settings.binding.assign(topology, ranks_before(spec.placement.hosts().len()))?;
+    Ok(all.into_iter().skip(ranks_before(host.0) as usize).take(ranks_on(host) as usize).collect())
+}
+
+fn unplaceable(what: &str, error: plan::Error) -> Problem {
+    Problem { status: status::USAGE, what: what.into(), ..from_message(&error.to_string()) }
 }
 
 fn check_directory(directory: &Path) -> Result<(), Problem> {
@@ -197,11 +188,7 @@ fn check_file_limit(ranks: u32, takes_images: bool) -> Result<(), Problem> {
 }
 
 /// Finds a program as a shell would, and then, like mpirun, in its working directory.
-pub(crate) fn locate(
-    program: &Program,
-    variables: &Environment,
-    is_remote: bool,
-) -> Result<PathBuf, Problem> {
+pub(crate) fn locate(program: &Program, variables: &Environment, may_ship: bool) -> Result<PathBuf, Problem> {
     let named = Path::new(&program.path);
     let searched = !program.path.as_bytes().contains(&b'/');
     let path =
@@ -228,7 +215,7 @@ pub(crate) fn locate(
                 program.directory.display()
             );
         }
-        problem.help = if is_remote {
+        problem.help = if may_ship {
             "check the name, or add --ship to send the program with the job"
         } else {
             "check the name"
