@@ -9,7 +9,7 @@ use crate::error::{Error, quoted};
 use crate::rank::{Rank, RankSet};
 
 /// CPU numbers in a list are below this, which is well above what Linux can be built for.
-pub const MAX_CPUS: u32 = 1 << 16;
+const MAX_CPUS: u32 = 1 << 16;
 
 /// A set of hardware threads. It reads and displays as `0-3,8`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

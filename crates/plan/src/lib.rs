@@ -22,14 +22,14 @@ mod topology;
 
 pub use allocation::Allocation;
 pub use binding::{BindTo, Binding, assign_gpus};
-pub use cpuset::{CpuSet, MAX_CPUS};
+pub use cpuset::CpuSet;
 pub use error::Error;
 pub use host::{Host, HostList};
 pub use hostfile::MAX_HOSTFILE_BYTES;
 pub use pattern::compress_hosts;
 pub use placement::Placement;
 pub use rank::{HostId, HostSet, MAX_HOSTS, MAX_RANKS, Rank, RankSet};
-pub use request::{MAX_PROGRAMS, MapBy, ProgramRequest, Request};
+pub use request::{MapBy, ProgramRequest, Request};
 pub use set::{Numbered, Set};
 pub use table::HostTable;
 pub use text::normalize_text;

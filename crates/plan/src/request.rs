@@ -11,7 +11,7 @@ use crate::host::{Host, HostList};
 use crate::rank::MAX_RANKS;
 
 /// The most programs that a job may have.
-pub const MAX_PROGRAMS: usize = 1 << 16;
+const MAX_PROGRAMS: usize = 1 << 16;
 
 /// A job's hosts and programs, not yet placed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -94,10 +94,8 @@ pub(crate) fn hosts(spec: &Spec, daemons: &BTreeSet<DaemonId>) -> String {
 
 /// `node[3-4] (ranks 8-15)`.
 pub(crate) fn place(spec: &Spec, daemons: &BTreeSet<DaemonId>) -> String {
-    let runs = daemons.iter().flat_map(|&daemon| {
-        Vec::<(u32, u32)>::from_iter(spec.ranks_of(daemon).runs().map(|run| (run.start, run.end)))
-    });
-    match RankSet::from(runs.collect::<Vec<_>>()) {
+    let sets = Vec::from_iter(daemons.iter().map(|&daemon| spec.ranks_of(daemon)));
+    match RankSet::of_runs(sets.iter().flat_map(RankSet::runs)) {
         none if none.is_empty() => hosts(spec, daemons),
         some => format!("{} ({})", hosts(spec, daemons), ranks(&some)),
     }
@@ -165,7 +163,7 @@ pub(crate) fn quoted(output: &[u8]) -> String {
 /// `rank 3` or `ranks 0-3,7`, cut short if there are many runs.
 pub fn ranks(set: &RankSet) -> String {
     const RUNS: usize = 16;
-    let shown = RankSet::from(set.runs().take(RUNS).map(|run| (run.start, run.end)).collect::<Vec<_>>());
+    let shown = RankSet::of_runs(set.runs().take(RUNS));
     match (set.len(), set.len() - shown.len()) {
         (1, _) => format!("rank {set}"),
         (_, 0) => format!("ranks {set}"),

@@ -11,7 +11,7 @@ use plan::Rank;
 use serde::{Deserialize, Serialize};
 use wire::{Channel, Message, Problem, Report, Stream, Tag};
 
-use super::host::{Host, cannot_serve};
+use super::host::{Host, cannot_serve, cannot_wire_up, read_order};
 use super::mesh::Mesh;
 use super::wire_up::WireUp;
 use super::{input, library, output, wire_up};
@@ -57,7 +57,7 @@ struct State<W, H> {
 
 impl Host {
     pub(super) fn pass_step(&mut self, payload: &[u8], mesh: &mut Mesh) -> Result<(), Problem> {
-        let step = wire::decode(payload).map_err(|error| problem("cannot read an order", error, ""))?;
+        let step = read_order(payload)?;
         let step = match self.spec.is_guest(self.me) {
             true => Step::confine(step, self.directory.as_deref()),
             false => Ok(step),
@@ -192,7 +192,7 @@ impl Host {
                 self.wire_up
                     .as_mut()
                     .map_or(Ok(()), |wire_up| wire_up.resume(mesh))
-                    .map_err(super::host::cannot_wire_up)?;
+                    .map_err(cannot_wire_up)?;
                 return Ok(());
             }
             _ => {}

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use plan::{Rank, RankSet};
+use serde::de::DeserializeOwned;
 use wire::{DaemonId, Message, Problem, Ready, Report, Spec, Tag};
 
 use super::input::Inputs;
@@ -251,6 +252,10 @@ impl Host {
         self.wire_up = Some(WireUp::new(self.spec.clone(), host, survey, self.keeper.session())?);
         Ok(())
     }
+}
+
+pub(super) fn read_order<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Problem> {
+    wire::decode(bytes).map_err(|error| problem("cannot read an order", error, ""))
 }
 
 pub(super) fn cannot_serve(error: io::Error) -> Problem {

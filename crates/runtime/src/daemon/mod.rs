@@ -26,10 +26,10 @@ use std::rc::Rc;
 use tokio::io::AsyncReadExt;
 use wire::{Bootstrap, DaemonId, Decoder, Frame, Problem, Report, Tag};
 
-use self::host::Host;
+use self::host::{Host, cannot_serve};
 use self::mesh::{Event, Mesh};
 use self::proxy::Lifeline;
-use crate::failure::{problem, reason, status};
+use crate::failure::{reason, status};
 use crate::keeper::Keeper;
 use crate::start::Announcement;
 use crate::start::slurm::COPY_PREFIX;
@@ -115,13 +115,12 @@ fn detach() -> io::Result<()> {
 async fn serve(bootstrap: Bootstrap, keeper: Keeper, lifeline: Option<Lifeline>) -> Result<(), Problem> {
     let Bootstrap { identity, parent, spec, directory } = bootstrap;
     let (me, spec) = (identity.daemon, Rc::new(spec));
-    let failed = |error| problem("cannot serve ranks", reason(&error), "");
-    let mut terminations = crate::wait::Signals::catch(&[libc::SIGTERM]).map_err(failed)?;
+    let mut terminations = crate::wait::Signals::catch(&[libc::SIGTERM]).map_err(cannot_serve)?;
     let lifeline = lifeline
         .map(|socket| socket.set_nonblocking(true).and_then(|()| tokio::net::UnixStream::from_std(socket)));
-    let mut lifeline = lifeline.transpose().map_err(failed)?;
+    let mut lifeline = lifeline.transpose().map_err(cannot_serve)?;
     let mut mesh = Mesh::join(spec.clone(), identity, parent).await?;
-    let mut host = Host::new(spec, me, keeper, directory).map_err(failed)?;
+    let mut host = Host::new(spec, me, keeper, directory).map_err(cannot_serve)?;
     loop {
         let outcome = tokio::select! {
             event = mesh.next() => match event {

@@ -131,7 +131,7 @@ pub(crate) fn identity(
         .flat_map(|(names, number)| names.iter().map(move |&name| (name, number.to_string())));
     let words = [
         ("RANKRUN_JOB", spec.id.clone()),
-        ("RANKRUN_HOST", placement.host(host).name.clone()),
+        ("RANKRUN_HOST", placement.host(host).name),
         ("MASTER_ADDR", go.master_address.to_string()),
         ("MASTER_PORT", go.master_port.to_string()),
     ];

@@ -73,7 +73,8 @@ impl Attempt<'_> {
         {
             self.take_with_parts(parts, &snapshot.path, Step::Unpack).await?;
         }
-        if let Some((archive, seq)) = self.launcher.archive.clone().zip(Some(snapshot.seq)) {
+        if let Some(archive) = self.launcher.archive.clone() {
+            let seq = snapshot.seq;
             self.offload(move || Ok(archive.0.go_on_from(seq)?)).await?;
         }
         record.exited.iter().for_each(|rank| self.roster.ended(rank, &wire::Ending::Status(0)));

@@ -146,7 +146,7 @@ impl Roster {
     pub fn statuses(&self, spec: &Spec) -> Vec<RankStatus> {
         let status = |(rank, &(pid, state)): (u32, &(u32, RankState))| RankStatus {
             rank,
-            host: spec.host_name(spec.daemon_of(Rank(rank))).to_owned(),
+            host: spec.host_name(spec.daemon_of(Rank(rank))),
             pid: Some(pid).filter(|&pid| pid != 0),
             state,
         };

@@ -8,17 +8,16 @@ use bytes::Bytes;
 use plan::Rank;
 use wire::{DaemonId, Go, Message, Order, Problem, Report, Starter};
 
-use super::{Host, LINGER, LINGER_BYTES, Stage, cannot_serve, cannot_wire_up};
+use super::{Host, LINGER, LINGER_BYTES, Stage, cannot_serve, cannot_wire_up, read_order};
 use crate::daemon::library::Library;
 use crate::daemon::mesh::Mesh;
 use crate::daemon::wire_up::WireUp;
 use crate::dynamic::Ruling;
-use crate::failure::problem;
 use crate::keeper::{self, Request};
 
 impl Host {
     pub fn obey(&mut self, message: Message, mesh: &mut Mesh) -> Result<(), Problem> {
-        match wire::decode(&message.body).map_err(|error| problem("cannot read an order", error, ""))? {
+        match read_order(&message.body)? {
             Order::Ship { .. } | Order::Input if self.spec.is_guest(self.me) => {}
             Order::Ship { program } => self.keeper.ask(&Request::Ship(program, message.payload)),
             Order::Go(go) => self.go(go, mesh).map_err(cannot_serve)?,
@@ -85,7 +84,7 @@ impl Host {
     }
 
     fn abide(&mut self, payload: &[u8], mesh: &mut Mesh) -> Result<(), Problem> {
-        let ruling = wire::decode(payload).map_err(|error| problem("cannot read an order", error, ""))?;
+        let ruling = read_order(payload)?;
         match (&ruling, &self.wire_up) {
             (Ruling::Grow(_) | Ruling::Populate(_), _) if self.spec.starter == Starter::Join => return Ok(()),
             (Ruling::Grow(_), _) if self.keeper.is_gone() => return Ok(()),
