@@ -19,15 +19,16 @@ impl Allocation {
     /// That of Slurm, PBS, LSF or Grid Engine, whichever `variable` shows. One task of many in a Slurm step
     /// has none.
     pub fn find(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Self>, Error> {
-        let variable = |name| variable(name).filter(|value| !value.is_empty());
+        let variable = |name: &str| variable(name).filter(|value| !value.is_empty());
         let step = variable("SLURM_STEP_ID").and_then(|id| id.parse::<u32>().ok());
         let is_step = step.is_some_and(|id| id < FIRST_SPECIAL_STEP);
         if is_step && variable("SLURM_STEP_NUM_TASKS").as_deref() != Some("1") {
             return Ok(None);
         }
-        if let Some(nodes) = variable("SLURM_JOB_NODELIST") {
-            let cpus = variable("SLURM_JOB_CPUS_PER_NODE");
-            let tasks = variable("SLURM_TASKS_PER_NODE").or(cpus.clone());
+        let of_job = |name| slurm_variable(name, variable);
+        if let Some(nodes) = of_job("SLURM_JOB_NODELIST") {
+            let cpus = of_job("SLURM_JOB_CPUS_PER_NODE");
+            let tasks = of_job("SLURM_TASKS_PER_NODE").or(cpus.clone());
             // In a step, the tasks are those of the step, which has only one of the nodes.
             return slurm(&nodes, tasks.as_deref())
                 .or_else(|error| if is_step { slurm(&nodes, cpus.as_deref()) } else { Err(error) })
@@ -43,6 +44,11 @@ impl Allocation {
             .find_map(variable)
             .map(Self::File))
     }
+}
+
+/// What Slurm says of a job, or of the first component of a heterogeneous one, which `salloc` names no other way.
+pub fn slurm_variable(name: &str, variable: impl Fn(&str) -> Option<String>) -> Option<String> {
+    variable(name).or_else(|| variable(&format!("{name}_HET_GROUP_0")))
 }
 
 /// `counts` has one for each node, with repeats folded: `4(x2),1`.
@@ -89,6 +95,8 @@ mod tests {
     fn each_batch_systems_allocation_is_found() {
         let slurm = [("SLURM_JOB_NODELIST", "n[08-09,11],gpu1"), ("SLURM_TASKS_PER_NODE", "4(x2),1,2")];
         assert_eq!(find(&slurm), hosts("n08:4,n09:4,n11,gpu1:2"));
+        let component = [("SLURM_JOB_NODELIST_HET_GROUP_0", "a"), ("SLURM_TASKS_PER_NODE_HET_GROUP_0", "3")];
+        assert_eq!(find(&component), hosts("a:3"));
         assert_eq!(find(&[("LSB_MCPU_HOSTS", "a 4 b 2 ")]), hosts("a:4,b:2"));
         assert_eq!(find(&[("PBS_NODEFILE", "/f")]), Ok(Some(Allocation::File("/f".into()))));
         assert_eq!(find(&[("PE_HOSTFILE", "")]), Ok(None));

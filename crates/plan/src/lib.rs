@@ -20,7 +20,7 @@ mod table;
 mod text;
 mod topology;
 
-pub use allocation::Allocation;
+pub use allocation::{Allocation, slurm_variable};
 pub use binding::{BindTo, Binding, assign_gpus};
 pub use cpuset::CpuSet;
 pub use error::Error;

@@ -42,7 +42,7 @@ pub fn allocation() -> Result<Option<HostList>, Failure> {
 /// The nodes on which `srun` can start a task.
 pub(crate) fn slurm_nodes() -> Option<HostList> {
     std::env::var_os("SLURM_JOB_ID")?;
-    HostList::parse(&std::env::var("SLURM_JOB_NODELIST").ok()?).ok()
+    HostList::parse(&plan::slurm_variable("SLURM_JOB_NODELIST", |name| std::env::var(name).ok())?).ok()
 }
 
 /// When Slurm will end this allocation, if it has a limit. An administrator or preemption may move that. If Slurm

@@ -126,7 +126,9 @@ fn srun(nodes: &BTreeSet<String>, task: [&OsStr; 3]) -> Command {
     let mut srun = Command::new("srun");
     srun.args(["--nodes", "--ntasks"].map(|option| format!("{option}={}", nodes.len())));
     srun.arg(format!("--nodelist={}", node_list(nodes))).args(OPTIONS).args(task);
-    STEP_VARIABLES.iter().for_each(|name| _ = srun.env_remove(name));
+    for name in STEP_VARIABLES {
+        srun.env_remove(name).env_remove(format!("{name}_HET_GROUP_0"));
+    }
     // A step of this kind has all that the job has on its nodes, but does not outlive one of them. As a variable,
     // the option does no harm before Slurm 23.11, which lacks it.
     if would_lack_gpus() {
@@ -147,8 +149,9 @@ fn node_list(nodes: &BTreeSet<String>) -> String {
 /// and nodes.
 fn would_lack_gpus() -> bool {
     let requests = ["SLURM_GPUS", "SLURM_GPUS_PER_TASK", "SLURM_GPUS_PER_SOCKET", "SLURM_NTASKS_PER_GPU"];
-    requests.iter().any(|name| std::env::var_os(name).is_some())
-        || std::env::var("SLURM_TRES_PER_TASK").is_ok_and(|each| each.contains("gres"))
+    let variable = |name| plan::slurm_variable(name, |name| std::env::var(name).ok());
+    requests.into_iter().any(|name| variable(name).is_some())
+        || variable("SLURM_TRES_PER_TASK").is_some_and(|each| each.contains("gres"))
 }
 
 async fn ended(step: &mut Shell) -> Problem {
