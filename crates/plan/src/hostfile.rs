@@ -96,7 +96,7 @@ fn is_count(word: &str) -> bool {
     word.parse::<f64>().is_ok() && !word.contains(char::is_alphabetic)
 }
 
-/// Recognises `host count queue [binding]`, whose queue must not be taken for a second host.
+/// Recognises `host count queue [binding or processors]`, whose queue must not be taken for a second host.
 fn is_grid_engine(line: &str) -> bool {
     let mut words = words(line).peekable();
     let (Some(host), Some(count), Some(queue)) = (words.next(), words.next(), words.next()) else {
@@ -107,7 +107,7 @@ fn is_grid_engine(line: &str) -> bool {
     let same_host = queue_host.split('.').next() == host.split('.').next();
     is_number(count)
         && (queue.ends_with(".q") || same_host || words.peek().is_some_and(|word| is_unset(word)))
-        && words.all(|word| is_unset(word) || word.split(':').all(is_number))
+        && words.all(|word| is_unset(word) || word.split([':', '-']).all(is_number))
 }
 
 #[derive(Clone, Copy)]

@@ -22,6 +22,7 @@ fn every_dialect_gives_the_same_hosts() {
         "a 2\nb 1\n",
         "a 2 all.q@a.example.org UNDEFINED\nb 1 all.q@b <NULL>\n",
         "a 2 long@a 0,0:0,1\nb 1 short.q\n",
+        "a 2 all.q@a 0-3,7\nb 1 all.q@b 2-3\n",
     ] {
         assert_eq!(read(file), "a:2 b:1", "{file:?}");
     }
