@@ -3,8 +3,8 @@
 use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
 
-use procfs::process::MemoryMap;
 use snapshot::PartWriter;
+use sys::maps::{self, Map};
 
 use crate::address::Memory;
 use crate::bulk::Bulk;
@@ -16,8 +16,8 @@ use crate::files::stored::Store;
 use crate::host::{Host, View};
 use crate::image::{Image, Living, Process, State};
 use crate::memory::sysv::Segments;
+use crate::memory::AddressSpace;
 use crate::memory::vdso::Vdso;
-use crate::memory::{self, AddressSpace};
 use crate::network::cut::{Ends, Pairing};
 use crate::network::door::Door;
 use crate::network::supervisor::{Control, Report};
@@ -134,7 +134,7 @@ impl Frozen {
             let pids: Vec<_> = processes.iter().map(|process| process.kinship.pid).collect();
             let note =
                 |leader: &Remote| segments.note_detached(any, leader, &pids, self.supervisor.is_some());
-            interrogate(any, &memory::maps_of(any.pid)?, note).during("list System V segments")?;
+            interrogate(any, &maps::list_in_detail(any.pid)?, note).during("list System V segments")?;
         }
         let stored = store.finish(&mut bulk)?;
         segments.add_contents(&mut bulk);
@@ -151,7 +151,7 @@ fn capture_living(
     descriptors: Table,
     shared: &mut Shared,
 ) -> Result<Box<Living>> {
-    let maps = memory::maps_of(process.pid)?;
+    let maps = maps::list_in_detail(process.pid)?;
     interrogate(process, &maps, |leader| {
         if shared.view.is_none() {
             shared.view = Some(View::capture(leader)?);
@@ -164,7 +164,7 @@ fn capture_living(
 /// Lends `ask` a living process's leader, and leaves the process as it was.
 fn interrogate<T>(
     process: &Stopped,
-    maps: &[MemoryMap],
+    maps: &[Map],
     ask: impl FnOnce(&Remote) -> Result<T>,
 ) -> Result<T> {
     let gadget = Vdso::find(maps)?.gadget(Memory(process.pid))?;

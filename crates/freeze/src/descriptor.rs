@@ -24,7 +24,7 @@ use std::path::PathBuf;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::OFlags;
 use rustix::io::fcntl_dupfd_cloexec;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 
 pub use self::census::{Census, way_out};
@@ -183,10 +183,7 @@ pub struct RaisedLimit(Rlimit);
 
 impl RaisedLimit {
     pub fn new() -> Self {
-        let before = getrlimit(Resource::Nofile);
-        // If this fails, the old limit may well be enough.
-        let _ = setrlimit(Resource::Nofile, Rlimit { current: before.maximum, ..before });
-        Self(before)
+        Self(sys::process::raise_file_limit())
     }
 }
 

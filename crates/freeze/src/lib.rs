@@ -32,6 +32,7 @@ mod proc_links;
 mod process;
 mod remote;
 mod restore;
+mod status;
 mod stop;
 
 pub use check::{Findings, check};

@@ -8,10 +8,9 @@ pub mod vdso;
 
 use std::ops::Range;
 
-use procfs::process::{MemoryMap, Process};
-use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 use snapshot::Zeros;
+use sys::maps::Map;
 
 use self::landmarks::Landmarks;
 pub use self::mapping::MappedFiles;
@@ -31,29 +30,25 @@ pub struct AddressSpace {
     landmarks: Landmarks,
 }
 
-/// A process's mappings with their flags, in order of address.
-pub fn maps_of(pid: Pid) -> Result<Vec<MemoryMap>> {
-    Ok(Process::new(pid.as_raw_pid())?.smaps()?.0)
-}
 
 impl AddressSpace {
     /// `maps` must be from before `leader` got its scratch area. `known_as` names the blobs.
     pub fn capture(
         process: &Stopped,
         known_as: i32,
-        maps: &[MemoryMap],
+        maps: &[Map],
         leader: &Remote,
         shared: &mut Shared,
     ) -> Result<Self> {
         let page_map = pages::PageMap::open(process.pid)?;
         let (mut mappings, mut over_zeros, mut over_files) = (Vec::new(), Vec::new(), Vec::new());
         for map in maps.iter().filter(|map| !vdso::is_kernels(map)) {
-            let (mapping, saved) = Mapping::capture(process, map, leader, shared)?;
+            let (mut mapping, saved) = Mapping::capture(process, map, leader, shared)?;
             match saved {
                 Saved::Nothing => {}
-                Saved::Everything => over_zeros.push(map.address.0..map.address.1),
-                Saved::TouchedPages => page_map.add_private(mapping.range(), &mut over_zeros)?,
-                Saved::ModifiedPages => page_map.add_private(mapping.range(), &mut over_files)?,
+                Saved::Everything => over_zeros.push(map.range.clone()),
+                Saved::TouchedPages => page_map.sort(&map.range, &mut over_zeros, &mut mapping.guards)?,
+                Saved::ModifiedPages => page_map.sort(&map.range, &mut over_files, &mut mapping.guards)?,
             }
             mappings.push(mapping);
         }

@@ -15,10 +15,10 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use procfs::FromRead;
-use procfs::process::Status;
 use rustix::process::Pid;
 use sys::namespace::HOST_PROC;
+
+use crate::status::Status;
 
 const THREADS: &str = "/proc/.threads";
 
@@ -67,10 +67,10 @@ impl ProcLinks {
     /// be called from inside the namespaces.
     pub fn admit(&self, thread: Pid) -> Option<Pid> {
         let linked = || {
-            let status = Status::from_file(self.reach(THREADS).join(format!("{thread}/status"))).ok()?;
+            let status = Status::in_directory(self.reach(THREADS).join(thread.to_string())).ok()?;
             // An outer id may have been given to another thread since.
-            let is_the_same = status.nspid?.pop()? == thread.as_raw_pid();
-            Pid::from_raw(status.nstgid?.pop()?).filter(|_| is_the_same)
+            let is_the_same = status.number("NSpid")? == thread.as_raw_pid();
+            Pid::from_raw(status.number("NStgid")?).filter(|_| is_the_same)
         };
         linked().or_else(|| self.refresh("self").ok().and_then(|()| linked()))
     }
@@ -130,5 +130,5 @@ pub fn local(path: &Path, process: Pid) -> PathBuf {
 
 /// The id by which the process or thread with this directory knows itself.
 fn inner_id(directory: &Path) -> Option<i32> {
-    Status::from_file(directory.join("status")).ok()?.nspid?.pop()
+    Status::in_directory(directory).ok()?.number("NSpid")
 }

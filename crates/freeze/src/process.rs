@@ -10,7 +10,6 @@ mod timers;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use procfs::process::Status;
 use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 
@@ -21,6 +20,7 @@ use self::timers::Timers;
 use crate::error::{During, Error, Result, SAVE_IT_YOURSELF};
 use crate::remote::Remote;
 use crate::restore::cradle::Cradle;
+use crate::status::Status;
 use crate::stop::Stopped;
 
 /// What the kernel knows of a process, apart from its memory and descriptors.
@@ -36,7 +36,7 @@ pub struct Execution {
 
 impl Execution {
     pub fn capture(process: &Stopped, leader: &Remote) -> Result<Self> {
-        let umask = status_of(process.pid)?.umask.unwrap_or(0o022);
+        let umask = Status::of(process.pid)?.umask().unwrap_or(0o022);
         // Timers before signals: one that fires in between is then seen twice, rather than never.
         let timers = Timers::capture(process, leader)?;
         let threads =
@@ -88,19 +88,17 @@ pub fn require_unconfined(process: &Stopped, home: Pid, restarted: bool) -> Resu
             return refuse("it runs in a container or namespace of its own");
         }
     }
-    let (theirs, ours) = (status_of(process.pid)?, status_of(home)?);
-    if (theirs.euid, theirs.egid) != (ours.euid, ours.egid) {
+    if Status::of(process.pid)?.owner() != Status::of(home)?.owner() {
         return refuse("it has changed its user or group");
     }
     // A filter might also kill the process for a call that we make it run.
-    let filters = |pid: Pid| -> Result<usize> {
-        let status = fs::read(format!("/proc/{pid}/status"))?;
-        let status = String::from_utf8_lossy(&status);
-        let count = |key: &str| status.lines().find_map(|line| line.strip_prefix(key)?.trim().parse().ok());
+    let filters = |pid: Pid| -> Result<i32> {
+        let status = Status::of(pid)?;
         // Strict mode has no filters, and allows nothing.
-        Ok(if count("Seccomp:") == Some(1) { usize::MAX } else { count("Seccomp_filters:").unwrap_or(0) })
+        let is_strict = status.number("Seccomp") == Some(1);
+        Ok(if is_strict { -1 } else { status.number("Seccomp_filters").unwrap_or(0) })
     };
-    let allowed = filters(home)? + usize::from(restarted);
+    let allowed = filters(home)? + i32::from(restarted);
     for thread in &process.threads {
         if filters(thread.tracee.id())? != allowed {
             return refuse("it has installed a seccomp filter");
@@ -109,6 +107,3 @@ pub fn require_unconfined(process: &Stopped, home: Pid, restarted: bool) -> Resu
     Ok(())
 }
 
-fn status_of(pid: Pid) -> Result<Status> {
-    Ok(procfs::process::Process::new(pid.as_raw_pid())?.status()?)
-}

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use std::{fmt, fs, io, thread};
 
 use rustix::process::{Pid, Signal, getpid, kill_process};
+use sys::family::threads;
 use sys::trace::{Stop, Tracee};
 
 use crate::Restored;
@@ -91,7 +92,8 @@ impl Frozen {
 
     fn stop_process(&mut self, pid: Pid, rank: Option<u32>, parent: Option<usize>) -> Result<()> {
         let room = MAX_THREADS - self.processes.iter().map(|process| process.threads.len()).sum::<usize>();
-        let name = fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default().trim_end().to_owned();
+        let name = fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
+let name = String::from_utf8_lossy(name.trim_ascii_end()).into_owned();
         let index = self.processes.len();
         self.processes.push(Stopped { pid, rank, parent, name, threads: Vec::new() });
         let process = &mut self.processes[index];
@@ -99,7 +101,7 @@ impl Frozen {
         if !process.threads.is_empty() {
             return Ok(());
         }
-        match (threads_of(pid).len(), rank, parent) {
+        match (threads(pid).len(), rank, parent) {
             (2.., ..) => return Err(Error::not_now(format_args!("the main thread of {process} has exited"))),
             (_, Some(rank), None) => return Err(Error::not_now(format_args!("rank {rank} has just exited"))),
             // Its parent has yet to collect its status, so it is part of the job.
@@ -139,7 +141,7 @@ impl Stopped {
                     None => {}
                 }
             }
-            unseen = threads_of(self.pid).into_iter().filter(|&id| seen.insert(id)).collect();
+            unseen = threads(self.pid).into_iter().filter(|&id| seen.insert(id)).collect();
         }
         Ok(())
     }
@@ -167,7 +169,7 @@ impl Stopped {
     /// A dead thread lingers until its tracer collects it. Only the caller's own children are left to it.
     fn bury(&self, thread: Tracee) {
         let is_leader = thread.id() == self.pid;
-        if !is_leader || self.parent.is_some() && threads_of(self.pid).len() == 1 {
+        if !is_leader || self.parent.is_some() && threads(self.pid).len() == 1 {
             let _ = thread.reap();
         }
     }
@@ -235,14 +237,10 @@ pub(crate) fn is_dead(thread: Pid) -> bool {
     stat.map_or(true, |stat| matches!(stat.state, 'Z' | 'X'))
 }
 
-fn threads_of(process: Pid) -> Vec<Pid> {
-    let entries = fs::read_dir(format!("/proc/{process}/task")).into_iter().flatten().flatten();
-    entries.filter_map(|entry| parse_pid(entry.file_name().to_str()?)).collect()
-}
 
 fn children_of(process: Pid) -> Result<Vec<Pid>> {
     let mut children = Vec::new();
-    for thread in threads_of(process) {
+    for thread in threads(process) {
         match fs::read_to_string(format!("/proc/{process}/task/{thread}/children")) {
             Err(_) if is_dead(thread) => {}
             list => children.extend(list.during("list children")?.split_whitespace().filter_map(parse_pid)),

@@ -39,24 +39,42 @@ impl Stat {
         self.state == 'T'
     }
 
+    /// Whether it sleeps where no signal wakes it, as for a disk.
+    pub fn is_uninterruptible(&self) -> bool {
+        self.state == 'D'
+    }
+
     /// The leader of its process group.
     pub fn group(&self) -> Option<Pid> {
-        Pid::from_raw(self.group)
+        // The kernel shows -1 for a process that is being reaped.
+        Pid::from_raw(self.group.max(0))
     }
+}
+
+/// The threads of a process, oldest first. There are none once it is gone.
+pub fn threads(process: Pid) -> Vec<Pid> {
+    ids_in(&format!("/proc/{process}/task")).collect()
+}
+
+fn ids_in(directory: &str) -> impl Iterator<Item = Pid> + use<> {
+    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+    entries.filter_map(|entry| parse_id(entry.file_name().to_str()?))
+}
+
+fn parse_id(digits: &str) -> Option<Pid> {
+    Pid::from_raw(digits.parse().ok()?)
 }
 
 /// The children of `parent`, those not yet reaped included.
 pub fn children(parent: Pid) -> Vec<Pid> {
-    let pid = |text: &str| Pid::from_raw(text.parse().ok()?);
-    let entries = |path: String| fs::read_dir(path).into_iter().flatten().flatten();
     if fs::exists("/proc/thread-self/children").unwrap_or(false) {
-        entries(format!("/proc/{}/task", parent.as_raw_nonzero()))
-            .filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok())
-            .flat_map(|list| list.split_ascii_whitespace().filter_map(pid).collect::<Vec<_>>())
+        threads(parent)
+            .into_iter()
+            .filter_map(|thread| fs::read_to_string(format!("/proc/{parent}/task/{thread}/children")).ok())
+            .flat_map(|list| list.split_ascii_whitespace().filter_map(parse_id).collect::<Vec<_>>())
             .collect()
     } else {
-        entries("/proc".into())
-            .filter_map(|entry| pid(entry.file_name().to_str()?))
+        ids_in("/proc")
             .filter(|&pid| Stat::of(pid).is_some_and(|stat| stat.parent == parent.as_raw_nonzero().get()))
             .collect()
     }
@@ -97,5 +115,13 @@ pub fn kill_descendants(spared: &[Pid], patience: Duration) -> Vec<Pid> {
             std::thread::sleep(pause);
             pause = (pause * 2).min(Duration::from_millis(10));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_process_that_is_being_reaped_is_in_no_group() {
+        assert_eq!(super::Stat { state: 'X', parent: 0, group: -1, flags: 0 }.group(), None);
     }
 }

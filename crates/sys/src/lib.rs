@@ -3,6 +3,7 @@
 pub mod family;
 pub mod file;
 pub mod interface;
+pub mod maps;
 pub mod namespace;
 pub mod passing;
 pub mod peer;

@@ -13,6 +13,8 @@ use rustix::io::Errno;
 use rustix::mount::{self, MountFlags, MoveMountFlags, OpenTreeFlags};
 use rustix::process::{self, Pid, Signal};
 
+use crate::checked;
+
 /// How far a time namespace's clocks are ahead of the machine's, in nanoseconds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ClockOffsets {
@@ -48,7 +50,7 @@ pub fn enter() -> io::Result<()> {
     // The host's later mounts, an automounter's above all, should appear here; ours must not appear there.
     let propagation = libc::MS_REC | libc::MS_SLAVE;
     // SAFETY: the path is NUL-terminated, and a change of propagation ignores the null arguments.
-    checked(unsafe { libc::mount(ptr::null(), c"/".as_ptr(), ptr::null(), propagation, ptr::null()) })
+    checked(unsafe { libc::mount(ptr::null(), c"/".as_ptr(), ptr::null(), propagation, ptr::null()) }).map(drop)
 }
 
 /// Moves the clocks of this process's future children. Possible only before the first of them exists.
@@ -214,18 +216,15 @@ fn link_to_host_proc() -> io::Result<()> {
 }
 
 fn work_then_sleep(work: impl FnOnce()) -> ! {
-    // SAFETY: the set is initialised before it is read. With everything blocked no inherited handler runs.
-    unsafe {
-        let mut all = std::mem::zeroed();
-        libc::sigfillset(&mut all);
-        libc::sigprocmask(libc::SIG_SETMASK, &all, ptr::null_mut());
-    }
-    if std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).is_err() {
-        exit();
-    }
-    loop {
-        rustix::event::pause();
-    }
+    // So no inherited handler runs.
+    crate::signal::with_all_blocked(|| {
+        if std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).is_ok() {
+            loop {
+                rustix::event::pause();
+            }
+        }
+    });
+    exit()
 }
 
 fn exit() -> ! {
@@ -233,6 +232,3 @@ fn exit() -> ! {
     unsafe { libc::_exit(1) }
 }
 
-fn checked(result: c_int) -> io::Result<()> {
-    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
-}

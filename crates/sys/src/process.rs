@@ -58,11 +58,9 @@ pub fn allowed_cpus() -> io::Result<Vec<u32>> {
 
 /// Confines every thread of a process to `cpus`, as far as that is allowed.
 pub fn bind(process: Pid, cpus: &[u32]) {
-    let (cpus, threads) = (cpu_set(cpus), std::fs::read_dir(format!("/proc/{process}/task")));
-    for thread in threads.into_iter().flatten().flatten() {
-        if let Some(thread) = thread.file_name().to_str().and_then(|id| Pid::from_raw(id.parse().ok()?)) {
-            let _ = rustix::thread::sched_setaffinity(Some(thread), &cpus);
-        }
+    let cpus = cpu_set(cpus);
+    for thread in crate::family::threads(process) {
+        let _ = rustix::thread::sched_setaffinity(Some(thread), &cpus);
     }
 }
 

@@ -4,6 +4,7 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::ptr;
+use std::thread::JoinHandle;
 
 use rustix::process::Pid;
 
@@ -83,6 +84,25 @@ pub fn reset_all() {
         }
         libc::sigprocmask(libc::SIG_SETMASK, &set_of(&[]), ptr::null_mut());
     }
+}
+
+/// Runs `work` with every signal blocked in this thread. What it starts meanwhile begins with that mask.
+pub(crate) fn with_all_blocked<T>(work: impl FnOnce() -> T) -> T {
+    let (mut all, mut before) = (set_of(&[]), set_of(&[]));
+    // SAFETY: both sets are valid.
+    unsafe {
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &all, &mut before);
+    }
+    let outcome = work();
+    // SAFETY: the set is valid.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut()) };
+    outcome
+}
+
+/// Starts a library's thread. It gets none of the process's signals, which the program expects on threads of its own.
+pub fn spawn_deaf_thread(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+    with_all_blocked(|| std::thread::Builder::new().name(name.into()).spawn(work))
 }
 
 /// Blocks `signals` in this thread, and returns a descriptor that is readable while one is pending.

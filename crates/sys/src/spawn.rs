@@ -4,7 +4,6 @@
 
 use std::ffi::{CString, OsStr, c_char, c_int, c_void};
 use std::io;
-use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -80,22 +79,11 @@ fn run_in_child(mut work: &mut dyn FnMut(), stack_bytes: usize) -> io::Result<Pi
         127
     }
     let mut stack = Box::<[u128]>::new_uninit_slice(stack_bytes / size_of::<u128>());
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: the sets are filled before they are read. The child has a stack of its own, and this thread does not
-    // run until the child has left the shared memory. No handler of ours can run in the child: signals are blocked
-    // until it has reset them all.
-    let pid = unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), before.as_mut_ptr());
-        let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
-        let pid = crate::checked(libc::clone(
-            start,
-            stack.as_mut_ptr_range().end.cast(),
-            flags,
-            (&raw mut work).cast(),
-        ));
-        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut());
-        pid
-    }?;
+    let (top, flags) = (stack.as_mut_ptr_range().end, libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD);
+    let pid = crate::signal::with_all_blocked(|| {
+        // SAFETY: the child has a stack of its own, and this thread does not run until the child has left the shared
+        // memory. No handler of ours can run in the child: signals are blocked until it has reset them all.
+        crate::checked(unsafe { libc::clone(start, top.cast(), flags, (&raw mut work).cast()) })
+    })?;
     Pid::from_raw(pid).ok_or_else(|| io::ErrorKind::Other.into())
 }

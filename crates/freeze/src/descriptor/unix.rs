@@ -24,6 +24,7 @@ use super::socket_options::{Options, new_socket};
 use super::{Id, Opened, address_taken, unix_diag};
 use crate::error::{Error, Result};
 use crate::files::private::make_way;
+use crate::path::{As, Raw};
 
 /// More than the kernel lets one datagram have.
 const MAX_MESSAGE: usize = 8 << 20;
@@ -61,7 +62,7 @@ enum Role {
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 enum Name {
-    Path(PathBuf),
+    Path(#[serde(with = "As::<Raw>")] PathBuf),
     Abstract(ByteBuf),
 }
 

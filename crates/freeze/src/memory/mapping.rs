@@ -6,13 +6,12 @@ use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use procfs::process::{MMPermissions, MMapPath, MemoryMap, VmFlags};
 use serde::{Deserialize, Serialize};
+use sys::maps::Map;
 
 use super::pages;
 use crate::address::Address;
 use crate::path::{As, Raw};
-
 use crate::capture::Shared;
 use crate::descriptor::way_out;
 use crate::error::{During, Error, Result};
@@ -22,19 +21,17 @@ use crate::files::stored::{Recreated, StoredId};
 use crate::remote::Remote;
 use crate::stop::Stopped;
 
-const ADVICE: [(VmFlags, i32); 6] = [
-    (VmFlags::DC, libc::MADV_DONTFORK),
-    (VmFlags::WF, libc::MADV_WIPEONFORK),
-    (VmFlags::DD, libc::MADV_DONTDUMP),
-    (VmFlags::HG, libc::MADV_HUGEPAGE),
-    (VmFlags::NH, libc::MADV_NOHUGEPAGE),
-    (VmFlags::MG, libc::MADV_MERGEABLE),
+const ADVICE: [(&str, i32); 6] = [
+    ("dc", libc::MADV_DONTFORK),
+    ("wf", libc::MADV_WIPEONFORK),
+    ("dd", libc::MADV_DONTDUMP),
+    ("hg", libc::MADV_HUGEPAGE),
+    ("nh", libc::MADV_NOHUGEPAGE),
+    ("mg", libc::MADV_MERGEABLE),
 ];
-const PROTECTION: [(MMPermissions, i32); 3] = [
-    (MMPermissions::READ, libc::PROT_READ),
-    (MMPermissions::WRITE, libc::PROT_WRITE),
-    (MMPermissions::EXECUTE, libc::PROT_EXEC),
-];
+// The C library's bindings lack these.
+const MAP_DROPPABLE: i32 = 8;
+const MADV_GUARD_INSTALL: u64 = 102;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Mapping {
@@ -49,6 +46,9 @@ pub struct Mapping {
     offset: u64,
     /// Whether pages are loaded into it, for which it has to be writable at first.
     loaded: bool,
+    /// Pages that fault on any access, whatever the protection, as below a thread's stack.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub guards: Vec<Range<u64>>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -75,32 +75,34 @@ pub enum Saved {
 impl Mapping {
     pub fn capture(
         process: &Stopped,
-        map: &MemoryMap,
+        map: &Map,
         leader: &Remote,
         shared: &mut Shared,
     ) -> Result<(Self, Saved)> {
         let (backing, mut saved) = classify(process, map, leader, shared)?;
-        let counted = |field| map.extension.map.get(field).is_none_or(|&bytes| bytes > 0);
-        if saved != Saved::Everything && !counted("Anonymous") && !counted("Swap") {
-            // Spares us the page map of a reservation, which may span terabytes.
+        // The vDSO keeps its key for `getrandom` in such memory. Two restarts would draw the same numbers from it.
+        let is_droppable = map.has_flag("dp");
+        // Spares us the page map of a reservation, which may span terabytes.
+        let is_untouched = !map.has_own_pages() && !map.has_flag("gu");
+        if is_droppable || is_untouched && saved != Saved::Everything {
             saved = Saved::Nothing;
         }
-        let has = |flag| map.extension.vm_flags.contains(flag);
-        let flag_if = |condition, flag| if condition { flag } else { 0 };
+        let kind = match map.is_shared {
+            true => libc::MAP_SHARED,
+            false if is_droppable => MAP_DROPPABLE,
+            false => libc::MAP_PRIVATE,
+        };
+        let if_flagged = |flag, bit| if map.has_flag(flag) { bit } else { 0 };
         let mapping = Self {
-            start: Address(map.address.0),
-            length: map.address.1 - map.address.0,
-            protection: PROTECTION.iter().map(|&(bit, flag)| flag_if(map.perms.contains(bit), flag)).sum(),
-            flags: if map.perms.contains(MMPermissions::SHARED) {
-                libc::MAP_SHARED
-            } else {
-                libc::MAP_PRIVATE
-            } | flag_if(has(VmFlags::GD), libc::MAP_GROWSDOWN)
-                | flag_if(has(VmFlags::NR), libc::MAP_NORESERVE),
-            advice: ADVICE.iter().filter(|&&(flag, _)| has(flag)).map(|&(_, advice)| advice).collect(),
+            start: Address(map.range.start),
+            length: map.length(),
+            protection: map.protection,
+            flags: kind | if_flagged("gd", libc::MAP_GROWSDOWN) | if_flagged("nr", libc::MAP_NORESERVE),
+            advice: ADVICE.iter().filter(|(flag, _)| map.has_flag(flag)).map(|&(_, advice)| advice).collect(),
             backing,
             offset: map.offset,
             loaded: saved != Saved::Nothing,
+            guards: Vec::new(),
         };
         Ok((mapping, saved))
     }
@@ -142,8 +144,12 @@ impl Mapping {
         Ok(())
     }
 
-    /// Gives the mapping its own protection, once its pages are loaded.
+    /// Gives the mapping its own protection and its guards, once its pages are loaded.
     pub fn protect(&self, process: &Remote) -> Result<()> {
+        for guard in &self.guards {
+            let arguments = [guard.start, guard.end - guard.start, MADV_GUARD_INSTALL];
+            process.call(libc::SYS_madvise, &arguments).during(format_args!("guard {}", Address(guard.start)))?;
+        }
         if self.protection != self.first_protection() {
             let arguments = [self.start.0, self.length, self.protection as u64];
             process.call(libc::SYS_mprotect, &arguments).during(format_args!("protect {}", self.start))?;
@@ -159,48 +165,45 @@ impl Mapping {
 
 fn classify(
     process: &Stopped,
-    map: &MemoryMap,
+    map: &Map,
     leader: &Remote,
     shared: &mut Shared,
 ) -> Result<(Backing, Saved)> {
     let refuse = |name: &str| Error::refused(process, format_args!("it has mapped {name}"), way_out(name));
-    let is_shared = map.perms.contains(MMPermissions::SHARED);
-    let flags = map.extension.vm_flags;
-    let path = match &map.pathname {
-        _ if flags.intersects(VmFlags::UM | VmFlags::UW) => {
-            return Err(refuse("memory served by userfaultfd"));
-        }
-        MMapPath::Vsys(_) => {
+    let has_any = |flags: &[&str]| flags.iter().any(|flag| map.has_flag(flag));
+    let anonymous = Ok((Backing::Anonymous, Saved::TouchedPages));
+    let path = match map.name() {
+        _ if has_any(&["um", "uw", "ui"]) => return Err(refuse("memory served by userfaultfd")),
+        _ if map.is_segment() => {
             return Ok((Backing::Segment(shared.segments.note(process, map, leader)?), Saved::Nothing));
         }
-        MMapPath::Path(path) if !is_shared && path == Path::new("/dev/zero") => {
-            return Ok((Backing::Anonymous, Saved::TouchedPages));
-        }
-        MMapPath::Path(path) => path.as_path(),
-        MMapPath::Other(name) if name.starts_with("anon_shmem:") => Path::new("/dev/zero (deleted)"),
-        MMapPath::Other(name) if !name.starts_with("anon:") => return Err(refuse(name)),
-        _ => return Ok((Backing::Anonymous, Saved::TouchedPages)),
+        b"" | b"[heap]" | b"[stack]" => return anonymous,
+        b"/dev/zero" if !map.is_shared => return anonymous,
+        name if name.starts_with(b"[anon:") => return anonymous,
+        name if name.starts_with(b"[anon_shmem:") => Path::new("/dev/zero (deleted)"),
+        [b'/', ..] => &map.source.name,
+        name => return Err(refuse(&String::from_utf8_lossy(name))),
     };
     let name = path.to_string_lossy();
     let named = fs::metadata(path).ok();
     let is_special = named.as_ref().map_or(!name.ends_with(" (deleted)"), |named| !named.is_file());
-    if is_special || flags.intersects(VmFlags::IO | VmFlags::PF) || name.starts_with("/[aio]") {
+    if is_special || has_any(&["io", "pf"]) || name.starts_with("/[aio]") {
         return Err(refuse(&name));
     }
     // Stacked file systems show another device in the list of mappings than `stat` does.
     let listed =
-        Identity { device: rustix::fs::makedev(map.dev.0 as u32, map.dev.1 as u32), inode: map.inode };
+        Identity { device: map.source.device, inode: map.source.inode };
     let identity = named.as_ref().map_or(listed, Identity::from);
 
-    if !is_shared {
+    if !map.is_shared {
         if named.is_none() || shared.store.is_transient(identity, path) {
             return Ok((Backing::Anonymous, Saved::Everything));
         }
         shared.kept.note(path, Use::Mapped)?;
         return Ok((Backing::Kept { path: path.to_owned(), writable: false }, Saved::ModifiedPages));
     }
-    let range = map.offset..map.offset + (map.address.1 - map.address.0);
-    let writable = flags.contains(VmFlags::MW);
+    let range = map.offset..map.offset + map.length();
+    let writable = map.has_flag("mw");
     if let Some(id) = shared
         .store
         .offer_mapped(identity, path, named.is_none(), writable, range, || pages::window(map, leader))?

@@ -4,9 +4,9 @@
 use std::collections::btree_map::{BTreeMap, Entry};
 use std::mem::offset_of;
 
-use procfs::process::MemoryMap;
 use serde::{Deserialize, Serialize};
 use snapshot::Zeros;
+use sys::maps::Map;
 use sys::namespace::SegmentMaker;
 
 use super::pages;
@@ -36,12 +36,12 @@ struct Segment {
 
 impl Segments {
     /// Notes the segment behind a mapping, and returns its id.
-    pub fn note(&mut self, process: &Stopped, map: &MemoryMap, leader: &Remote) -> Result<i32> {
-        let id = map.inode as i32;
+    pub fn note(&mut self, process: &Stopped, map: &Map, leader: &Remote) -> Result<i32> {
+        let id = map.source.inode as i32;
         leader.call(libc::SYS_shmctl, &[id as u64, libc::IPC_STAT as u64, leader.scratch()])?;
         let Status { key, mode, size, .. } = Status::fetch(leader)?;
 
-        let length = map.address.1 - map.address.0;
+        let length = map.length();
         if map.offset != 0 || length < size {
             let what = format!("it has split its mapping of System V segment {id}");
             return Err(Error::refused(process, what, SAVE_IT_YOURSELF));

@@ -5,15 +5,17 @@
 
 use std::ops::Range;
 
-use procfs::process::{MMapPath, MemoryMap};
 use rustix::process::getpid;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteArray;
+use sys::maps::{self, Map};
 
 use crate::address::{Address, Memory};
 use crate::arch::SYSCALL_INSTRUCTION;
 use crate::error::{Error, Result};
 use crate::remote::Remote;
+
+const CODE: &[u8] = b"[vdso]";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Vdso {
@@ -27,21 +29,18 @@ pub struct Vdso {
 pub struct Fingerprint(ByteArray<32>);
 
 /// Whether the kernel made this mapping, and will make it in a new process too.
-pub fn is_kernels(map: &MemoryMap) -> bool {
-    is_piece(map) || map.pathname == MMapPath::Vsyscall || map.pathname == MMapPath::Other("uprobes".into())
+pub fn is_kernels(map: &Map) -> bool {
+    is_piece(map) || matches!(map.name(), b"[vsyscall]" | b"[uprobes]")
 }
 
-fn is_piece(map: &MemoryMap) -> bool {
-    match &map.pathname {
-        MMapPath::Other(name) => name.starts_with("vvar"),
-        name => matches!(name, MMapPath::Vdso | MMapPath::Vvar),
-    }
+fn is_piece(map: &Map) -> bool {
+    map.name() == CODE || map.name().starts_with(b"[vvar")
 }
 
 impl Vdso {
-    pub fn find(maps: &[MemoryMap]) -> Result<Self> {
-        let range = |map: &MemoryMap| Address(map.address.0)..Address(map.address.1);
-        let code = maps.iter().find(|map| map.pathname == MMapPath::Vdso).map(range);
+    pub fn find(maps: &[Map]) -> Result<Self> {
+        let range = |map: &Map| Address(map.range.start)..Address(map.range.end);
+        let code = maps.iter().find(|map| map.name() == CODE).map(range);
         let pieces = maps.iter().filter(|map| is_piece(map)).map(range).collect();
         Ok(Self { pieces, code: code.ok_or_else(|| Error::failed("it has no vDSO"))? })
     }
@@ -80,7 +79,7 @@ impl Vdso {
 
 impl Fingerprint {
     pub fn of_this_kernel() -> Result<Self> {
-        let vdso = Vdso::find(&procfs::process::Process::myself()?.maps()?.0)?;
+        let vdso = Vdso::find(&maps::list(getpid())?)?;
         Ok(Self(ByteArray::new(blake3::hash(&vdso.read_code(Memory(getpid()))?).into())))
     }
 }

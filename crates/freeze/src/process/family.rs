@@ -8,6 +8,7 @@ use sys::trace::Stop;
 use crate::error::{During, Error, Result};
 use crate::remote::Remote;
 use crate::restore::cradle::Cradle;
+use crate::status::Status;
 use crate::stop::Stopped;
 
 /// A process's place in the job. Ids are as the process itself knows them.
@@ -25,18 +26,15 @@ pub struct Kinship {
 
 impl Kinship {
     pub fn capture(process: &Stopped) -> Result<Self> {
-        let proc = Process::new(process.pid.as_raw_pid())?;
-        let status = proc.status()?;
-        let innermost = |ids: Option<Vec<i32>>| {
-            ids.and_then(|mut ids| ids.pop()).ok_or_else(|| Error::failed("the kernel has no pid namespaces"))
-        };
+        let status = Status::of(process.pid)?;
+        let innermost = |key| status.number(key).ok_or_else(|| Error::failed("the kernel has no pid namespaces"));
         Ok(Self {
-            pid: innermost(status.nspid)?,
+            pid: innermost("NSpid")?,
             rank: process.rank,
             parent: process.parent,
-            group: innermost(status.nspgid)?,
-            session: innermost(status.nssid)?,
-            exit_signal: proc.stat()?.exit_signal.unwrap_or(libc::SIGCHLD),
+            group: innermost("NSpgid")?,
+            session: innermost("NSsid")?,
+            exit_signal: Process::new(process.pid.as_raw_pid())?.stat()?.exit_signal.unwrap_or(libc::SIGCHLD),
         })
     }
 }

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{During, Error, Result, SAVE_IT_YOURSELF};
 use crate::remote::Remote;
+use crate::status::Status;
 use crate::stop::Stopped;
 
 /// A process's timer ids only count up, so an id is got back by creating all those before it.
@@ -74,8 +75,8 @@ impl PosixTimer {
         let (notify, thread) = match (how, whom) {
             ("none", _) => (libc::SIGEV_NONE, 0),
             (_, "tid") => {
-                let status = procfs::process::Process::new(target.parse().ok()?).ok()?.status().ok()?;
-                (libc::SIGEV_THREAD_ID, *status.nspid?.last()?)
+                let status = Status::in_directory(format!("/proc/{target}")).ok()?;
+                (libc::SIGEV_THREAD_ID, status.number("NSpid")?)
             }
             _ => (libc::SIGEV_SIGNAL, 0),
         };

@@ -174,7 +174,7 @@ fn found(
 
 fn hollow_out(tracee: Tracee, mut occupied: Vec<Range<Address>>) -> Result<(Remote, Vdso)> {
     const RSEQ_UNREGISTER: u64 = 1;
-    let maps = procfs::process::Process::new(tracee.id().as_raw_pid())?.maps()?.0;
+    let maps = sys::maps::list(tracee.id())?;
     let vdso = Vdso::find(&maps)?;
     let mut founder = Remote::new(tracee, vdso.gadget(Memory(tracee.id()))?)?;
 
@@ -186,7 +186,7 @@ fn hollow_out(tracee: Tracee, mut occupied: Vec<Range<Address>>) -> Result<(Remo
             .call(libc::SYS_rseq, &[rseq.area, rseq.length.into(), RSEQ_UNREGISTER, rseq.signature.into()])?;
     }
     let Range { start, end } = vdso.range();
-    let top = maps.iter().filter(|map| !vdso::is_kernels(map)).map(|map| Address(map.address.1)).max();
+    let top = maps.iter().filter(|map| !vdso::is_kernels(map)).map(|map| Address(map.range.end)).max();
     founder.call(libc::SYS_munmap, &[0, start.0])?;
     if let Some(top) = top.filter(|&top| top > end) {
         founder.call(libc::SYS_munmap, &[end.0, top - end])?;

@@ -9,17 +9,19 @@ use rankrun_freeze::Error;
 use crate::cluster::become_root_over_own_mounts;
 use crate::keeper::{Job, compile, has_no_children};
 
-pub const PROGRAMS: [&str; 28] = [
+pub const PROGRAMS: [&str; 30] = [
     "clock",
     "epoll",
     "eventfd",
     "family",
     "file_mappings",
     "files",
+    "guards",
     "interrupted",
     "ipv6",
     "locks",
     "memfd",
+    "odd_names",
     "pipes",
     "private_memory",
     "registers",
@@ -43,6 +45,7 @@ pub const PROGRAMS: [&str; 28] = [
 crate::cases![
     probe_passes_and_leaves_no_child,
     saving_does_not_fill_sparse_shared_memory,
+    droppable_memory_is_not_saved,
     job_runs_on_after_the_disk_has_filled,
     shell_script_is_restarted_ten_times,
     private_directory_comes_back_as_it_was,
@@ -124,6 +127,13 @@ fn saving_does_not_fill_sparse_shared_memory() {
     let status = procfs::process::Process::new(job.rank.as_raw_pid()).unwrap().status().unwrap();
     // With swap, a page that is not in memory has to be read.
     assert!(status.rssshmem < Some(1024) || procfs::Meminfo::current().unwrap().swap_total > 0, "{status:?}");
+    job.restart().finish();
+}
+
+fn droppable_memory_is_not_saved() {
+    let mut job = Job::start(compile("droppable")).restart();
+    job.proceed();
+    job.expect("ready");
     job.restart().finish();
 }
 

@@ -29,11 +29,7 @@ impl Task {
 
     /// The threads of a process, oldest first.
     pub fn all_of(process: Pid) -> Vec<Self> {
-        let entries = fs::read_dir(Self(process).path("task")).into_iter().flatten().flatten();
-        entries
-            .filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?))
-            .map(Self)
-            .collect()
+        sys::family::threads(process).into_iter().map(Self).collect()
     }
 
     pub fn path(self, name: &str) -> PathBuf {
@@ -49,8 +45,7 @@ impl Task {
     }
 
     pub fn is_uninterruptible(self) -> bool {
-        let stat = fs::read(self.path(&format!("task/{}/stat", self.0.as_raw_nonzero()))).unwrap_or_default();
-        stat.rsplit(|&byte| byte == b')').next().is_some_and(|rest| rest.starts_with(b" D"))
+        sys::family::Stat::of(self.0).is_some_and(|stat| stat.is_uninterruptible())
     }
 
     /// This needs no stop, and so works on a thread that cannot be stopped.

@@ -3,10 +3,11 @@
 use std::collections::HashMap;
 
 use framehop::{CacheNative, FrameAddress, MayAllocateDuringUnwind, Unwinder as _};
+use sys::maps::Source;
 
 use super::arch;
 use super::library::Library;
-use super::memory::{Memory, Source};
+use super::memory::{Memory, short_name};
 use super::sample::{Registers, Sample};
 use crate::limits::{MAX_FRAMES, MAX_TABLES};
 
@@ -52,7 +53,7 @@ impl Unwinder {
             let address = library.address_of(inside - mapping.range.start + mapping.offset).unwrap_or(0);
             let name = library.function_at(address);
             let name =
-                name.or_else(|| Some(mapping.source.name()).filter(|name| frames.last() != Some(name)));
+                name.or_else(|| Some(short_name(&mapping.source)).filter(|name| frames.last() != Some(name)));
             frames.extend(name);
 
             let frame = match is_return {

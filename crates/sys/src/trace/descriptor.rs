@@ -8,6 +8,8 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use libc::{c_int, c_long};
 use rustix::process::{Pid, getpid};
 
+use crate::checked;
+
 /// Room for any architecture's kernel `termios`.
 pub type TerminalSettings = [u8; 64];
 
@@ -88,6 +90,3 @@ pub fn signal_descriptor(mask: u64) -> io::Result<OwnedFd> {
     Ok(unsafe { OwnedFd::from_raw_fd(checked(number as c_int)?) })
 }
 
-fn checked(result: c_int) -> io::Result<c_int> {
-    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
-}

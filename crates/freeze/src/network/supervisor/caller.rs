@@ -11,6 +11,7 @@ use sys::seccomp::{Call, Trap};
 
 use crate::address::{Address, Memory};
 use crate::network::real_address;
+use crate::status::Status;
 
 /// Every trapped call takes a socket, then perhaps an address and its length.
 pub struct Caller {
@@ -25,8 +26,8 @@ impl Caller {
     pub fn of(trap: &Trap, call: Call, process: Option<Pid>) -> Option<Self> {
         let thread = call.thread?;
         let process = pidfd_open(process.unwrap_or(thread), PidfdFlags::empty()).ok().or_else(|| {
-            let status = procfs::process::Process::new(thread.as_raw_pid()).ok()?.status().ok()?;
-            pidfd_open(Pid::from_raw(status.tgid)?, PidfdFlags::empty()).ok()
+            let process = Status::of(thread).ok()?.number("Tgid")?;
+pidfd_open(Pid::from_raw(process)?, PidfdFlags::empty()).ok()
         })?;
         let socket = pidfd_getfd(process, call.arguments[0] as i32, PidfdGetfdFlags::empty()).ok()?;
         // Other families use the same number for protocols of their own.

@@ -1,0 +1,40 @@
+//! The numbers in a thread's `status` file.
+//!
+//! The `procfs` crate refuses the file if the thread's name is not UTF-8, as it may be when the kernel has cut it
+//! to 15 bytes.
+
+use std::path::Path;
+use std::{fs, io};
+
+use rustix::process::Pid;
+
+pub struct Status(String);
+
+impl Status {
+    pub fn of(thread: Pid) -> io::Result<Self> {
+        Self::in_directory(format!("/proc/{thread}"))
+    }
+
+    pub fn in_directory(directory: impl AsRef<Path>) -> io::Result<Self> {
+        Ok(Self(String::from_utf8_lossy(&fs::read(directory.as_ref().join("status"))?).into_owned()))
+    }
+
+    /// The last number after `key`. Of the ids after `NSpid` and its like, that is the one the thread knows.
+    pub fn number(&self, key: &str) -> Option<i32> {
+        self.words(key).last()?.parse().ok()
+    }
+
+    pub fn umask(&self) -> Option<u32> {
+        u32::from_str_radix(self.words("Umask").next()?, 8).ok()
+    }
+
+    /// The effective user and group.
+    pub fn owner(&self) -> [Option<&str>; 2] {
+        ["Uid", "Gid"].map(|key| self.words(key).nth(1))
+    }
+
+    fn words(&self, key: &str) -> impl Iterator<Item = &str> {
+        let line = self.0.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':'));
+        line.unwrap_or_default().split_whitespace()
+    }
+}
