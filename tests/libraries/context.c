@@ -1,4 +1,8 @@
 /* Stores and contexts from C, on 2 to 8 ranks. Each rank prints `context ok`. */
+#define _POSIX_C_SOURCE 200809L
+#include <signal.h>
+#include <unistd.h>
+
 #include "check.h"
 
 enum { MOST = 8 };
@@ -191,6 +195,14 @@ static void check_failures(const rankrun_context *context, bool *is_interrupted)
     OK(rankrun_barrier(context));
 }
 
+/* A signal that the program blocks stays pending. On a thread of the library's it would end the process. */
+static void check_signals(void) {
+    sigset_t set;
+    int got;
+    sigemptyset(&set), sigaddset(&set, SIGUSR1);
+    CHECK(!sigprocmask(SIG_BLOCK, &set, NULL) && !kill(getpid(), SIGUSR1) && !sigwait(&set, &got));
+}
+
 static bool flag(void *user) { return *(bool *)user; }
 
 int main(void) {
@@ -203,6 +215,7 @@ int main(void) {
     check_collectives(context);
     check_background(context);
     check_transfers(context);
+    check_signals();
     check_failures(context, &is_interrupted);
     rankrun_context_free(context);
     puts("context ok");

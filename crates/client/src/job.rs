@@ -164,18 +164,7 @@ impl std::fmt::Debug for Job {
 /// Anyone can make a socket of any name, so the listener's user is checked.
 fn connect(name: &str) -> io::Result<UnixStream> {
     let socket = UnixStream::connect_addr(&SocketAddr::from_abstract_name(name)?)?;
-    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
-    let mut length = size_of::<libc::ucred>() as libc::socklen_t;
-    let descriptor = std::os::fd::AsRawFd::as_raw_fd(&socket);
-    // SAFETY: `peer` has the `length` bytes that the kernel may fill. Rustix's wrapper cannot be used, since it has no
-    // room for the pid of 0 that a restored rank sees for its daemon.
-    if unsafe {
-        libc::getsockopt(descriptor, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut length)
-    } != 0
-    {
-        return Err(io::Error::last_os_error());
-    }
-    if peer.uid == rustix::process::geteuid().as_raw() {
+    if sys::peer::unix_user(&socket)?.0 == rustix::process::geteuid().as_raw() {
         Ok(socket)
     } else {
         Err(io::ErrorKind::PermissionDenied.into())

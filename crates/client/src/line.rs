@@ -273,16 +273,6 @@ impl Line {
     }
 }
 
-/// Starts a thread that gets none of the process's signals, which the program expects on threads of its own.
 pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
-    let (mut all, mut before) = (std::mem::MaybeUninit::uninit(), std::mem::MaybeUninit::uninit());
-    // SAFETY: `sigfillset` initialises `all`, and the second call fills `before`.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), before.as_mut_ptr());
-    }
-    let thread = std::thread::Builder::new().name(name.into()).spawn(work);
-    // SAFETY: `before` was filled above.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
-    thread.map(drop).map_err(Error::detached("start a thread"))
+    sys::signal::spawn_deaf_thread(name, work).map(drop).map_err(Error::detached("start a thread"))
 }

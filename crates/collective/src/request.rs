@@ -43,7 +43,7 @@ impl Queue {
 
     fn start_worker() -> std::io::Result<(ThreadId, mpsc::Sender<Job>)> {
         let (sender, jobs) = mpsc::channel::<Job>();
-        let worker = std::thread::Builder::new().name("rankrun-request".into()).spawn(|| {
+        let worker = sys::signal::spawn_deaf_thread("rankrun-request", || {
             Interrupt::spare_this_thread();
             jobs.into_iter().for_each(|job| job());
         })?;

@@ -177,7 +177,7 @@ impl Lasting for Redis {
             }
             renew(0);
         };
-        let thread = std::thread::Builder::new().name("rankrun-lease".into()).spawn(keep);
+        let thread = sys::signal::spawn_deaf_thread("rankrun-lease", keep);
         let thread = thread.map_err(|error| Error::other(format!("cannot start a thread: {error}")))?;
         Ok(Some(Claim::new(Lease { stop, thread: Some(thread) })))
     }

@@ -27,7 +27,8 @@ pub fn unix_user(socket: impl std::os::fd::AsFd) -> io::Result<(u32, Option<rust
     let (mut peer, mut length) =
         (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as libc::socklen_t);
     let fd = std::os::fd::AsRawFd::as_raw_fd(&socket.as_fd());
-    // SAFETY: the kernel writes at most `length` bytes, which is the size of `peer`.
+    // SAFETY: the kernel writes at most `length` bytes, which is the size of `peer`. Rustix's wrapper has no room
+    // for a pid of 0.
     crate::checked(unsafe {
         libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut length)
     })?;

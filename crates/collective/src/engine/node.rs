@@ -108,7 +108,7 @@ impl Node {
             let node = self.clone();
             // Without the thread, operations still advance whenever one is tested or waited for.
             engine.threads.attendant =
-                std::thread::Builder::new().name("rankrun-transfer".into()).spawn(move || node.attend()).ok();
+                sys::signal::spawn_deaf_thread("rankrun-transfer", move || node.attend()).ok();
         }
         self.errands.notify_one();
     }

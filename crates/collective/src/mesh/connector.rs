@@ -93,7 +93,7 @@ impl Connector {
     pub fn start(mut self) -> io::Result<Running> {
         let (node, is_over) = (self.node.clone(), Arc::new(AtomicBool::new(false)));
         let flag = is_over.clone();
-        let thread = std::thread::Builder::new().name("rankrun-connect".into()).spawn(move || {
+        let thread = sys::signal::spawn_deaf_thread("rankrun-connect", move || {
             while !flag.load(Ordering::Acquire) {
                 self.take_orders();
                 for peer in Vec::from_iter(self.dials.keys().copied()) {

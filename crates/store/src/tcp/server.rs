@@ -52,7 +52,7 @@ impl Server {
             last_id: OWNER,
             last_request: Instant::now(),
         };
-        let thread = std::thread::Builder::new().name("rankrun-store".into()).spawn(|| service.run())?;
+        let thread = sys::signal::spawn_deaf_thread("rankrun-store", || service.run())?;
         Ok(Self { line, thread: Some(thread), process: std::process::id() })
     }
 
