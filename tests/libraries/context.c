@@ -139,6 +139,13 @@ static void check_background(const rankrun_context *context) {
     OK(rankrun_request_wait(requests[1], 0, NULL));
     CHECK(has_ended && x == last && y == size);
     for (int i = 0; i < 3; i++) rankrun_request_free(requests[i]);
+
+    /* An input that overlaps its output is copied only when the request before it has ended. */
+    uint32_t all[MOST] = {1};
+    OK(rankrun_start_allreduce(context, all, 1, RANKRUN_UINT32, RANKRUN_SUM, &requests[0]));
+    OK(rankrun_allgather(context, all, all, 1, RANKRUN_UINT32));
+    for (uint32_t r = 0; r < size; r++) CHECK(all[r] == size);
+    rankrun_request_free(requests[0]);
 }
 
 static void check_transfers(const rankrun_context *context) {

@@ -76,6 +76,10 @@ static void check_messages(void) {
     CHECK(seconds > 0);
     OK(rankrun_job_set_interrupt(job, always, NULL));
     FAILS(rankrun_job_recv(job, next, 9, RANKRUN_FOREVER, &message), RANKRUN_INTERRUPTED, "interrupted");
+    rankrun_store *store;
+    OK(rankrun_store_open("rankrun:", 0, &store));
+    FAILS(rankrun_store_wait(store, "never", RANKRUN_FOREVER, &message.bytes), RANKRUN_INTERRUPTED, "interrupted");
+    rankrun_store_free(store);
     OK(rankrun_job_set_interrupt(job, NULL, NULL));
 
     rankrun_bytes uri;

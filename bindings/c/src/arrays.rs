@@ -19,6 +19,8 @@ pub(crate) fn collective<A>(
 ) -> rankrun_status {
     call(|| {
         let context = &given(context, "context")?.0;
+        // An earlier request may still be writing an input that is about to be copied.
+        context.drain()?;
         Ok(run(context, arguments(context).inspect_err(|_| refuse(context))?)?)
     })
 }

@@ -202,6 +202,7 @@ impl From<Error> for store::Error {
     fn from(error: Error) -> Self {
         match error {
             Error::Invalid(why) => Self::Invalid(why),
+            Error::Interrupted => Self::Interrupted,
             error => Self::other(error),
         }
     }
