@@ -177,6 +177,7 @@ static void check_transfers(const rankrun_context *context) {
 static void check_failures(const rankrun_context *context, bool *is_interrupted) {
     float x = 0;
     rankrun_context *other;
+    FAILS(rankrun_context_from_env(&(rankrun_options){.reserved = {1}}, &other), RANKRUN_INVALID, "reserved");
     FAILS(rankrun_barrier(NULL), RANKRUN_INVALID, "`context` is null");
     FAILS(rankrun_allreduce(context, NULL, 1, RANKRUN_FLOAT32, RANKRUN_SUM), RANKRUN_INVALID, "null");
     FAILS(rankrun_allreduce(context, &x, 1, RANKRUN_SUM, RANKRUN_FLOAT32), RANKRUN_INVALID, "order of the arguments");

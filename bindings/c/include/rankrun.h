@@ -128,6 +128,8 @@ typedef struct {
     void *user;
     // Whether two ranks connect only when they first talk. All ranks must agree.
     bool lazy;
+    // Room for later settings. It must be 0.
+    size_t reserved[6];
 } rankrun_options;
 
 // Collectives for the background, on the handle that is given. It returns the status of the one that failed, if any.

@@ -42,6 +42,8 @@ pub struct rankrun_options {
     pub user: *mut c_void,
     /// Whether two ranks connect only when they first talk. All ranks must agree.
     pub lazy: bool,
+    /// Room for later settings. It must be 0.
+    pub reserved: [usize; 6],
 }
 
 /// Collectives for the background, on the handle that is given. It returns the status of the one that failed, if any.
@@ -218,6 +220,9 @@ fn handle(context: Context) -> Box<rankrun_context> {
 unsafe fn settings(options: Option<&rankrun_options>) -> Outcome<Options> {
     let mut settings = Options::default();
     let Some(options) = options else { return Ok(settings) };
+    if options.reserved != [0; _] {
+        return Err(Failure::invalid("the options' `reserved` is not 0\n  help: start from `rankrun_options options = {0}`"));
+    }
     if options.timeout != 0.0 {
         settings.timeout = period(options.timeout)?.unwrap_or(Duration::MAX);
     }

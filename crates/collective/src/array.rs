@@ -21,6 +21,7 @@ macro_rules! data_types {
     ($($variant:ident $element:ident $name:literal,)+) => {
         /// The type of an array's elements. It prints and parses as in NumPy: `float32`, `uint8`.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
         pub enum DataType {
             $(#[doc = concat!("`", stringify!($element), "`")] $variant,)+
         }

@@ -14,6 +14,7 @@ use crate::limits::MAX_TRANSFERS;
 
 /// Whom a receive takes a message from. A rank converts to it.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub enum Source<'a> {
     /// This rank alone.
     Rank(usize),

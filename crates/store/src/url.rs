@@ -14,6 +14,7 @@ const NOT_FROM_HERE: &str = "rankrun: cannot be opened this way\n  \
 
 /// The name of a store. An error in parsing one does not repeat the text, which may hold a password.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Url {
     /// `memory:`, a new [`Memory`].
     Memory,

@@ -24,6 +24,7 @@ use crate::error::{Error, Result};
 ///
 /// Costs are for P ranks and S bytes. Floating-point results may differ in rounding between algorithms.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Algorithm {
     /// Chosen by the size, the number of ranks and their hosts.
     #[default]

@@ -16,6 +16,7 @@ use crate::error::{Error, Result, require};
 ///
 /// Integers wrap. A NaN in any operand gives one and the same NaN, and -0 is less than +0.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub enum Op {
     /// Addition.
     Sum,
