@@ -23,7 +23,7 @@ pub struct Names<A> {
     published: BTreeMap<Bytes, Published>,
     bytes: usize,
     /// Each server limits how many its ranks have.
-    waiting: Vec<(A, Vec<Bytes>, Option<Instant>)>,
+    waiting: Vec<(A, Vec<Bytes>, usize, Option<Instant>)>,
 }
 
 impl<A> Default for Names<A> {
@@ -71,9 +71,9 @@ impl<A> Names<A> {
         if found.is_empty() { Answer::Refused(Refusal::NotFound) } else { Answer::Found(found) }
     }
 
-    /// Has [`Self::poll`] answer `asker` once all `names` are there, or at `deadline`.
-    pub fn await_all(&mut self, asker: A, names: Vec<Bytes>, deadline: Option<Instant>) {
-        self.waiting.push((asker, names, deadline));
+    /// Has [`Self::poll`] answer `asker` once `count` of `names` are there, or at `deadline`.
+    pub fn wait(&mut self, asker: A, names: Vec<Bytes>, count: usize, deadline: Option<Instant>) {
+        self.waiting.push((asker, names, count, deadline));
     }
 
     /// When [`Self::poll`] will have an answer even if nothing is published.
@@ -83,12 +83,12 @@ impl<A> Names<A> {
 
     /// The next look-up that need wait no longer.
     pub fn poll(&mut self, now: Instant) -> Option<(A, Answer)> {
-        let are_there = |names: &[Bytes]| names.iter().all(|name| self.published.contains_key(name));
-        let at = self.waiting.iter().position(|(_, names, deadline)| {
-            are_there(names) || deadline.is_some_and(|deadline| deadline <= now)
-        })?;
-        let is_found = are_there(&self.waiting[at].1);
-        let (asker, names, _) = self.waiting.remove(at);
+        let are_there = |(_, names, count, _): &(A, Vec<Bytes>, usize, _)| {
+            names.iter().filter(|&name| self.published.contains_key(name)).count() >= *count
+        };
+        let at = self.waiting.iter().position(|wait| are_there(wait) || wait.3.is_some_and(|deadline| deadline <= now))?;
+        let is_found = are_there(&self.waiting[at]);
+        let (asker, names, ..) = self.waiting.remove(at);
         Some((asker, if is_found { self.read(&names) } else { Answer::Refused(Refusal::TimedOut) }))
     }
 
@@ -107,7 +107,7 @@ mod tests {
     fn a_name_for_one_reading_goes_to_the_first_who_waits_and_the_next_times_out() {
         let (mut names, now) = (Names::default(), Instant::now());
         let deadline = now + std::time::Duration::from_secs(1);
-        "ab".chars().for_each(|asker| names.await_all(asker, vec![PORT], Some(deadline)));
+        "ab".chars().for_each(|asker| names.wait(asker, vec![PORT], 1, Some(deadline)));
         assert_eq!(names.poll(now), None);
         assert_eq!(names.publish(Rank(3), vec![(PORT, "7".into())], true), Answer::Done);
         assert_eq!(
@@ -115,6 +115,14 @@ mod tests {
             (Some(('a', Answer::Found(vec![(PORT, Rank(3), "7".into())]))), None)
         );
         assert_eq!((names.poll(deadline), names.bytes), (Some(('b', Answer::Refused(Refusal::TimedOut))), 0));
+    }
+
+    #[test]
+    fn a_wait_for_some_names_ends_when_so_many_are_there() {
+        let mut names = Names::default();
+        [1, 2].into_iter().for_each(|count| names.wait(count, vec!["other".into(), PORT], count, None));
+        names.publish(Rank(0), vec![(PORT, "7".into())], false);
+        assert_eq!([(); 2].map(|()| names.poll(Instant::now()).map(|(asker, _)| asker)), [Some(1), None]);
     }
 
     #[test]

@@ -65,7 +65,9 @@ impl Spawn {
         };
         let info =
             |name: &str| pairs("info").into_iter().find(|(key, _)| key == name).map(|(_, value)| value);
-        let arguments = (1..).map_while(|index| fields.get(&format!("arg{index}")));
+        // MPICH counts them from 1, and Flux's specification from 0.
+        let first = usize::from(!fields.contains_key("arg0"));
+        let arguments = (first..).map_while(|index| fields.get(&format!("arg{index}")));
         self.keys.extend(pairs("preput"));
         self.apps.push(App {
             words: fields.get("execname").into_iter().chain(arguments).cloned().collect(),
@@ -198,7 +200,7 @@ impl Server {
                     }
                     b"unpublish_name" => (Question::Unpublish(vec![name]), "unpublish_result"),
                     _ => {
-                        (Question::Lookup { names: vec![name], waits: false, timeout: None }, "lookup_result")
+                        (Question::Lookup { names: vec![name], awaited: 0, timeout: None }, "lookup_result")
                     }
                 };
                 self.ask(Caller { client, rank, reply_to: ReplyTo::Pmi1 }, question, reply);

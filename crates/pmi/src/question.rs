@@ -31,8 +31,8 @@ pub enum Question {
     Lookup {
         /// Which.
         names: Vec<Bytes>,
-        /// Whether to wait until all are there.
-        waits: bool,
+        /// How many of them to wait for.
+        awaited: usize,
         /// For how long, if not for ever.
         timeout: Option<Duration>,
     },

@@ -8,7 +8,6 @@ use serde::{Deserialize, Serialize};
 
 use super::code::kind;
 use super::pack::Packer;
-use super::request::flag;
 use super::unpack::{Error, Info, Result, Unpacker};
 use crate::limits::MAX_DIRECTIVES;
 use crate::question::{Answer, App, Question};
@@ -54,8 +53,12 @@ pub fn lookup(body: &mut Unpacker<'_>) -> Result<Question> {
         .and_then(Info::number)
         .filter(|seconds| (1..=i32::MAX as u64).contains(seconds));
     // It is a count, in which 0 means all, or else a flag.
-    let waits = find(&infos, "pmix.wait").is_some_and(|wait| !wait.is_flag() || flag(&infos, "pmix.wait"));
-    Ok(Question::Lookup { names, waits, timeout: seconds.map(Duration::from_secs) })
+    let awaited = find(&infos, "pmix.wait").map_or(0, |wait| match wait.number() {
+        _ if wait.is_flag() && !wait.is_set() => 0,
+        Some(count @ 1..) if !wait.is_flag() => count.min(names.len() as u64) as usize,
+        _ => names.len(),
+    });
+    Ok(Question::Lookup { names, awaited, timeout: seconds.map(Duration::from_secs) })
 }
 
 pub fn unpublish(body: &mut Unpacker<'_>) -> Result<Question> {

@@ -147,7 +147,7 @@ impl<'a> Request<'a> {
     }
 }
 
-pub fn flag(infos: &[Info<'_>], key: &str) -> bool {
+fn flag(infos: &[Info<'_>], key: &str) -> bool {
     infos.iter().any(|info| info.key == key.as_bytes() && info.is_set())
 }
 

@@ -87,6 +87,17 @@ fn pmi1_and_pmi2_ranks_on_two_hosts_share_one_store() {
 }
 
 #[test]
+fn a_spawns_arguments_may_count_from_0_or_from_1() {
+    let mut cluster = Cluster::new("a");
+    let rank = cluster.init_pmi(0, 1);
+    for first in [0, 1] {
+        cluster.line(rank, &format!("mcmd=spawn\nexecname=x\narg{first}=y\narg{}=z\nendcmd", first + 1));
+        let Some(Output::Ask { question: Question::Spawn { apps, .. }, .. }) = cluster.log.pop() else { panic!() };
+        assert_eq!(apps[0].words, ["x", "y", "z"]);
+    }
+}
+
+#[test]
 fn a_spawn_is_asked_for_once_after_its_last_part() {
     let mut cluster = Cluster::new("a");
     let (one, two) = (cluster.init_pmi(0, 1), cluster.init_pmi(0, 2));

@@ -38,11 +38,9 @@ impl Attempt<'_> {
             Question::Spawn { apps, keys } => return questions.spawns.push_back((asker, rank, apps, keys)),
             Question::Publish { names, once } => questions.names.publish(rank, names, once),
             Question::Unpublish(names) => questions.names.unpublish(rank, &names),
-            Question::Lookup { names, waits: false, .. } => questions.names.read(&names),
-            Question::Lookup { names, timeout, .. } => {
-                questions.names.await_all(
-                    asker,
-                    names,
+            Question::Lookup { names, awaited: 0, .. } => questions.names.read(&names),
+            Question::Lookup { names, awaited, timeout } => {
+                questions.names.wait(asker, names, awaited,
                     timeout.and_then(|timeout| Instant::now().checked_add(timeout)),
                 );
                 return self.answer_lookups();
