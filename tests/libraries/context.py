@@ -214,6 +214,23 @@ def check_forks():
     equal(data, total())
 
 
+def check_a_store_that_parent_and_child_use_at_once():
+    _, _, store = rankrun.Store.from_env()
+    with warnings.catch_warnings(action="ignore"):
+        child = os.fork()
+    status = 1
+    try:
+        key = str(os.getpid())
+        store.set(key, key.encode())
+        assert all(store.get(key) == key.encode() for _ in range(100))
+        status = 0
+    finally:
+        if child == 0:
+            os._exit(status)
+    assert os.waitpid(child, 0)[1] == 0
+    context.barrier()
+
+
 def check_threads():
     """These ranks would wait for ever if one of them kept the GIL."""
     store = rankrun.Store("memory:")
@@ -282,6 +299,7 @@ check_background_and_messages()
 check_calls_that_read_what_a_request_writes()
 check_operations_that_come_back_to_the_package()
 check_forks()
+check_a_store_that_parent_and_child_use_at_once()
 check_threads()
 check_failures()
 check_interrupts()

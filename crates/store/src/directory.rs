@@ -12,6 +12,7 @@ use std::time::Duration;
 use rustix::fs::OFlags;
 
 use crate::nonce::nonce;
+use crate::own::Own;
 use crate::patience::wait_by_polling;
 use crate::{Claim, Error, Lasting, MAX_VALUE, Store, limits};
 
@@ -119,7 +120,7 @@ impl Lasting for Directory {
         let opened = self.options().create(true).append(true).open(self.file_of(name).with_extension("lock"));
         let lock = opened.map_err(|error| self.cannot("write to", error))?;
         match lock.try_lock() {
-            Ok(()) => Ok(Some(Claim::new(Lock { file: lock, process: std::process::id() }))),
+            Ok(()) => Ok(Some(Claim::new(Lock(Own::new(lock))))),
             Err(TryLockError::WouldBlock) => Ok(None),
             Err(TryLockError::Error(error)) => Err(self.cannot("lock a file of", error)),
         }
@@ -133,16 +134,13 @@ impl Lasting for Directory {
     }
 }
 
-struct Lock {
-    file: File,
-    process: u32,
-}
+struct Lock(Own<File>);
 
 impl Drop for Lock {
     /// Closing would not do while a forked child has a copy. Nor may that child's drop end its parent's claim.
     fn drop(&mut self) {
-        if self.process == std::process::id() {
-            let _ = self.file.unlock();
+        if let Some(file) = self.0.get() {
+let _ = file.unlock();
         }
     }
 }

@@ -21,6 +21,7 @@ mod limits;
 mod meeting;
 mod memory;
 mod nonce;
+mod own;
 mod patience;
 mod prefixed;
 mod redis;

@@ -9,6 +9,7 @@ use std::time::Duration;
 use redis::{Cmd, Connection, ConnectionInfo, FromRedisValue, IntoConnectionInfo, RedisError, cmd};
 
 use crate::nonce::nonce;
+use crate::own::Own;
 use crate::patience::{Vigil, wait_by_polling};
 use crate::{Claim, Error, Lasting, MAX_VALUE, Patience, Store, limits};
 
@@ -74,7 +75,8 @@ impl RedisUrl {
             (redis::ErrorKind::AuthenticationFailed, _) | (_, Some("NOAUTH" | "WRONGPASS")) => {
                 format!("give its password in {PASSWORD}, or in the URL")
             }
-            _ => "check that the server runs, and that this host can reach it".to_owned(),
+            (_, Some("NOPERM")) => "allow its user PING, GET, SET, DEL, EXPIRE and EVAL on the keys rankrun:*".to_owned(),
+_ => "check that the server runs, and that this host can reach it".to_owned(),
         };
         format!("cannot use the store at {self}: {error}\n  help: {help}")
     }
@@ -96,7 +98,7 @@ impl fmt::Debug for RedisUrl {
 #[derive(Clone)]
 pub struct Redis {
     url: RedisUrl,
-    connection: Arc<Mutex<Option<Connection>>>,
+    connection: Arc<Mutex<Option<Own<Connection>>>>,
 }
 
 impl Redis {
@@ -112,7 +114,7 @@ impl Redis {
             Err(error) => Err(Error::other(url.explain(&error))),
         })?;
         let connection = connection.ok_or(Error::Absent(problem))?;
-        Ok(Self { url: url.clone(), connection: Arc::new(Mutex::new(Some(connection))) })
+        Ok(Self { url: url.clone(), connection: Arc::new(Mutex::new(Some(Own::new(connection)))) })
     }
 
     fn key(&self, kind: &str, key: &str) -> String {
@@ -122,9 +124,13 @@ impl Redis {
     /// Servers close idle connections, so a command is tried once more on a new one. All can be repeated.
     fn ask<T: FromRedisValue>(&self, command: &Cmd) -> Result<T, Error> {
         let mut kept = self.connection.lock().unwrap_or_else(PoisonError::into_inner);
-        let reply = match kept.as_mut().map(|connection| command.query(connection)) {
+        let reply = match kept.as_mut().and_then(Own::get).map(|connection| command.query(connection)) {
             Some(reply) if !reply.as_ref().is_err_and(RedisError::is_io_error) => reply,
-            _ => self.url.connect().and_then(|connection| command.query(kept.insert(connection))),
+            _ => self.url.connect().and_then(|mut connection| {
+ let reply = command.query(&mut connection);
+ *kept = Some(Own::new(connection));
+ reply
+}),
         };
         // Its reply may still come, and would be taken for the next command's.
         kept.take_if(|_| reply.as_ref().is_err_and(RedisError::is_io_error));
@@ -160,22 +166,19 @@ impl Lasting for Redis {
     fn claim(&self, name: &str) -> Result<Option<Claim>, Error> {
         let (key, mark) = (self.key("claim", name), nonce()?);
         self.ask::<()>(cmd("SET").arg(&key).arg(&mark).arg("NX").arg("EX").arg(LEASE_SECONDS))?;
-        // The reply to SET would mislead if the command had to be repeated.
-        if self.ask::<Option<String>>(cmd("GET").arg(&key))?.as_ref() != Some(&mark) {
+        let (store, (stop, stopped)) = (self.clone(), mpsc::channel());
+        let renew = move |seconds: u64| store.ask::<bool>(cmd("EVAL").arg(RENEW).arg(1).arg(&key).arg(&mark).arg(seconds));
+        // The reply to SET would mislead if the command had to be repeated. And a server that forbids scripts must
+        // say so now, or the claim would lapse unnoticed.
+        if !renew(LEASE_SECONDS)? {
             return Ok(None);
         }
-        let (store, (stop, stopped)) = (self.clone(), mpsc::channel());
-        let renew = move |seconds: u64| {
-            // A failure is made up for by the next renewal, or by the expiry.
-            let _ = store.ask::<()>(cmd("EVAL").arg(RENEW).arg(1).arg(&key).arg(&mark).arg(seconds));
-        };
+        // A failure is made up for by the next renewal, or by the expiry.
         let keep = move || {
-            while stopped.recv_timeout(Duration::from_secs(LEASE_SECONDS / 4))
-                == Err(RecvTimeoutError::Timeout)
-            {
-                renew(LEASE_SECONDS);
+            while stopped.recv_timeout(Duration::from_secs(LEASE_SECONDS / 4)) == Err(RecvTimeoutError::Timeout) {
+                let _ = renew(LEASE_SECONDS);
             }
-            renew(0);
+            let _ = renew(0);
         };
         let thread = sys::signal::spawn_deaf_thread("rankrun-lease", keep);
         let thread = thread.map_err(|error| Error::other(format!("cannot start a thread: {error}")))?;

@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use self::client::Connection;
 use self::server::Server;
+use crate::own::Own;
 use crate::patience::Vigil;
 use crate::{Error, Patience, Store, limits};
 
@@ -36,7 +37,7 @@ pub enum Serve {
 pub struct Tcp {
     host: String,
     address: SocketAddr,
-    idle: Mutex<Vec<Connection>>,
+    idle: Mutex<Vec<Own<Connection>>>,
     /// Last, so that this store's own connections are closed before it waits for the others.
     server: Option<Server>,
 }
@@ -116,7 +117,7 @@ impl Tcp {
                     return Ok(Self {
                         host: host.to_owned(),
                         address,
-                        idle: Mutex::new(vec![first]),
+                        idle: Mutex::new(vec![Own::new(first)]),
                         server,
                     });
                 }
@@ -126,17 +127,17 @@ impl Tcp {
         Err(problem)
     }
 
-    fn idle(&self) -> MutexGuard<'_, Vec<Connection>> {
+    fn idle(&self) -> MutexGuard<'_, Vec<Own<Connection>>> {
         self.idle.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn ask<T>(&self, question: impl FnOnce(&mut Connection) -> io::Result<T>) -> Result<T, Error> {
-        let kept = self.idle().pop();
+        let kept = self.idle().pop().and_then(Own::take);
         let asked = kept.map_or_else(|| Connection::open(self.address), Ok).and_then(|mut connection| {
             let answer = question(&mut connection)?;
             let mut idle = self.idle();
             if idle.len() < MAX_IDLE_CONNECTIONS {
-                idle.push(connection);
+                idle.push(Own::new(connection));
             }
             Ok(answer)
         });

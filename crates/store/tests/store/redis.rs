@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 use std::io::Write;
 use std::process::{Child, Command, Stdio};
 
-use rankrun_store::{Patience, Redis, Store, Url, open};
+use rankrun_store::{Lasting, Patience, Redis, Store, Url, open};
 
 use crate::{LONG, Port, assert_says, contract};
 
@@ -83,4 +83,14 @@ fn a_wrong_or_missing_password_fails_at_once_and_is_not_shown() {
         let opened = open(&format!("redis://{login}127.0.0.1:{}", port.number));
         assert!(!assert_says(opened, &["RANKRUN_REDIS_PASSWORD"]).contains("hunter2"));
     }
+}
+
+#[test]
+fn a_claim_that_could_not_be_renewed_is_refused() {
+    let Some(port) = port() else { return };
+    let _server = Server::start(&port);
+    let store = redis(&url(&port, ""), Patience::of(LONG));
+    let mut admin = ::redis::Client::open(url(&port, "")).unwrap().get_connection().unwrap();
+    ::redis::cmd("ACL").arg(&["SETUSER", "default", "-@scripting"]).exec(&mut admin).unwrap();
+    assert_says(store.claim("leader"), &["help: allow", "EVAL"]);
 }
