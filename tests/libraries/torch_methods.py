@@ -219,6 +219,16 @@ def check_errors():
     failure(dist.all_gather_single, torch.empty(1), of(RANK))
     dist.barrier()
 
+    sending, receiving = dist.isend(torch.ones(2), NEXT, tag=9), dist.irecv(torch.ones(1), PREVIOUS, tag=9)
+    assert sending.wait() and "larger buffer" in failure(receiving.wait)
+    assert receiving.is_completed() and not receiving.is_success() and sending.is_success()
+
+    group, hasty = dist.new_group(), dist.AllreduceOptions()
+    hasty.asyncOp, hasty.timeout = False, timedelta(milliseconds=1)
+    assert RANK != 0 or "after 1ms" in failure(group.allreduce, [of(RANK)], hasty)
+    dist.barrier()
+    dist.destroy_process_group(group)
+
     def plainly(group):
         dist.all_reduce(of(RANK, RANK + 1), group=group)
 

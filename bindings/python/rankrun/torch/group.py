@@ -31,6 +31,7 @@ _OPS: dict[int, Any] = {
     hash(dist.ReduceOp(getattr(dist.ReduceOp, key))): name for key, name in _NAMES.items()
 }
 _FINISHED = Finished()
+_NO_TIMEOUT = timedelta(0)
 
 
 def _op(opts: Any) -> Any:
@@ -67,7 +68,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self, opts: Any, outputs: list[Tensor], operation: Callable[..., None], *arguments: Any
     ) -> dist.Work:
         context = self._context
-        if (timeout := getattr(opts, "timeout", None)) and timeout > timedelta(0):
+        if (timeout := getattr(opts, "timeout", None)) and timeout > _NO_TIMEOUT:
             context = context.with_timeout(timeout.total_seconds())
 
         def run() -> None:
@@ -96,6 +97,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             type(opts) is dist.AllreduceOptions
             and not (opts.asyncOp or self._unfinished)
             and len(tensors) == 1
+            and opts.timeout <= _NO_TIMEOUT
         ):
             tensor, op = tensors[0], _OPS.get(hash(opts.reduceOp))
             if op and tensor.is_contiguous():

@@ -10,6 +10,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from queue import Queue
 from typing import Any
@@ -146,7 +147,23 @@ class Message(dist.Work):  # type: ignore[misc]
         return True
 
     def is_completed(self) -> bool:
-        return self._transfer.test() and self.wait()
+        has_ended = self._transfer.test()
+        if has_ended:
+            # A failure is an end too, and is for `wait` to raise.
+            with suppress(errors.Error):
+                self.wait()
+        return has_ended
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def exception(self) -> Exception | None:
+        try:
+            if self._transfer.test():
+                self._transfer.wait()
+        except errors.Error as error:
+            return error
+        return None
 
     def _source_rank(self) -> int:
         return self._rank
