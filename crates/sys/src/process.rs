@@ -1,12 +1,12 @@
 //! Making processes, and what they inherit.
 
+use std::ffi::c_ulong;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use rustix::process::{Pid, Resource, Rlimit, Signal};
-use rustix::thread::CpuSet;
 
 use crate::checked;
 
@@ -52,22 +52,44 @@ pub fn recycle_buffers() {
 
 /// The CPUs on which this process may run.
 pub fn allowed_cpus() -> io::Result<Vec<u32>> {
-    let allowed = rustix::thread::sched_getaffinity(None)?;
-    Ok((0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).map(|cpu| cpu as u32).collect())
+    let mut allowed = CpuSet::of(&[]);
+    // SAFETY: the kernel writes at most the stated number of bytes, and the C library clears the rest of them.
+    checked(unsafe { libc::sched_getaffinity(0, size_of_val(&allowed.0), allowed.0.as_mut_ptr().cast()) })?;
+    Ok(allowed.cpus())
 }
 
 /// Confines every thread of a process to `cpus`, as far as that is allowed.
 pub fn bind(process: Pid, cpus: &[u32]) {
-    let cpus = cpu_set(cpus);
+    let cpus = CpuSet::of(cpus);
     for thread in crate::family::threads(process) {
-        let _ = rustix::thread::sched_setaffinity(Some(thread), &cpus);
+        let _ = cpus.confine(Some(thread));
     }
 }
 
-fn cpu_set(cpus: &[u32]) -> CpuSet {
-    let mut set = CpuSet::new();
-    cpus.iter().map(|&cpu| cpu as usize).filter(|&cpu| cpu < CpuSet::MAX_CPU).for_each(|cpu| set.set(cpu));
-    set
+/// The C library's has room for 1024 CPUs, and the kernel refuses to fill that on a machine that could have more.
+struct CpuSet([c_ulong; (MAX_CPUS / c_ulong::BITS) as usize]);
+
+/// The most that Linux can be built for.
+const MAX_CPUS: u32 = 8192;
+
+impl CpuSet {
+    fn of(cpus: &[u32]) -> Self {
+        let mut words = [0; _];
+        for cpu in cpus.iter().filter(|&&cpu| cpu < MAX_CPUS) {
+            words[(cpu / c_ulong::BITS) as usize] |= 1 << (cpu % c_ulong::BITS);
+        }
+        Self(words)
+    }
+
+    fn cpus(&self) -> Vec<u32> {
+        (0..MAX_CPUS).filter(|cpu| self.0[(cpu / c_ulong::BITS) as usize] >> (cpu % c_ulong::BITS) & 1 == 1).collect()
+    }
+
+    /// `None` is the calling thread.
+    fn confine(&self, thread: Option<Pid>) -> io::Result<()> {
+        // SAFETY: the kernel reads at most the stated number of bytes.
+        checked(unsafe { libc::sched_setaffinity(Pid::as_raw(thread), size_of_val(&self.0), self.0.as_ptr().cast()) }).map(drop)
+    }
 }
 
 /// How a child differs from its parent, beyond what [`Command`] can say. Every child starts with no
@@ -96,7 +118,7 @@ impl Setup {
     /// What a child of this process has to call before `exec`.
     pub(crate) fn in_child(self) -> impl FnMut() -> io::Result<()> + Send + Sync {
         let parent = rustix::process::getpid();
-        let cpus = cpu_set(&self.cpus);
+        let cpus = CpuSet::of(&self.cpus);
         move || {
             if self.new_session {
                 rustix::process::setsid()?;
@@ -118,10 +140,24 @@ impl Setup {
                 rustix::process::setrlimit(Resource::Nofile, limit)?;
             }
             if !self.cpus.is_empty() {
-                rustix::thread::sched_setaffinity(None, &cpus)?;
+                cpus.confine(None)?;
             }
             crate::signal::reset_all();
             Ok(())
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_set_holds_cpus_beyond_1024_and_the_kernel_takes_it() {
+        let allowed = allowed_cpus().unwrap();
+        let set = CpuSet::of(&[allowed[0], MAX_CPUS - 1]);
+        assert_eq!(set.cpus(), [allowed[0], MAX_CPUS - 1]);
+        set.confine(None).unwrap();
+        assert_eq!(allowed_cpus().unwrap(), [allowed[0]]);
     }
 }

@@ -128,6 +128,6 @@ fn narrowed_affinity(remote: &Remote) -> Result<Option<ByteBuf>> {
     let length = remote.call(libc::SYS_sched_getaffinity, &[0, AFFINITY_LENGTH, remote.scratch()])?;
     let mask = remote.fetch(length as usize)?;
     let cpus: u32 = mask.iter().map(|byte| byte.count_ones()).sum();
-    let ours = rustix::thread::sched_getaffinity(None).map_or(u32::MAX, |ours| ours.count());
+    let ours = sys::process::allowed_cpus()?.len() as u32;
     Ok((cpus < ours).then(|| mask.into()))
 }
