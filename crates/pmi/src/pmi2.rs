@@ -7,6 +7,7 @@ use crate::limits::{MAX_KEY, MAX_PMI_MESSAGE};
 use crate::output::ClientId;
 use crate::pmi1::{Fields, field};
 use crate::server::{Caller, Refusal, ReplyTo, Server, Violation};
+use crate::world::World;
 
 const LENGTH_FIELD: usize = 6;
 
@@ -83,18 +84,26 @@ impl Server {
         Ok(Some(LENGTH_FIELD + length))
     }
 
+    fn introduction(&self, rank: Rank, world: &World) -> Fields {
+        let mut fields = vec![
+            field("pmi-version", 2),
+            field("pmi-subversion", 0),
+            field("rank", world.own(rank)),
+            field("size", world.size()),
+            field("appnum", self.job.placement.program_of(rank) - world.programs.start),
+            field("debugged", "FALSE"),
+            field("pmiverbose", "FALSE"),
+        ];
+        // By this alone a client knows that it was spawned.
+        let parent = world.index.checked_sub(1).map(|index| self.job.spawned[index].parent);
+        fields.extend(parent.map(|parent| field("spawner-jobid", self.job.world_of(parent).namespace)));
+        fields
+    }
+
     fn pmi2_command(&mut self, caller: Caller, command: &[u8], message: &Message<'_>) {
         let (rank, world, done) = (caller.rank, self.job.world_of(caller.rank), |()| Vec::new());
         let outcome = match command {
-            b"fullinit" => Ok(vec![
-                field("pmi-version", 2),
-                field("pmi-subversion", 0),
-                field("rank", world.own(rank)),
-                field("size", world.size()),
-                field("appnum", self.job.placement.program_of(rank) - world.programs.start),
-                field("debugged", "FALSE"),
-                field("pmiverbose", "FALSE"),
-            ]),
+            b"fullinit" => Ok(self.introduction(rank, &world)),
             b"job-getid" => Ok(vec![field("jobid", &world.namespace)]),
             b"kvs-put" => message.pair().and_then(|(key, value)| self.put_pair(rank, key, value)).map(done),
             b"kvs-fence" => return self.barrier(caller),

@@ -1,8 +1,8 @@
 //! PMI-1 and PMI-2 conversations.
 
-use plan::{MapBy, Rank};
+use plan::{HostId, MapBy, Rank};
 use proptest::prelude::*;
-use rankrun_pmi::{Answer, Output, Question, Refusal, Stage};
+use rankrun_pmi::{Answer, Output, Program, Question, Refusal, Spawned, Stage};
 
 use crate::cluster::{Cluster, Connection};
 use crate::seeded;
@@ -94,6 +94,19 @@ fn a_spawns_arguments_may_count_from_0_or_from_1() {
         cluster.line(rank, &format!("mcmd=spawn\nexecname=x\narg{first}=y\narg{}=z\nendcmd", first + 1));
         let Some(Output::Ask { question: Question::Spawn { apps, .. }, .. }) = cluster.log.pop() else { panic!() };
         assert_eq!(apps[0].words, ["x", "y", "z"]);
+    }
+}
+
+#[test]
+fn pmi2_tells_a_spawned_rank_whose_child_it_is() {
+    let mut cluster = Cluster::new("a");
+    cluster.placement.append([(HostId(0), 1)]).unwrap();
+    let program = Program { argv: vec!["child".into()], wdir: "/".into() };
+    let world = Spawned { first_program: 1, parent: Rank(0), keys: Vec::new() };
+    cluster.servers[0].grow(cluster.placement.clone(), vec![program], world, false);
+    for rank in [0, 1] {
+        let connection = cluster.init_pmi(rank, 2);
+        assert_eq!(cluster.message(connection, "cmd=fullinit;").contains(";spawner-jobid=job@1;"), rank == 1);
     }
 }
 
