@@ -221,7 +221,9 @@ unsafe fn settings(options: Option<&rankrun_options>) -> Outcome<Options> {
     let mut settings = Options::default();
     let Some(options) = options else { return Ok(settings) };
     if options.reserved != [0; _] {
-        return Err(Failure::invalid("the options' `reserved` is not 0\n  help: start from `rankrun_options options = {0}`"));
+        return Err(Failure::invalid(
+            "the options' `reserved` is not 0\n  help: start from `rankrun_options options = {0}`",
+        ));
     }
     if options.timeout != 0.0 {
         settings.timeout = period(options.timeout)?.unwrap_or(Duration::MAX);

@@ -15,8 +15,8 @@ use crate::files::private::PrivateDirectories;
 use crate::files::stored::Store;
 use crate::host::{Host, View};
 use crate::image::{Image, Living, Process, State};
-use crate::memory::sysv::Segments;
 use crate::memory::AddressSpace;
+use crate::memory::sysv::Segments;
 use crate::memory::vdso::Vdso;
 use crate::network::cut::{Ends, Pairing};
 use crate::network::door::Door;
@@ -162,11 +162,7 @@ fn capture_living(
 }
 
 /// Lends `ask` a living process's leader, and leaves the process as it was.
-fn interrogate<T>(
-    process: &Stopped,
-    maps: &[Map],
-    ask: impl FnOnce(&Remote) -> Result<T>,
-) -> Result<T> {
+fn interrogate<T>(process: &Stopped, maps: &[Map], ask: impl FnOnce(&Remote) -> Result<T>) -> Result<T> {
     let gadget = Vdso::find(maps)?.gadget(Memory(process.pid))?;
     let mut leader = Remote::new(process.threads[0].tracee, gadget)?;
     leader.map_scratch(None).during("borrow some memory in it")?;

@@ -30,7 +30,6 @@ pub struct AddressSpace {
     landmarks: Landmarks,
 }
 
-
 impl AddressSpace {
     /// `maps` must be from before `leader` got its scratch area. `known_as` names the blobs.
     pub fn capture(

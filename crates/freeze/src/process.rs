@@ -106,4 +106,3 @@ pub fn require_unconfined(process: &Stopped, home: Pid, restarted: bool) -> Resu
     }
     Ok(())
 }
-

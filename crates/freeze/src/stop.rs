@@ -93,7 +93,7 @@ impl Frozen {
     fn stop_process(&mut self, pid: Pid, rank: Option<u32>, parent: Option<usize>) -> Result<()> {
         let room = MAX_THREADS - self.processes.iter().map(|process| process.threads.len()).sum::<usize>();
         let name = fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
-let name = String::from_utf8_lossy(name.trim_ascii_end()).into_owned();
+        let name = String::from_utf8_lossy(name.trim_ascii_end()).into_owned();
         let index = self.processes.len();
         self.processes.push(Stopped { pid, rank, parent, name, threads: Vec::new() });
         let process = &mut self.processes[index];
@@ -236,7 +236,6 @@ pub(crate) fn is_dead(thread: Pid) -> bool {
     let stat = procfs::process::Process::new(thread.as_raw_pid()).and_then(|thread| thread.stat());
     stat.map_or(true, |stat| matches!(stat.state, 'Z' | 'X'))
 }
-
 
 fn children_of(process: Pid) -> Result<Vec<Pid>> {
     let mut children = Vec::new();

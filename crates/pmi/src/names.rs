@@ -86,7 +86,10 @@ impl<A> Names<A> {
         let are_there = |(_, names, count, _): &(A, Vec<Bytes>, usize, _)| {
             names.iter().filter(|&name| self.published.contains_key(name)).count() >= *count
         };
-        let at = self.waiting.iter().position(|wait| are_there(wait) || wait.3.is_some_and(|deadline| deadline <= now))?;
+        let at = self
+            .waiting
+            .iter()
+            .position(|wait| are_there(wait) || wait.3.is_some_and(|deadline| deadline <= now))?;
         let is_found = are_there(&self.waiting[at]);
         let (asker, names, ..) = self.waiting.remove(at);
         Some((asker, if is_found { self.read(&names) } else { Answer::Refused(Refusal::TimedOut) }))

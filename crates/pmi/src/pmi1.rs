@@ -199,9 +199,7 @@ impl Server {
                         (Question::Publish { names: vec![(name, port)], once: false }, "publish_result")
                     }
                     b"unpublish_name" => (Question::Unpublish(vec![name]), "unpublish_result"),
-                    _ => {
-                        (Question::Lookup { names: vec![name], awaited: 0, timeout: None }, "lookup_result")
-                    }
+                    _ => (Question::Lookup { names: vec![name], awaited: 0, timeout: None }, "lookup_result"),
                 };
                 self.ask(Caller { client, rank, reply_to: ReplyTo::Pmi1 }, question, reply);
                 return Ok(());

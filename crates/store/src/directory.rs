@@ -140,7 +140,7 @@ impl Drop for Lock {
     /// Closing would not do while a forked child has a copy. Nor may that child's drop end its parent's claim.
     fn drop(&mut self) {
         if let Some(file) = self.0.get() {
-let _ = file.unlock();
+            let _ = file.unlock();
         }
     }
 }

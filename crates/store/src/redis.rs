@@ -75,8 +75,10 @@ impl RedisUrl {
             (redis::ErrorKind::AuthenticationFailed, _) | (_, Some("NOAUTH" | "WRONGPASS")) => {
                 format!("give its password in {PASSWORD}, or in the URL")
             }
-            (_, Some("NOPERM")) => "allow its user PING, GET, SET, DEL, EXPIRE and EVAL on the keys rankrun:*".to_owned(),
-_ => "check that the server runs, and that this host can reach it".to_owned(),
+            (_, Some("NOPERM")) => {
+                "allow its user PING, GET, SET, DEL, EXPIRE and EVAL on the keys rankrun:*".to_owned()
+            }
+            _ => "check that the server runs, and that this host can reach it".to_owned(),
         };
         format!("cannot use the store at {self}: {error}\n  help: {help}")
     }
@@ -127,10 +129,10 @@ impl Redis {
         let reply = match kept.as_mut().and_then(Own::get).map(|connection| command.query(connection)) {
             Some(reply) if !reply.as_ref().is_err_and(RedisError::is_io_error) => reply,
             _ => self.url.connect().and_then(|mut connection| {
- let reply = command.query(&mut connection);
- *kept = Some(Own::new(connection));
- reply
-}),
+                let reply = command.query(&mut connection);
+                *kept = Some(Own::new(connection));
+                reply
+            }),
         };
         // Its reply may still come, and would be taken for the next command's.
         kept.take_if(|_| reply.as_ref().is_err_and(RedisError::is_io_error));
@@ -167,7 +169,9 @@ impl Lasting for Redis {
         let (key, mark) = (self.key("claim", name), nonce()?);
         self.ask::<()>(cmd("SET").arg(&key).arg(&mark).arg("NX").arg("EX").arg(LEASE_SECONDS))?;
         let (store, (stop, stopped)) = (self.clone(), mpsc::channel());
-        let renew = move |seconds: u64| store.ask::<bool>(cmd("EVAL").arg(RENEW).arg(1).arg(&key).arg(&mark).arg(seconds));
+        let renew = move |seconds: u64| {
+            store.ask::<bool>(cmd("EVAL").arg(RENEW).arg(1).arg(&key).arg(&mark).arg(seconds))
+        };
         // The reply to SET would mislead if the command had to be repeated. And a server that forbids scripts must
         // say so now, or the claim would lapse unnoticed.
         if !renew(LEASE_SECONDS)? {
@@ -175,7 +179,9 @@ impl Lasting for Redis {
         }
         // A failure is made up for by the next renewal, or by the expiry.
         let keep = move || {
-            while stopped.recv_timeout(Duration::from_secs(LEASE_SECONDS / 4)) == Err(RecvTimeoutError::Timeout) {
+            while stopped.recv_timeout(Duration::from_secs(LEASE_SECONDS / 4))
+                == Err(RecvTimeoutError::Timeout)
+            {
                 let _ = renew(LEASE_SECONDS);
             }
             let _ = renew(0);

@@ -95,15 +95,24 @@ impl Map {
         let mut text = || str::from_utf8(fields.next()?).ok();
         let hex = |digits| u64::from_str_radix(digits, 16).ok();
         let ((start, end), access) = (text()?.split_once('-')?, text()?);
-        let (offset, (major, minor), inode) = (hex(text()?)?, text()?.split_once(':')?, text()?.parse().ok()?);
+        let (offset, (major, minor), inode) =
+            (hex(text()?)?, text()?.split_once(':')?, text()?.parse().ok()?);
         let name = unescaped(fields.next().unwrap_or_default().trim_ascii_start());
         let rights = [('r', libc::PROT_READ), ('w', libc::PROT_WRITE), ('x', libc::PROT_EXEC)];
         Some(Self {
             range: hex(start)?..hex(end)?,
-            protection: rights.iter().filter(|(letter, _)| access.contains(*letter)).map(|(_, bit)| bit).sum(),
+            protection: rights
+                .iter()
+                .filter(|(letter, _)| access.contains(*letter))
+                .map(|(_, bit)| bit)
+                .sum(),
             is_shared: access.ends_with('s'),
             offset,
-            source: Source { device: rustix::fs::makedev(hex(major)? as u32, hex(minor)? as u32), inode, name },
+            source: Source {
+                device: rustix::fs::makedev(hex(major)? as u32, hex(minor)? as u32),
+                inode,
+                name,
+            },
             flags: String::new(),
             has_own_pages: false,
         })
@@ -121,7 +130,9 @@ impl Map {
 /// The kernel escapes newlines, and nothing else.
 fn unescaped(mut name: &[u8]) -> PathBuf {
     let mut bytes = Vec::with_capacity(name.len());
-    while let Some((byte, rest)) = name.strip_prefix(br"\012").map(|rest| (&b'\n', rest)).or(name.split_first()) {
+    while let Some((byte, rest)) =
+        name.strip_prefix(br"\012").map(|rest| (&b'\n', rest)).or(name.split_first())
+    {
         bytes.push(*byte);
         name = rest;
     }

@@ -50,7 +50,8 @@ pub fn enter() -> io::Result<()> {
     // The host's later mounts, an automounter's above all, should appear here; ours must not appear there.
     let propagation = libc::MS_REC | libc::MS_SLAVE;
     // SAFETY: the path is NUL-terminated, and a change of propagation ignores the null arguments.
-    checked(unsafe { libc::mount(ptr::null(), c"/".as_ptr(), ptr::null(), propagation, ptr::null()) }).map(drop)
+    checked(unsafe { libc::mount(ptr::null(), c"/".as_ptr(), ptr::null(), propagation, ptr::null()) })
+        .map(drop)
 }
 
 /// Moves the clocks of this process's future children. Possible only before the first of them exists.
@@ -231,4 +232,3 @@ fn exit() -> ! {
     // SAFETY: ends the process at once, running none of the parent's exit handlers.
     unsafe { libc::_exit(1) }
 }
-

@@ -82,13 +82,18 @@ impl CpuSet {
     }
 
     fn cpus(&self) -> Vec<u32> {
-        (0..MAX_CPUS).filter(|cpu| self.0[(cpu / c_ulong::BITS) as usize] >> (cpu % c_ulong::BITS) & 1 == 1).collect()
+        (0..MAX_CPUS)
+            .filter(|cpu| self.0[(cpu / c_ulong::BITS) as usize] >> (cpu % c_ulong::BITS) & 1 == 1)
+            .collect()
     }
 
     /// `None` is the calling thread.
     fn confine(&self, thread: Option<Pid>) -> io::Result<()> {
         // SAFETY: the kernel reads at most the stated number of bytes.
-        checked(unsafe { libc::sched_setaffinity(Pid::as_raw(thread), size_of_val(&self.0), self.0.as_ptr().cast()) }).map(drop)
+        checked(unsafe {
+            libc::sched_setaffinity(Pid::as_raw(thread), size_of_val(&self.0), self.0.as_ptr().cast())
+        })
+        .map(drop)
     }
 }
 

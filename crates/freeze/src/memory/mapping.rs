@@ -11,13 +11,13 @@ use sys::maps::Map;
 
 use super::pages;
 use crate::address::Address;
-use crate::path::{As, Raw};
 use crate::capture::Shared;
 use crate::descriptor::way_out;
 use crate::error::{During, Error, Result};
 use crate::files::Identity;
 use crate::files::kept::Use;
 use crate::files::stored::{Recreated, StoredId};
+use crate::path::{As, Raw};
 use crate::remote::Remote;
 use crate::stop::Stopped;
 
@@ -148,7 +148,9 @@ impl Mapping {
     pub fn protect(&self, process: &Remote) -> Result<()> {
         for guard in &self.guards {
             let arguments = [guard.start, guard.end - guard.start, MADV_GUARD_INSTALL];
-            process.call(libc::SYS_madvise, &arguments).during(format_args!("guard {}", Address(guard.start)))?;
+            process
+                .call(libc::SYS_madvise, &arguments)
+                .during(format_args!("guard {}", Address(guard.start)))?;
         }
         if self.protection != self.first_protection() {
             let arguments = [self.start.0, self.length, self.protection as u64];
@@ -163,12 +165,7 @@ impl Mapping {
     }
 }
 
-fn classify(
-    process: &Stopped,
-    map: &Map,
-    leader: &Remote,
-    shared: &mut Shared,
-) -> Result<(Backing, Saved)> {
+fn classify(process: &Stopped, map: &Map, leader: &Remote, shared: &mut Shared) -> Result<(Backing, Saved)> {
     let refuse = |name: &str| Error::refused(process, format_args!("it has mapped {name}"), way_out(name));
     let has_any = |flags: &[&str]| flags.iter().any(|flag| map.has_flag(flag));
     let anonymous = Ok((Backing::Anonymous, Saved::TouchedPages));
@@ -191,8 +188,7 @@ fn classify(
         return Err(refuse(&name));
     }
     // Stacked file systems show another device in the list of mappings than `stat` does.
-    let listed =
-        Identity { device: map.source.device, inode: map.source.inode };
+    let listed = Identity { device: map.source.device, inode: map.source.inode };
     let identity = named.as_ref().map_or(listed, Identity::from);
 
     if !map.is_shared {

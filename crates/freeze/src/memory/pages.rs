@@ -32,7 +32,12 @@ impl PageMap {
 
     /// Appends to `private` the pages in `range` that are neither untouched nor a plain view of a file, and to
     /// `guards` those that fault on any access.
-    pub fn sort(&self, range: &Range<u64>, private: &mut Vec<Range<u64>>, guards: &mut Vec<Range<u64>>) -> io::Result<()> {
+    pub fn sort(
+        &self,
+        range: &Range<u64>,
+        private: &mut Vec<Range<u64>>,
+        guards: &mut Vec<Range<u64>>,
+    ) -> io::Result<()> {
         let size = page_size();
         let pages = range.start / size..range.end / size;
         for first in pages.clone().step_by(BATCH as usize) {

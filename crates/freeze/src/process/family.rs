@@ -27,7 +27,8 @@ pub struct Kinship {
 impl Kinship {
     pub fn capture(process: &Stopped) -> Result<Self> {
         let status = Status::of(process.pid)?;
-        let innermost = |key| status.number(key).ok_or_else(|| Error::failed("the kernel has no pid namespaces"));
+        let innermost =
+            |key| status.number(key).ok_or_else(|| Error::failed("the kernel has no pid namespaces"));
         Ok(Self {
             pid: innermost("NSpid")?,
             rank: process.rank,

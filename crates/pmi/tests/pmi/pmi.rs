@@ -92,7 +92,9 @@ fn a_spawns_arguments_may_count_from_0_or_from_1() {
     let rank = cluster.init_pmi(0, 1);
     for first in [0, 1] {
         cluster.line(rank, &format!("mcmd=spawn\nexecname=x\narg{first}=y\narg{}=z\nendcmd", first + 1));
-        let Some(Output::Ask { question: Question::Spawn { apps, .. }, .. }) = cluster.log.pop() else { panic!() };
+        let Some(Output::Ask { question: Question::Spawn { apps, .. }, .. }) = cluster.log.pop() else {
+            panic!()
+        };
         assert_eq!(apps[0].words, ["x", "y", "z"]);
     }
 }

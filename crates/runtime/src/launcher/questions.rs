@@ -40,7 +40,10 @@ impl Attempt<'_> {
             Question::Unpublish(names) => questions.names.unpublish(rank, &names),
             Question::Lookup { names, awaited: 0, .. } => questions.names.read(&names),
             Question::Lookup { names, awaited, timeout } => {
-                questions.names.wait(asker, names, awaited,
+                questions.names.wait(
+                    asker,
+                    names,
+                    awaited,
                     timeout.and_then(|timeout| Instant::now().checked_add(timeout)),
                 );
                 return self.answer_lookups();

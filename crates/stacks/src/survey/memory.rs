@@ -19,7 +19,6 @@ pub struct Memory {
     mappings: Vec<Map>,
 }
 
-
 impl Memory {
     pub fn of(task: Task) -> io::Result<Self> {
         Ok(Self { task, bytes: File::open(task.path("mem"))?, mappings: maps::list(task.0)? })
@@ -35,7 +34,8 @@ impl Memory {
     }
 
     pub fn code_at(&self, address: u64) -> Option<&Map> {
-        self.reaching(address).filter(|mapping| mapping.protection & libc::PROT_EXEC != 0 && mapping.range.contains(&address))
+        self.reaching(address)
+            .filter(|mapping| mapping.protection & libc::PROT_EXEC != 0 && mapping.range.contains(&address))
     }
 
     pub fn has_code(&self, address: u64, expected: [u8; 8]) -> bool {
@@ -48,7 +48,8 @@ impl Memory {
     /// Up to `length` bytes of what could be a stack, which may have grown since the mappings were listed.
     /// A wild address must not lead into a device's registers, where reading has effects.
     pub fn stack(&self, address: u64, length: usize) -> Vec<u8> {
-        let is_plain = |mapping: &&Map| mapping.protection & libc::PROT_WRITE != 0 && !is_device(&mapping.source);
+        let is_plain =
+            |mapping: &&Map| mapping.protection & libc::PROT_WRITE != 0 && !is_device(&mapping.source);
         let room = self.reaching(address).filter(is_plain).map_or(0, |mapping| mapping.range.end - address);
         let mut bytes = vec![0; length.min(room as usize)];
         let read = self.bytes.read_at(&mut bytes, address).unwrap_or(0);

@@ -89,4 +89,3 @@ pub fn signal_descriptor(mask: u64) -> io::Result<OwnedFd> {
     // SAFETY: the descriptor is new, so nothing else owns it.
     Ok(unsafe { OwnedFd::from_raw_fd(checked(number as c_int)?) })
 }
-

@@ -27,7 +27,7 @@ impl Caller {
         let thread = call.thread?;
         let process = pidfd_open(process.unwrap_or(thread), PidfdFlags::empty()).ok().or_else(|| {
             let process = Status::of(thread).ok()?.number("Tgid")?;
-pidfd_open(Pid::from_raw(process)?, PidfdFlags::empty()).ok()
+            pidfd_open(Pid::from_raw(process)?, PidfdFlags::empty()).ok()
         })?;
         let socket = pidfd_getfd(process, call.arguments[0] as i32, PidfdGetfdFlags::empty()).ok()?;
         // Other families use the same number for protocols of their own.
