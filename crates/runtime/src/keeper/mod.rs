@@ -42,6 +42,8 @@ use crate::dynamic::Growth;
 
 /// How long killed processes may take to go before they are reported as left.
 const KILL_PATIENCE: Duration = Duration::from_secs(10);
+/// How many ranks are started before the daemon is woken for them, and before any is reaped.
+const SPAWNS_PER_TURN: usize = 8;
 
 /// From the daemon.
 #[derive(Debug, Serialize, Deserialize)]
@@ -156,14 +158,19 @@ impl Keeping<'_> {
             self.channel.flush()?;
             // With nothing waited for, requests that have been read already are served first.
             wait(self.channel, &children, if self.channel.has_message() { Instant::now() } else { tick })?;
-            if let Some((request, descriptors)) = self.channel.receive()? {
+            for _ in 0..SPAWNS_PER_TURN {
+                let Some((request, descriptors)) = self.channel.receive()? else { break };
                 // The lease starts with the daemon's first word: until then it may be dialling its parent.
                 if !std::mem::replace(&mut heard, true) {
                     lease.watch((), timing.lease);
                 }
                 match request {
                     Request::Sweep => return Ok(()),
-                    request => self.obey(request, descriptors),
+                    request @ Request::Spawn(..) => self.obey(request, descriptors),
+                    request => {
+                        self.obey(request, descriptors);
+                        break;
+                    }
                 }
             }
             while rustix::io::read(&children, &mut [0; 1024]).is_ok() {}
