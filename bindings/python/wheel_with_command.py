@@ -24,7 +24,7 @@ os.environ.setdefault("MATURIN_NO_MISSING_BUILD_BACKEND_WARNING", "1")
 def build_binary() -> str:
     if shutil.which("cargo") is None:
         raise SystemExit("rankrun is built with Rust, and there is no cargo\n  help: see https://rustup.rs")
-    command = "cargo build --release --package rankrun --bin rankrun --message-format json-render-diagnostics"
+    command = "cargo build --locked --release --package rankrun --message-format json-render-diagnostics"
     messages = subprocess.run(command.split(), check=True, stdout=subprocess.PIPE, text=True).stdout
     (binary,) = filter(None, (json.loads(line).get("executable") for line in messages.splitlines()))
     return str(binary)

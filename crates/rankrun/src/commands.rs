@@ -49,6 +49,8 @@ pub fn execute(command: Command) -> Result<(), Failure> {
             inspection.damage.filter(|_| verify).map_or(Ok(()), Err)
         }
         Command::Bench(bench) => bench.execute(),
+        Command::Completions { shell } => print(crate::manual::completions(shell)),
+        Command::ManPages { directory } => crate::manual::write_pages(&directory),
         Command::Doctor { hosts, links } => {
             let examination = runtime::examine(hosts.read()?, links.amend(Settings::default()))?;
             print(render::examination(&examination))?;

@@ -3,6 +3,7 @@
 mod arguments;
 mod bench;
 mod commands;
+mod manual;
 mod mpiexec;
 mod options;
 mod render;
@@ -12,6 +13,11 @@ mod values;
 use std::process::ExitCode;
 
 use runtime::Failure;
+
+// With the unwinder linked in, the binary needs no libgcc_s on the hosts that it sends itself to.
+#[cfg(target_env = "gnu")]
+#[link(name = "gcc_eh", kind = "static", modifiers = "-bundle,+whole-archive")]
+unsafe extern "C" {}
 
 fn main() -> ExitCode {
     let mut words = std::env::args_os();

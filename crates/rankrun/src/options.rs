@@ -15,10 +15,22 @@ const EXAMPLES: &str = "Examples:
   rankrun -n 4 ./solver input.dat
   rankrun -n 64 -H 'node[1-8]' ./solver
   rankrun -n 1 ./master : -n 7 ./worker
+  rankrun --checkpoint-dir snaps --checkpoint-every 1h --resume -n 4 ./solver
 
 `rankrun run --help` lists the options for running a job.";
 
-/// Starts MPI and PyTorch jobs, on one host or many.
+const TIMES_AND_STATUSES: &str = "T is a time such as 500ms, 90s, 10m, 2h, 1:30:00, or bare seconds.
+
+The exit status is that of the first rank to fail, or 128 + N for signal N, or:
+  0         every rank exited 0
+  1         a rank exited 0 while others waited for it
+  2         wrong usage
+  75        the job was saved and stopped; `rankrun restart` or --resume goes on
+  124       the job ran into --timeout
+  125       a host was unreachable or lost, or a snapshot was refused or damaged
+  126, 127  the program cannot be run, or was not found";
+
+/// Starts MPI and PyTorch jobs on one host or many, and can freeze, move and resume them.
 #[derive(Debug, Parser)]
 #[command(name = "rankrun", version, after_help = EXAMPLES, arg_required_else_help = true)]
 #[command(
@@ -35,7 +47,7 @@ pub enum Command {
     #[command(
         override_usage = "rankrun [run] [OPTIONS] PROGRAM [ARGS]... [: [-n N] [-x ...] [-H ...] PROGRAM [ARGS]...]..."
     )]
-    #[command(after_help = "T is a time such as 500ms, 90s, 10m, 2h, 1:30:00, or bare seconds.")]
+    #[command(after_help = TIMES_AND_STATUSES)]
     Run(Box<Run>),
     /// List the running jobs, or one job's ranks
     Ps {
@@ -90,7 +102,7 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Measure communication between ranks
+    /// Measure communication between hosts or ranks
     #[command(subcommand)]
     Bench(crate::bench::Bench),
     /// Run a job with the flags of mpiexec or mpirun
@@ -109,6 +121,16 @@ pub enum Command {
         hosts: Hosts,
         #[command(flatten)]
         links: Links,
+    },
+    /// Print the script that completes rankrun's commands and options in a shell
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+    /// Write the manual pages into a directory
+    ManPages {
+        #[arg(value_name = "DIR", help = "Such as ~/.local/share/man/man1")]
+        directory: PathBuf,
     },
 }
 

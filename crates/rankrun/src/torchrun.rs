@@ -141,8 +141,8 @@ fn workers(text: &str) -> Result<u32, String> {
     }
 }
 
-pub fn translate(words: Vec<OsString>) -> Result<Launch, Failure> {
-    let grammar = Torchrun::command().mut_args(|option| {
+pub fn grammar() -> clap::Command {
+    Torchrun::command().mut_args(|option| {
         let Some(long) = option.get_long().map(|long| long.replace('-', "_")) else { return option };
         let option = option.env(format!("PET_{}", long.to_uppercase())).hide_env(true);
         let option = if long.contains('_') { option.alias(long) } else { option };
@@ -151,8 +151,11 @@ pub fn translate(words: Vec<OsString>) -> Result<Launch, Failure> {
         } else {
             option
         }
-    });
-    let line = grammar.try_get_matches_from(words).and_then(|matches| Torchrun::from_arg_matches(&matches));
+    })
+}
+
+pub fn translate(words: Vec<OsString>) -> Result<Launch, Failure> {
+    let line = grammar().try_get_matches_from(words).and_then(|matches| Torchrun::from_arg_matches(&matches));
     line.map_err(|error| arguments::failure(&error, "`rankrun torchrun --help` lists the flags"))?.launch()
 }
 

@@ -131,6 +131,24 @@ pub fn of_parameter(name: &str) -> Option<Meaning> {
     })
 }
 
+/// The flags by their launchers, for `--help`.
+pub fn listing() -> String {
+    const IN_A_LINE: usize = 5;
+    let groups = [
+        (None, "Of all"),
+        (Some(OpenMpi), "Open MPI's"),
+        (Some(Hydra), "Hydra's"),
+        (Some(Intel), "Intel MPI's"),
+    ];
+    let group = |(dialect, title)| {
+        let own = FLAGS.iter().filter(|(_, whose, _)| *whose == dialect);
+        let names = Vec::from_iter(own.flat_map(|(names, ..)| names.split(' ')));
+        let lines = names.chunks(IN_A_LINE).map(|names| format!("  -{}\n", names.join(" -")));
+        format!("{title}:\n{}", String::from_iter(lines))
+    };
+    groups.map(group).join("\n")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -21,6 +21,10 @@ Takes the flags of Open MPI's mpirun, of Hydra and of Intel MPI, with one dash o
 intel says whose defaults to use where the command line does not show it.
 ";
 
+pub fn help() -> String {
+    format!("{HELP}\n{}", flags::listing())
+}
+
 /// Whose defaults a command line expects.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Dialect {
@@ -31,7 +35,7 @@ enum Dialect {
 
 pub fn translate(words: Vec<OsString>) -> Result<Launch, Failure> {
     let line = match Line::parse(words)? {
-        line if line.wants_help => return Err(finished(HELP.to_owned())),
+        line if line.wants_help => return Err(finished(help())),
         line if line.wants_version => {
             return Err(finished(format!("mpiexec (rankrun) {}\n", env!("CARGO_PKG_VERSION"))));
         }
