@@ -49,7 +49,7 @@ def compete(lab: Lab, contenders: Mapping[str, Callable[[], Times]]) -> dict[str
 
 def install_package(lab: Lab) -> Path:
     """Builds the Python package with optimisation, into a directory that all hosts share."""
-    tools, target = installed(PEERS / "maturin/bin"), lab.directory / "python"
+    tools, target = installed(PEERS / "tools/bin"), lab.directory / "python"
     variables = {"PATH": f"{tools}:{os.environ['PATH']}", "RANKRUN_BINARY": str(lab.rankrun)}
     offline = ["--quiet", "--disable-pip-version-check", "--no-index", "--no-build-isolation"]
     command: Command = [tools / "pip", "install", *offline, "--target", target, REPOSITORY]

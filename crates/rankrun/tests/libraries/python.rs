@@ -28,7 +28,7 @@ fn every_public_name_has_a_docstring_whose_examples_run_without_a_launcher() {
 #[test]
 fn the_stubs_are_true_to_the_native_module() {
     let site = Site::local();
-    let (Some(stubtest), Some(package)) = (peer("lint/bin/stubtest"), site.python_package()) else { return };
+    let (Some(stubtest), Some(package)) = (peer("tools/bin/stubtest"), site.python_package()) else { return };
     let line = format!("{} rankrun._native", stubtest.display());
     site.shell(&line).envs(package).run().assert_ok().assert_prints("Success");
 }
