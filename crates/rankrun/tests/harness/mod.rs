@@ -82,7 +82,7 @@ pub fn fixture(path: &str) -> PathBuf {
 
 /// The stdout of a tool that has to succeed.
 #[track_caller]
-fn tool(command: &mut Command) -> String {
+pub fn tool(command: &mut Command) -> String {
     let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
     assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8_lossy(&output.stdout).into_owned()
