@@ -13,6 +13,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Union
 
@@ -57,18 +58,19 @@ def installed(path: Path) -> Path:
     return path
 
 
-def built(*target: str) -> Path:
-    """Builds a release of one of the workspace's programs."""
-    command = [
-        "cargo",
-        "build",
-        "--release",
-        "--workspace",
-        *target,
-        "--message-format=json-render-diagnostics",
-    ]
-    lines = subprocess.check_output(command, cwd=REPOSITORY, text=True).splitlines()
-    return next(Path(path) for line in lines if (path := json.loads(line).get("executable")))
+@cache
+def _programs() -> dict[str, Path]:
+    """One build makes them all, so that the crates below them have the same features and are compiled once."""
+    command = (
+        "cargo build --release --workspace --bins --example costs --message-format=json-render-diagnostics"
+    )
+    lines = subprocess.check_output(command.split(), cwd=REPOSITORY, text=True).splitlines()
+    return {Path(path).name: Path(path) for line in lines if (path := json.loads(line).get("executable"))}
+
+
+def built(name: str) -> Path:
+    """A release of one of the workspace's programs."""
+    return _programs()[name]
 
 
 class Lab:

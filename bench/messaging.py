@@ -54,7 +54,7 @@ def algorithms(lab: Lab) -> None:
 
 def round_trips(lab: Lab) -> None:
     """A round trip of 8 B between two hosts"""
-    bare, program = lab.compile("pingpong"), lab.install(built("--example", "costs"))
+    bare, program = lab.compile("pingpong"), lab.install(built("costs"))
     with lab.cluster(2) as nodes:
         hosts = ("-H", ",".join(nodes))
 
@@ -85,7 +85,7 @@ def safe_point(lab: Lab) -> None:
     )
     flags = (f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lrankrun")
     programs: dict[str, Command] = {
-        "Rust": [lab.install(built("--example", "costs")), "safe-point"],
+        "Rust": [lab.install(built("costs")), "safe-point"],
         "C": [lab.compile("safe_point", *flags)],
     }
     job: Command = [lab.rankrun, "--checkpoint-dir", "snaps", "--checkpoint-mode", "app"]

@@ -76,7 +76,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     arguments = parse_arguments()
-    binary = arguments.binary or built("--bin", "rankrun")
+    binary = arguments.binary or built("rankrun")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that test beds are taken down.
     print(f"{manual.hardware()}, load {os.getloadavg()[0]:.1f}; medians of {arguments.rounds}")
     complete = True

@@ -48,7 +48,7 @@ def simulate(simulator: Path, *options: str) -> Any:
 
 def fidelity(lab: Lab) -> None:
     """Real runs over their simulations"""
-    simulator, cores = built("--bin", "rankrun-sim"), len(os.sched_getaffinity(0))
+    simulator, cores = built("rankrun-sim"), len(os.sched_getaffinity(0))
     lines: dict[str, list[tuple[float, float]]] = {}
     with lab.cluster(200) as nodes:
         for count in (8, 32, 200):
@@ -79,7 +79,7 @@ def fidelity(lab: Lab) -> None:
 
 def simulated(lab: Lab) -> None:
     """**Simulated**: 100,000 hosts and 1,000,000 ranks"""
-    simulator = built("--bin", "rankrun-sim")
+    simulator = built("rankrun-sim")
     with lab.cluster(1) as nodes, idling(lab, 10, "-H", *nodes):
         idle_mebibytes = mebibytes(called(("rankrun",), on_nodes(lab)), "VmRSS")
 
