@@ -60,7 +60,7 @@ def installed(path: Path) -> Path:
 
 @cache
 def _programs() -> dict[str, Path]:
-    """One build makes them all, so that the crates below them have the same features and are compiled once."""
+    """One build makes them all, so that the crates below them are compiled once."""
     command = (
         "cargo build --release --workspace --bins --example costs --message-format=json-render-diagnostics"
     )

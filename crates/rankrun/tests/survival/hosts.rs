@@ -30,7 +30,7 @@ fn outlive(site: &Site, ranks: u32, command: &str) {
 fn churn(mpi: Mpi) {
     let Some(site) = Site::cluster(4).map(Site::unprivileged) else { return };
     let Some(()) = site.build(mpi, "workloads/churn.c") else { return };
-    outlive(&site, 4, "./churn 1000 2");
+    outlive(&site, 4, &format!("{YIELD} ./churn 1000 2"));
 }
 
 #[test]
