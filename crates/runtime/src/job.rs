@@ -170,7 +170,10 @@ impl Job {
             home: None,
             aliases: Vec::new(),
             head: String::new(),
-            programs: programs.into_iter().map(Program::settle).collect::<Result<_, _>>()?,
+            programs: programs
+                .into_iter()
+                .map(|program| program.settle(settings.ship))
+                .collect::<Result<_, _>>()?,
             environment: environment::to_forward(std::env::vars_os().collect()),
             umask: umask(),
             terminals: [sys::terminal::size(io::stdout()), sys::terminal::size(io::stderr())]
@@ -184,18 +187,21 @@ impl Job {
 }
 
 impl Program {
-    fn settle(self) -> Result<wire::Program, Failure> {
+    fn settle(self, is_shipped: bool) -> Result<wire::Program, Failure> {
         let directory = match self.directory {
             Some(directory) if directory.is_absolute() => directory,
             Some(directory) => current_directory()?.join(directory),
             None => current_directory()?,
         };
-        Ok(wire::Program {
-            path: self.path,
-            arguments: self.arguments,
-            environment: self.environment,
-            directory,
-        })
+        // With --wdir, a program that is shipped may still be named from where the caller is.
+        let is_here =
+            |path: &Path| path.components().count() > 1 && path.is_file() && !directory.join(path).exists();
+        let path = if is_shipped && is_here(self.path.as_ref()) {
+            current_directory()?.join(self.path).into()
+        } else {
+            self.path
+        };
+        Ok(wire::Program { path, arguments: self.arguments, environment: self.environment, directory })
     }
 }
 

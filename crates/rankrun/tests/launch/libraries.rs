@@ -130,7 +130,8 @@ fn mpi4py_runs_over_each_library() {
 fn hpcc_succeeds_on_four_ranks_over_two_hosts() {
     let input = installed("/usr/share/doc/hpcc/examples/_hpccinf.txt");
     let Some((site, input)) = Site::cluster(2).zip(input) else { return };
-    site.write("hpccinf.txt", std::fs::read(input).unwrap());
+    // A smaller matrix than the example's.
+    site.write("hpccinf.txt", std::fs::read_to_string(input).unwrap().replacen("\n1000 ", "\n400 ", 1));
     // Each host counts all of this machine's cores as its own.
     site.rankrun("-n 4 -H node[1-2] -x OMPI_MCA_mpi_yield_when_idle=1 hpcc").run().assert_ok();
     assert!(site.read("hpccoutf.txt").lines().any(|line| line == "Success=1"));

@@ -90,8 +90,8 @@ fn a_host_of_another_architecture_gets_a_clear_error() {
 #[test]
 fn a_host_that_lacks_a_library_of_rankruns_gets_a_clear_error() {
     let Some(site) = bare_nodes(1) else { return };
-    site.prepare("node1", "mount --bind /dev/null /usr/lib/*-linux-gnu/libgcc_s.so.1");
-    site.rankrun("-H node1 true").run().assert_fails(125, &["node1", "libgcc_s", "help:"]);
+    site.prepare("node1", "mount --bind /dev/null /usr/lib/*-linux-gnu/libm.so.6");
+    site.rankrun("-H node1 true").run().assert_fails(125, &["node1", "libm", "help:"]);
 }
 
 #[test]
@@ -259,6 +259,8 @@ fn ship_sends_each_program_and_removes_it_afterwards() {
     site.prepare("node3", "mount -o remount,bind,noexec /tmp");
     let outcome = site.rankrun("--ship --fanout 2 -H node[1-2] /run/big hi : -H head,node3 /run/small").run();
     outcome.assert_ok().assert_lines(["hi", "hi", "head", "node3"]);
+    site.write_script("where", "pwd");
+    site.rankrun("--ship -H head,node1 --wdir /run ./where").run().assert_ok().assert_lines(["/run"; 2]);
     site.rankrun("--ship -H node1 ./nowhere").run().assert_fails(127, &["./nowhere"]);
     site.assert_nothing_left();
 }

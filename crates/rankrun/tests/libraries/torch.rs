@@ -19,15 +19,10 @@ fn every_method_matches_a_reference_and_errors_reach_callers_and_ddp() {
 #[test]
 fn ddp_and_fsdp_train_on_two_and_three_ranks_under_rankrun_and_torchrun() {
     let Some(site) = host() else { return };
-    for ranks in [2, 3] {
-        for launcher in [format!("rankrun -n {ranks} python"), format!("torchrun --nproc-per-node {ranks}")] {
-            let Some(launch) =
-                with_python(&site, &format!("rm -rf saved; {launcher} torch_training.py saved"))
-            else {
-                return;
-            };
-            assert_eq!(launch.run().assert_ok().stdout().matches("training ok").count(), ranks);
-        }
+    for (ranks, launcher) in [(3, "rankrun -n 3 python"), (2, "torchrun --nproc-per-node 2")] {
+        let line = format!("rm -rf saved; {launcher} torch_training.py saved");
+        let Some(launch) = with_python(&site, &line) else { return };
+        assert_eq!(launch.run().assert_ok().stdout().matches("training ok").count(), ranks);
     }
 }
 

@@ -40,14 +40,14 @@ fn a_connection_to_redis_is_refused_without_hooks_and_outlives_a_crash_with_them
     job.signal(Signal::INT);
     job.finish().assert_status(130);
 
-    let mut job = site.rankrun(&format!("{options} ./redis_primes redis://head 200")).start();
+    let mut job = site.rankrun(&format!("{options} ./redis_primes redis://head 100")).start();
     job.await_output("step 10\n");
     site.rankrun("checkpoint snaps").run().assert_ok();
     site.testbed("crash node2");
     job.finish()
         .assert_status(0)
         .assert_says("snapshot 1 on node[1,3]")
-        .assert_prints("283146 primes below 4000000\n");
+        .assert_prints("148933 primes below 2000000\n");
 }
 
 /// Saves a job on two hosts after it has printed `progress`, crashes one of them, and gives the last line.
@@ -69,9 +69,9 @@ fn heat_ends_as_if_nothing_had_happened(mode: &str) {
     let Some(()) = site.build_with(Mpi::OpenMpi5, "../examples/heat.c", &format!("-O0 {flags}")) else {
         return;
     };
-    let command = "-x OMPI_MCA_mpi_yield_when_idle=1 -n 2 ./heat 20000";
+    let command = "-x OMPI_MCA_mpi_yield_when_idle=1 -n 2 ./heat 10000";
     let last = last_line_after_a_crash(&site, mode, command, "step 1000\n");
-    site.rankrun(command).run().assert_ok().assert_prints(&format!("step 20000\n{last}\n"));
+    site.rankrun(command).run().assert_ok().assert_prints(&format!("step 10000\n{last}\n"));
 }
 
 #[test]

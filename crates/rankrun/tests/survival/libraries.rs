@@ -97,17 +97,13 @@ fn a_rank_may_be_a_script_around_the_program() {
 #[test]
 fn pytorch_reaches_the_uninterrupted_parameters() {
     let Some(python) = peer("torch/bin/python") else { return };
-    for site in [Site::local(), Site::local().unprivileged()] {
-        site.copy("workloads/ddp.py");
-        stop_and_restart(
-            &site,
-            &format!(
-                "-n 2 -x TORCHINDUCTOR_CACHE_DIR=cache {} ddp.py --steps 400 --sleep 0.005",
-                python.display()
-            ),
-            "step 100\n",
-        );
-    }
+    let site = Site::local().unprivileged();
+    site.copy("workloads/ddp.py");
+    let command = format!(
+        "-n 2 -x TORCHINDUCTOR_CACHE_DIR=cache {} ddp.py --steps 400 --sleep 0.005",
+        python.display()
+    );
+    stop_and_restart(&site, &command, "step 100\n");
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Jobs that go back to a snapshot, or to their start, by themselves.
 
 use crate::harness::{Mpi, Signal, Site, eventually};
+use crate::hosts::YIELD;
 use crate::{COUNTER, Named, conclude, count, counter, uninterrupted};
 
 fn kill_rank(site: &Site, rank: u32) {
@@ -53,7 +54,7 @@ fn without_a_snapshot_the_job_starts_again_with_a_store_that_has_no_old_keys() {
 fn a_crashed_host_is_replaced_by_a_spare_and_the_next_by_the_survivors() {
     let Some(site) = Site::cluster(3).map(Site::unprivileged) else { return };
     let Some(()) = site.build(Mpi::OpenMpi5, "workloads/churn.c") else { return };
-    let command = "-n 4 -H node[1-2] ./churn 1500";
+    let command = &format!("{YIELD} -n 4 -H node[1-2] ./churn 1500");
     let expected = uninterrupted(&site, command);
     let mut job = site
         .named(&format!(
