@@ -20,8 +20,10 @@ use crate::schedule::{Pattern, Schedule};
 
 /// The most fences that may be open on a daemon.
 pub(crate) const MAX_OPEN: usize = 4096;
-/// Up to this many members, Bruck takes no more steps than the tree does.
-const MAX_BRUCK_MEMBERS: u32 = 4;
+/// Up to this many members, Bruck takes fewer steps than the tree does.
+const MAX_BRUCK_MEMBERS: u32 = 2;
+/// Among fewer members, the tree's root keeps up at any size.
+const MIN_RING_MEMBERS: u32 = 5;
 /// From this size, copying a contribution at the tree's root costs more than a message for each member.
 const LARGE_BYTES: usize = 64 << 10;
 /// Contributions up to this size are compared with their neighbours'.
@@ -43,6 +45,8 @@ pub struct FenceId {
 pub enum FenceOutput {
     /// Send this.
     Send(Audience, Message),
+    /// Link to this daemon, if need be. A ring's data would otherwise go by the tree.
+    Connect(DaemonId),
     /// A fence is over. Here are the contributions, each with the members that made it, in their order.
     Done(FenceId, Vec<(DaemonSet, Bytes)>),
 }
@@ -110,7 +114,7 @@ impl Fences {
         let schedule =
             self.schedule(&members).ok_or(Error::Protocol("a fence that leaves out its own host"))?;
         let withhold = self.algorithm == FenceAlgorithm::Auto
-            && schedule.members > MAX_BRUCK_MEMBERS
+            && schedule.members >= MIN_RING_MEMBERS
             && data.len() >= LARGE_BYTES;
         let fence = self.find(&id)?;
         fence.members = members;
@@ -188,16 +192,26 @@ type Share = (Range<u32>, Piece);
 
 impl Fence {
     fn advance(&mut self, id: &FenceId, outputs: &mut VecDeque<FenceOutput>) {
-        let mut send = |second, to: &[u32], shares: &[Share]| {
-            let audience = to.iter().filter_map(|&member| nth(&self.members, member)).collect();
-            outputs.push_back(FenceOutput::Send(audience, pack(id, second, shares)));
+        let Self { members, first, second, .. } = self;
+        let sending = |is_second, to: &[u32], shares: &[Share]| {
+            let audience = to.iter().filter_map(|&member| nth(members, member)).collect();
+            FenceOutput::Send(audience, pack(id, is_second, shares))
         };
-        let Some(schedule) = self.first.advance(|to, shares| send(false, to, shares)) else { return };
-        if self.second.schedule.is_none() && self.first.pieces.values().any(|(_, piece)| piece.is_none()) {
-            self.second.begin(Schedule { pattern: Pattern::Ring, ..schedule }, Some(self.withheld.clone()));
+        let Some(schedule) = first.advance(|to, shares| outputs.push_back(sending(false, to, shares))) else {
+            return;
+        };
+        if second.schedule.is_none() && first.pieces.values().any(|(_, piece)| piece.is_none()) {
+            let ring = Schedule { pattern: Pattern::Ring, ..schedule };
+            outputs.extend(
+                ring.partners()
+                    .into_iter()
+                    .filter_map(|member| nth(members, member))
+                    .map(FenceOutput::Connect),
+            );
+            second.begin(ring, Some(self.withheld.clone()));
         }
-        if self.second.schedule.is_some()
-            && self.second.advance(|to, shares| send(true, to, shares)).is_none()
+        if second.schedule.is_some()
+            && second.advance(|to, shares| outputs.push_back(sending(true, to, shares))).is_none()
         {
             return;
         }

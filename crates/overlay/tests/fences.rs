@@ -116,7 +116,8 @@ fn auto_chooses_by_host_count_and_by_the_largest_contribution() {
         let cases = [case((0..hosts).collect(), 0, |member| if member == 1 { largest } else { 8 })];
         run(hosts, FenceAlgorithm::Auto, &cases, random)
     };
-    assert_eq!(messages(4, 8), 4 * 2, "Bruck");
+    assert_eq!(messages(2, 8), 2, "Bruck");
+    assert_eq!(messages(4, 1 << 18), 2 * 3, "tree");
     assert_eq!(messages(16, 8), 2 * 15, "tree");
     assert_eq!(messages(16, 1 << 20), 2 * 15 + 16 * 15, "tree, then ring");
 }

@@ -217,6 +217,7 @@ impl Daemon {
                     self.report(&Report::Failed(Problem { status: 125, what, why, help }));
                 }
                 None => match self.fences.poll() {
+                    Some(FenceOutput::Connect(partner)) => self.router.connect(partner),
                     Some(FenceOutput::Send(audience, message)) => self.send(audience, message),
                     Some(FenceOutput::Done(id, _)) => deeds.push(Deed::LeftFence(id.round)),
                     None => return,

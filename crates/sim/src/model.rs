@@ -6,7 +6,7 @@ use clap::Parser;
 use humantime::parse_duration;
 use serde::Serialize;
 
-/// A cluster and a job. The costs of rankrun's own work default to figures measured with `bench/run.py simulator`.
+/// A cluster and a job. The costs of rankrun's own work are fitted to the real runs of `bench/run.py fidelity`.
 #[derive(Clone, Debug, Parser)]
 #[command(name = "rankrun-sim")]
 pub struct Model {
@@ -55,19 +55,19 @@ pub struct Model {
     pub cores: Option<std::num::NonZeroUsize>,
 
     /// The CPU time to wake up for a frame, or to write one to a link that was idle
-    #[arg(long, default_value = "5us", value_parser = parse_duration)]
+    #[arg(long, default_value = "20us", value_parser = parse_duration)]
     pub call_cost: Duration,
     /// The CPU time to handle a frame besides
-    #[arg(long, default_value = "3us", value_parser = parse_duration)]
+    #[arg(long, default_value = "10us", value_parser = parse_duration)]
     pub frame_cost: Duration,
     /// The CPU time for each KiB that is sent or received
-    #[arg(long, default_value = "600ns", value_parser = parse_duration)]
+    #[arg(long, default_value = "1us", value_parser = parse_duration)]
     pub kibibyte_cost: Duration,
     /// The CPU time of a handshake, at each end
     #[arg(long, default_value = "200us", value_parser = parse_duration)]
     pub handshake_cost: Duration,
     /// The CPU time to start a daemon and its keeper, and to end them
-    #[arg(long, default_value = "5ms", value_parser = parse_duration)]
+    #[arg(long, default_value = "20ms", value_parser = parse_duration)]
     pub daemon_cost: Duration,
     /// The CPU time to start a rank
     #[arg(long, default_value = "700us", value_parser = parse_duration)]

@@ -254,6 +254,7 @@ impl Library {
                 }
             } else if let Some(output) = self.fences.poll() {
                 match output {
+                    FenceOutput::Connect(partner) => mesh.connect(partner),
                     FenceOutput::Send(audience, message) => {
                         self.send(audience, Message { tag: Tag::HUB_FENCE, ..message }, mesh)?
                     }

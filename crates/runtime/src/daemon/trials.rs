@@ -95,6 +95,7 @@ impl Trials {
     fn flush(&mut self, mesh: &mut Mesh) -> Result<(), overlay::Error> {
         while let Some(output) = self.fences.poll() {
             match output {
+                FenceOutput::Connect(partner) => mesh.connect(partner),
                 FenceOutput::Send(audience, message) => {
                     mesh.send(audience, Message { tag: Tag::TRIAL_FENCE, ..message })?
                 }

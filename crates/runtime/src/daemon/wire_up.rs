@@ -331,6 +331,7 @@ impl WireUp {
                 }
             } else if let Some(output) = self.fences.poll() {
                 match output {
+                    FenceOutput::Connect(partner) => mesh.connect(partner),
                     FenceOutput::Send(audience, message) => {
                         if let Audience::Only(daemons) = &audience {
                             self.traffic.sent += daemons.len() as u64;
