@@ -22,7 +22,7 @@ fn run(hosts: u32, algorithm: FenceAlgorithm, cases: &[Case], random: &mut Small
     // An event without a message has its daemon join its next fence.
     let mut events: Vec<(DaemonId, Option<Message>)> =
         cases.iter().flat_map(|case| &case.members).map(|&member| (member, None)).collect();
-    let mut messages = 0;
+    let (mut messages, mut linked) = (0, vec![Vec::new(); hosts as usize]);
     while !events.is_empty() {
         let (daemon, message) = events.swap_remove(random.random_range(..events.len()));
         let host = daemon.0 as usize;
@@ -32,13 +32,15 @@ fn run(hosts: u32, algorithm: FenceAlgorithm, cases: &[Case], random: &mut Small
         } else {
             let case = to_join[host].next().unwrap();
             let mine = case.members.iter().position(|&member| member == daemon).unwrap();
-            daemons[host]
-                .contribute(case.id.clone(), case.members.iter().copied().collect(), case.data[mine].clone())
-                .unwrap();
+            let members = case.members.iter().copied().collect();
+            linked[host].extend(daemons[host].partners(&members));
+            daemons[host].contribute(case.id.clone(), members, case.data[mine].clone()).unwrap();
         }
         while let Some(output) = daemons[host].poll() {
             match output {
+                FenceOutput::Connect(partner) => linked[host].push(partner),
                 FenceOutput::Send(Audience::Only(to), message) => {
+                    assert!(to.iter().all(|to| linked[host].contains(to)), "{host} has no link to {to:?}");
                     events.extend(to.into_iter().map(|to| (to, Some(message.clone()))));
                 }
                 FenceOutput::Send(..) => panic!("a fence sent to daemons that it did not list"),
