@@ -21,6 +21,7 @@ def fence(lab: Lab) -> None:
     """`fence.c` on 16 hosts, against the fastest of Open MPI 4, Open MPI 5 and srun that works"""
     pmix = installed(Path(f"/usr/lib/{platform.machine()}-linux-gnu/pmix2"))
     program = lab.compile("fence", f"-I{pmix}/include", f"-L{pmix}/lib", "-lpmix")
+    lab.patience = 25  # Some peers hang here every time.
     with lab.cluster(16, "--slurm") as nodes:
         hosts = ("-H", ",".join(nodes))
         launchers: dict[str, Command] = {
