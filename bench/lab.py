@@ -77,7 +77,6 @@ class Lab:
     def __init__(self, binary: Path, directory: Path, rounds: int) -> None:
         self.directory = directory
         self.rounds = rounds
-        self.patience = PATIENCE_SECONDS
         # All hosts of a test bed share this directory, so none has to be sent the binary.
         self.rankrun = Path(shutil.copy(binary, directory / "rankrun"))
 
@@ -139,7 +138,7 @@ class Lab:
                     os.killpg(process.pid, signal.SIGKILL)
 
         # A timeout given to `wait` would poll, which blurs the time by milliseconds.
-        watchdog = threading.Timer(self.patience, kill)
+        watchdog = threading.Timer(PATIENCE_SECONDS, kill)
         watchdog.start()
         with process:
             try:

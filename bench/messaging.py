@@ -18,10 +18,9 @@ def last_number(lab: Lab, command: Command) -> float:
 
 
 def fence(lab: Lab) -> None:
-    """`fence.c` on 16 hosts, against the fastest of Open MPI 4, Open MPI 5 and srun that works"""
+    """9 rounds of `fence.c` on 16 hosts, against the fastest of Open MPI 4, Open MPI 5 and srun that works"""
     pmix = installed(Path(f"/usr/lib/{platform.machine()}-linux-gnu/pmix2"))
     program = lab.compile("fence", f"-I{pmix}/include", f"-L{pmix}/lib", "-lpmix")
-    lab.patience = 25  # Some peers hang here every time.
     with lab.cluster(16, "--slurm") as nodes:
         hosts = ("-H", ",".join(nodes))
         launchers: dict[str, Command] = {
@@ -31,7 +30,8 @@ def fence(lab: Lab) -> None:
         }
         for what, size in (("64 B", 64), ("32 KiB", 32 << 10)):
             runs = {
-                name: partial(last_number, lab, [*it, program, str(size)]) for name, it in launchers.items()
+                name: partial(last_number, lab, [*it, program, str(size), "9"])
+                for name, it in launchers.items()
             }
             race(min(lab.rounds, 5), what, "µs", runs, at_most=0.5)
 
