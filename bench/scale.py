@@ -12,7 +12,7 @@ from typing import Any
 from contest import by_turns, compare, race, show
 from lab import Command, Lab, built
 from manual import plot
-from memory import called, family, idling, mebibytes, on_nodes
+from memory import called, idling, mebibytes, on_nodes
 from startup import bare_ssh, timers
 
 # A test bed's links are memory, and its hosts' logins wait for nothing but a CPU.
@@ -20,9 +20,18 @@ TEST_BED = ("--latency=2us", "--gigabits=100", "--ssh=0s", "--logins=64", "--ppn
 
 
 def job_mebibytes(lab: Lab, ranks: int, *options: str) -> float:
-    with idling(lab, ranks, *options) as launcher:
-        pids = family(launcher) + (on_nodes(lab) if options else [])
-        return mebibytes(called(("rankrun", "rank-keeper"), pids), "VmHWM")
+    """Asking the test bed for the processes of so many hosts would take longer than a job may."""
+    with idling(lab, ranks, *options):
+        links = Path("/proc").glob("[0-9]*/exe")
+        pids = [int(link.parent.name) for link in links if is_same_file(link, lab.rankrun)]
+        return mebibytes(pids, "VmHWM")
+
+
+def is_same_file(one: Path, other: Path) -> bool:
+    try:
+        return one.samefile(other)
+    except OSError:
+        return False
 
 
 def against_a_tenth(lab: Lab, what: str, ranks: int, *hosts: tuple[str, ...]) -> None:
