@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use crate::harness::{Job, Mpi, Site, peer};
 use crate::repository;
@@ -91,4 +92,14 @@ fn every_link_leads_to_a_file_and_a_heading() {
             assert!(is_there, "{} links to {link}", page.display());
         }
     }
+}
+
+#[test]
+fn the_readmes_first_command_is_enough_for_cargo_to_choose_the_binary() {
+    // Cargo chooses before it builds, and a missing compiler stops it there.
+    let mut cargo = Command::new(env!("CARGO"));
+    let output =
+        cargo.args(["run", "--release"]).env("RUSTC", "/no/compiler").current_dir(repository()).output();
+    let words = String::from_utf8(output.unwrap().stderr).unwrap();
+    assert!(words.contains("/no/compiler") && !words.contains("which binary"), "{words}");
 }
