@@ -12,7 +12,7 @@ VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' ../../Cargo.toml)
 .PHONY: all install
 
 all $(BUILT)/librankrun.so:
-	cargo build --package rankrun-c --profile $(PROFILE)
+	cargo build --locked --package rankrun-c --profile $(PROFILE)
 
 # It builds only what is missing, since root seldom has cargo.
 install: $(BUILT)/librankrun.so

@@ -1,4 +1,4 @@
-"""The build backend: maturin's, with the `rankrun` binary added to the wheel as a script.
+"""The build backend: maturin's, with the `rankrun` binary added as a script, and its crates' licences.
 
 Maturin packs either an extension or a binary. A console script would put Python's start-up, and
 its signal settings, in front of every job. `RANKRUN_BINARY` names a binary that is already built.
@@ -17,6 +17,7 @@ import maturin
 
 # Under `data` of pyproject.toml.
 SCRIPTS = Path("target/wheel/scripts")
+NOTICES = Path("target/wheel/data/share/doc/rankrun/notices")
 
 os.environ.setdefault("MATURIN_NO_MISSING_BUILD_BACKEND_WARNING", "1")
 
@@ -33,6 +34,8 @@ def build_binary() -> str:
 def build_wheel(*arguments: Any, **options: Any) -> Any:
     SCRIPTS.mkdir(parents=True, exist_ok=True)
     shutil.copy(os.environ.get("RANKRUN_BINARY") or build_binary(), SCRIPTS / "rankrun")
+    NOTICES.parent.mkdir(parents=True, exist_ok=True)
+    NOTICES.write_bytes(subprocess.check_output(["packaging/notices", "rankrun", "rankrun-python"]))
     return maturin.build_wheel(*arguments, **options)
 
 
