@@ -45,7 +45,7 @@ fn ps_of_a_job_gives_each_ranks_pid_as_its_host_sees_it() {
 #[test]
 fn kill_ends_a_job_gracefully_and_returns_when_it_is_over() {
     let Some(site) = Site::cluster(2) else { return };
-    let job = solver(&site, "trap 'echo saved; exit' TERM; echo up; sleep 999 & wait");
+    let job = solver(&site, "sleep 999 & trap 'echo saved; exit' TERM; echo up; wait");
     site.rankrun("kill solver").run().assert_ok();
     assert!(site.processes().iter().all(|process| process.name != "sleep"));
     assert_eq!(job.finish().assert_status(143).count("saved"), 3);

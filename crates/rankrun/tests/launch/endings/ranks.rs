@@ -68,7 +68,7 @@ fn ranks_that_finish_early_do_not_end_the_others() {
 fn the_status_is_never_that_of_a_rank_that_was_told_to_end() {
     let site = Site::local();
     let script = format!(
-        "trap 'exit 9' TERM; echo up; if [ $RANKRUN_RANK = 2 ]; then {AWAIT_GO}; exit 1; fi; sleep 999 & wait"
+        "sleep 999 & trap 'exit 9' TERM; echo up; if [ $RANKRUN_RANK = 2 ]; then {AWAIT_GO}; exit 1; fi; wait"
     );
     let mut job = site.rankrun("-n 4").script(&script).start();
     job.await_lines("up", 4);
