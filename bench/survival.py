@@ -150,7 +150,7 @@ def recovery(lab: Lab) -> None:
                 checkpoint(lab)
                 ranks = [line.split() for line in lab.testbed("ps", nodes[-1]).splitlines()]
                 os.kill(next(int(rank[1]) for rank in ranks if rank[2] == str(program)), signal.SIGKILL)
-                launched, recovered = (float(it[1]) for it in stamps(lab, "4 ranks run", 2))
+                launched, recovered = (float(it[1]) for it in stamps(lab, "the ranks run", 2))
                 launches.append(launched * 1e3)
                 recoveries.append((recovered - float(stamps(lab, "rank 3 was killed", 1)[0][1])) * 1e3)
                 job.send_signal(signal.SIGINT)

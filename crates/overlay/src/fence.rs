@@ -105,8 +105,7 @@ impl Fences {
 
     /// The daemons to which this one will send in a fence among `members`, so that it can link to them early.
     pub fn partners(&self, members: &DaemonSet) -> Vec<DaemonId> {
-        let partners = self.schedule(members).map(|schedule| schedule.partners());
-        partners.into_iter().flatten().filter_map(|member| nth(members, member)).collect()
+        self.schedule(members).map(|schedule| daemons(members, &schedule.partners())).unwrap_or_default()
     }
 
     /// Joins a fence. Every member gives the same `members`, and rounds in order.
@@ -194,20 +193,15 @@ impl Fence {
     fn advance(&mut self, id: &FenceId, outputs: &mut VecDeque<FenceOutput>) {
         let Self { members, first, second, .. } = self;
         let sending = |is_second, to: &[u32], shares: &[Share]| {
-            let audience = to.iter().filter_map(|&member| nth(members, member)).collect();
-            FenceOutput::Send(audience, pack(id, is_second, shares))
+            FenceOutput::Send(daemons(members, to), pack(id, is_second, shares))
         };
         let Some(schedule) = first.advance(|to, shares| outputs.push_back(sending(false, to, shares))) else {
             return;
         };
         if second.schedule.is_none() && first.pieces.values().any(|(_, piece)| piece.is_none()) {
             let ring = Schedule { pattern: Pattern::Ring, ..schedule };
-            outputs.extend(
-                ring.partners()
-                    .into_iter()
-                    .filter_map(|member| nth(members, member))
-                    .map(FenceOutput::Connect),
-            );
+            let partners: Vec<_> = daemons(members, &ring.partners());
+            outputs.extend(partners.into_iter().map(FenceOutput::Connect));
             second.begin(ring, Some(self.withheld.clone()));
         }
         if second.schedule.is_some()
@@ -286,8 +280,9 @@ impl Exchange {
     }
 }
 
-fn nth(members: &DaemonSet, position: u32) -> Option<DaemonId> {
-    members.slice(position..position + 1).iter().next()
+/// The members at these positions.
+fn daemons<T: FromIterator<DaemonId>>(members: &DaemonSet, positions: &[u32]) -> T {
+    positions.iter().filter_map(|&position| members.slice(position..position + 1).iter().next()).collect()
 }
 
 fn length(piece: &Piece) -> usize {

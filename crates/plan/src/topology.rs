@@ -140,6 +140,11 @@ impl Topology {
         self.allowed_cores().len()
     }
 
+    /// How many such threads there are.
+    pub fn threads(&self) -> usize {
+        self.allowed.len()
+    }
+
     /// How many sockets those are in.
     pub fn sockets(&self) -> usize {
         self.allowed_packages().len()

@@ -7,6 +7,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use wire::Spec;
 
+use crate::failure::typed;
+
 /// The most programs, and variables, that a message names.
 const MAX_SHOWN: usize = 8;
 
@@ -74,8 +76,8 @@ impl fmt::Display for Command {
         let program = |Program { words, directory, ranks, .. }: &Program| {
             format!(
                 "-n {ranks} --wdir {} {:.400}",
-                directory.display(),
-                words.join(" ".as_ref()).to_string_lossy()
+                typed(directory),
+                Vec::from_iter(words.iter().map(typed)).join(" ")
             )
         };
         out.write_str(&self.0.iter().take(MAX_SHOWN).map(program).collect::<Vec<_>>().join(" : "))

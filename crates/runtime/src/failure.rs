@@ -1,6 +1,7 @@
 //! How a command ends badly: its exit status, and words that are safe to show.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsStr;
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::time::Duration;
@@ -70,6 +71,15 @@ impl Failure {
             &place(spec, daemons),
             &only.map_or("HOST".into(), |&daemon| spec.host_name(daemon)),
         )
+    }
+
+    /// Each of some daemons' problems once, with all who met it.
+    pub(crate) fn each<'a>(spec: &Spec, met: impl Iterator<Item = (DaemonId, &'a [Problem])>) -> Vec<Self> {
+        let mut shared = BTreeMap::<&Problem, BTreeSet<DaemonId>>::new();
+        for (daemon, problems) in met {
+            problems.iter().for_each(|problem| _ = shared.entry(problem).or_default().insert(daemon));
+        }
+        shared.into_iter().map(|(problem, daemons)| Self::at(spec, &daemons, problem)).collect()
     }
 
     /// `problem`, as it happened at `place`. `host` is what its words call the host.
@@ -169,6 +179,11 @@ pub fn ranks(set: &RankSet) -> String {
         (_, 0) => format!("ranks {set}"),
         (_, more) => format!("ranks {shown} and {more} more"),
     }
+}
+
+/// `word`, as it has to be typed into a shell.
+pub(crate) fn typed(word: impl AsRef<OsStr>) -> String {
+    shlex::try_quote(&word.as_ref().to_string_lossy()).unwrap_or_default().into_owned()
 }
 
 /// A duration as an option would take it.

@@ -155,7 +155,7 @@ impl Job {
 
         let shown = presentation.output.is_none() && presentation.logs.is_none();
         let mut spec = Spec {
-            id: crate::hex(&crate::random::<4>().map_err(Failure::cannot("name the job"))?),
+            id: crate::random_name::<4>().map_err(Failure::cannot("name the job"))?,
             name: name_of(name, programs.first())?,
             placement,
             machines: HostTable::default(),
@@ -212,7 +212,7 @@ impl Plan {
             return Vec::new();
         };
         let variables = environment::inherited(&self.spec, program);
-        let path = crate::keeper::locate(program, &variables, false).ok();
+        let path = environment::locate(program, &variables, false).ok();
         Site::read(&variables, path.as_deref(), environment::has_accelerated_hardware()).tuning()
     }
 }

@@ -24,10 +24,9 @@ mod wait;
 
 pub use batch::{allocation, read_input};
 pub use daemon::run as run_daemon;
-pub use environment::libraries;
+pub use environment::{gpus, libraries};
 pub use failure::{Failure, printable, ranks, status, warn};
 pub use job::{Job, Logs, Plan, Presentation, Program, Survival, default_name, this_host};
-pub use keeper::gpus;
 pub use launcher::{
     Examination, Finding, Inspected, Inspection, Join, Place, Restart, Subject, Timing, examine, inspect,
     join, restart, run, time,
@@ -42,6 +41,7 @@ fn random<const N: usize>() -> std::io::Result<[u8; N]> {
     Ok(bytes)
 }
 
-fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+/// Such bytes in hexadecimal.
+fn random_name<const N: usize>() -> std::io::Result<String> {
+    random::<N>().map(hex::encode)
 }

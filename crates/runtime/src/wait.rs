@@ -1,7 +1,6 @@
 //! The event loop, and the things besides sockets that are waited for in it.
 
 use std::io;
-use std::mem::offset_of;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -75,34 +74,22 @@ impl Signals {
     /// The number of the next one that comes.
     pub async fn next(&mut self) -> i32 {
         loop {
-            let mut info = [0; size_of::<libc::signalfd_siginfo>()];
-            if self
-                .queue
-                .async_io(Interest::READABLE, |fd| Ok(rustix::io::read(fd, &mut info)?))
-                .await
-                .is_err()
-            {
+            let Ok(signal) =
+                self.queue.async_io(Interest::READABLE, |queue| sys::signal::receive(queue)).await
+            else {
                 return std::future::pending().await;
+            };
+            if signal.number != libc::SIGINT {
+                return signal.number;
             }
-            let field = |at: usize| i32::from_ne_bytes([info[at], info[at + 1], info[at + 2], info[at + 3]]);
-            let signal = field(offset_of!(libc::signalfd_siginfo, ssi_signo));
-            if signal != libc::SIGINT {
-                return signal;
-            }
-            let is_typed = field(offset_of!(libc::signalfd_siginfo, ssi_code)) == libc::SI_KERNEL;
-            WAS_INTERRUPTED.fetch_or(is_typed, Ordering::Relaxed);
+            WAS_INTERRUPTED.fetch_or(signal.is_from_kernel, Ordering::Relaxed);
             // A second SIGINT means haste, but `timeout` and its like pass one on to their child and to their group.
             let is_echo = self.last_interruption.is_some_and(|last| last.elapsed() < WRAPPER_ECHO)
-                && is_wrapper(field(offset_of!(libc::signalfd_siginfo, ssi_pid)));
+                && signal.sender == Some(rustix::process::getpgrp());
             if !is_echo {
                 self.last_interruption = Some(Instant::now());
-                return signal;
+                return libc::SIGINT;
             }
         }
     }
-}
-
-/// Whether `sender` leads this process's group.
-fn is_wrapper(sender: i32) -> bool {
-    Pid::from_raw(sender).is_some_and(|sender| sender == rustix::process::getpgrp())
 }

@@ -17,6 +17,8 @@ use crate::{Model, Outcome, heap};
 const CRASH_WINDOW: Duration = Duration::from_secs(3);
 /// While links are left to break, one frame in so many on a direct link breaks it.
 const BREAK_ODDS: u32 = 8;
+/// A frame below this size is a heartbeat, and no sign that the job is getting anywhere.
+const HEARTBEAT_BYTES: usize = 48;
 /// The trips that a link takes to come up: TCP's and Noise's two each, and the proofs of freshness.
 const HANDSHAKE_TRIPS: u32 = 6;
 
@@ -107,7 +109,7 @@ impl World<'_> {
         let mut last_news = start;
         while let Some((now, event)) = self.agenda.pop() {
             let is_quiet = match &event {
-                Event::At(_, Input::Frame(_, bytes)) => bytes.len() < 48,
+                Event::At(_, Input::Frame(_, bytes)) => bytes.len() < HEARTBEAT_BYTES,
                 event => matches!(event, Event::At(_, Input::Tick)),
             };
             last_news = if is_quiet { last_news } else { now };

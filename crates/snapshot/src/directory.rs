@@ -55,9 +55,10 @@ pub struct Newest {
 impl Directory {
     /// Opens a directory that exists.
     pub fn open(path: &Path) -> Result<Self, Error> {
-        let path = match path.canonicalize() {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                return Err(Error::Missing { path: path.to_owned() });
+        // With `/.`, a plain file is an error too.
+        let path = match path.join(".").canonicalize() {
+            Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {
+                return Err(Error::NoDirectory { path: path.to_owned() });
             }
             resolved => resolved.at("open", path)?,
         };
@@ -70,9 +71,20 @@ impl Directory {
         Ok(Self { path })
     }
 
+    /// Opens a directory, or the one around a snapshot, whose number it then gives too.
+    pub fn open_around(path: &Path) -> Result<(Self, Option<u64>), Error> {
+        let named = Self::open(path)?;
+        match (named.path.parent(), number_of(&named.path)) {
+            (Some(parent), Some(seq)) if named.numbers()?.is_empty() => Ok((Self::open(parent)?, Some(seq))),
+            _ => Ok((named, None)),
+        }
+    }
+
     /// Opens a directory, first creating it with mode 0700 if it is missing.
     pub fn create(path: &Path) -> Result<Self, Error> {
-        DirBuilder::new().recursive(true).mode(0o700).create(path).at("create", path)?;
+        if !path.exists() {
+            DirBuilder::new().recursive(true).mode(0o700).create(path).at("create", path)?;
+        }
         let directory = Self::open(path)?;
         if let Some(parent) = directory.path.parent() {
             // A parent that we may search but not read cannot be synced, and is no reason to refuse.
@@ -133,21 +145,27 @@ impl Directory {
 
     /// The directory that snapshot `seq` has, or would have.
     pub fn path_of(&self, seq: u64) -> PathBuf {
-        self.path.join(format!("snapshot-{seq:06}"))
+        self.path.join(name_of(seq))
     }
 
     pub(crate) fn numbers(&self) -> Result<Vec<u64>, Error> {
         let mut numbers = Vec::new();
         for entry in fs::read_dir(&self.path).at("list", &self.path)? {
-            let entry = entry.at("list", &self.path)?;
-            let seq =
-                entry.file_name().to_str().and_then(|name| name.strip_prefix("snapshot-")?.parse().ok());
-            // Only our own spelling counts: pruning must never take a user's `snapshot-1` for ours.
-            numbers.extend(seq.filter(|&seq| self.path_of(seq) == entry.path()));
+            numbers.extend(number_of(&entry.at("list", &self.path)?.path()));
         }
         numbers.sort_unstable();
         Ok(numbers)
     }
+}
+
+fn name_of(seq: u64) -> String {
+    format!("snapshot-{seq:06}")
+}
+
+/// Only our own spelling counts: pruning must never take a user's `snapshot-1` for ours.
+fn number_of(path: &Path) -> Option<u64> {
+    let name = path.file_name()?.to_str()?;
+    name.strip_prefix("snapshot-")?.parse().ok().filter(|&seq| name_of(seq) == name)
 }
 
 impl Snapshot {

@@ -16,10 +16,13 @@ pub enum Error {
     #[error("{} does not exist\n  help: `rankrun inspect DIR` lists the snapshots in a directory", path.display())]
     Missing { path: PathBuf },
 
+    #[error("{} is not a directory\n  help: give the job's directory, as --checkpoint-dir names it", path.display())]
+    NoDirectory { path: PathBuf },
+
     #[error("{} has format version {version}, which is newer than this rankrun\n  help: upgrade rankrun", path.display())]
     TooNew { path: PathBuf, version: u32 },
 
-    #[error("{} is in use by another job\n  help: stop that job, or choose another --checkpoint-dir", path.display())]
+    #[error("{} is in use by another job, which is still running\n  help: `rankrun ps` lists your jobs; end that one first, or use another directory", path.display())]
     Busy { path: PathBuf },
 
     #[error(

@@ -4,7 +4,7 @@
 //! another name and then renamed, which is atomic on NFS too, so values need no locks.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Read};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -59,7 +59,7 @@ impl Directory {
 
     fn write(&self, draft: &Path, value: &[u8]) -> io::Result<()> {
         // Closing is what sends the bytes to an NFS server, so it must come before the rename.
-        self.options().write(true).create_new(true).open(draft)?.write_all(value)
+        sys::file::fill(self.options().write(true).create_new(true).open(draft)?, value)
     }
 
     fn read(&self, path: &Path) -> io::Result<Option<Vec<u8>>> {

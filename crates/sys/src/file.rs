@@ -1,7 +1,8 @@
-//! Whether a file is still in use.
+//! What the standard library does not say of a file: whether it is in use, and whether it closed well.
 
 use std::fs::File;
-use std::os::fd::AsRawFd;
+use std::io::{self, Write};
+use std::os::fd::{AsRawFd, IntoRawFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
@@ -17,6 +18,13 @@ pub fn is_unused(path: &Path) -> bool {
     };
     // SAFETY: the call takes no pointer. Closing the file ends the lease.
     unsafe { libc::fcntl(file.as_raw_fd(), libc::F_SETLEASE, libc::F_WRLCK) == 0 }
+}
+
+/// Writes the whole of a file, and closes it. NFS sends the bytes only then, and only then finds a quota exceeded.
+pub fn fill(mut file: File, contents: &[u8]) -> io::Result<()> {
+    file.write_all(contents)?;
+    // SAFETY: the descriptor is owned here, and Linux frees it even if the call fails.
+    crate::checked(unsafe { libc::close(file.into_raw_fd()) }).map(drop)
 }
 
 #[cfg(test)]

@@ -135,8 +135,8 @@ impl Setup {
                 }
             }
             if let Some((fd, number)) = &self.descriptor {
-                // SAFETY: the child is about to exec, and nothing in it uses `number` before then but
-                // `Command`'s error pipe, whose loss only hides why an exec failed.
+                // SAFETY: the child is about to exec, and nothing in it uses `number` before then. Under a
+                // `Command` that may be the error pipe, whose loss only hides why an exec failed.
                 checked(unsafe { libc::dup2(fd.as_raw_fd(), *number) })?;
                 // SAFETY: sets a flag only. `dup2` leaves it alone when both numbers are the same.
                 checked(unsafe { libc::fcntl(*number, libc::F_SETFD, 0) })?;

@@ -1,8 +1,8 @@
 //! Signals: their names, their dispositions, and receiving them through a descriptor.
 
 use std::io;
-use std::mem::MaybeUninit;
-use std::os::fd::{FromRawFd, OwnedFd};
+use std::mem::{MaybeUninit, offset_of};
+use std::os::fd::{AsFd, FromRawFd, OwnedFd};
 use std::ptr;
 use std::thread::JoinHandle;
 
@@ -77,13 +77,17 @@ fn set_of(signals: &[i32]) -> libc::sigset_t {
 
 /// Leaves no signal blocked, ignored or handled. Safe to call between fork and exec.
 pub fn reset_all() {
-    // SAFETY: both calls are async-signal-safe, install no handler, and get a valid set.
-    unsafe {
-        for signal in 1..=libc::SIGRTMAX() {
-            libc::signal(signal, libc::SIG_DFL);
-        }
-        libc::sigprocmask(libc::SIG_SETMASK, &set_of(&[]), ptr::null_mut());
+    for signal in 1..=libc::SIGRTMAX() {
+        // SAFETY: the call is async-signal-safe, and installs no handler.
+        unsafe { libc::signal(signal, libc::SIG_DFL) };
     }
+    unblock_all();
+}
+
+/// Leaves no signal blocked in this thread.
+pub fn unblock_all() {
+    // SAFETY: the call is async-signal-safe, and gets a valid set.
+    unsafe { libc::sigprocmask(libc::SIG_SETMASK, &set_of(&[]), ptr::null_mut()) };
 }
 
 /// Runs `work` with every signal blocked in this thread. What it starts meanwhile begins with that mask.
@@ -113,6 +117,29 @@ pub fn descriptor(signals: &[i32]) -> io::Result<OwnedFd> {
         checked(libc::sigprocmask(libc::SIG_BLOCK, &set, ptr::null_mut()))?;
         Ok(OwnedFd::from_raw_fd(checked(libc::signalfd(-1, &set, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK))?))
     }
+}
+
+/// A signal that has come.
+#[derive(Clone, Copy, Debug)]
+pub struct Received {
+    /// Which.
+    pub number: i32,
+    /// Whether the kernel sent it, as it does for a key on a terminal.
+    pub is_from_kernel: bool,
+    /// The process that did.
+    pub sender: Option<Pid>,
+}
+
+/// Takes the next signal from a [`descriptor`], without waiting.
+pub fn receive(descriptor: impl AsFd) -> io::Result<Received> {
+    let mut info = [0; size_of::<libc::signalfd_siginfo>()];
+    rustix::io::read(descriptor, &mut info)?;
+    let field = |at: usize| i32::from_ne_bytes(std::array::from_fn(|byte| info[at + byte]));
+    Ok(Received {
+        number: field(offset_of!(libc::signalfd_siginfo, ssi_signo)),
+        is_from_kernel: field(offset_of!(libc::signalfd_siginfo, ssi_code)) == libc::SI_KERNEL,
+        sender: Pid::from_raw(field(offset_of!(libc::signalfd_siginfo, ssi_pid)).max(0)),
+    })
 }
 
 #[cfg(test)]

@@ -58,7 +58,8 @@ impl Program<'_> {
             };
             failure = run().err();
         };
-        let pid = run_in_child(&mut child, STACK_BYTES + size_of_val(&argv[..]))?;
+        // SAFETY: `child` makes system calls only, on what was made ready above.
+        let pid = unsafe { run_in_child(&mut child, STACK_BYTES + size_of_val(&argv[..])) }?;
         failure.map_or(Ok(pid), |error| {
             let _ = rustix::process::waitpid(Some(pid), WaitOptions::empty());
             Err(error)
@@ -71,8 +72,11 @@ fn pointers(texts: &[CString]) -> Vec<*const c_char> {
 }
 
 /// Runs `work` in a child that borrows this process's memory, and waits until that has called `exec` or returned.
+///
+/// # Safety
+///
 /// `work` may make system calls only: it must not allocate, lock or panic.
-fn run_in_child(mut work: &mut dyn FnMut(), stack_bytes: usize) -> io::Result<Pid> {
+unsafe fn run_in_child(mut work: &mut dyn FnMut(), stack_bytes: usize) -> io::Result<Pid> {
     extern "C" fn start(work: *mut c_void) -> c_int {
         // SAFETY: it points to `work` in the frame of the parent, which is suspended meanwhile.
         unsafe { (*work.cast::<&mut dyn FnMut()>())() };

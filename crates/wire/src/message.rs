@@ -199,6 +199,8 @@ pub struct Facts {
     pub kernel: String,
     /// The cores that a job may use.
     pub cores: usize,
+    /// Their hardware threads.
+    pub threads: usize,
     /// The sockets that those are in.
     pub sockets: usize,
     /// The NUMA nodes that they are in.

@@ -338,6 +338,21 @@ pub enum FenceAlgorithm {
     Bruck,
 }
 
+impl FenceAlgorithm {
+    /// Every one.
+    pub const ALL: [Self; 4] = [Self::Auto, Self::Tree, Self::Ring, Self::Bruck];
+
+    /// What `--fence` calls it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Auto => "auto",
+            Self::Tree => "tree",
+            Self::Ring => "ring",
+            Self::Bruck => "bruck",
+        }
+    }
+}
+
 /// A network, as `--network` names it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Network {

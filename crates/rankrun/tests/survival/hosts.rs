@@ -1,6 +1,7 @@
 //! Jobs on several hosts that go on on others.
 
-use crate::harness::{Job, Mpi, Process, Site, installed, peer};
+use crate::harness::{Job, Mpi, Process, Signal, Site, installed, peer};
+use crate::recovery::stall_a_snapshot;
 use crate::{Named, conclude, count, counter, stop, uninterrupted};
 
 /// Each host of the test bed believes that it has the machine's cores to itself, so its ranks would spin.
@@ -221,4 +222,24 @@ fn a_restarted_jobs_data_passes_through_no_relay_and_no_trapped_call() {
     // Python asks a socket for its addresses as it collects it.
     supervisors.iter().for_each(|&pid| sys::signal::send(pid, libc::SIGCONT).unwrap());
     conclude(job).assert_ok();
+}
+
+#[test]
+fn a_move_and_a_checkpoint_can_share_a_snapshot_and_ctrl_c_ends_the_wait_for_them() {
+    let Some(site) = Site::cluster(2) else { return };
+    let mut job = counter(&site, "-H node2");
+    let (keeper, first) = stall_a_snapshot(&site, || site.named("checkpoint JOB").start());
+    let [mover, second] = ["migrate JOB --off node2 --onto node1", "checkpoint JOB"].map(|command| {
+        let mut caller = site.named(command).start();
+        caller.await_message("will follow");
+        caller
+    });
+    mover.signal(Signal::INT);
+    mover.finish().assert_status(130);
+    keeper.signal(Signal::CONT);
+    first.finish().assert_ok().assert_prints("snapshot 1 ");
+    second.finish().assert_status(0).assert_prints("snapshot 2 ");
+    count(&mut job, 1);
+    assert_eq!(site.named("ps JOB --json").run().json()[0]["host"], "node1");
+    conclude(job).assert_status(0);
 }

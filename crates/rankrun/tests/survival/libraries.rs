@@ -131,7 +131,7 @@ fn hpcc_succeeds_after_ten_stops_at_random_moments() {
     let resume = || site.rankrun("-v -n 4 --checkpoint-dir snaps --resume hpcc");
     for _ in 0..10 {
         let mut job = resume().start();
-        job.await_message("4 ranks run");
+        job.await_message("ranks run");
         dawdle(&mut random, 150);
         stop(job);
     }

@@ -98,3 +98,17 @@ fn a_job_is_saved_when_its_reader_dies_or_its_time_is_up() {
         .run()
         .assert_fails(124, &["snapshot 1", "--timeout"]);
 }
+
+#[test]
+fn a_host_whose_ranks_had_stopped_reading_does_not_hold_up_stdin_after_a_restart() {
+    let Some(site) = Site::cluster(2) else { return };
+    let script = "[ $RANK = 0 ] || exit 0; echo ready; wc -c";
+    let mut job = site.rankrun("-v -H node[1-2] --stdin all --checkpoint-dir snaps").script(script).start();
+    job.await_output("ready");
+    job.await_message("rank 1 exited");
+    stop(job);
+    site.shell("head -c 4000000 /dev/zero | rankrun restart snaps")
+        .run()
+        .assert_ok()
+        .assert_stdout("4000000\n");
+}

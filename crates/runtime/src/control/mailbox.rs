@@ -39,7 +39,7 @@ fn read<T: serde::de::DeserializeOwned>(path: &Path) -> Option<T> {
 
 fn post(path: &Path, value: &impl serde::Serialize) -> io::Result<()> {
     let draft = path.with_extension("draft");
-    fs::write(&draft, wire::encode(value)).and_then(|()| fs::rename(draft, path))
+    sys::file::fill(File::create(&draft)?, &wire::encode(value)).and_then(|()| fs::rename(draft, path))
 }
 
 /// Empties the mailbox of what was meant for an earlier launcher.
@@ -81,9 +81,8 @@ pub fn checkpoint(path: &Path, stop: bool) -> Result<Saved, Failure> {
         return Err(unused("is running with the checkpoint directory"));
     }
     let failed = || Failure::cannot(format!("leave a request in {}", path.display()));
-    let ask = folder(directory.path())
-        .join(crate::hex(&crate::random::<8>().map_err(failed())?))
-        .with_extension("ask");
+    let ask =
+        folder(directory.path()).join(crate::random_name::<8>().map_err(failed())?).with_extension("ask");
     DirBuilder::new().recursive(true).mode(0o700).create(folder(directory.path())).map_err(failed())?;
     post(&ask, &Request::Checkpoint { stop }).map_err(failed())?;
 

@@ -17,7 +17,7 @@ use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::Pid;
 use serde::Serialize;
 use sys::family::Stat;
-use wire::Spec;
+use wire::{Settings, Spec};
 
 pub use self::messages::{JobState, RankState, RankStatus, Saved, StackGroup};
 pub(crate) use self::messages::{Reply, Request};
@@ -189,13 +189,16 @@ impl RunningJob {
         Saved::from_reply(self.ask(&Request::Checkpoint { stop })?.unwrap_or(Reply::Done))
     }
 
+    /// How its hosts are reached.
+    pub fn settings(&self) -> Result<Settings, Failure> {
+        match self.ask(&Request::Settings)? {
+            Some(Reply::Settings(settings)) => Ok(*settings),
+            _ => Err(self.failure("it has ended")),
+        }
+    }
+
     /// Moves the ranks that are on the machines `off` to others, and returns once they run there.
     pub fn migrate(&self, off: HostList, onto: Option<HostList>) -> Result<(), Failure> {
-        // The job is not disturbed for a machine that is plainly of no use.
-        if let (Some(onto), Some(Reply::Settings(settings))) = (&onto, self.ask(&Request::Settings)?) {
-            crate::launcher::try_out(onto.clone(), *settings)
-                .map_err(|failure| Failure::launcher(format!("the job stays where it is: {failure}")))?;
-        }
         match self.ask(&Request::Migrate { off, onto })? {
             Some(Reply::Done) => Ok(()),
             Some(Reply::Failed(why)) => Err(Failure::launcher(why)),
@@ -222,6 +225,8 @@ impl RunningJob {
                         progress.total = total;
                         progress.show(done);
                     }
+                    // What follows is about a move that this snapshot served too.
+                    _ if matches!((request, &last), (Request::Checkpoint { .. }, Some(Reply::Saved(_)))) => {}
                     reply => last = Some(reply),
                 }
             }

@@ -7,13 +7,11 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use bytes::Bytes;
 use pmi::{ClientId, Server};
-use rustix::buffer::spare_capacity;
 use rustix::event::epoll::EventFlags;
-use rustix::io::Errno;
 use rustix::net::sockopt;
 
 use super::checkpoint::{Ends, Kind};
-use super::connection::Connection;
+use super::connection::{Connection, Heard};
 use super::poller::Poller;
 
 const LISTENER: u64 = u64::MAX;
@@ -141,11 +139,8 @@ impl Clients {
         if client.connection.unsent.len() >= MAX_UNSENT {
             return;
         }
-        self.buffer.clear();
-        match rustix::io::retry_on_intr(|| {
-            rustix::io::read(&client.connection.socket, spare_capacity(&mut self.buffer))
-        }) {
-            Ok(1..) => {
+        match client.connection.read(&mut self.buffer) {
+            Heard::Bytes => {
                 // Some requests get no reply, and the client's next one would wait for a delayed ACK.
                 if client.is_tcp {
                     let _ = sockopt::set_tcp_quickack(&client.connection.socket, true);
@@ -153,8 +148,8 @@ impl Clients {
                 server.receive(id, &self.buffer);
                 self.poller.mark(id.0);
             }
-            Err(Errno::AGAIN) => {}
-            _ => {
+            Heard::Nothing => {}
+            Heard::Hangup => {
                 self.clients.remove(&id);
                 self.leavers.extend(server.disconnected(id));
             }

@@ -5,6 +5,7 @@ use std::io::IoSlice;
 use std::os::fd::OwnedFd;
 
 use bytes::{Buf, Bytes};
+use rustix::buffer::spare_capacity;
 use rustix::io::Errno;
 
 /// The most pieces that one system call takes.
@@ -15,7 +16,24 @@ pub(super) struct Connection {
     pub unsent: VecDeque<Bytes>,
 }
 
+/// What a read found.
+pub(super) enum Heard {
+    Bytes,
+    Nothing,
+    Hangup,
+}
+
 impl Connection {
+    /// Replaces what `buffer` holds with as much as has come and fits.
+    pub fn read(&self, buffer: &mut Vec<u8>) -> Heard {
+        buffer.clear();
+        match rustix::io::retry_on_intr(|| rustix::io::read(&self.socket, spare_capacity(buffer))) {
+            Ok(1..) => Heard::Bytes,
+            Err(Errno::AGAIN) => Heard::Nothing,
+            _ => Heard::Hangup,
+        }
+    }
+
     /// Writes as much as the socket takes.
     pub fn write(&mut self) {
         while !self.unsent.is_empty() {

@@ -25,6 +25,7 @@ pub(super) fn gather(survey: Option<&Survey>, address: IpAddr, mesh: &Mesh) -> F
         interface: mesh.interfaces.name_of(address).unwrap_or_default().to_owned(),
         kernel: format!("{release} {machine}"),
         cores,
+        threads: survey.map_or(0, |survey| survey.threads),
         sockets: survey.map_or(0, |survey| survey.sockets),
         numa_nodes: survey.map_or(0, |survey| survey.numa_nodes),
         file_limit,

@@ -13,14 +13,12 @@ use hub::protocol::{FIRST_TOOL, Facts, Mode, VARIABLE, socket_prefix};
 use hub::{Addressees, ClientId, Hub, Mail, Output, Tally};
 use overlay::{FenceId, FenceOutput, Fences};
 use plan::{HostId, Rank};
-use rustix::buffer::spare_capacity;
 use rustix::event::epoll::EventFlags;
-use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use wire::{Audience, DaemonId, Message, Report, Spec, Tag};
 
 use super::checkpoint::{Ends, Kind};
-use super::connection::Connection;
+use super::connection::{Connection, Heard};
 use super::mesh::Mesh;
 use super::poller::Poller;
 use crate::checkpoint::Traffic;
@@ -66,8 +64,7 @@ impl Library {
             hub: Hub::new(facts(&spec, false), spec.host_name(me), &spec.ranks_of(me), tools(me)),
             is_paused: false,
             rehearsals: 0,
-            name: socket_prefix(rustix::process::geteuid().as_raw(), &spec.id)
-                + &crate::hex(&crate::random::<8>()?),
+            name: socket_prefix(rustix::process::geteuid().as_raw(), &spec.id) + &crate::random_name::<8>()?,
             listener: None,
             poller: Poller::new()?,
             connections: BTreeMap::new(),
@@ -189,15 +186,12 @@ impl Library {
     fn serve(&mut self, id: ClientId) {
         let Some(connection) = self.connections.get_mut(&id) else { return };
         connection.write();
+        self.buffer.reserve(READ_BYTES.saturating_sub(self.buffer.len()));
         for _ in 0..TURN {
-            self.buffer.clear();
-            self.buffer.reserve(READ_BYTES);
-            match rustix::io::retry_on_intr(|| {
-                rustix::io::read(&connection.socket, spare_capacity(&mut self.buffer))
-            }) {
-                Ok(1..) => self.hub.receive(id, &self.buffer),
-                Err(Errno::AGAIN) => return,
-                _ => {
+            match connection.read(&mut self.buffer) {
+                Heard::Bytes => self.hub.receive(id, &self.buffer),
+                Heard::Nothing => return,
+                Heard::Hangup => {
                     self.connections.remove(&id);
                     return self.hub.disconnected(id);
                 }

@@ -15,6 +15,7 @@ mod mesh;
 mod output;
 mod poller;
 mod proxy;
+mod stalls;
 mod trials;
 mod wire_up;
 

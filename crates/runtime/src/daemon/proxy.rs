@@ -64,10 +64,8 @@ pub(super) fn run(bootstrap: Bootstrap, mut stdin: Stdin) -> io::Result<Option<(
         let ready = wait(watched.chain(lifelines.iter().map(AsFd::as_fd)))?;
         let mut ended = ready.iter().skip(1 + usize::from(is_reading));
         lifelines.retain(|_| ended.next() != Some(&true));
-        let mut info = [0; size_of::<libc::signalfd_siginfo>()];
-        while rustix::io::read(&signals, &mut info).is_ok() {
-            let number = u32::from_ne_bytes([info[0], info[1], info[2], info[3]]);
-            lifelines.iter().for_each(|mut lifeline| _ = lifeline.write(&[number as u8]));
+        while let Ok(signal) = sys::signal::receive(&signals) {
+            lifelines.iter().for_each(|mut lifeline| _ = lifeline.write(&[signal.number as u8]));
         }
         if is_reading && ready[1] && !stdin.fill()? {
             unborn.clear();

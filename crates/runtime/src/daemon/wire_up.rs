@@ -17,6 +17,7 @@ use wire::{Audience, DaemonId, Message, Report, Spec, Tag};
 use super::checkpoint::Ends;
 use super::clients::{self, Clients};
 use super::mesh::Mesh;
+use super::stalls::Stalls;
 use crate::checkpoint::Traffic;
 use crate::dynamic::{Growth, Ruling};
 use crate::keeper::{PMI_FD, Survey};
@@ -24,17 +25,9 @@ use crate::wait;
 
 /// How long a fetch waits where the client names no time.
 const FETCH_LIMIT: Duration = Duration::from_secs(600);
-/// How often open fences are looked at. One that is seen twice is reported, in case a rank has left it.
-const STALL_CHECK: Duration = Duration::from_millis(250);
 
 /// How long ranks are given to find their neighbours, in case no fence follows to say that they have.
 const INTRODUCTIONS: Duration = Duration::from_secs(2);
-
-/// The wait that the user is warned of. A later round is often the one in `MPI_Finalize`, where ranks wait
-/// for another that is writing the results.
-fn long_wait(round: u64) -> Duration {
-    Duration::from_secs(if round == 0 { 10 } else { 60 })
-}
 
 fn describe(program: &wire::Program) -> pmi::Program {
     let argv =
@@ -73,13 +66,7 @@ pub(super) struct WireUp {
     outstanding: Outstanding,
     traffic: Traffic,
     exited: BTreeSet<Rank>,
-    /// How many checks each open fence has lasted.
-    stalls: BTreeMap<(RankSet, u64), u32>,
-    next_check: Option<Instant>,
-    /// The last round of each set that the launcher has asked about, and whether that was a roll call.
-    inquiries: BTreeMap<RankSet, (u64, bool)>,
-    /// How many checks this host lets pass before it reports a fence, so that not all of a large job's do.
-    reticence: u32,
+    stalls: Stalls,
     /// Until when the ranks may be finding their neighbours.
     introductions: Option<Instant>,
 }
@@ -121,7 +108,7 @@ impl WireUp {
     fn around(server: Server, clients: Clients, me: DaemonId, spec: Rc<Spec>) -> Self {
         Self {
             fences: Fences::new(me, spec.settings.fence, spec.settings.fanout),
-            reticence: if spec.daemons() > 64 { 2u32.saturating_sub(me.0.trailing_zeros() / 6) } else { 0 },
+            stalls: Stalls::new(me, spec.daemons()),
             spec,
             server,
             clients,
@@ -129,9 +116,6 @@ impl WireUp {
             outstanding: Outstanding::default(),
             traffic: Traffic::default(),
             exited: BTreeSet::new(),
-            stalls: BTreeMap::new(),
-            next_check: None,
-            inquiries: BTreeMap::new(),
             introductions: None,
         }
     }
@@ -167,7 +151,7 @@ impl WireUp {
     /// Begins again what was outstanding at the snapshot. Every host must have been loaded.
     pub fn resume(&mut self, mesh: &mut Mesh) -> Result<(), overlay::Error> {
         let Outstanding { fences, fetches } = std::mem::take(&mut self.outstanding);
-        self.next_check = Some(Instant::now());
+        self.stalls.next_check = Some(Instant::now());
         fetches.into_iter().for_each(|(rank, limit)| self.fetch(rank, limit, mesh));
         fences.into_iter().try_for_each(|(id, data)| self.contribute(id, data))
     }
@@ -221,7 +205,7 @@ impl WireUp {
     pub async fn ready(&mut self) {
         tokio::select! {
             () = self.clients.ready() => {}
-            () = wait::until(self.fetches.deadline().into_iter().chain(self.next_check).min()) => {}
+            () = wait::until(self.fetches.deadline().into_iter().chain(self.stalls.next_check).min()) => {}
         }
     }
 
@@ -229,27 +213,7 @@ impl WireUp {
         self.clients.work(&mut self.server);
         let now = Instant::now();
         self.fetches.expire(now);
-        if self.next_check.is_some_and(|due| due <= now) {
-            self.check_stalls(mesh);
-        }
-        if self.next_check.is_none() && !self.server.waiting().is_empty() {
-            self.next_check = Some(now + STALL_CHECK);
-        }
-    }
-
-    fn check_stalls(&mut self, mesh: &mut Mesh) {
-        self.next_check = None;
-        let earlier = std::mem::take(&mut self.stalls);
-        for fence in self.server.waiting() {
-            let checks = earlier.get(&fence).map_or(0, |checks| checks + 1);
-            let waited = STALL_CHECK * u32::saturating_sub(checks, self.reticence);
-            let is_long = waited == long_wait(fence.1);
-            if (waited == STALL_CHECK || is_long) && self.inquiries.get(&fence.0) < Some(&(fence.1, is_long))
-            {
-                mesh.report(&Report::Stalled(fence.0.clone(), fence.1, waited));
-            }
-            self.stalls.insert(fence, checks);
-        }
+        self.stalls.check(now, || self.server.waiting()).iter().for_each(|report| mesh.report(report));
     }
 
     /// Says which ranks here have not joined a fence: at a roll call, and when one of them has ended.
@@ -258,7 +222,7 @@ impl WireUp {
         if is_roll_call || self.exited.iter().any(|&rank| missing.contains(rank)) {
             mesh.report(&Report::Missing(ranks.clone(), round, missing));
         }
-        self.inquiries.insert(ranks, (round, is_roll_call));
+        self.stalls.inquiries.insert(ranks, (round, is_roll_call));
     }
 
     /// How many of this host's ranks have ended.
@@ -281,7 +245,7 @@ impl WireUp {
 
     /// Tells the launcher of the fences that it has asked about and that `rank` will now never join.
     pub fn report_desertions(&self, rank: Rank, mesh: &mut Mesh) {
-        for (ranks, &(round, _)) in &self.inquiries {
+        for (ranks, &(round, _)) in &self.stalls.inquiries {
             let missing = self.server.missing(ranks, round);
             if missing.contains(rank) {
                 mesh.report(&Report::Missing(ranks.clone(), round, missing));

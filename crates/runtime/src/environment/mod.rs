@@ -3,7 +3,9 @@
 //! From weakest to strongest: the host's login, the caller's variables, rankrun's defaults (only where
 //! nothing is set), the rank's identity and wire-up, and `-x`.
 
+mod gpus;
 mod linkage;
+mod search;
 mod site;
 
 use std::collections::BTreeMap;
@@ -14,8 +16,11 @@ use std::path::Path;
 use plan::Rank;
 use wire::{Elastic, Go, Program, Spec, Variables};
 
+pub use gpus::gpus;
+pub(crate) use gpus::visible_gpus;
+pub(crate) use linkage::interpreter;
 pub use linkage::libraries;
-pub(crate) use linkage::{interpreter, is_runnable};
+pub(crate) use search::{cannot_start, locate};
 pub(crate) use site::{Site, has_accelerated_hardware, has_rdma};
 
 pub(crate) type Environment = BTreeMap<OsString, OsString>;

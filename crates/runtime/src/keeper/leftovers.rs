@@ -129,6 +129,6 @@ impl Leftovers {
 }
 
 fn make_private(parent: &Path) -> io::Result<PathBuf> {
-    let path = parent.join(format!("rankrun.{}", crate::hex(&crate::random::<6>()?)));
+    let path = parent.join(format!("rankrun.{}", crate::random_name::<6>()?));
     DirBuilder::new().mode(0o700).create(&path).map(|()| path)
 }

@@ -28,8 +28,7 @@ use wire::{DaemonId, Ending, Go, Problem, Spec, Thread};
 pub(crate) use handle::Keeper;
 pub(crate) use saved_files::{RESTORED, SAVING};
 pub(crate) use spawn::{Ends, PMI_FD};
-pub use survey::gpus;
-pub(crate) use survey::{Survey, locate};
+pub(crate) use survey::Survey;
 
 use channel::Channel;
 use checkpoint::Checkpoints;
@@ -50,7 +49,7 @@ const SPAWNS_PER_TURN: usize = 8;
 pub(crate) enum Request {
     /// Renews the lease.
     Alive,
-    /// The next piece of this program. An empty one ends it.
+    /// The next piece of this program.
     Ship(usize, Bytes),
     /// Ranks are about to be spawned. The string names the interface that reaches the other hosts.
     Begin(Go, Option<String>),
@@ -164,16 +163,16 @@ impl Keeping<'_> {
                 if !std::mem::replace(&mut heard, true) {
                     lease.watch((), timing.lease);
                 }
-                match request {
+                let is_spawn = match request {
                     Request::Sweep => return Ok(()),
-                    request @ Request::Spawn(..) => self.obey(request, descriptors),
-                    request => {
-                        self.obey(request, descriptors);
-                        break;
-                    }
+                    _ => matches!(request, Request::Spawn(..)),
+                };
+                self.obey(request, descriptors);
+                if !is_spawn {
+                    break;
                 }
             }
-            while rustix::io::read(&children, &mut [0; 1024]).is_ok() {}
+            while sys::signal::receive(&children).is_ok() {}
             self.reap();
             if Instant::now() >= tick {
                 tick = Instant::now() + timing.interval;

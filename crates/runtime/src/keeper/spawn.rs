@@ -13,7 +13,7 @@ use std::rc::Rc;
 use plan::{CpuSet, Rank};
 use rustix::process::{Pid, Rlimit};
 use sys::process::Setup;
-use wire::{Go, Problem, Program, Spec};
+use wire::{Go, Problem, Spec};
 
 use crate::environment::{self, Environment, Site};
 use crate::failure::{problem, reason, status};
@@ -122,7 +122,7 @@ impl Spawner {
         let index = self.spec.placement.program_of(rank);
         let program = &self.spec.programs[index];
         self.try_spawn(rank, index, wire_up).map_err(|error| {
-            let mut problem = cannot_start(program, &error);
+            let mut problem = environment::cannot_start(program, &error);
             // The file itself was there a moment ago.
             if problem.status == status::NOT_FOUND {
                 let script =
@@ -217,18 +217,4 @@ fn outlet(terminal: Option<(u16, u16)>) -> io::Result<(OwnedFd, OwnedFd)> {
         Some(Ok(ends)) => Ok(ends),
         _ => io::pipe().map(|(reading, writing)| (reading.into(), writing.into())),
     }
-}
-
-pub(super) fn cannot_start(program: &Program, error: &io::Error) -> Problem {
-    let (status, help) = match error.raw_os_error() {
-        Some(libc::ENOENT | libc::ENOTDIR) => (status::NOT_FOUND, ""),
-        Some(libc::EACCES) => {
-            (status::CANNOT_RUN, "make it executable with chmod +x, or name its interpreter first")
-        }
-        Some(libc::ENOEXEC) => (status::CANNOT_RUN, "it is damaged, or built for another kind of CPU"),
-        Some(libc::EAGAIN) => (status::LAUNCHER, "raise `ulimit -u`, or put fewer ranks on a host"),
-        Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM) => (status::LAUNCHER, "put fewer ranks on a host"),
-        _ => (status::CANNOT_RUN, ""),
-    };
-    Problem { status, ..problem(format!("cannot start {}", program.path.display()), reason(error), help) }
 }

@@ -1,21 +1,18 @@
 //! Finds out, before any rank runs, whether this host can run its ranks.
 
 use std::collections::BTreeSet;
-use std::ffi::OsStr;
-use std::io;
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::rc::Rc;
 
 use plan::{CpuSet, HostId, RankSet, Topology};
 use rustix::fs::Access;
 use rustix::process::{Resource, Rlimit};
 use serde::{Deserialize, Serialize};
-use wire::{Problem, Program, Spec, Starter};
+use wire::{Problem, Spec, Starter};
 
 use super::spawn::{Prepared, Spawner};
 use crate::checkpoint::explain;
-use crate::environment::{self, Environment};
+use crate::environment;
 use crate::failure::{from_message, problem, reason, status};
 
 /// A daemon holds a rank's stdout, stderr, PMI socket and PMIx connection, and perhaps its stdin.
@@ -27,6 +24,7 @@ const SPARE_FILES: u64 = 32;
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Survey {
     pub cores: usize,
+    pub threads: usize,
     pub sockets: usize,
     pub numa_nodes: usize,
     /// Each local rank's CPUs, and what they share. Empty where ranks are not bound.
@@ -74,7 +72,7 @@ pub(super) fn take(
         }
     }
     if let (Some(per_rank), Some(first)) = (settings.gpus_per_rank, spawner.programs.values().next()) {
-        let (variable, visible) = visible_gpus(&first.variables);
+        let (variable, visible) = environment::visible_gpus(&first.variables);
         let shares = plan::assign_gpus(&visible, per_rank, ranks.len())
             .map_err(|error| unplaceable("cannot share out GPUs", error))?;
         spawner.gpus = Some((variable, shares));
@@ -88,6 +86,7 @@ pub(super) fn take(
         });
     let survey = Survey {
         cores: topology.cores(),
+        threads: topology.threads(),
         sockets: topology.sockets(),
         numa_nodes: topology.numa_nodes(),
         bindings: spawner.cpus.iter().map(|cpus| (cpus.to_string(), topology.locality(cpus))).collect(),
@@ -125,7 +124,7 @@ fn prepare(
     let name = Path::new(&program.path).file_name().unwrap_or_default();
     let path = match shipped_to {
         Some(directory) => directory.join(format!("program.{index}")).join(name),
-        None => locate(program, &variables, may_ship)?,
+        None => environment::locate(program, &variables, may_ship)?,
     };
     Ok(Prepared { path, shipped: shipped_to.is_some(), variables })
 }
@@ -185,69 +184,4 @@ fn check_file_limit(ranks: u32, takes_images: bool) -> Result<(), Problem> {
         )),
         _ => Ok(()),
     }
-}
-
-/// Finds a program as a shell would, and then, like mpirun, in its working directory.
-pub(crate) fn locate(program: &Program, variables: &Environment, may_ship: bool) -> Result<PathBuf, Problem> {
-    let named = Path::new(&program.path);
-    let searched = !program.path.as_bytes().contains(&b'/');
-    let path =
-        variables.get(OsStr::new("PATH")).map_or(OsStr::new("/usr/local/bin:/usr/bin:/bin"), |path| path);
-    let places = std::env::split_paths(path).filter(|_| searched).chain([PathBuf::new()]);
-    let mut failure = io::Error::from_raw_os_error(libc::ENOENT);
-    for candidate in places.map(|place| program.directory.join(place).join(named)) {
-        match rustix::fs::access(&candidate, Access::EXEC_OK) {
-            Ok(()) if candidate.is_file() && environment::is_runnable(&candidate) => {
-                return Ok(candidate.components().collect());
-            }
-            Ok(()) if candidate.is_file() => failure = rustix::io::Errno::NOEXEC.into(),
-            Ok(()) if !searched => failure = rustix::io::Errno::ISDIR.into(),
-            Err(error) if !searched || candidate.is_file() => failure = error.into(),
-            _ => {}
-        }
-    }
-    let mut problem = super::spawn::cannot_start(program, &failure);
-    if problem.status == status::NOT_FOUND {
-        if named.is_relative() {
-            problem.why += &format!(
-                "\nlooked {}in {}",
-                if searched { "on PATH and " } else { "" },
-                program.directory.display()
-            );
-        }
-        problem.help = if may_ship {
-            "check the name, or add --ship to send the program with the job"
-        } else {
-            "check the name"
-        }
-        .into();
-    }
-    Err(problem)
-}
-
-/// How many GPUs a job that is started here may use.
-pub fn gpus() -> u32 {
-    visible_gpus(&std::env::vars_os().collect()).1.len() as u32
-}
-
-/// The variable that limits a rank's GPUs, and those that the job may use.
-fn visible_gpus(variables: &Environment) -> (&'static str, Vec<String>) {
-    for name in ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"] {
-        if let Some(list) = variables.get(OsStr::new(name)) {
-            return (
-                name,
-                list.to_string_lossy()
-                    .split(',')
-                    .map(str::trim)
-                    .filter(|gpu| !gpu.is_empty())
-                    .map(String::from)
-                    .collect(),
-            );
-        }
-    }
-    // CUDA numbers the devices that it can open from 0, whatever their files are called.
-    let is_gpu = |name: &str| name.strip_prefix("nvidia").is_some_and(|number| number.parse::<u32>().is_ok());
-    let devices = std::fs::read_dir("/dev").into_iter().flatten().flatten();
-    let count = devices.filter(|device| device.file_name().to_str().is_some_and(is_gpu)).count();
-    ("CUDA_VISIBLE_DEVICES", (0..count).map(|gpu| gpu.to_string()).collect())
 }

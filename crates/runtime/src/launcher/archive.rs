@@ -134,7 +134,13 @@ pub(super) fn passing_over(seq: u64, damage: &str) -> String {
 }
 
 pub(super) fn describe_job(spec: &Spec) -> String {
-    format!("{} ({}): {}", spec.name, spec.id, Command::of(spec))
+    let hosts = super::machines::list(&super::machines::present(spec));
+    format!(
+        "Job:      {} ({})\nHosts:    {hosts:.400}\nCommand:  rankrun {}",
+        spec.name,
+        spec.id,
+        Command::of(spec)
+    )
 }
 
 #[cfg(test)]

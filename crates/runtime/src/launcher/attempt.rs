@@ -12,10 +12,10 @@ use wire::{Audience, Bootstrap, DaemonId, Epoch, Identity, JobKey, Message, Orde
 
 use super::archive::Origin;
 use super::career::{End, Mishap};
-use super::desk::Stacks;
 use super::questions::Questions;
 use super::root::Root;
 use super::roster::Roster;
+use super::stacks::Stacks;
 use super::stalls::Stalls;
 use super::verdict::Verdict;
 use super::wishes::Sequel;

@@ -11,7 +11,7 @@ use super::input::Mark;
 use super::wishes::Sequel;
 use super::{Haste, Launcher, machines};
 use crate::control::Reply;
-use crate::failure::{Failure, period, status};
+use crate::failure::{Failure, period, status, typed};
 use crate::relocation;
 
 /// The least time that hosts get to come up in a recovery.
@@ -70,8 +70,11 @@ impl<'a> Career<'a> {
             if let Some(warning) = self.launcher.input.rewind(mark, self.has_run).await? {
                 self.launcher.console.say(warning);
             }
-            let end =
-                Attempt::begin(self.launcher, self.spec.clone(), epoch)?.run(self.origin.as_ref()).await;
+            let mut spec = self.spec.clone();
+            if self.launcher.is_recovering {
+                spec.settings.start_timeout.get_or_insert(spec.settings.host_timeout.max(MIN_START));
+            }
+            let end = Attempt::begin(self.launcher, spec, epoch)?.run(self.origin.as_ref()).await;
             self.spec.lives +=
                 u32::from(matches!(end, End::Retired(..) | End::Failed(Mishap { age: Some(_), .. })));
             match end {
@@ -110,13 +113,8 @@ impl<'a> Career<'a> {
     fn stopped(&mut self, seq: u64) -> Failure {
         self.launcher.haste = self.launcher.haste.max(Haste::Asked);
         self.launcher.console.drop_held();
-        let directory = self
-            .launcher
-            .archive
-            .as_ref()
-            .map(|archive| archive.path().display().to_string())
-            .unwrap_or_default();
-        let directory = shlex::try_quote(&directory).unwrap_or_default();
+        let directory =
+            self.launcher.archive.as_ref().map(|archive| typed(archive.path())).unwrap_or_default();
         let (status, why) = if self.launcher.has_timed_out() {
             (status::TIMEOUT, ", as --timeout says")
         } else {
@@ -128,6 +126,21 @@ impl<'a> Career<'a> {
                 "saved the job as snapshot {seq} and stopped it{why}; `rankrun restart {directory}` goes on"
             ),
         )
+    }
+
+    /// Adds to a failure of some machines how the job could go on without them, on the `others` if there are any.
+    fn with_way_on(&self, mut failure: Failure, others: Option<Vec<Host>>) -> Failure {
+        if let Some(archive) = self.launcher.archive.as_ref().filter(|_| self.spec.starter != Starter::Join)
+            && archive.has_snapshots() == Ok(true)
+        {
+            let hosts = others.map(|others| typed(machines::list(&others))).filter(|list| list.len() <= 400);
+            failure.message += &format!(
+                "\n  help: `rankrun restart {} -H {}` goes on from the newest snapshot; --max-restarts does that by itself",
+                typed(archive.path()),
+                hosts.as_deref().unwrap_or("LIST")
+            );
+        }
+        failure
     }
 
     fn fall_back(&mut self, damage: &str) -> Result<(), Failure> {
@@ -168,10 +181,10 @@ impl<'a> Career<'a> {
             (true, false) => max_restarts > 0 && self.launcher.spares.len() >= unfit.len(),
             (false, has_run) => has_run && self.launcher.restarts < max_restarts,
         };
-        let Some(machines) =
-            machines::evacuate(&self.spec, &unfit, &mut self.launcher.spares).filter(|_| is_allowed)
-        else {
-            return Err(failure);
+        let machines = match machines::evacuate(&self.spec, &unfit, &mut self.launcher.spares) {
+            Some(machines) if is_allowed => machines,
+            others if !unfit.is_empty() => return Err(self.with_way_on(failure, others)),
+            _ => return Err(failure),
         };
         self.launcher.restarts += u32::from(!is_substitution);
         self.launcher.is_recovering = self.has_run;
@@ -180,7 +193,7 @@ impl<'a> Career<'a> {
             let newest = archive.newest(None, |warning| self.launcher.console.say(warning))?;
             self.origin = newest.or(self.origin.take());
         }
-        let names = plan::compress_hosts(machines.iter().map(|machine| &*machine.name));
+        let names = machines::list(&machines);
         let (point, kept) = match &mut self.origin {
             Some(origin) => {
                 // This launcher has shown that already.
@@ -193,8 +206,6 @@ impl<'a> Career<'a> {
                 ("the start".to_owned(), Duration::ZERO)
             }
         };
-        let settings = &mut self.spec.settings;
-        settings.start_timeout.get_or_insert(settings.host_timeout.max(MIN_START));
         let lost =
             age.map(|age| format!(", {} of work lost", period(age.saturating_sub(kept)))).unwrap_or_default();
         let count = if is_substitution {

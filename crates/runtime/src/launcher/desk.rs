@@ -1,17 +1,15 @@
 //! The launcher's end of the control socket, and of the mailbox in its checkpoint directory.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use plan::{Rank, RankSet};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::mpsc;
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{sleep, timeout};
-use wire::{DaemonId, Spec, Thread};
+use wire::Spec;
 
 use crate::control::mailbox::{self, Letter};
 use crate::control::{self, Reply, Request};
@@ -27,8 +25,6 @@ const MAX_REPLIES: usize = 8;
 const CLOSING_LIMIT: Duration = Duration::from_millis(500);
 /// How long a caller gets to say what it wants.
 const REQUEST_LIMIT: Duration = Duration::from_secs(10);
-/// How long hosts get to read their ranks' stacks.
-const STACKS_LIMIT: Duration = Duration::from_secs(20);
 
 /// A request. Its caller waits until this is dropped.
 pub(super) struct Call {
@@ -154,37 +150,4 @@ async fn serve(mut socket: UnixStream, calls: mpsc::Sender<Call>) -> Option<()> 
         socket.write_all(&control::framed(&reply)).await.ok()?;
     }
     Some(())
-}
-
-/// The ranks' stacks, as they come in for those who have asked.
-pub(super) struct Stacks {
-    pub callers: Vec<Call>,
-    pub deadline: Instant,
-    due: BTreeSet<DaemonId>,
-    groups: BTreeMap<Result<Vec<Thread>, String>, Vec<Rank>>,
-}
-
-impl Stacks {
-    pub fn new(due: BTreeSet<DaemonId>) -> Self {
-        Self { callers: Vec::new(), deadline: Instant::now() + STACKS_LIMIT, due, groups: BTreeMap::new() }
-    }
-
-    /// Returns whether that was the last host.
-    pub fn add(&mut self, daemon: DaemonId, stacks: Vec<(Rank, Result<Vec<Thread>, String>)>) -> bool {
-        if self.due.remove(&daemon) {
-            stacks.into_iter().for_each(|(rank, threads)| self.groups.entry(threads).or_default().push(rank));
-        }
-        self.due.is_empty()
-    }
-
-    pub fn hand_over(mut self, spec: &Spec, running: &RankSet) {
-        let unheard: Vec<_> =
-            running.iter().filter(|&rank| self.due.contains(&spec.daemon_of(rank))).collect();
-        if !unheard.is_empty() {
-            self.groups.insert(Err("the host did not answer".into()), unheard);
-        }
-        let groups: Vec<_> =
-            self.groups.into_iter().map(|(threads, ranks)| (RankSet::from_iter(ranks), threads)).collect();
-        self.callers.into_iter().for_each(|call| call.tell(Reply::Stacks(groups.clone())));
-    }
 }

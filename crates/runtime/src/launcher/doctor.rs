@@ -5,13 +5,11 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use plan::HostList;
-use wire::{DaemonId, Epoch, Facts, Order, Problem, Readers, Report, Settings};
+use wire::{DaemonId, Facts, Order, Ready, Report, Settings};
 
 use super::attempt::Attempt;
-use super::{Launcher, catch_signals};
+use super::rankless;
 use crate::failure::Failure;
-use crate::job::{Job, Plan};
-use crate::wait;
 
 const PING_LIMIT: Duration = Duration::from_secs(5);
 
@@ -37,60 +35,36 @@ pub struct Examination {
     pub failure: Option<Failure>,
 }
 
-/// Fails unless a daemon starts on each of `hosts`.
-pub(crate) fn try_out(hosts: HostList, settings: Settings) -> Result<(), Failure> {
-    examine(Some(hosts), settings)?.failure.map_or(Ok(()), Err)
-}
-
-pub(super) fn plan_without_ranks(
-    name: &str,
-    hosts: Option<HostList>,
-    settings: Settings,
-) -> Result<Plan, Failure> {
-    let settings =
-        Settings { readers: Readers::Nobody, binding: Default::default(), ship: false, ..settings };
-    Job { name: Some(name.into()), hosts, ppn: Some(1), settings, ..Job::default() }.plan()
-}
-
 /// Starts a daemon on each of `hosts`, or on this one, and asks what it sees.
 pub fn examine(hosts: Option<HostList>, settings: Settings) -> Result<Examination, Failure> {
-    let mut plan = plan_without_ranks("doctor", hosts, settings)?;
+    let mut plan = rankless::plan("doctor", hosts, settings)?;
     // So that no host hides another.
     plan.spec.settings.fanout = plan.spec.daemons();
-    let examine = async {
-        let mut launcher = Launcher::new(catch_signals(&plan)?, plan, None)?;
-        let spec = launcher.plan.spec.clone();
-        let mut attempt = Attempt::begin(&mut launcher, spec.clone(), Epoch::default())?;
-        let mut ready = attempt.await_hosts(spec.settings.start_limit()).await;
+    let spec = plan.spec.clone();
+    let (mut findings, verdict) = rankless::run(plan, async |attempt| attempt.find().await)?;
+    let problems = findings.iter().map(|(&daemon, finding)| (daemon, &finding.facts.problems[..]));
+    let warnings = Failure::each(&spec, problems).into_iter().map(|warning| warning.message).collect();
+    let daemons = (0..spec.daemons()).map(DaemonId).filter(|&daemon| spec.host_of(daemon).is_some());
+    let hosts = daemons.map(|daemon| (spec.host_name(daemon), findings.remove(&daemon))).collect();
+    Ok(Examination { hosts, warnings, failure: verdict.err() })
+}
+
+impl Attempt<'_> {
+    async fn find(&mut self) -> BTreeMap<DaemonId, Finding> {
+        let ready = self.await_hosts(self.spec.settings.start_limit()).await;
         let (mut round_trips, deadline) = (BTreeMap::new(), Instant::now() + PING_LIMIT);
         if ready.contains_key(&DaemonId::ROOT) {
-            attempt.order(DaemonId::ROOT.into(), &Order::Ping);
+            self.order(DaemonId::ROOT.into(), &Order::Ping);
             while round_trips.len() < ready.len() && Instant::now() < deadline {
-                if let Some((_, Report::Pong(daemon, time), _)) = attempt.step(Some(deadline)).await {
+                if let Some((_, Report::Pong(daemon, time), _)) = self.step(Some(deadline)).await {
                     round_trips.insert(daemon, time);
                 }
             }
         }
-        let failure = attempt.dismiss().await.err();
-        launcher.close(Ok(())).await?;
-
-        let (mut hosts, mut hindrances) =
-            (Vec::new(), BTreeMap::<Problem, std::collections::BTreeSet<_>>::new());
-        for daemon in (0..spec.daemons()).map(DaemonId).filter(|&daemon| spec.host_of(daemon).is_some()) {
-            let round_trip = round_trips.remove(&daemon);
-            let finding = ready
-                .remove(&daemon)
-                .and_then(|ready| Some(Finding { address: ready.address, round_trip, facts: ready.facts? }));
-            for problem in finding.iter().flat_map(|finding| &finding.facts.problems) {
-                hindrances.entry(problem.clone()).or_default().insert(daemon);
-            }
-            hosts.push((spec.host_name(daemon), finding));
-        }
-        let warnings = hindrances
-            .iter()
-            .map(|(problem, daemons)| Failure::at(&spec, daemons, problem).message)
-            .collect();
-        Ok(Examination { hosts, warnings, failure })
-    };
-    wait::block_on(examine).map_err(Failure::cannot("start"))?
+        let finding = |(daemon, Ready { address, facts, .. })| {
+            self.spec.host_of(daemon)?;
+            Some((daemon, Finding { address, round_trip: round_trips.remove(&daemon), facts: facts? }))
+        };
+        ready.into_iter().filter_map(finding).collect()
+    }
 }

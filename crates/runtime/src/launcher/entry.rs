@@ -19,7 +19,7 @@ use crate::wait::{self, Signals};
 /// What `rankrun restart` was asked.
 #[derive(Clone, Debug)]
 pub struct Restart {
-    /// The checkpoint directory.
+    /// The checkpoint directory, or one snapshot in it.
     pub directory: PathBuf,
     /// The one snapshot to use, in place of the newest good one.
     pub seq: Option<u64>,
@@ -51,8 +51,13 @@ pub(super) fn enter(plan: Plan) -> Result<Entry, Failure> {
     let archive = Archive::take(Directory::create(directory)?)?;
     let (path, has_snapshots) = (archive.path().display(), archive.has_snapshots()?);
     if !plan.survival.resume && has_snapshots {
+        let more = if archive.0.is_finished() {
+            ", which ran to its end\n  help:"
+        } else {
+            "\n  help: go on from them with --resume, or"
+        };
         return Err(Failure::launcher(format!(
-            "{path} holds the snapshots of an earlier run\n  help: go on from them with --resume, or remove them, or choose another --checkpoint-dir"
+            "{path} holds the snapshots of an earlier run{more} remove them, or choose another --checkpoint-dir"
         )));
     } else if !plan.survival.resume || !has_snapshots && !archive.0.is_finished() {
         archive.dedicate(&plan.spec)?;
@@ -107,14 +112,21 @@ pub(super) fn enter(plan: Plan) -> Result<Entry, Failure> {
 
 /// Like [`run`], for the job in a snapshot. `amend` may change the options that it was saved with.
 pub fn restart(request: Restart, amend: impl FnOnce(&mut Plan)) -> Result<(), Failure> {
-    let archive = Archive::take(Directory::open(&request.directory)?)?;
+    let (directory, named) = Directory::open_around(&request.directory)?;
+    if directory.list()?.is_empty() {
+        return Err(Failure::launcher(format!(
+            "{} has no snapshots\n  help: give the --checkpoint-dir of a job that has been saved",
+            directory.path().display()
+        )));
+    }
+    let (archive, seq) = (Archive::take(directory)?, request.seq.or(named));
     if archive.0.is_finished() && !request.force {
         return Err(Failure::launcher(format!(
             "the job in {} has already run to its end\n  restarting it would cut its files back to the snapshot\n  help: if that is what you want, add --force",
             archive.path().display()
         )));
     }
-    let origin = match request.seq {
+    let origin = match seq {
         Some(seq) => Origin::of(
             archive
                 .0
@@ -137,7 +149,7 @@ pub fn restart(request: Restart, amend: impl FnOnce(&mut Plan)) -> Result<(), Fa
         }
         None => relocation::move_to(&mut plan.spec, at_home)?,
     }
-    Entry { plan, archive: Some(archive), origin: Some(origin), is_pinned: request.seq.is_some() }.launch()
+    Entry { plan, archive: Some(archive), origin: Some(origin), is_pinned: seq.is_some() }.launch()
 }
 
 /// The same machines, but that a job which ran all on the launcher's does so again.

@@ -32,7 +32,7 @@ pub struct Inspected {
 pub struct Inspection {
     /// Oldest first.
     pub snapshots: Vec<Inspected>,
-    /// The job's name and command line.
+    /// The job's name, hosts and command line, as lines for people.
     pub job: Option<String>,
     /// Whether the job ran to its end.
     pub is_finished: bool,
@@ -42,7 +42,7 @@ pub struct Inspection {
 
 /// Looks at every snapshot's metadata, and with `verify`, at every byte.
 pub fn inspect(path: &Path, verify: bool) -> Result<Inspection, Failure> {
-    let (directory, mut snapshots, mut job) = (Directory::open(path)?, Vec::new(), None);
+    let (directory, mut snapshots, mut job) = (Directory::open_around(path)?.0, Vec::new(), None);
     for listed in directory.list()? {
         let scrutinize = |snapshot: snapshot::Snapshot| {
             snapshot.verify(if verify { Scrutiny::Data } else { Scrutiny::Metadata }).map(|()| snapshot)

@@ -50,6 +50,12 @@ pub(super) fn distinct<'a>(machines: impl IntoIterator<Item = &'a Host>) -> Vec<
     machines.into_iter().filter(|machine| seen.insert(machine.name.to_lowercase())).cloned().collect()
 }
 
+/// The machines, as `-H` takes them.
+pub(super) fn list(machines: &[Host]) -> String {
+    let login = |Host { user, name, .. }| user.map_or(name.clone(), |user| format!("{user}@{name}"));
+    plan::compress_hosts(distinct(machines).into_iter().map(login))
+}
+
 fn weight(spec: &Spec, host: usize) -> u32 {
     spec.placement.ranks_on(HostId(host as u32)).len()
 }

@@ -7,7 +7,8 @@ use plan::{Host, HostList};
 use wire::{Audience, Order};
 
 use super::attempt::Attempt;
-use super::desk::{Call, Stacks};
+use super::desk::Call;
+use super::stacks::Stacks;
 use super::wishes::Sequel;
 use super::{Haste, Launcher, machines};
 use crate::control::{JobState, Reply, Request};
@@ -108,7 +109,7 @@ impl Attempt<'_> {
                 Reply::State(self.state, machines::distinct(&machines::present(&self.spec)).len() as u32)
             }
             Request::Ranks => Reply::Ranks(self.roster.statuses(&self.spec)),
-            Request::Settings => Reply::Settings(Box::new(self.spec.settings.clone())),
+            Request::Settings => Reply::Settings(Box::new(self.launcher.plan.spec.settings.clone())),
             Request::Checkpoint { .. } | Request::Migrate { .. } if !self.spec.is_savable => {
                 refusal("checkpoints are not enabled for it\n  help: start the job with --checkpoint-dir DIR")
             }
@@ -151,7 +152,7 @@ impl Attempt<'_> {
         let mut targets = onto.map_or(&self.launcher.spares[..], HostList::hosts).to_vec();
         targets.retain(|target| onto.is_some() || !is_among(&present, target));
         if let Some(stranger) = off.hosts().iter().find(|machine| !is_among(&present, machine)) {
-            let names = plan::compress_hosts(present.iter().map(|machine| &*machine.name));
+            let names = machines::list(&present);
             Err(format!("it has no ranks on {}\n  it runs on {names:.400}", stranger.name))
         } else if let Some(both) = targets.iter().find(|target| is_among(off.hosts(), target)) {
             Err(format!("{} is named by both --off and --onto", both.name))

@@ -8,7 +8,7 @@ use std::fs::File;
 use std::time::{Duration, Instant};
 
 use snapshot::{Compression, Pending, Snapshot};
-use wire::DaemonId;
+use wire::{DaemonId, Spec};
 
 use super::archive::{Archive, Record};
 use super::attempt::Attempt;
@@ -19,7 +19,6 @@ use super::{Haste, READER_PATIENCE};
 use crate::checkpoint::{Answer, Destination, Setback, Step, Traffic};
 use crate::control::{JobState, Reply, Saved};
 use crate::failure::{Failure, period};
-use crate::job::Plan;
 
 /// How long a snapshot waits for a moment at which the job can be saved.
 const STALL_LIMIT: Duration = Duration::from_secs(30);
@@ -35,14 +34,14 @@ impl Attempt<'_> {
             Err(failure) => {
                 let callers = self.launcher.wishes.finish(&Reply::Failed(failure.message.clone()));
                 self.launcher.curfew.try_again();
-                let is_over = self.verdict.is_alarmed() || self.roster.have_all_ended();
-                if callers.is_empty() && !is_over && self.launcher.wishes.is_news(&failure) {
+                let (has_failed, has_ended) = (self.verdict.is_alarmed(), self.roster.have_all_ended());
+                if callers.is_empty() && !has_failed && !has_ended && self.launcher.wishes.is_news(&failure) {
                     self.launcher.console.say(format!("no snapshot was taken: {failure}"));
                 }
-                otherwise
-                    .filter(|_| !is_over)
-                    .into_iter()
-                    .for_each(|failure| self.interrupt(failure, Haste::Asked));
+                // A job that has failed keeps its own verdict, but must not be recovered.
+                if let Some(failure) = otherwise.filter(|_| has_failed || !has_ended) {
+                    self.interrupt(failure, Haste::Asked);
+                }
                 return None;
             }
         };
@@ -133,7 +132,7 @@ impl Attempt<'_> {
     async fn begin_snapshot(&mut self, archive: &Archive) -> Result<(Pending, String), Halt> {
         self.require_static()?;
         let (lock, token) =
-            (archive.0.clone(), crate::hex(&crate::random::<8>().map_err(Failure::cannot("make a token"))?));
+            (archive.0.clone(), crate::random_name::<8>().map_err(Failure::cannot("make a token"))?);
         self.offload(move || {
             let pending = lock.begin()?;
             File::create(pending.path().join(&token))
@@ -187,9 +186,12 @@ impl Attempt<'_> {
                 .map(|(daemon, pairing)| (daemon, Step::Save(to.clone(), pairing)));
             let written = self.take_each(steps).await?;
             self.require_static()?;
-            (written, self.roster.exited(), self.unwritten_output(matches!(sequel, Sequel::Stop)).await)
+            // A stop that was asked for meanwhile takes the place of a move.
+            let stops = matches!(sequel, Sequel::Stop) || !goes_on && self.launcher.wishes.is_stopping();
+            (written, self.roster.exited(), self.unwritten_output(stops).await)
         };
-        let plan = Plan { spec: self.spec.clone(), ..self.launcher.plan.clone() };
+        let mut plan = self.launcher.plan.clone();
+        plan.spec = Spec { settings: plan.spec.settings, ..self.spec.clone() };
         let record = wire::encode(&Record { plan, exited, input, output, age });
         if goes_on {
             self.thaw();

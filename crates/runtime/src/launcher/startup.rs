@@ -14,7 +14,7 @@ use super::attempt::Attempt;
 use super::roster::Presence;
 use crate::control::{JobState, Reply};
 use crate::failure::{Failure, period};
-use crate::{environment, keeper, start};
+use crate::{environment, start};
 
 /// After a first host has failed, how long the others get to say whether they fail too.
 const STRAGGLER_PATIENCE: Duration = Duration::from_secs(3);
@@ -29,6 +29,13 @@ impl Attempt<'_> {
             return Ok(false);
         }
         self.warn(&hosts);
+        // A host that is restored says at once if none of its ranks reads any more.
+        let readers = self.spec.settings.readers;
+        let reads = |daemon: &DaemonId| {
+            !self.spec.is_guest(*daemon)
+                && self.spec.ranks_of(*daemon).iter().any(|rank| readers.includes(rank))
+        };
+        self.launcher.input.begin(hosts.keys().copied().filter(reads));
         let runs = match origin {
             Some(origin) if self.spec.saves_itself => {
                 self.restore(origin).await? && self.spawn(&hosts, Some(origin.record.exited.clone())).await
@@ -37,13 +44,7 @@ impl Attempt<'_> {
             None => self.spawn(&hosts, None).await,
         };
         if runs {
-            let readers = self.spec.settings.readers;
-            let reads = |daemon: &DaemonId| {
-                !self.spec.is_guest(*daemon)
-                    && self.spec.ranks_of(*daemon).iter().any(|rank| readers.includes(rank))
-            };
-            self.launcher.input.begin(hosts.into_keys().filter(reads));
-            self.launcher.console.explain(|| format!("{} ranks run", self.spec.placement.size()));
+            self.launcher.console.explain(|| "the ranks run".into());
             self.launcher.wishes.finish(&Reply::Done);
             self.released =
                 Some((Instant::now(), origin.map(|origin| origin.record.age).unwrap_or_default()));
@@ -53,15 +54,8 @@ impl Attempt<'_> {
     }
 
     fn warn(&mut self, hosts: &BTreeMap<DaemonId, Ready>) {
-        let mut warnings = BTreeMap::<&Problem, BTreeSet<DaemonId>>::new();
-        for (&daemon, warning) in
-            hosts.iter().flat_map(|(daemon, host)| host.warnings.iter().map(move |it| (daemon, it)))
-        {
-            warnings.entry(warning).or_default().insert(daemon);
-        }
-        for (warning, daemons) in warnings {
-            self.launcher.console.say(Failure::at(&self.spec, &daemons, warning));
-        }
+        let warnings = hosts.iter().map(|(&daemon, host)| (daemon, &host.warnings[..]));
+        Failure::each(&self.spec, warnings).into_iter().for_each(|it| self.launcher.console.say(it));
         self.is_movable = hosts.values().all(|host| host.can_restore);
     }
 
@@ -115,7 +109,13 @@ impl Attempt<'_> {
                         - u64::from(self.spec.home.is_none() && hosts.contains_key(&DaemonId::ROOT)),
                 ),
             ];
-            match self.step(wake.into_iter().flatten().min()).await {
+            let was_suspended = self.is_suspending;
+            let report = self.step(wake.into_iter().flatten().min()).await;
+            // The time for which Ctrl-Z has stopped the launcher is not the hosts'.
+            if was_suspended {
+                deadline = Instant::now() + limit;
+            }
+            match report {
                 Some((daemon, Report::Ready(mut ready), _)) => {
                     self.launcher
                         .console
@@ -173,7 +173,7 @@ impl Attempt<'_> {
 
     async fn ship(&mut self) -> Result<(), Failure> {
         for (index, program) in self.spec.programs.clone().iter().enumerate() {
-            let found = keeper::locate(program, &environment::inherited(&self.spec, program), false);
+            let found = environment::locate(program, &environment::inherited(&self.spec, program), false);
             let path = found.map_err(|problem| Failure::of(&problem, &self.spec.head, ""))?;
             let unreadable = || Failure::cannot(format!("read {}", path.display()));
             let file = File::open(&path).map_err(unreadable())?;

@@ -1,24 +1,13 @@
-//! Takes the hosts through one step of saving or restoring, and moves parts for those that share no directory.
+//! Takes the hosts through one step of saving or restoring.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
-use std::io::{self, Read, Write};
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use bytes::Bytes;
-use snapshot::PartSummary;
 use wire::{Audience, DaemonId, Message, Order, Report, Tag};
 
 use super::attempt::Attempt;
 use crate::checkpoint::{Answer, Reply, Setback, Step, Traffic};
 use crate::failure::{Failure, problem};
-
-/// How much of their parts all hosts together have on the way, and the least and most for one.
-const TRANSFER_BYTES: (u64, u64, u64) = (16 << 20, 64 << 10, 4 << 20);
-/// The most parts that are moved at once, each with an open file.
-const MAX_TRANSFERS: usize = 256;
 
 /// Why a sequence of steps was broken off.
 pub(super) enum Halt {
@@ -138,105 +127,4 @@ impl Attempt<'_> {
         }
         Err(Halt::Alarmed)
     }
-
-    /// Fetches the parts that `daemons` have kept, and makes them durable in `snapshot`.
-    pub(super) async fn upload(
-        &mut self,
-        daemons: &[(DaemonId, PartSummary)],
-        snapshot: &Path,
-    ) -> Result<(), Halt> {
-        let failed = move |path: &Path| Failure::cannot(format!("write a part in {}", path.display()));
-        for daemons in daemons.chunks(MAX_TRANSFERS) {
-            let create = |path: &Path| File::options().write(true).create_new(true).mode(0o600).open(path);
-            let (mut files, length) =
-                (self.open_parts(daemons, snapshot, create).await?, piece_length(daemons));
-            while !files.is_empty() {
-                let round = self
-                    .take_each(files.keys().map(|&daemon| (daemon, Step::Upload(length))).collect::<Vec<_>>())
-                    .await?;
-                let store = move || {
-                    for (daemon, answer) in round.answers {
-                        let (Answer::Piece(piece), Some(file)) = (answer, files.get_mut(&daemon)) else {
-                            continue;
-                        };
-                        file.write_all(&piece)?;
-                        if (piece.len() as u64) < length {
-                            file.sync_all()?;
-                            files.remove(&daemon);
-                        }
-                    }
-                    Ok::<_, io::Error>(files)
-                };
-                let snapshot = snapshot.to_owned();
-                files = self.offload(move || store().map_err(failed(&snapshot))).await?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Gives each daemon a step with a part of `snapshot`. One that cannot read the part there is sent it.
-    pub(super) async fn take_with_parts(
-        &mut self,
-        parts: &[(DaemonId, PartSummary)],
-        snapshot: &Path,
-        step: fn(Option<PathBuf>, PartSummary) -> Step,
-    ) -> Result<BTreeMap<DaemonId, Answer>, Halt> {
-        let shared = parts.iter().map(|&(daemon, part)| (daemon, step(Some(snapshot.into()), part)));
-        let mut answers = self.take_each(shared).await?.answers;
-        let lacks = |(daemon, _): &(DaemonId, _)| matches!(answers.get(daemon), Some(Answer::Lacking));
-        let lacking: Vec<_> = parts.iter().copied().filter(lacks).collect();
-        self.download(&lacking, snapshot).await?;
-        answers.extend(
-            self.take_each(lacking.iter().map(|&(daemon, part)| (daemon, step(None, part)))).await?.answers,
-        );
-        Ok(answers)
-    }
-
-    async fn download(&mut self, daemons: &[(DaemonId, PartSummary)], snapshot: &Path) -> Result<(), Halt> {
-        for daemons in daemons.chunks(MAX_TRANSFERS) {
-            let (mut files, length) =
-                (self.open_parts(daemons, snapshot, |path| File::open(path)).await?, piece_length(daemons));
-            while !files.is_empty() {
-                let load = move || {
-                    let read = |(&daemon, file): (&DaemonId, &File)| {
-                        let mut piece = Vec::new();
-                        file.take(length).read_to_end(&mut piece).map(|_| (daemon, Bytes::from(piece)))
-                    };
-                    let pieces = files
-                        .iter()
-                        .map(read)
-                        .collect::<io::Result<BTreeMap<_, _>>>()
-                        .map_err(Failure::cannot("read a part"))?;
-                    files.retain(|daemon, _| pieces[daemon].len() as u64 == length);
-                    Ok((files, pieces))
-                };
-                let pieces;
-                (files, pieces) = self.offload(load).await?;
-                self.take_each(pieces.into_iter().map(|(daemon, piece)| (daemon, Step::Download(piece))))
-                    .await?;
-            }
-        }
-        Ok(())
-    }
-
-    async fn open_parts(
-        &mut self,
-        daemons: &[(DaemonId, PartSummary)],
-        snapshot: &Path,
-        open: fn(&Path) -> io::Result<File>,
-    ) -> Result<BTreeMap<DaemonId, File>, Halt> {
-        let paths: Vec<_> = daemons
-            .iter()
-            .map(|(daemon, part)| (*daemon, snapshot::part_path(snapshot, part.host)))
-            .collect();
-        let open = move |(daemon, path): (_, PathBuf)| {
-            Ok((daemon, open(&path).map_err(Failure::cannot(format!("open {}", path.display())))?))
-        };
-        self.offload(move || paths.into_iter().map(open).collect()).await
-    }
-}
-
-fn piece_length(daemons: &[(DaemonId, PartSummary)]) -> u64 {
-    let (all, least, most) = TRANSFER_BYTES;
-    (all / daemons.len() as u64).clamp(least, most)
 }

@@ -4,13 +4,11 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use plan::{HostId, HostList};
-use wire::{DaemonId, Epoch, FenceAlgorithm, Lane, Order, Report, Settings, Trial, Work};
+use wire::{DaemonId, FenceAlgorithm, Lane, Order, Report, Settings, Trial, Work};
 
 use super::attempt::Attempt;
-use super::doctor::plan_without_ranks;
-use super::{Launcher, catch_signals};
+use super::rankless;
 use crate::failure::Failure;
-use crate::wait;
 
 const WARM_UP_ROUNDS: usize = 3;
 /// A direct link is made during the warm-up, which is repeated this often at most to wait for it.
@@ -52,7 +50,7 @@ pub fn time(
     subjects: &[Subject],
     sizes: &[usize],
 ) -> Result<(Vec<String>, Vec<Timing>), Failure> {
-    let plan = plan_without_ranks("bench", hosts, settings)?;
+    let plan = rankless::plan("bench", hosts, settings)?;
     let names: Vec<_> = plan.spec.placement.hosts().iter().map(|host| host.name).collect();
     let gathers_too_much = |&bytes: &usize| bytes.saturating_mul(names.len()) > MAX_GATHERED;
     if names.len() < 2 {
@@ -65,10 +63,7 @@ pub fn time(
             "such a fence would bring each host more than 1 GiB\n  help: give smaller --sizes",
         ));
     }
-    let measure = async {
-        let mut launcher = Launcher::new(catch_signals(&plan)?, plan, None)?;
-        let spec = launcher.plan.spec.clone();
-        let mut attempt = Attempt::begin(&mut launcher, spec, Epoch::default())?;
+    let (timings, verdict) = rankless::run(plan, async |attempt| {
         attempt.await_hosts(Duration::ZERO).await;
         let mut timings = Vec::new();
         for (&subject, &bytes) in
@@ -76,10 +71,9 @@ pub fn time(
         {
             timings.push(Timing { subject, bytes, rounds: attempt.measure(subject, bytes).await });
         }
-        let outcome = attempt.dismiss().await;
-        launcher.close(outcome).await.map(|()| (names, timings))
-    };
-    wait::block_on(measure).map_err(Failure::cannot("start"))?
+        timings
+    })?;
+    verdict.map(|()| (names, timings))
 }
 
 impl Attempt<'_> {

@@ -30,7 +30,7 @@ fn linkers_id(executable: File) -> Option<String> {
     let mut elf = ElfStream::<AnyEndian, _>::open_stream(executable).ok()?;
     let section = *elf.section_header_by_name(".note.gnu.build-id").ok()??;
     let mut notes = elf.section_data_as_notes(&section).ok()?;
-    notes.find_map(|note| if let Note::GnuBuildId(id) = note { Some(crate::hex(id.0)) } else { None })
+    notes.find_map(|note| if let Note::GnuBuildId(id) = note { Some(hex::encode(id.0)) } else { None })
 }
 
 /// Remembers the executable's SHA-256. That is slower than the build's id, and only a host that lacks the
@@ -49,7 +49,7 @@ impl Binary {
         while let length @ 1.. = file.read(&mut piece)? {
             sum.update(&piece[..length]);
         }
-        let description = format!("{} {}\n", crate::hex(sum.finish().as_ref()), file.metadata()?.len());
+        let description = format!("{} {}\n", hex::encode(sum.finish()), file.metadata()?.len());
         Ok(self.0.get_or_init(|| description))
     }
 

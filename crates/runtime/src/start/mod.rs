@@ -40,14 +40,14 @@ pub(crate) enum Announcement<'a> {
 impl Announcement<'_> {
     /// The problem in a line, if it announces one.
     pub fn failure(line: &str) -> Option<(DaemonId, Problem)> {
-        wire::decode(&unhex(line.trim_start_matches(MARK).strip_prefix("failed ")?)?).ok()
+        wire::decode(&hex::decode(line.trim_start_matches(MARK).strip_prefix("failed ")?).ok()?).ok()
     }
 
     pub fn line(&self) -> String {
         match self {
             Self::Ready => format!("\n{MARK}ready\n"),
             Self::Failed(daemon, problem) => {
-                format!("{MARK}failed {}\n", crate::hex(&wire::encode(&(daemon, problem))))
+                format!("{MARK}failed {}\n", hex::encode(wire::encode(&(daemon, problem))))
             }
         }
     }
@@ -210,8 +210,4 @@ async fn last_words(mut errors: impl AsyncRead + Unpin) -> Vec<u8> {
         words.drain(..words.len().saturating_sub(MAX_WORDS));
     }
     words
-}
-
-fn unhex(text: &str) -> Option<Vec<u8>> {
-    (0..text.len()).step_by(2).map(|at| u8::from_str_radix(text.get(at..at + 2)?, 16).ok()).collect()
 }

@@ -91,7 +91,7 @@ async fn open(spec: &Spec) -> Result<Shell, Problem> {
     let nodes: BTreeSet<_> = daemons.map(|daemon| spec.host_name(daemon)).collect();
     let copy = format!(
         "--bcast={COPY_PREFIX}{}",
-        crate::hex(&crate::random::<8>().map_err(|error| cannot_start(reason(&error), ""))?)
+        crate::random_name::<8>().map_err(|error| cannot_start(reason(&error), ""))?
     );
     let (script, path) =
         (ssh::script(spec), spec.build.as_ref().map(|build| build.path.as_os_str()).unwrap_or_default());

@@ -3,9 +3,9 @@
 use crate::harness::{Job, Signal, Site, eventually};
 use crate::{AWAIT_GO, IDLE, outlast_the_host_timeout, short_host_timeout};
 
-/// A rank that runs `action` on SIGTERM.
+/// A rank that runs `action` on SIGTERM. A child that it forked after `up` could miss that signal, and would stay.
 fn trapping(action: &str) -> String {
-    format!("trap '{action}' TERM; echo up; while :; do sleep 999 & wait; done")
+    format!("sleep 999 & trap '{action}' TERM; echo up; while :; do wait; sleep 999 & done")
 }
 
 fn started(site: &Site, options: &str, script: &str) -> Job {
@@ -208,4 +208,19 @@ fn a_reader_that_leaves_ends_the_job() {
     let outcome = site.shell("set -o pipefail; rankrun -H node[1-2]:2 --grace 1h yes | head -1").run();
     outcome.assert_status(141).assert_stdout("y\n");
     site.assert_nothing_left();
+}
+
+#[test]
+fn the_time_for_which_a_starting_job_is_stopped_does_not_count_against_its_hosts() {
+    let Some(site) = Site::cluster(1) else { return };
+    site.write_script("shell", &format!(r#"touch called; {AWAIT_GO}; exec ssh "$@""#));
+    let limit = format!("--start-timeout {}", crate::HOST_TIMEOUT.as_secs());
+    let job = site.rankrun(&format!("-H node1 --ssh ./shell {limit} echo up")).start();
+    eventually("ssh has been called", || site.path("called").exists());
+    job.signal(Signal::TSTP);
+    eventually("it is stopped", || job.process().is_stopped());
+    site.write("go", "");
+    outlast_the_host_timeout();
+    job.signal(Signal::CONT);
+    job.finish().assert_ok().assert_stdout("up\n");
 }

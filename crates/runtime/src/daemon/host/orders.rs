@@ -105,10 +105,9 @@ impl Host {
             _ => {}
         }
         let is_crowded = self.ranks.len() as usize > self.cores;
-        self.wire_up
-            .iter_mut()
-            .zip([ruling])
-            .for_each(|(wire_up, ruling)| wire_up.abide(ruling, &self.spec, is_crowded));
+        if let Some(wire_up) = &mut self.wire_up {
+            wire_up.abide(ruling, &self.spec, is_crowded);
+        }
         self.serve_demands(mesh)
     }
 }
