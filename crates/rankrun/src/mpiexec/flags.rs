@@ -15,6 +15,7 @@ pub enum Meaning {
     BindTo,
     RankBy,
     CpusPerRank,
+    ThreadsAsSlots,
     Mca,
     Export,
     Env,
@@ -74,6 +75,7 @@ const FLAGS: &[(&str, Option<Dialect>, Meaning)] = &[
     ("bind-to-none", Some(OpenMpi), Short(&BindTo, "none")),
     ("rank-by", Some(OpenMpi), RankBy),
     ("cpus-per-proc cpus-per-rank", Some(OpenMpi), CpusPerRank),
+    ("use-hwthread-cpus", Some(OpenMpi), ThreadsAsSlots),
     ("nooversubscribe", Some(OpenMpi), NoOversubscription),
     ("mca gmca omca gomca prtemca pmixmca", Some(OpenMpi), Mca),
     ("x", Some(OpenMpi), Export),
@@ -109,6 +111,11 @@ const FLAGS: &[(&str, Option<Dialect>, Meaning)] = &[
     ("rmk", Some(Hydra), Idle(1)),
 ];
 
+/// Every flag, without its dashes.
+pub fn names() -> impl Iterator<Item = &'static str> {
+    FLAGS.iter().flat_map(|(names, ..)| names.split(' '))
+}
+
 /// Looks up a flag, without its dashes.
 pub fn find(name: &str) -> Option<(Option<Dialect>, Meaning)> {
     FLAGS
@@ -133,7 +140,7 @@ pub fn of_parameter(name: &str) -> Option<Meaning> {
 
 /// The flags by their launchers, for `--help`.
 pub fn listing() -> String {
-    const IN_A_LINE: usize = 5;
+    const IN_A_LINE: usize = 4;
     let groups = [
         (None, "Of all"),
         (Some(OpenMpi), "Open MPI's"),
@@ -155,7 +162,7 @@ mod tests {
 
     #[test]
     fn every_flag_is_listed_once_and_documented() {
-        let names: Vec<_> = FLAGS.iter().flat_map(|(names, ..)| names.split(' ')).collect();
+        let names: Vec<_> = names().collect();
         let manual = include_str!("../../../../docs/mpiexec.md");
         for name in &names {
             assert_eq!(names.iter().filter(|other| *other == name).count(), 1, "{name}");

@@ -59,6 +59,7 @@ pub fn arrange(line: &Line, job: &mut Job) -> Result<Vec<Option<HostList>>, Fail
         allocation.iter().flat_map(HostList::hosts).map(|host| (&host.name, host.slots)).collect();
     let slots = |host: &Host| match (line.density, facts.get(&host.name)) {
         (Some((ranks, per)), facts) => ranks.saturating_mul(facts.map_or(1, |facts| objects(facts, per))),
+        (None, Some(facts)) if is_open(host) && line.counts_threads => facts.threads.max(1) as u32,
         (None, Some(facts)) if is_open(host) => objects(facts, Per::Core),
         (None, _) => allotted.get(&host.name).copied().filter(|_| is_open(host)).unwrap_or(host.slots),
     };
@@ -77,6 +78,9 @@ pub fn arrange(line: &Line, job: &mut Job) -> Result<Vec<Option<HostList>>, Fail
         )));
     }
     job.settings.binding = binding(line, facts.values().next())?;
+    if line.counts_threads && job.settings.binding.binds() {
+        return Err(unsupported("--use-hwthread-cpus, together with a binding,"));
+    }
     job.cycles = dialect != Dialect::OpenMpi && line.map_by != Some(MapBy::Node);
     job.hosts = Some(hosts);
     Ok(own.iter().map(|hosts| hosts.as_ref().map(fill).transpose()).collect::<Result<_, _>>()?)

@@ -48,6 +48,8 @@ pub struct Line {
     pub cpus_per_rank: Option<u32>,
     pub rank_by: Option<String>,
     pub forbids_oversubscription: bool,
+    /// Whether a host has a slot for each hardware thread, where it would have one for each core.
+    pub counts_threads: bool,
     pub variables: Variables,
     pub directory: Option<PathBuf>,
     pub label: Option<String>,
@@ -170,6 +172,7 @@ impl Parser {
             Meaning::BindTo => self.text(flag).and_then(|policy| self.line.bind(flag, &policy))?,
             Meaning::RankBy => self.line.rank_by = Some(self.text(flag)?.to_lowercase()),
             Meaning::CpusPerRank => self.line.cpus_per_rank = Some(self.count(flag)?),
+            Meaning::ThreadsAsSlots => self.line.counts_threads = true,
             Meaning::NoOversubscription => self.line.forbids_oversubscription = true,
             Meaning::Mca => {
                 let name = self.text(flag)?;
@@ -317,6 +320,7 @@ impl Line {
             match (modifier, modifier.strip_prefix("pe=")) {
                 (_, Some(cores)) => self.cpus_per_rank = Some(count(flag, cores)?),
                 ("oversubscribe" | "corecpus", _) => {}
+                ("hwtcpus", _) => self.counts_threads = true,
                 ("nooversubscribe", _) => self.forbids_oversubscription = true,
                 _ => return Err(refusal()),
             }
@@ -343,6 +347,6 @@ fn count(flag: &str, text: &str) -> Result<u32, Failure> {
 
 pub fn unsupported(what: &str) -> Failure {
     Failure::usage(format!(
-        "mpiexec's {what:.80} is not supported, and ignoring it could change the result\n  help: docs/mpiexec.md lists the flags that are"
+        "mpiexec's {what:.80} is not supported, and ignoring it could change the result\n  help: `rankrun mpiexec --help` lists the flags that are"
     ))
 }
