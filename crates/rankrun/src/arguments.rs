@@ -3,13 +3,18 @@
 use std::ffi::OsString;
 
 use clap::error::ErrorKind;
-use clap::{CommandFactory, Parser};
+use clap::{Arg, CommandFactory, Parser};
 use runtime::Failure;
 
+use crate::advice;
 use crate::options::{Command, CommandLine, Program, Run};
 
 pub fn parse(mut words: Vec<OsString>) -> Result<Command, Failure> {
     let grammar = CommandLine::command();
+    // clap does not know their flags.
+    if matches!(&words[..], [help, name] if help == "help" && (name == "mpiexec" || name == "torchrun")) {
+        words = vec![words.remove(1), "--help".into()];
+    }
     let first = words.first().map(|word| word.to_string_lossy().into_owned());
     match first.as_deref() {
         Some("run") => drop(words.remove(0)),
@@ -17,11 +22,11 @@ pub fn parse(mut words: Vec<OsString>) -> Result<Command, Failure> {
         Some("torchrun") => return Ok(Command::Torchrun { words: words.split_off(1) }),
         None | Some("help" | "-h" | "--help" | "-V" | "--version") => return read(words),
         Some(name) if grammar.find_subcommand(name).is_some() => return read(words),
-        Some(_) => {}
+        Some(word) => advice::check_command(word, &grammar)?,
     }
     let options = grammar.find_subcommand("run").unwrap_or(&grammar);
     let mut segments = split(words, options)?.into_iter();
-    let mut command = read([OsString::from("run")].into_iter().chain(segments.next().unwrap_or_default()))?;
+    let mut command = read([vec!["run".into()], segments.next().unwrap_or_default()].concat())?;
     if let Command::Run(run) = &mut command {
         run.others = segments.map(Program::try_parse_from).collect::<Result<_, _>>().map_err(|error| {
             let help = "\n  help: only -n, -H, --hostfile, -x and --wdir may follow a `:`; to pass `:` to the program, put `--` before its name";
@@ -42,15 +47,13 @@ fn split(words: Vec<OsString>, options: &clap::Command) -> Result<Vec<Vec<OsStri
             return Err(Failure::usage(
                 "a `:` must stand between two programs\n  help: rankrun -n 1 ./master : -n 7 ./worker",
             ));
-        } else if text.starts_with("-h") && text != "-h" {
-            // clap would take it for `-h`, print the help, and exit 0.
-            return Err(Failure::usage(format!(
-                "{text:.40} is not an option\n  help: write -{text:.40}, or use mpirun's flags with `rankrun mpiexec`"
-            )));
         } else if text.starts_with('-') && text != "-" {
-            let text = if text == "-np" { "-n" } else { &text };
-            let has_value = awaits_value(text, options);
-            segment.push(if word == "-np" { "-n".into() } else { word });
+            let word =
+                if text == "-np" || text.starts_with("-np=") { format!("-{text}").into() } else { word };
+            let text = word.to_string_lossy();
+            advice::check_option(&text, options)?;
+            let has_value = awaiting_value(&text, options).is_some();
+            segment.push(word);
             segment.extend(words.by_ref().take(has_value.into()));
         } else {
             segment.extend(["--".into(), word]);
@@ -66,23 +69,26 @@ fn split(words: Vec<OsString>, options: &clap::Command) -> Result<Vec<Vec<OsStri
     Ok(segments)
 }
 
-/// Whether the word after `flag` is its value.
-fn awaits_value(flag: &str, options: &clap::Command) -> bool {
-    let mut valued = options.get_arguments().filter(|option| option.get_action().takes_values());
-    match flag.strip_prefix("--") {
-        Some(long) => valued.any(|option| option.get_long() == Some(long)),
-        None => {
-            let shorts: Vec<_> = valued.filter_map(clap::Arg::get_short).collect();
-            flag.find(&shorts[..]).is_some_and(|at| at + 1 == flag.len())
-        }
+/// The option whose value is the word after `flag`.
+pub fn awaiting_value<'a>(flag: &str, options: &'a clap::Command) -> Option<&'a Arg> {
+    let has_value = |option: &&Arg| option.get_action().takes_values();
+    if let Some(long) = flag.strip_prefix("--").or((flag == "-np").then_some("np")) {
+        return long_option(long, options).filter(has_value);
     }
+    // In `-vn`, the first letter that takes a value has the rest of the word, if there is any.
+    let (at, option) = flag.char_indices().find_map(|(at, letter)| {
+        Some((at, options.get_arguments().filter(has_value).find(|it| it.get_short() == Some(letter))?))
+    })?;
+    (at + 1 == flag.len()).then_some(option)
+}
+
+pub fn long_option<'a>(name: &str, options: &'a clap::Command) -> Option<&'a Arg> {
+    options.get_arguments().find(|option| option.get_long() == Some(name))
 }
 
 /// Whether an option of `run`, by its long name, takes a value. `None` if there is no such option.
 pub fn run_option(name: &str) -> Option<bool> {
-    let grammar = CommandLine::command();
-    let mut options = grammar.find_subcommand("run")?.get_arguments();
-    options.find(|option| option.get_long() == Some(name)).map(|option| option.get_action().takes_values())
+    Some(long_option(name, CommandLine::command().find_subcommand("run")?)?.get_action().takes_values())
 }
 
 /// Reads options of `run`, for a caller that has the programs from elsewhere.
@@ -93,10 +99,16 @@ pub fn options_alone(options: &[OsString]) -> Result<Run, Failure> {
     }
 }
 
-fn read(words: impl IntoIterator<Item = OsString>) -> Result<Command, Failure> {
-    let line = CommandLine::try_parse_from([OsString::from("rankrun")].into_iter().chain(words));
+fn read(words: Vec<OsString>) -> Result<Command, Failure> {
+    let line = CommandLine::try_parse_from([&OsString::from("rankrun")].into_iter().chain(&words));
     line.map(|line| line.command).map_err(|error| {
-        failure(&error, "`rankrun --help` lists the commands, and `rankrun run --help` the options")
+        let (grammar, mut path) = (CommandLine::command(), String::from("rankrun"));
+        let mut command = &grammar;
+        for word in &words {
+            let Some(named) = command.find_subcommand(word) else { break };
+            (command, path) = (named, format!("{path} {}", named.get_name()));
+        }
+        failure(&error, &format!("see `{path} --help`"))
     })
 }
 

@@ -37,19 +37,29 @@ pub fn execute(command: Command) -> Result<(), Failure> {
         Command::Restart(restart) => {
             let Restart { directory, seq, force, hosts, timeout, schedule, links } = *restart;
             runtime::restart(runtime::Restart { directory, seq, force, hosts: hosts.read()? }, |plan| {
-                plan.presentation.timeout = timeout.or(plan.presentation.timeout);
+                plan.presentation.timeout = timeout.map_or(plan.presentation.timeout, |limit| limit.0);
                 plan.survival = schedule.amend(std::mem::take(&mut plan.survival));
                 plan.spec.settings = links.amend(plan.spec.settings.clone());
             })
         }
-        Command::Migrate { job, off, onto } => control::find(&job)?.migrate(off, onto),
+        Command::Migrate { job, off, onto } => {
+            let job = control::find(&job)?;
+            // The job is not disturbed for a machine that is plainly of no use.
+            if let Some(onto) = &onto {
+                let unfit = runtime::examine(Some(onto.clone()), job.settings()?)?.failure;
+                unfit.map_or(Ok(()), |why| {
+                    Err(Failure::launcher(format!("the job stays where it is: {why}")))
+                })?;
+            }
+            job.migrate(off, onto)
+        }
         Command::Inspect { directory, verify, json } => {
             let inspection = runtime::inspect(&directory, verify)?;
             render::snapshots(&inspection, json)?;
             inspection.damage.filter(|_| verify).map_or(Ok(()), Err)
         }
         Command::Bench(bench) => bench.execute(),
-        Command::Completions { shell } => print(crate::manual::completions(shell)),
+        Command::Completions { shell } => print(shell.script().into()),
         Command::ManPages { directory } => crate::manual::write_pages(&directory),
         Command::Doctor { hosts, links } => {
             let examination = runtime::examine(hosts.read()?, links.amend(Settings::default()))?;
@@ -237,6 +247,7 @@ impl Schedule {
 impl Hosts {
     pub fn read(&self) -> Result<Option<HostList>, Failure> {
         let Some(path) = &self.hostfile else {
+            self.hosts.iter().try_for_each(|list| crate::advice::check_hosts(list))?;
             return Ok((!self.hosts.is_empty())
                 .then(|| HostList::parse(&self.hosts.join(",")))
                 .transpose()?);

@@ -1,8 +1,10 @@
 //! The `rankrun` command: turns a command line into a job description, and results into text.
 
+mod advice;
 mod arguments;
 mod bench;
 mod commands;
+mod completion;
 mod manual;
 mod mpiexec;
 mod options;
@@ -20,6 +22,12 @@ use runtime::Failure;
 unsafe extern "C" {}
 
 fn main() -> ExitCode {
+    // Tokio would swallow a task's panic, and the job would hang. Not every build has this workspace's profiles.
+    let explain = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        explain(panic);
+        std::process::abort()
+    }));
     let mut words = std::env::args_os();
     let called = std::path::PathBuf::from(words.next().unwrap_or_default());
     let mut words: Vec<_> = words.collect();
@@ -28,6 +36,9 @@ fn main() -> ExitCode {
         [flag] if flag == runtime::BUILD_ID_FLAG => runtime::build_id()
             .map_err(Failure::cannot("read rankrun's own executable"))
             .and_then(|id| render::print(id + "\n")),
+        [flag, line @ ..] if flag == completion::FLAG => {
+            render::print(completion::answer(&Vec::from_iter(line.iter().map(|it| it.display().to_string()))))
+        }
         _ => {
             // By the name of a symbolic link, which may have a suffix, as `mpiexec.hydra` does.
             match called.file_stem().and_then(|name| name.to_str()) {

@@ -1,37 +1,64 @@
-//! Shell completions and manual pages, made from the grammar of the command line.
+//! Manual pages, made from the grammar of the command line.
 
+use std::io;
 use std::path::Path;
 
 use clap::{Command, CommandFactory};
-use clap_complete::Shell;
+use clap_mangen::Man;
+use clap_mangen::roff::{Roff, roman};
 use runtime::Failure;
 
 use crate::options::CommandLine;
 
-/// The grammar with its help for the commands whose words clap does not read at first.
-fn grammar() -> Command {
-    CommandLine::command()
-        .disable_help_subcommand(true)
-        .mut_subcommand("mpiexec", |command| command.after_help(crate::mpiexec::help()))
-        .mut_subcommand("torchrun", |command| {
-            command.args(crate::torchrun::grammar().get_arguments().cloned())
-        })
-}
+const SEE_ALSO: &str = "rankrun(1) lists the commands. The manual, whose reference.md has the variables, signals and \
+    limits, is in /usr/share/doc/rankrun/docs or in the docs directory of the source.";
 
-pub fn completions(shell: Shell) -> String {
-    // `run` may be left out, so its options are offered from the start.
-    let grammar = grammar();
-    let run = grammar.find_subcommand("run").into_iter().flat_map(Command::get_arguments);
-    let options = Vec::from_iter(run.filter(|option| !option.is_positional()).cloned());
-    let mut script = Vec::new();
-    clap_complete::generate(shell, &mut grammar.args(options), "rankrun", &mut script);
-    String::from_utf8_lossy(&script).into_owned()
+/// The whole grammar, with the commands whose words clap does not read at first.
+pub fn grammar() -> Command {
+    let mut grammar = CommandLine::command()
+        .disable_help_subcommand(true)
+        .mut_subcommand("mpiexec", |command| {
+            command.override_usage(crate::mpiexec::USAGE).after_help(crate::mpiexec::help())
+        })
+        .mut_subcommand("torchrun", |command| {
+            command
+                .args(crate::torchrun::grammar().get_arguments().cloned())
+                .after_help(crate::options::TIMES)
+        });
+    grammar.build();
+    grammar
 }
 
 pub fn write_pages(directory: &Path) -> Result<(), Failure> {
     std::fs::create_dir_all(directory)
-        .and_then(|()| clap_mangen::generate_to(grammar(), directory))
+        .and_then(|()| write_page(grammar(), directory))
         .map_err(Failure::cannot(&format!("write to {}", directory.display())))
+}
+
+/// Writes those of its subcommands too.
+fn write_page(mut command: Command, directory: &Path) -> io::Result<()> {
+    let source = concat!("rankrun ", env!("CARGO_PKG_VERSION"));
+    let (man, mut page) = (Man::new(command.clone()).source(source), Vec::new());
+    man.render_title(&mut page)?;
+    man.render_name_section(&mut page)?;
+    let usage = command.render_usage().to_string().replace("Usage: ", "").replace("\n       ", "\n");
+    verbatim("SYNOPSIS", &usage).to_writer(&mut page)?;
+    man.render_options_section(&mut page)?;
+    if command.has_subcommands() {
+        man.render_subcommands_section(&mut page)?;
+    }
+    if let Some(notes) = command.get_after_help() {
+        verbatim("NOTES", &notes.to_string()).to_writer(&mut page)?;
+    }
+    Roff::new().control("SH", ["SEE ALSO"]).text([roman(SEE_ALSO)]).to_writer(&mut page)?;
+    std::fs::write(directory.join(man.get_filename()), page)?;
+    command.get_subcommands().try_for_each(|command| write_page(command.clone(), directory))
+}
+
+fn verbatim(heading: &str, text: &str) -> Roff {
+    let mut section = Roff::new();
+    section.control("SH", [heading]).control("nf", []).text([roman(text)]).control("fi", []);
+    section
 }
 
 #[cfg(test)]

@@ -15,27 +15,27 @@ const EXAMPLES: &str = "Examples:
   rankrun -n 4 ./solver input.dat
   rankrun -n 64 -H 'node[1-8]' ./solver
   rankrun -n 1 ./master : -n 7 ./worker
-  rankrun --checkpoint-dir snaps --checkpoint-every 1h --resume -n 4 ./solver
+  rankrun -n 4 --checkpoint-dir snaps --checkpoint-every 1h ./solver
+  rankrun restart snaps
 
 `rankrun run --help` lists the options for running a job.";
 
-const TIMES_AND_STATUSES: &str = "T is a time such as 500ms, 90s, 10m, 2h, 1:30:00, or bare seconds.
+pub const TIMES: &str = "T is a time such as 500ms, 90s, 10m, 2h, 1:30:00, or bare seconds.";
 
-The exit status is that of the first rank to fail, or 128 + N for signal N, or:
+const STATUSES: &str = "The exit status is that of the first rank to fail, or:
   0         every rank exited 0
   1         a rank exited 0 while others waited for it
   2         wrong usage
-  75        the job was saved and stopped; `rankrun restart` or --resume goes on
+  75        the job was saved and stopped; `rankrun restart` goes on
   124       the job ran into --timeout
-  125       a host was unreachable or lost, or a snapshot was refused or damaged
-  126, 127  the program cannot be run, or was not found";
+  125       a host was unreachable or lost, or a snapshot unusable
+  126, 127  the program cannot be run, or was not found
+  128 + N   a rank or rankrun was ended by signal N";
 
 /// Starts MPI and PyTorch jobs on one host or many, and can freeze, move and resume them.
 #[derive(Debug, Parser)]
 #[command(name = "rankrun", version, after_help = EXAMPLES, arg_required_else_help = true)]
-#[command(
-    override_usage = "rankrun [run] [OPTIONS] PROGRAM [ARGS]... [: [-n N] PROGRAM [ARGS]...]...\n       rankrun COMMAND ..."
-)]
+#[command(override_usage = "rankrun [run] [OPTIONS] PROGRAM [ARGS]...\n       rankrun COMMAND ...")]
 pub struct CommandLine {
     #[command(subcommand)]
     pub command: Command,
@@ -45,9 +45,9 @@ pub struct CommandLine {
 pub enum Command {
     /// Run a job; the word `run` may be left out
     #[command(
-        override_usage = "rankrun [run] [OPTIONS] PROGRAM [ARGS]... [: [-n N] [-x ...] [-H ...] PROGRAM [ARGS]...]..."
+        override_usage = "rankrun [run] [OPTIONS] PROGRAM [ARGS]...\n           [: [-n N] [-x ...] [-H ...] PROGRAM [ARGS]...]..."
     )]
-    #[command(after_help = TIMES_AND_STATUSES)]
+    #[command(after_help = format!("{TIMES}\n\n{STATUSES}"))]
     Run(Box<Run>),
     /// List the running jobs, or one job's ranks
     Ps {
@@ -57,7 +57,8 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// End a job, or signal its ranks
+    /// End a job without saving it, or signal its ranks
+    #[command(after_help = "`rankrun checkpoint JOB --term` saves a job before it ends it.")]
     Kill {
         /// A name or an id
         job: String,
@@ -73,6 +74,7 @@ pub enum Command {
     /// Save a job; returns once the snapshot is durable
     Checkpoint {
         /// A name, an id, or the job's checkpoint directory
+        #[arg(value_name = "JOB|DIR")]
         job: PathBuf,
         /// Then stop the job, with status 75
         #[arg(long)]
@@ -116,6 +118,7 @@ pub enum Command {
         words: Vec<OsString>,
     },
     /// Show what works on some hosts, and how to mend the rest
+    #[command(after_help = TIMES)]
     Doctor {
         #[command(flatten)]
         hosts: Hosts,
@@ -125,7 +128,7 @@ pub enum Command {
     /// Print the script that completes rankrun's commands and options in a shell
     Completions {
         /// The shell
-        shell: clap_complete::Shell,
+        shell: crate::completion::Shell,
     },
     /// Write the manual pages into a directory
     ManPages {
@@ -207,9 +210,10 @@ pub struct Run {
 }
 
 #[derive(Debug, Args)]
-#[command(args_override_self = true, after_help = "An option that is left out stays as the job had it.")]
+#[command(args_override_self = true, after_help = format!("An option that is left out stays as the job had it.\n{TIMES}"))]
+#[command(mut_arg("hosts", |hosts| hosts.help("Go on here, such as node[01-16] [default: the allocation, or where it ran]")))]
 pub struct Restart {
-    /// The job's checkpoint directory
+    /// The job's checkpoint directory, or one snapshot in it
     #[arg(value_name = "DIR", id = "checkpoint_dir")]
     pub directory: PathBuf,
     /// Use this snapshot and no other
@@ -221,8 +225,8 @@ pub struct Restart {
     #[command(flatten)]
     pub hosts: Hosts,
     /// End the job after this long, with status 124
-    #[arg(long, value_name = "T", value_parser = values::positive_duration)]
-    pub timeout: Option<Duration>,
+    #[arg(long, value_name = "T|none", value_parser = values::limit)]
+    pub timeout: Option<values::Limit>,
     #[command(flatten)]
     pub schedule: Schedule,
     #[command(flatten)]
@@ -249,7 +253,7 @@ pub struct Schedule {
     /// Take a snapshot after each such time of running
     #[arg(long, value_name = "T", value_parser = values::positive_duration, requires = "checkpoint_dir")]
     pub checkpoint_every: Option<Duration>,
-    /// Take one when rankrun gets this signal
+    /// Take a snapshot when rankrun gets this signal
     #[arg(long, value_name = "SIG", value_parser = values::spare_signal, requires = "checkpoint_dir")]
     pub checkpoint_signal: Option<i32>,
     /// Under Slurm, save and stop this long before the time limit [default: a tenth of it, from 20s to 10m]
@@ -258,7 +262,7 @@ pub struct Schedule {
     /// How long ranks may take to reach a safe point, and again to run their hooks [default: 60s, and 10m for on_save]
     #[arg(long, value_name = "T", value_parser = values::positive_duration, requires = "checkpoint_dir")]
     pub checkpoint_timeout: Option<Duration>,
-    /// Compress them with LZ4
+    /// Compress snapshots with LZ4
     #[arg(long, requires = "checkpoint_dir")]
     pub checkpoint_compress: bool,
     /// How many snapshots stay [default: 2]
@@ -267,7 +271,7 @@ pub struct Schedule {
     /// After a lost rank or host, go back to the newest snapshot or the start, up to N times [default: 0]
     #[arg(long, value_name = "N")]
     pub max_restarts: Option<u32>,
-    /// Hosts that take the place of lost ones
+    /// Hosts that take the place of lost ones, under --max-restarts, or of those that `migrate` leaves
     #[arg(long, value_name = "LIST", value_parser = values::hosts)]
     pub spare: Option<HostList>,
 }

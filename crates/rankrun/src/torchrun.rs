@@ -13,7 +13,7 @@ use runtime::{Failure, Job, Join, Logs, Place, Presentation, Program};
 use wire::{Elastic, Network, Readers, Settings};
 
 use crate::commands::{self, Launch};
-use crate::options::{Checkpoints, Links, Schedule};
+use crate::options::{Checkpoints, Links, Schedule, TIMES};
 use crate::{arguments, values};
 
 const STATIC_PORT: u16 = 29500;
@@ -24,6 +24,7 @@ const C10D_PORT: u16 = 29400;
 #[command(
     name = "torchrun",
     version,
+    after_help = TIMES,
     no_binary_name = true,
     infer_long_args = true,
     args_override_self = true
@@ -36,16 +37,16 @@ struct Torchrun {
     #[arg(long, value_name = "N|auto|cpu|gpu", default_value = "1", value_parser = workers)]
     nproc_per_node: u32,
     /// How the nodes meet: by their --node-rank, or in any order
-    #[arg(long, default_value = "static", value_parser = ["static", "c10d"])]
+    #[arg(long, value_name = "NAME", default_value = "static", value_parser = ["static", "c10d"])]
     rdzv_backend: String,
     /// Where they meet
-    #[arg(long, value_name = "HOST[:PORT]", default_value = "")]
+    #[arg(long, value_name = "HOST[:PORT]", default_value = "", hide_default_value = true)]
     rdzv_endpoint: String,
     /// The same on all nodes of a job
     #[arg(long, value_name = "ID")]
     rdzv_id: Option<String>,
     /// Of these, join_timeout, timeout and last_call_timeout have an effect
-    #[arg(long, value_name = "KEY=VALUE,...", default_value = "")]
+    #[arg(long, value_name = "KEY=VALUE,...", default_value = "", hide_default_value = true)]
     rdzv_conf: String,
     /// Run on this node alone, on a free port
     #[arg(long)]

@@ -53,6 +53,15 @@ pub fn positive_duration(text: &str) -> Result<Duration, String> {
         .ok_or_else(|| "give a time above zero".into())
 }
 
+/// A time, or `none`.
+#[derive(Clone, Copy, Debug)]
+pub struct Limit(pub Option<Duration>);
+
+pub fn limit(text: &str) -> Result<Limit, String> {
+    let limit = (text != "none").then(|| positive_duration(text)).transpose();
+    limit.map(Limit).map_err(|help| help + "; or `none`")
+}
+
 pub fn host_timeout(text: &str) -> Result<Duration, String> {
     Some(duration(text)?)
         .filter(|timeout| timeout.as_secs() >= 1)
@@ -149,13 +158,8 @@ pub fn readers(text: &str) -> Result<Readers, String> {
 }
 
 pub fn fence(text: &str) -> Result<FenceAlgorithm, String> {
-    match text {
-        "auto" => Ok(FenceAlgorithm::Auto),
-        "tree" => Ok(FenceAlgorithm::Tree),
-        "ring" => Ok(FenceAlgorithm::Ring),
-        "bruck" => Ok(FenceAlgorithm::Bruck),
-        _ => Err("give auto, tree, ring or bruck".into()),
-    }
+    let named = FenceAlgorithm::ALL.into_iter().find(|algorithm| algorithm.name() == text);
+    named.ok_or_else(|| "give auto, tree, ring or bruck".into())
 }
 
 pub fn command(text: &str) -> Result<Words, String> {

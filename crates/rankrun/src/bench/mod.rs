@@ -10,7 +10,7 @@ use runtime::Failure;
 use serde::Serialize;
 
 use crate::commands::Launch;
-use crate::options::{Hosts, Links};
+use crate::options::{Hosts, Links, TIMES};
 use crate::{arguments, render, values};
 
 /// To a host's keeper this is its own binary, which has been sent there if need be.
@@ -19,10 +19,13 @@ const RANKRUN: &str = "/proc/self/exe";
 #[derive(Debug, Subcommand)]
 pub enum Bench {
     /// Time round trips between the first host and the last, directly and along the tree
+    #[command(after_help = TIMES)]
     Pingpong(overlay::Plan),
     /// Time a fence of all hosts, by algorithm and by the size of each host's data
+    #[command(after_help = TIMES)]
     Fence(overlay::Plan),
     /// Time a float32 sum by size, and the making of a context
+    #[command(after_help = TIMES)]
     Allreduce {
         #[command(flatten)]
         plan: allreduce::Plan,

@@ -56,8 +56,7 @@ impl Plan {
 
     /// By the algorithm of `--fence`, or else by each.
     pub fn fence(self) -> Result<Report, Failure> {
-        use FenceAlgorithm::{Auto, Bruck, Ring, Tree};
-        let algorithms = self.links.fence.map_or(vec![Auto, Tree, Ring, Bruck], |chosen| vec![chosen]);
+        let algorithms = self.links.fence.map_or(FenceAlgorithm::ALL.to_vec(), |chosen| vec![chosen]);
         self.measure(
             &Vec::from_iter(algorithms.into_iter().map(Subject::Fence)),
             &[0, 64, 4 << 10, 32 << 10, 256 << 10],
@@ -75,7 +74,7 @@ impl Plan {
             let (by, received) = match subject {
                 Subject::Direct => ("direct", 2 * bytes),
                 Subject::ByTree => ("tree", 2 * bytes),
-                Subject::Fence(algorithm) => (name(algorithm), (hosts.len() - 1) * bytes),
+                Subject::Fence(algorithm) => (algorithm.name(), (hosts.len() - 1) * bytes),
             };
             let times = Times::of(&mut Vec::from_iter(
                 rounds.iter().map(Duration::as_nanos).map(|it| it as f64 / 1e3),
@@ -83,14 +82,5 @@ impl Plan {
             Some(Outcome { by, bytes, mb_per_s: received as f64 / times.p50_us, times })
         };
         Ok(Report { results: timings.into_iter().filter_map(outcome).collect(), hosts })
-    }
-}
-
-fn name(algorithm: FenceAlgorithm) -> &'static str {
-    match algorithm {
-        FenceAlgorithm::Auto => "auto",
-        FenceAlgorithm::Tree => "tree",
-        FenceAlgorithm::Ring => "ring",
-        FenceAlgorithm::Bruck => "bruck",
     }
 }

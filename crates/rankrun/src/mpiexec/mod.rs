@@ -14,11 +14,14 @@ use runtime::Failure;
 use self::line::{App, Line};
 use crate::commands::Launch;
 
-const HELP: &str = "Usage: mpiexec [FLAGS] PROGRAM [ARGS]... [: [FLAGS] PROGRAM [ARGS]...]...
+pub use self::flags::names as flag_names;
 
-Takes the flags of Open MPI's mpirun, of Hydra and of Intel MPI, with one dash or two, and those of
-`rankrun run` that they lack, such as --checkpoint-dir and --dry-run. RANKRUN_MPIEXEC=openmpi, hydra or
-intel says whose defaults to use where the command line does not show it.
+pub const USAGE: &str = "mpiexec [FLAGS] PROGRAM [ARGS]... [: [FLAGS] PROGRAM [ARGS]...]...";
+const HELP: &str = "Takes the flags of Open MPI's mpirun, of Hydra and of Intel MPI, with
+one dash or two and their own meanings, and those of `rankrun run` that
+they lack, such as --checkpoint-dir and --dry-run. Where the command
+line does not show whose defaults it expects, RANKRUN_MPIEXEC can say:
+openmpi, hydra or intel.
 ";
 
 pub fn help() -> String {
@@ -35,7 +38,7 @@ enum Dialect {
 
 pub fn translate(words: Vec<OsString>) -> Result<Launch, Failure> {
     let line = match Line::parse(words)? {
-        line if line.wants_help => return Err(finished(help())),
+        line if line.wants_help => return Err(finished(format!("Usage: {USAGE}\n\n{}", help()))),
         line if line.wants_version => {
             return Err(finished(format!("mpiexec (rankrun) {}\n", env!("CARGO_PKG_VERSION"))));
         }

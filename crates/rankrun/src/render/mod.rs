@@ -99,7 +99,10 @@ pub fn snapshots(inspection: &Inspection, json: bool) -> Result<(), Failure> {
         ]
     };
     let mut text = table(["SEQ", "CREATED", "RANKS", "SIZE", "STATE"], inspection.snapshots.iter().map(row));
-    text.extend(inspection.job.iter().map(|job| format!("\nThe job is {job}.\n")));
+    if inspection.snapshots.is_empty() {
+        text = "The directory has no snapshots.\n".into();
+    }
+    text.extend(inspection.job.iter().map(|job| format!("\n{job}\n")));
     text.extend(inspection.is_finished.then_some("It has run to its end.\n"));
     print(text)
 }

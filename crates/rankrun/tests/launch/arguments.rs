@@ -80,6 +80,7 @@ fn wrong_usage_gets_status_2_and_one_message_that_names_the_fault() {
         ("-n 16777217 true", "16777216"),
         ("--no-such-flag true", "--no-such-flag"),
         ("-hostfile missing true", "hostfile"),
+        ("-hx true", "-hx"),
         ("--timeout soon true", "soon"),
         ("--timeout 0 true", "--timeout"),
         ("--map-by rack true", "rack"),
@@ -144,4 +145,39 @@ fn a_program_in_the_working_directory_runs_by_its_bare_name() {
     let site = Site::local();
     site.write_script("solver", "echo solved");
     site.rankrun("solver").run().assert_ok().assert_stdout("solved\n");
+}
+
+#[test]
+fn another_launchers_habit_or_a_slip_is_answered_with_what_to_type() {
+    let site = Site::local();
+    site.write("hosts.txt", "node1\n");
+    for (arguments, status, advice) in [
+        ("-ppn 2 true", 2, "write --ppn"),
+        ("--host a true", 2, "use -H"),
+        ("--ntasks-per-node=2 true", 2, "use --ppn"),
+        ("--nproc_per_node 2 true", 2, "use --ppn"),
+        ("-N 2 true", 2, "use -H"),
+        ("--mca btl self true", 2, "`rankrun mpiexec`"),
+        ("--rdzv_id 1 true", 2, "`rankrun torchrun`"),
+        ("-H hosts.txt true", 2, "--hostfile"),
+        ("kill -9 job", 2, "`rankrun kill --help`"),
+        ("bench fence 3", 2, "`rankrun bench fence --help`"),
+        ("chekpoint job", 127, "`rankrun checkpoint`"),
+        ("resume snaps", 127, "`rankrun restart`"),
+    ] {
+        site.rankrun(arguments).run().assert_fails(status, &[advice]);
+    }
+    site.write_script("resume", "echo mine");
+    site.rankrun("resume").run().assert_ok().assert_stdout("mine\n");
+    site.rankrun("-np=2 -xA=1 echo up").run().assert_ok().assert_stdout("up\nup\n");
+}
+
+#[test]
+fn every_help_fits_a_terminal_of_80_columns() {
+    let site = Site::local();
+    for command in ["", "run", "restart", "kill", "doctor", "bench fence", "mpiexec", "torchrun"] {
+        let help = site.rankrun(&format!("help {command}")).env("COLUMNS", "80").run();
+        let text = help.assert_ok().stdout();
+        assert!(text.lines().count() > 9 && text.lines().all(|line| line.len() <= 80), "{help}");
+    }
 }

@@ -1,10 +1,11 @@
-//! What a new user meets first: the packages and the manual.
+//! What a new user meets first: the packages, the manual and the Tab key.
 //!
 //! `tests/clean-root` does the same with release builds, on a system that has nothing else.
 
 #[path = "../harness/mod.rs"]
 mod harness;
 
+mod completions;
 mod manual;
 mod packages;
 

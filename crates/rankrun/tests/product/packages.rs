@@ -39,6 +39,7 @@ fn the_debian_package_installs_works_and_goes() {
     site.shell("readlink root/etc/apparmor.d/rankrun").run().assert_stdout("/usr/share/rankrun/apparmor\n");
     site.shell("zcat root/usr/share/man/man1/rankrun-run.1.gz").run().assert_prints(r"\-\-checkpoint\-dir");
     site.shell("zcat root/usr/share/man/man1/rankrun-torchrun.1.gz").run().assert_prints(r"\-\-nnodes");
+    assert!(site.read("root/usr/share/doc/rankrun/notices").contains("-- LICENSE-BoringSSL"));
     site.write("size.c", "#include <rankrun.h>\nint main(void) { return RANKRUN_OK; }");
     site.shell("cc size.c -Iroot/usr/include -L root/usr/lib/*-linux-* -lrankrun").run().assert_ok();
     assert_resumes(&site, &site.path("root/usr/bin"));
@@ -52,6 +53,9 @@ fn the_wheel_has_the_command_and_no_other() {
     let site = Site::local();
     let Some(scripts) = site.libraries().map(|prefix| prefix.join("python/bin")) else { return };
     site.shell(&format!("ls {}", scripts.display())).run().assert_stdout("rankrun\n");
+    site.shell(&format!("cat {}/../share/doc/rankrun/notices", scripts.display()))
+        .run()
+        .assert_prints("== pyo3 v");
     assert_resumes(&site, &scripts);
 }
 
@@ -62,22 +66,5 @@ fn the_binary_needs_only_libc() {
     assert!(!needed.is_empty());
     for line in needed {
         assert!(["[libc.so", "[libm.so", "[ld-linux"].iter().any(|part| line.contains(part)), "{line}");
-    }
-}
-
-#[test]
-fn bash_and_fish_complete_commands_and_options_without_the_word_run() {
-    let site = Site::local();
-    let Some(_) = installed("/usr/bin/fish") else { return };
-    for (line, word) in [
-        ("rankrun mig", "migrate"),
-        ("rankrun --keep-g", "--keep-going"),
-        ("rankrun torchrun --nn", "--nnodes"),
-    ] {
-        let bash = r#"eval "$(rankrun completions bash)"; COMP_WORDS=($0); COMP_CWORD=$((${#COMP_WORDS[@]} - 1))
-            _rankrun rankrun "${COMP_WORDS[-1]}" "${COMP_WORDS[-2]}"; echo "${COMPREPLY[@]}""#;
-        site.shell(bash).args([line]).run().assert_stdout(&format!("{word}\n"));
-        let fish = r#"fish -c "rankrun completions fish | source; complete -C '$0'""#;
-        site.shell(fish).args([line]).run().assert_prints(word);
     }
 }

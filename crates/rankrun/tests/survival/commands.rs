@@ -208,3 +208,32 @@ fn a_hangup_saves_the_job_and_stops_it() {
     job.finish().assert_status(75).assert_says("rankrun restart");
     assert_eq!(snapshots(&site), [1]);
 }
+
+#[test]
+fn restart_takes_a_snapshots_own_directory_and_leaves_others_alone() {
+    let site = Site::local();
+    let mut job = counter(&site, "");
+    site.named("checkpoint JOB").run().assert_ok();
+    count(&mut job, 1);
+    stop(job);
+    site.rankrun("inspect snaps/snapshot-000001").run().assert_ok().assert_prints("sh -c 'n=0;");
+    let mut job = site.rankrun("restart snaps/snapshot-000001").start();
+    count(&mut job, 1);
+    conclude(job).assert_ok();
+
+    site.write("other/file", "");
+    site.rankrun("restart other").run().assert_fails(125, &["has no snapshots"]);
+    site.rankrun("restart other/file").run().assert_fails(125, &["is not a directory"]);
+    site.rankrun("--checkpoint-dir other/file true").run().assert_fails(125, &["is not a directory"]);
+    site.shell("ls other").run().assert_stdout("file\n");
+}
+
+#[test]
+fn a_restart_keeps_the_timeout_until_it_is_lifted() {
+    let site = Site::local();
+    stop(counter(&site, "--timeout 1h"));
+    site.rankrun("restart snaps --timeout 2s").run().assert_fails(124, &["snapshot 2"]);
+    site.rankrun("restart snaps").run().assert_fails(124, &["snapshot 3"]);
+    let script = "{ sleep 3; echo late; } | rankrun restart snaps --timeout none";
+    site.shell(script).run().assert_ok().assert_stdout("1 late\nend\n");
+}

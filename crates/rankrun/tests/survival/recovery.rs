@@ -1,11 +1,22 @@
 //! Jobs that go back to a snapshot, or to their start, by themselves.
 
-use crate::harness::{Mpi, Signal, Site, eventually};
+use crate::harness::{Mpi, Process, Signal, Site, eventually};
 use crate::hosts::YIELD;
-use crate::{COUNTER, Named, conclude, count, counter, uninterrupted};
+use crate::{COUNTER, Named, conclude, count, counter, stop, uninterrupted};
 
 fn kill_rank(site: &Site, rank: u32) {
     site.process(|process| process.variable("RANKRUN_RANK") == Some(rank.to_string())).signal(Signal::KILL);
+}
+
+/// Stops the keeper of node2, and waits until the snapshot that `ask` leads to is under way.
+pub fn stall_a_snapshot<T>(site: &Site, ask: impl FnOnce() -> T) -> (Process, T) {
+    let keeper = site.process(|process| process.host == "node2" && process.is_keeper());
+    keeper.signal(Signal::STOP);
+    let asked = ask();
+    eventually("it is saving", || {
+        site.rankrun("ps --json").run().json().as_array().unwrap().iter().any(|job| job["state"] == "saving")
+    });
+    (keeper, asked)
 }
 
 #[test]
@@ -115,13 +126,46 @@ fn a_failure_in_the_middle_of_a_snapshot_is_recovered_from() {
     let mut job = counter(&site, "-H node[1-2] --stdin all --max-restarts 1");
     job.await_lines("ready", 2);
     site.named("checkpoint JOB").run().assert_ok();
-    let keeper = site.process(|process| process.host == "node2" && process.is_keeper());
-    keeper.signal(Signal::STOP);
-    let request = site.named("checkpoint JOB").start();
-    eventually("it is saving", || site.rankrun("ps --json").run().json()[0]["state"] == "saving");
+    let (keeper, request) = stall_a_snapshot(&site, || site.named("checkpoint JOB").start());
     keeper.signal(Signal::KILL);
     request.finish().assert_status(125);
     count(&mut job, 1);
     conclude(job).assert_fails(0, &["node2", "snapshot 1"]);
     site.assert_nothing_left();
+}
+
+#[test]
+fn a_job_that_fails_while_it_is_saved_to_be_stopped_is_not_recovered() {
+    let Some(site) = Site::cluster(2) else { return };
+    let job = counter(&site, "-H node2 --max-restarts 1");
+    let (keeper, ()) = stall_a_snapshot(&site, || job.signal(Signal::TERM));
+    keeper.signal(Signal::KILL);
+    assert!(!job.finish().assert_status(125).assert_says("node2").stderr().contains("going back"));
+    site.assert_nothing_left();
+}
+
+#[test]
+fn the_haste_of_a_recovery_is_not_saved_with_the_job() {
+    let Some(site) = Site::cluster(1) else { return };
+    site.write_script("shell", r#"[ -e slow ] && sleep 11; exec ssh "$@""#);
+    let mut job = counter(&site, "-H node1 --ssh ./shell --host-timeout 8 --max-restarts 1");
+    kill_rank(&site, 0);
+    job.await_lines("ready", 2);
+    stop(job);
+    site.write("slow", "");
+    conclude(site.rankrun("restart snaps").start()).assert_ok().assert_stdout("end\n");
+}
+
+#[test]
+fn a_job_that_ends_with_a_host_says_how_to_go_on_without_it() {
+    let Some(site) = Site::cluster(3) else { return };
+    let job = counter(&site, "-H node[1-2] --spare node3 --host-timeout 8");
+    site.named("checkpoint JOB").run().assert_ok();
+    site.testbed("crash node2");
+    let outcome = job.finish();
+    outcome.assert_fails(125, &["node2", "snaps -H 'node[1,3]'`"]);
+    let advised = outcome.messages()[0].rsplit('`').nth(1).unwrap().to_owned();
+    let mut job = site.shell(&format!("exec {advised}")).start();
+    count(&mut job, 1);
+    conclude(job).assert_ok();
 }

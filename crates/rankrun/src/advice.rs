@@ -1,0 +1,82 @@
+//! What someone meant who typed another launcher's flag, or a command that there is not.
+
+use std::path::Path;
+
+use clap::Command;
+use runtime::{Failure, status};
+
+use crate::{arguments, mpiexec, torchrun};
+
+/// Flags, mostly of `srun`, and what stands for them here.
+const FLAGS: [(&str, &str); 10] = [
+    ("ntasks", "-n"),
+    ("ntasks-per-node nproc-per-node nproc_per_node npernode perhost", "--ppn"),
+    ("N w nodelist host", "-H to name the hosts, and --ppn for the ranks on each"),
+    ("nodefile machinefile", "--hostfile"),
+    ("c cpus-per-task", "--cpus-per-rank"),
+    ("gpus-per-task", "--gpus-per-rank"),
+    ("export", "-x"),
+    ("D chdir", "--wdir"),
+    ("t time", "--timeout"),
+    ("l", "--label"),
+];
+const COMMANDS: [(&str, &str); 4] =
+    [("resume", "restart"), ("stop cancel", "kill"), ("list status jobs", "ps"), ("version", "--version")];
+
+fn look_up(table: &[(&str, &'static str)], name: &str) -> Option<&'static str> {
+    table.iter().find(|(names, _)| names.split(' ').any(|it| it == name)).map(|&(_, ours)| ours)
+}
+
+/// Refuses a word that clap would misread as several short options, or mistake for one that is spelt alike.
+pub fn check_option(word: &str, run: &Command) -> Result<(), Failure> {
+    let flag = word.split('=').next().unwrap_or_default();
+    let (name, is_long) = (flag.trim_start_matches('-'), flag.starts_with("--"));
+    let is_own = arguments::long_option(name, run).is_some() || name == "help";
+    let is_short = |letter| letter == 'h' || run.get_arguments().any(|it| it.get_short() == Some(letter));
+    let help = if is_long && is_own || !is_long && name.len() == 1 && name.starts_with(is_short) {
+        return Ok(());
+    } else if is_own {
+        format!("write --{name}")
+    } else if let Some(ours) = look_up(&FLAGS, name) {
+        format!("use {ours}")
+    } else if mpiexec::flag_names().any(|known| known == name) {
+        "`rankrun mpiexec` takes the flags of mpirun".into()
+    } else if arguments::long_option(&name.replace('_', "-"), &torchrun::grammar()).is_some() {
+        "`rankrun torchrun` takes the flags of torchrun".into()
+    } else if flag.starts_with("-h") {
+        // clap would print the help, and exit 0.
+        "`rankrun run --help` lists the options".into()
+    } else {
+        return Ok(());
+    };
+    Err(Failure::usage(format!("{flag:.40} is not an option\n  help: {help}")))
+}
+
+/// Refuses a first word that is nearly a command, and no program here.
+pub fn check_command(word: &str, grammar: &Command) -> Result<(), Failure> {
+    let is_alike = |name: &&str| word.len() > 3 && strsim::osa_distance(word, name) <= 1 + name.len() / 8;
+    let alike = || grammar.get_subcommands().map(Command::get_name).find(is_alike);
+    let Some(meant) = look_up(&COMMANDS, word).or_else(alike) else { return Ok(()) };
+    let search = std::env::var_os("PATH").unwrap_or_default();
+    if Path::new(word).is_file() || std::env::split_paths(&search).any(|place| place.join(word).is_file()) {
+        return Ok(());
+    }
+    Err(Failure::new(
+        status::NOT_FOUND,
+        format!(
+            "{word} is neither a command nor a program here\n  help: did you mean `rankrun {meant}`? `rankrun run {word}` looks on the job's hosts"
+        ),
+    ))
+}
+
+/// Refuses a hostfile in the place of a list of hosts. A file may well be named after a host, so its name has to tell.
+pub fn check_hosts(list: &str) -> Result<(), Failure> {
+    let tells =
+        list.contains('/') || list.ends_with(".txt") || ["hosts", "hostfile", "machinefile"].contains(&list);
+    if tells && Path::new(list).is_file() {
+        return Err(Failure::usage(format!(
+            "-H takes names of hosts, and {list} is a file\n  help: use --hostfile"
+        )));
+    }
+    Ok(())
+}
