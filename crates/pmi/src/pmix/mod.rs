@@ -10,6 +10,7 @@ mod job_data;
 mod pack;
 mod request;
 mod unpack;
+mod user_namespace;
 mod values;
 
 use std::collections::BTreeMap;

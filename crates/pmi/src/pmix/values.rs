@@ -8,7 +8,7 @@ use plan::Rank;
 
 use super::pack::Packer;
 use super::request::GetRequest;
-use super::{Session, code};
+use super::{Session, code, user_namespace};
 use crate::get::{Get, Mode};
 use crate::server::{Caller, Protocol, Refusal, Server};
 use crate::store::Table;
@@ -52,7 +52,7 @@ impl Server {
         let mut reply = Packer::reply();
         let table = self.store.table(rank);
         if get.mode == Mode::RefreshCommand {
-            table.inspect(|table| session.pack_news(&mut reply, rank, table, None));
+            table.inspect(|table| self.pack_news(&mut reply, session, rank, table, None));
             return Some(reply);
         }
         let (table, key) = (table?, get.key.as_deref());
@@ -95,23 +95,30 @@ impl Server {
             if !session.sent.contains_key(&rank) && !self.local.contains_key(&rank) {
                 blob.pairs(&self.rank_facts(rank));
             }
-            session.pack_news(blob, rank, table, key);
+            self.pack_news(blob, session, rank, table, key);
         });
+    }
+
+    /// Packs what this client has not been sent of `table`, and the value of `key` in any case.
+    fn pack_news(
+        &self,
+        packer: &mut Packer,
+        session: &mut Session,
+        rank: Rank,
+        table: &Table,
+        key: Option<&[u8]>,
+    ) {
+        let sent = session.sent_until(rank);
+        let again = key.and_then(|key| table.get(key)).filter(|entry| entry.tick <= sent);
+        for entry in again.into_iter().chain(table.since(sent)) {
+            packer.entry(&user_namespace::renewed(entry, self.user_namespace));
+            session.sent.insert(rank, entry.tick.max(sent));
+        }
     }
 }
 
 impl Session {
     fn sent_until(&self, rank: Rank) -> u64 {
         self.sent.get(&rank).copied().unwrap_or(0)
-    }
-
-    /// Packs what this client has not been sent of `table`, and the value of `key` in any case.
-    fn pack_news(&mut self, packer: &mut Packer, rank: Rank, table: &Table, key: Option<&[u8]>) {
-        let sent = self.sent_until(rank);
-        let again = key.and_then(|key| table.get(key)).filter(|entry| entry.tick <= sent);
-        for entry in again.into_iter().chain(table.since(sent)) {
-            packer.entry(entry);
-            self.sent.insert(rank, entry.tick.max(sent));
-        }
     }
 }

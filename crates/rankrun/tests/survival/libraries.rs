@@ -39,7 +39,7 @@ fn mpich_4_resumes() {
     churn(Mpi::Mpich4);
 }
 
-/// Holds rank 1 before it looks at the file `$LOOK`, until there is a file `go`.
+/// Holds rank 1 before it looks at the file `$LOOK`, until there is a file `go`. The first `$FREE` looks pass.
 const LATECOMER: &str = r#"
 #include <fcntl.h>
 #include <stdlib.h>
@@ -49,35 +49,61 @@ const LATECOMER: &str = r#"
 
 int stat(const char *path, struct stat *found) {
     if (strcmp(path, getenv("LOOK"))) return fstatat(AT_FDCWD, path, found, 0);
-    while (!strcmp(getenv("RANK"), "1") && access("go", F_OK)) usleep(1000);
+    static int looks;
+    if (!strcmp(getenv("RANK"), "1") && looks++ >= atoi(getenv("FREE"))) {
+        write(1, "held\n", 5);
+        while (access("go", F_OK)) usleep(1000);
+    }
     int result = fstatat(AT_FDCWD, path, found, 0);
     write(1, "looked\n", 7);
     return result;
-}"#;
+}
+
+/* What a program calls that was built for an older C library. */
+int __xstat(int version, const char *path, struct stat *found) { return stat(path, found); }"#;
+
+/// All that a job prints which is stopped while [`LATECOMER`] holds one rank, and the other has looked.
+fn stop_between_looks(mpi: Mpi, variables: &str, is_put_off: bool) -> Option<String> {
+    let site = Site::local().unprivileged();
+    site.build(mpi, "workloads/churn.c")?;
+    site.write("late.c", LATECOMER);
+    site.shell("cc -w -shared -fPIC -o late.so late.c").run().assert_ok();
+    let command = format!("-v -n 2 --checkpoint-dir snaps -x LD_PRELOAD=./late.so {variables} ./churn 500");
+    let mut job = site.rankrun(&command).start();
+    job.await_output("held");
+    job.await_output("looked");
+    job.signal(Signal::TERM);
+    if is_put_off {
+        job.await_message("in the middle of MPI_Init");
+        site.write("go", "");
+    }
+    let first = job.finish();
+    site.write("go", "");
+    let second = site.rankrun("restart snaps").run();
+    let outcomes = [first.assert_status(75), second.assert_status(0)];
+    Some(outcomes.iter().flat_map(|outcome| [outcome.stdout(), outcome.stderr()]).collect())
+}
 
 /// UCX compares the ids of its namespaces with its neighbours', and MPICH 4 over TCP may hang as it ends.
 #[test]
 fn mpich_4_stays_off_tcp_when_it_is_stopped_between_two_ranks_looks_at_a_namespace() {
     for (namespace, is_put_off) in [("pid", false), ("ipc", true)] {
-        let site = Site::local().unprivileged();
-        let Some(()) = site.build(Mpi::Mpich4, "workloads/churn.c") else { return };
-        site.write("late.c", LATECOMER);
-        site.shell("cc -w -shared -fPIC -o late.so late.c").run().assert_ok();
-        let variables =
-            format!("-x LD_PRELOAD=./late.so -x LOOK=/proc/self/ns/{namespace} -x UCX_LOG_LEVEL=info");
-        let mut job =
-            site.rankrun(&format!("-v -n 2 --checkpoint-dir snaps {variables} ./churn 2000")).start();
-        job.await_output("looked");
-        job.signal(Signal::TERM);
-        if is_put_off {
-            job.await_message("in the middle of MPI_Init");
-            site.write("go", "");
-        }
-        let first = job.finish();
-        site.write("go", "");
-        let second = site.rankrun("restart snaps").run();
-        let output = first.assert_status(75).stdout() + second.assert_status(0).stdout();
+        let variables = format!("-x LOOK=/proc/self/ns/{namespace} -x FREE=0 -x UCX_LOG_LEVEL=info");
+        let Some(output) = stop_between_looks(Mpi::Mpich4, &variables, is_put_off) else { return };
         assert!(output.contains("tag(sysv/") && !output.contains("tcp/"), "{namespace}: {output}");
+    }
+}
+
+/// A rank looks once to publish the id, and again to compare it. Without CMA, version 4 may deadlock.
+#[test]
+fn open_mpi_keeps_cma_when_it_is_stopped_between_two_looks_at_its_user_namespace() {
+    for mpi in [Mpi::OpenMpi4, Mpi::OpenMpi5] {
+        for free in [0, 1] {
+            let variables =
+                format!("-x LOOK=/proc/self/ns/user -x FREE={free} -x OMPI_MCA_smsc_base_verbose=1");
+            let Some(output) = stop_between_looks(mpi, &variables, free == 1) else { return };
+            assert!(!output.contains("namespaces"), "{mpi:?}, {free}: {output}");
+        }
     }
 }
 

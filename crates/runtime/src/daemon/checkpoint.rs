@@ -236,8 +236,11 @@ impl Host {
         self.set_paused(true);
         self.outputs.load(state.outputs, &mut ends).map_err(cannot_serve)?;
         self.inputs.load(state.inputs, &mut ends).map_err(cannot_serve)?;
-        self.wire_up =
-            Some(WireUp::load(self.spec.clone(), self.me, state.wire_up, &mut ends).map_err(cannot_serve)?);
+        let wire_up = WireUp::load(self.spec.clone(), self.me, state.wire_up, &mut ends);
+        let wire_up = self.wire_up.insert(wire_up.map_err(cannot_serve)?);
+        if let Some(&(_, pid)) = pids.first() {
+            wire_up.restored_as(pid);
+        }
         state.library.map_or(Ok(()), |saved| self.library.load(saved, &mut ends)).map_err(cannot_serve)?;
         self.library.listen().map_err(cannot_serve)?;
         mesh.report(&Report::Started(pids));

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -27,7 +28,7 @@ use crate::wait;
 const FETCH_LIMIT: Duration = Duration::from_secs(600);
 
 /// How long ranks are given to find their neighbours, in case no fence follows to say that they have.
-const INTRODUCTIONS: Duration = Duration::from_secs(2);
+const INTRODUCTIONS: Duration = Duration::from_secs(5);
 
 fn describe(program: &wire::Program) -> pmi::Program {
     let argv =
@@ -67,8 +68,8 @@ pub(super) struct WireUp {
     traffic: Traffic,
     exited: BTreeSet<Rank>,
     stalls: Stalls,
-    /// Until when the ranks may be finding their neighbours.
-    introductions: Option<Instant>,
+    /// The round of the fence that the ranks have left for no other yet, and when they did.
+    last_fence: Option<(u64, Instant)>,
 }
 
 impl WireUp {
@@ -116,7 +117,7 @@ impl WireUp {
             outstanding: Outstanding::default(),
             traffic: Traffic::default(),
             exited: BTreeSet::new(),
-            introductions: None,
+            last_fence: None,
         }
     }
 
@@ -128,10 +129,23 @@ impl WireUp {
         self.traffic
     }
 
-    /// Between MPICH 4's second and third fence, UCX in each rank reads the id of its IPC namespace, which a
-    /// restart changes. Neighbours that disagree on it talk over TCP, and then hang in `MPI_Finalize`.
+    /// Whether neighbours may be comparing the ids of their namespaces, which a restart changes. Those that
+    /// disagree take a slower path to each other, on which they can hang.
     pub fn is_introducing(&self) -> bool {
-        self.introductions.is_some_and(|end| Instant::now() < end) && self.server.has_mpich_broadcast()
+        match self.last_fence.filter(|(_, left)| left.elapsed() < INTRODUCTIONS) {
+            // Open MPI, with its user namespace.
+            Some((0, _)) => self.server.has_user_namespace(),
+            // UCX under MPICH 4, with its IPC namespace.
+            Some((1, _)) => self.server.has_mpich_broadcast(),
+            _ => false,
+        }
+    }
+
+    /// Notes where this host's ranks were restored. `pid` is that of any one.
+    pub fn restored_as(&mut self, pid: u32) {
+        if let Ok(namespace) = std::fs::metadata(format!("/proc/{pid}/ns/user")) {
+            self.server.set_user_namespace(namespace.ino());
+        }
     }
 
     pub fn save(&self) -> Saved<&Server> {
@@ -277,7 +291,7 @@ impl WireUp {
                         mesh.step(format!("closed a PMIx or PMI connection: {reason}"));
                     }
                     Output::Fence { ranks, round, data } => {
-                        self.introductions = None;
+                        self.last_fence = None;
                         self.contribute(FenceId { ranks, round }, data)?
                     }
                     Output::Fetch { rank, timeout } => self.fetch(rank, timeout.unwrap_or(FETCH_LIMIT), mesh),
@@ -304,7 +318,7 @@ impl WireUp {
                     }
                     FenceOutput::Done(id, data) => {
                         self.outstanding.fences.remove(&id);
-                        self.introductions = (id.round == 1).then(|| Instant::now() + INTRODUCTIONS);
+                        self.last_fence = Some((id.round, Instant::now()));
                         let data =
                             data.into_iter().map(|(daemons, data)| (self.spec.hosts_of(&daemons), data));
                         self.server.fence_done(&id.ranks, id.round, data.collect());
