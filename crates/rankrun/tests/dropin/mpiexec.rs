@@ -19,10 +19,12 @@ fn cluster() -> Option<Site> {
 /// Each of `lines` must print the same under `real` as under a link to rankrun.
 fn compare(site: &Site, real: &Path, variables: &str, lines: &[&str]) {
     let difference = |line: &&str| {
-        let run = |launcher: &Path| {
-            site.shell(&format!("{variables} {} {line} </dev/null", launcher.display())).run()
-        };
-        let (theirs, ours) = (run(real), run("./mpiexec".as_ref()));
+        let run = |launcher: &str| site.shell(&format!("{variables} {launcher} {line} </dev/null")).run();
+        // Open MPI 5's mpirun now and then hangs after its ranks have ended.
+        let attempts = [10, 30, 90].into_iter();
+        let mut attempts = attempts.map(|seconds| run(&format!("timeout -k 2 {seconds} {}", real.display())));
+        let theirs = attempts.find(|theirs| !matches!(theirs.status(), Some(124 | 137) | None));
+        let (theirs, ours) = (theirs.expect("the other launcher ends"), run("./mpiexec"));
         let agree = theirs.lines() == ours.lines() && !ours.lines().is_empty() && ours.status() == Some(0);
         (!agree).then(|| format!("{theirs}\n{ours}\n"))
     };
