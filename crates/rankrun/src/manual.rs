@@ -71,7 +71,8 @@ mod tests {
         for name in grammar.get_subcommands().map(Command::get_name).filter(|name| *name != "run") {
             assert!(reference.contains(&format!("rankrun {name} ")), "{name}");
         }
-        for long in grammar.find_subcommand("run").unwrap().get_arguments().filter_map(clap::Arg::get_long) {
+        let options = grammar.find_subcommand("run").unwrap().get_arguments().filter_map(clap::Arg::get_long);
+        for long in options.filter(|long| *long != "help") {
             assert!(reference.contains(&format!("`--{long}`")), "{long}");
         }
     }

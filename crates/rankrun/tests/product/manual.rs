@@ -1,5 +1,6 @@
 //! The README and the pages of `docs/`: their commands run, and their links lead somewhere.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -92,6 +93,18 @@ fn every_link_leads_to_a_file_and_a_heading() {
             assert!(is_there, "{} links to {link}", page.display());
         }
     }
+}
+
+#[test]
+fn the_reference_and_the_help_list_the_same_statuses() {
+    let help = Site::local().rankrun("run --help").run().assert_ok().stdout().into_owned();
+    let lines = help.split_once("The exit status is").unwrap().1.lines().skip(1);
+    let in_help = BTreeSet::from_iter(lines.map(|line| line.trim().split("  ").next().unwrap()));
+
+    let reference = fs::read_to_string(repository().join("docs/reference.md")).unwrap();
+    let section = reference.split("\n## ").find(|section| section.starts_with("Exit status")).unwrap();
+    let cells = section.lines().filter_map(|row| row.split('|').nth(1).map(str::trim));
+    assert_eq!(in_help, cells.filter(|cell| cell.starts_with(char::is_numeric)).collect());
 }
 
 #[test]
