@@ -12,11 +12,15 @@ fn rank_2(script: &str) -> String {
 
 /// Runs `quit` with each library, over shared memory and TCP at once.
 fn quit(how: &str, status: i32, parts: &[&str]) {
+    quit_with("", how, status, parts);
+}
+
+fn quit_with(options: &str, how: &str, status: i32, parts: &[&str]) {
     let Some(site) = Site::cluster(2) else { return };
     for mpi in LIBRARIES {
         let Some(()) = site.build(mpi, "programs/quit.c") else { continue };
         eprintln!("with {mpi:?}");
-        site.rankrun(&format!("-H node1,node2:2 ./quit {how}")).run().assert_fails(status, parts);
+        site.rankrun(&format!("-H node1,node2:2 {options} ./quit {how}")).run().assert_fails(status, parts);
         site.assert_nothing_left();
     }
 }
@@ -109,7 +113,7 @@ fn a_rank_that_exits_0_before_mpi_init_ends_the_job() {
 
 #[test]
 fn a_rank_that_exits_0_without_mpi_finalize_ends_the_job() {
-    quit("exit 2 0", 1, &["rank 2", "MPI_Finalize"]);
+    quit_with("--grace 1", "exit 2 0", 1, &["rank 2", "MPI_Finalize"]);
 }
 
 #[test]
