@@ -217,6 +217,7 @@ fn restart_takes_a_snapshots_own_directory_and_leaves_others_alone() {
     count(&mut job, 1);
     stop(job);
     site.rankrun("inspect snaps/snapshot-000001").run().assert_ok().assert_prints("sh -c 'n=0;");
+    site.rankrun("restart snaps/snapshot-000001 --seq 2").run().assert_fails(2, &["snapshot 1", "--seq"]);
     let mut job = site.rankrun("restart snaps/snapshot-000001").start();
     count(&mut job, 1);
     conclude(job).assert_ok();

@@ -113,6 +113,11 @@ pub(super) fn enter(plan: Plan) -> Result<Entry, Failure> {
 /// Like [`run`], for the job in a snapshot. `amend` may change the options that it was saved with.
 pub fn restart(request: Restart, amend: impl FnOnce(&mut Plan)) -> Result<(), Failure> {
     let (directory, named) = Directory::open_around(&request.directory)?;
+    if let Some((named, seq)) = named.zip(request.seq).filter(|(named, seq)| named != seq) {
+        return Err(Failure::usage(format!(
+            "the path names snapshot {named}, and --seq names {seq}\n  help: leave --seq out, or give the checkpoint directory"
+        )));
+    }
     if directory.list()?.is_empty() {
         return Err(Failure::launcher(format!(
             "{} has no snapshots\n  help: give the --checkpoint-dir of a job that has been saved",
