@@ -31,9 +31,8 @@ pub struct Server {
     /// What every PMIx client of a world is told first, packed when the first one asks.
     #[serde(skip)]
     pub(crate) job_data: Option<(usize, Bytes)>,
-    /// Known only after a restart.
     #[serde(skip)]
-    pub(crate) user_namespace: Option<u64>,
+    pub(crate) user_namespace: pmix::UserNamespace,
     pub(crate) questions: Questions,
     /// The ranks that have died in a job that goes on.
     pub(crate) dead: BTreeSet<Rank>,
@@ -156,7 +155,7 @@ impl Server {
             job,
             topology: None,
             job_data: None,
-            user_namespace: None,
+            user_namespace: pmix::UserNamespace::default(),
             questions: Questions::default(),
             dead: BTreeSet::new(),
             clients: BTreeMap::new(),

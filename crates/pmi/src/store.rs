@@ -57,7 +57,7 @@ pub(crate) struct Table {
 pub(crate) struct Entry {
     pub tick: u64,
     pub key: Bytes,
-    /// As the client packed it. Only clients need to understand it.
+    /// As the client packed it.
     pub value: Bytes,
 }
 

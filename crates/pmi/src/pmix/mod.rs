@@ -23,6 +23,7 @@ pub(crate) use self::dynamic::Meeting;
 use self::pack::{Packer, Value};
 use self::request::{Handshake, Member, Request};
 use self::unpack::Error;
+pub(crate) use self::user_namespace::UserNamespace;
 use crate::limits::{MAX_CLEANUPS, MAX_HANDSHAKE, MAX_MESSAGE};
 use crate::output::{ClientId, Output};
 use crate::question::{Event, Question};

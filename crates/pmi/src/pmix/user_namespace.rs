@@ -5,6 +5,7 @@
 //! are sent the id that they all have now.
 
 use std::borrow::Cow;
+use std::cell::Cell;
 
 use super::code::kind;
 use super::unpack::Unpacker;
@@ -17,16 +18,34 @@ const PLACES: [(&[u8], usize); 2] = [(b"btl.vader.", 0), (b"smsc.cma.", 8)];
 /// The inode numbers of namespaces. A pid stands in that place with XPMEM, and in versions that have no id.
 const IDS: std::ops::RangeInclusive<u64> = 0xefff_fff0..=0xffff_ffff;
 
+#[derive(Debug, Default)]
+pub(crate) struct UserNamespace {
+    /// Known only after a restart.
+    id: Option<u64>,
+    was_sent: Cell<bool>,
+}
+
+impl UserNamespace {
+    /// `entry` as a client is to have it.
+    pub(super) fn for_sending<'a>(&self, entry: &'a Entry) -> Cow<'a, Entry> {
+        let Some(place) = place(entry) else { return Cow::Borrowed(entry) };
+        self.was_sent.set(true);
+        let Some(id) = self.id else { return Cow::Borrowed(entry) };
+        let mut value = entry.value.to_vec();
+        value[place..][..size_of::<u64>()].copy_from_slice(&id.to_ne_bytes());
+        Cow::Owned(Entry { value: value.into(), ..entry.clone() })
+    }
+}
+
 impl Server {
     /// Names the user namespace that this host's ranks were restored in.
     pub fn set_user_namespace(&mut self, id: u64) {
-        self.user_namespace = Some(id);
+        self.user_namespace.id = Some(id);
     }
 
-    /// Whether a rank here has published the id of its user namespace.
-    pub fn has_user_namespace(&self) -> bool {
-        let tables = self.local.keys().filter_map(|&rank| self.store.table(rank));
-        tables.flat_map(|table| table.since(0)).any(|entry| place(entry).is_some())
+    /// Whether a client has been sent such an id since the last call. A restart cannot correct that copy.
+    pub fn has_sent_user_namespace(&mut self) -> bool {
+        self.user_namespace.was_sent.take()
     }
 }
 
@@ -36,14 +55,6 @@ fn place(entry: &Entry) -> Option<usize> {
     let structure = Unpacker(entry.value.strip_prefix(&kind::BYTES.to_be_bytes())?).bytes().ok()?;
     let id = u64::from_ne_bytes(*structure.get(*offset..)?.first_chunk()?);
     IDS.contains(&id).then_some(entry.value.len() - structure.len() + offset)
-}
-
-/// `entry` as its rank would publish it in the namespace `id`.
-pub(super) fn renewed(entry: &Entry, id: Option<u64>) -> Cow<'_, Entry> {
-    let Some((id, place)) = id.and_then(|id| Some((id, place(entry)?))) else { return Cow::Borrowed(entry) };
-    let mut value = entry.value.to_vec();
-    value[place..][..size_of::<u64>()].copy_from_slice(&id.to_ne_bytes());
-    Cow::Owned(Entry { value: value.into(), ..entry.clone() })
 }
 
 #[cfg(test)]
@@ -67,7 +78,9 @@ mod tests {
             ("smsc.cma.5.0", &[old], &[old]),
             ("btl.tcp.4.1", &[old, old], &[old, old]),
         ] {
-            assert_eq!(renewed(&entry(key, published), Some(new)).value, entry(key, sent).value, "{key}");
+            let namespace = UserNamespace { id: Some(new), ..UserNamespace::default() };
+            assert_eq!(namespace.for_sending(&entry(key, published)).value, entry(key, sent).value, "{key}");
+            assert_eq!(namespace.was_sent.get(), published != sent, "{key}");
         }
     }
 }

@@ -8,7 +8,7 @@ use plan::Rank;
 
 use super::pack::Packer;
 use super::request::GetRequest;
-use super::{Session, code, user_namespace};
+use super::{Session, code};
 use crate::get::{Get, Mode};
 use crate::server::{Caller, Protocol, Refusal, Server};
 use crate::store::Table;
@@ -111,7 +111,7 @@ impl Server {
         let sent = session.sent_until(rank);
         let again = key.and_then(|key| table.get(key)).filter(|entry| entry.tick <= sent);
         for entry in again.into_iter().chain(table.since(sent)) {
-            packer.entry(&user_namespace::renewed(entry, self.user_namespace));
+            packer.entry(&self.user_namespace.for_sending(entry));
             session.sent.insert(rank, entry.tick.max(sent));
         }
     }

@@ -63,13 +63,15 @@ int stat(const char *path, struct stat *found) {
 int __xstat(int version, const char *path, struct stat *found) { return stat(path, found); }"#;
 
 /// All that a job prints which is stopped while [`LATECOMER`] holds one rank, and the other has looked.
-fn stop_between_looks(mpi: Mpi, variables: &str, is_put_off: bool) -> Option<String> {
+/// The ranks run the command `first` before that.
+fn stop_between_looks(mpi: Mpi, variables: &str, first: &str, is_put_off: bool) -> Option<String> {
     let site = Site::local().unprivileged();
     site.build(mpi, "workloads/churn.c")?;
     site.write("late.c", LATECOMER);
     site.shell("cc -w -shared -fPIC -o late.so late.c").run().assert_ok();
-    let command = format!("-v -n 2 --checkpoint-dir snaps -x LD_PRELOAD=./late.so {variables} ./churn 500");
-    let mut job = site.rankrun(&command).start();
+    let script = format!("{first}\nLD_PRELOAD=./late.so exec ./churn 500");
+    let mut job =
+        site.rankrun(&format!("-v -n 2 --checkpoint-dir snaps {variables}")).script(&script).start();
     job.await_output("held");
     job.await_output("looked");
     job.signal(Signal::TERM);
@@ -89,7 +91,7 @@ fn stop_between_looks(mpi: Mpi, variables: &str, is_put_off: bool) -> Option<Str
 fn mpich_4_stays_off_tcp_when_it_is_stopped_between_two_ranks_looks_at_a_namespace() {
     for (namespace, is_put_off) in [("pid", false), ("ipc", true)] {
         let variables = format!("-x LOOK=/proc/self/ns/{namespace} -x FREE=0 -x UCX_LOG_LEVEL=info");
-        let Some(output) = stop_between_looks(Mpi::Mpich4, &variables, is_put_off) else { return };
+        let Some(output) = stop_between_looks(Mpi::Mpich4, &variables, "", is_put_off) else { return };
         assert!(output.contains("tag(sysv/") && !output.contains("tcp/"), "{namespace}: {output}");
     }
 }
@@ -98,11 +100,11 @@ fn mpich_4_stays_off_tcp_when_it_is_stopped_between_two_ranks_looks_at_a_namespa
 #[test]
 fn open_mpi_keeps_cma_when_it_is_stopped_between_two_looks_at_its_user_namespace() {
     for mpi in [Mpi::OpenMpi4, Mpi::OpenMpi5] {
-        for free in [0, 1] {
+        for (free, first) in [(0, ""), (1, ""), (1, "./churn 1")] {
             let variables =
                 format!("-x LOOK=/proc/self/ns/user -x FREE={free} -x OMPI_MCA_smsc_base_verbose=1");
-            let Some(output) = stop_between_looks(mpi, &variables, free == 1) else { return };
-            assert!(!output.contains("namespaces"), "{mpi:?}, {free}: {output}");
+            let Some(output) = stop_between_looks(mpi, &variables, first, free == 1) else { return };
+            assert!(!output.contains("namespaces"), "{mpi:?}, {free}, {first}: {output}");
         }
     }
 }

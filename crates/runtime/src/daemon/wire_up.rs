@@ -68,8 +68,8 @@ pub(super) struct WireUp {
     traffic: Traffic,
     exited: BTreeSet<Rank>,
     stalls: Stalls,
-    /// The round of the fence that the ranks have left for no other yet, and when they did.
-    last_fence: Option<(u64, Instant)>,
+    /// When the ranks began to find their neighbours, unless they have joined a fence since.
+    introductions: Option<Instant>,
 }
 
 impl WireUp {
@@ -117,7 +117,7 @@ impl WireUp {
             outstanding: Outstanding::default(),
             traffic: Traffic::default(),
             exited: BTreeSet::new(),
-            last_fence: None,
+            introductions: None,
         }
     }
 
@@ -132,13 +132,7 @@ impl WireUp {
     /// Whether neighbours may be comparing the ids of their namespaces, which a restart changes. Those that
     /// disagree take a slower path to each other, on which they can hang.
     pub fn is_introducing(&self) -> bool {
-        match self.last_fence.filter(|(_, left)| left.elapsed() < INTRODUCTIONS) {
-            // Open MPI, with its user namespace.
-            Some((0, _)) => self.server.has_user_namespace(),
-            // UCX under MPICH 4, with its IPC namespace.
-            Some((1, _)) => self.server.has_mpich_broadcast(),
-            _ => false,
-        }
+        self.introductions.is_some_and(|start| start.elapsed() < INTRODUCTIONS)
     }
 
     /// Notes where this host's ranks were restored. `pid` is that of any one.
@@ -283,6 +277,9 @@ impl WireUp {
     pub fn poll(&mut self, mesh: &mut Mesh) -> Result<Option<Demand>, overlay::Error> {
         self.clients.leavers.drain(..).for_each(|rank| mesh.report(&Report::Left(rank)));
         loop {
+            if self.server.has_sent_user_namespace() {
+                self.introductions = Some(Instant::now());
+            }
             if let Some(output) = self.server.poll() {
                 match output {
                     Output::Send { client, bytes } => self.clients.send(client, bytes),
@@ -291,7 +288,7 @@ impl WireUp {
                         mesh.step(format!("closed a PMIx or PMI connection: {reason}"));
                     }
                     Output::Fence { ranks, round, data } => {
-                        self.last_fence = None;
+                        self.introductions = None;
                         self.contribute(FenceId { ranks, round }, data)?
                     }
                     Output::Fetch { rank, timeout } => self.fetch(rank, timeout.unwrap_or(FETCH_LIMIT), mesh),
@@ -318,7 +315,10 @@ impl WireUp {
                     }
                     FenceOutput::Done(id, data) => {
                         self.outstanding.fences.remove(&id);
-                        self.last_fence = Some((id.round, Instant::now()));
+                        // UCX under MPICH 4 reads the id of its IPC namespace after the second fence.
+                        if id.round == 1 && self.server.has_mpich_broadcast() {
+                            self.introductions = Some(Instant::now());
+                        }
                         let data =
                             data.into_iter().map(|(daemons, data)| (self.spec.hosts_of(&daemons), data));
                         self.server.fence_done(&id.ranks, id.round, data.collect());
