@@ -14,6 +14,7 @@ mod recovery;
 mod refusals;
 mod soak;
 mod streams;
+mod testbed;
 
 use std::time::Duration;
 
