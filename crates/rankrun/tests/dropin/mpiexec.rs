@@ -20,11 +20,13 @@ fn cluster() -> Option<Site> {
 fn compare(site: &Site, real: &Path, variables: &str, lines: &[&str]) {
     let difference = |line: &&str| {
         let run = |launcher: &str| site.shell(&format!("{variables} {launcher} {line} </dev/null")).run();
-        // Open MPI 5's mpirun now and then hangs after its ranks have ended.
-        let attempts = [10, 30, 90].into_iter();
-        let mut attempts = attempts.map(|seconds| run(&format!("timeout -k 2 {seconds} {}", real.display())));
-        let theirs = attempts.find(|theirs| !matches!(theirs.status(), Some(124 | 137) | None));
-        let (theirs, ours) = (theirs.expect("the other launcher ends"), run("./mpiexec"));
+        // Only a run that succeeds is a reference. Now and then Open MPI 5's mpirun hangs after its ranks have
+        // ended, and Hydra dies of SIGPIPE, passing the end of stdin to a proxy that has gone.
+        let attempt = |seconds: u32| run(&format!("timeout -k 2 {seconds} {}", real.display()));
+        let mut early = [10, 30].into_iter().map(attempt);
+        let theirs = early.find(|theirs| theirs.status() == Some(0)).unwrap_or_else(|| attempt(90));
+        theirs.assert_ok();
+        let ours = run("./mpiexec");
         let agree = theirs.lines() == ours.lines() && !ours.lines().is_empty() && ours.status() == Some(0);
         (!agree).then(|| format!("{theirs}\n{ours}\n"))
     };
