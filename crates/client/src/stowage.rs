@@ -81,3 +81,13 @@ pub(crate) fn unstow(state: &mut State, directory: &Path) -> io::Result<()> {
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_stored_file_of_messages_is_read_whole() {
+        samples::assert_compatible::<Stowed>(MESSAGES);
+    }
+}

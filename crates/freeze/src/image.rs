@@ -64,3 +64,13 @@ impl Image {
         })
     }
 }
+
+#[cfg(all(test, target_arch = "x86_64"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_stored_image_is_read_whole() {
+        samples::assert_compatible::<Image>(RECORD);
+    }
+}

@@ -52,3 +52,13 @@ impl Manifest {
         seal::sync_directory(snapshot)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_stored_manifest_is_read_whole() {
+        samples::assert_compatible::<Manifest>("manifest");
+    }
+}

@@ -77,3 +77,13 @@ fn length_of(extents: &[Range<u64>]) -> u64 {
 pub fn path_of(snapshot: &Path, host: u32) -> PathBuf {
     snapshot.join(format!("part-{host}"))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_stored_index_is_read_whole() {
+        samples::assert_compatible::<Index>("index");
+    }
+}

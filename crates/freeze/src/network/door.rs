@@ -107,3 +107,13 @@ impl Neighbourhood {
         ip.is_loopback() || self.nameplates.values().flat_map(|one| &one.present).any(|&(_, own)| own == ip)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_stored_record_of_addresses_is_read_whole() {
+        samples::assert_compatible::<(u32, Homes)>(RECORD);
+    }
+}

@@ -260,4 +260,9 @@ mod tests {
         assert!(wire::encode(&state).windows(12).any(|bytes| bytes == b"stored-value"));
         assert!(wire::encode(&state).windows(9).any(|bytes| bytes == b"hub-value"));
     }
+
+    #[test]
+    fn every_stored_record_of_a_daemon_is_read_whole() {
+        samples::assert_compatible::<State<wire_up::Saved<pmi::Server>, hub::Hub>>("daemon");
+    }
 }

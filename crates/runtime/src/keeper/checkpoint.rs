@@ -343,4 +343,9 @@ mod tests {
             "{verdict:?}"
         );
     }
+
+    #[test]
+    fn every_stored_record_of_a_keeper_is_read_whole() {
+        samples::assert_compatible::<Record>(KEEPER_RECORD);
+    }
 }

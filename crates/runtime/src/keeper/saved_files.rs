@@ -141,3 +141,13 @@ pub(super) fn unpack(
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_stored_list_of_saved_files_is_read_whole() {
+        samples::assert_compatible::<Vec<Entry>>(RECORD);
+    }
+}

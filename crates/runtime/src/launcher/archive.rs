@@ -154,4 +154,9 @@ mod tests {
         assert_eq!((&*plan.spec.name, plan.survival.keep), ("sample", 2));
         assert!(format!("{input:?}").contains("position: 6"));
     }
+
+    #[test]
+    fn every_stored_record_of_a_launcher_is_read_whole() {
+        samples::assert_compatible::<Record>("launcher");
+    }
 }
