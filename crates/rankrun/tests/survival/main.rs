@@ -10,6 +10,7 @@ mod damage;
 mod files;
 mod hosts;
 mod libraries;
+mod logs;
 mod recovery;
 mod refusals;
 mod soak;

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use snapshot::{Directory, Lock, Scrutiny, Snapshot};
 use wire::{Spec, Stream};
 
+use super::console::Streams;
 use super::input::Mark;
 use crate::command::Command;
 use crate::control::mailbox;
@@ -30,8 +31,11 @@ pub(super) struct Record {
     /// The ranks that had exited.
     pub exited: RankSet,
     pub input: Mark,
-    /// What the ranks had written and the launcher had not.
+    /// What the ranks had written and the launcher had not, unless `streams` has that.
     pub output: Vec<(Stream, Bytes)>,
+    /// Where the output stood. Only memory images have it, and none of format 1.
+    #[serde(default)]
+    pub streams: Option<Streams>,
     /// How long the job had run, over all its lives.
     pub age: Duration,
 }

@@ -210,6 +210,11 @@ impl<'a> Attempt<'a> {
     }
 
     fn feed(&mut self, piece: Option<Bytes>) {
+        match self.launcher.input.take_news() {
+            Some(Ok(message)) => self.launcher.console.say(message),
+            Some(Err(failure)) => self.interrupt(failure, Haste::Asked),
+            None => {}
+        }
         let Some(piece) = piece else { return };
         let readers = self.launcher.input.readers().collect();
         self.root.send(readers, Message::new(Tag::ORDER, &Order::Input).carrying(piece).bulk());

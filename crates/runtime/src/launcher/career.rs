@@ -90,7 +90,7 @@ impl<'a> Career<'a> {
                 End::Retired(snapshot, Sequel::Move(machines)) if self.may_go_on() => {
                     let mut origin = Origin::of(snapshot)?;
                     // It is still on its way to the reader.
-                    origin.record.output.clear();
+                    (origin.record.output, origin.record.streams) = (Vec::new(), None);
                     self.launcher
                         .spares
                         .retain(|spare| !machines.iter().any(|machine| machines::is_same(machine, spare)));

@@ -60,6 +60,9 @@ pub(super) fn enter(plan: Plan) -> Result<Entry, Failure> {
             "{path} holds the snapshots of an earlier run{more} remove them, or choose another --checkpoint-dir"
         )));
     } else if !plan.survival.resume || !has_snapshots && !archive.0.is_finished() {
+        if !plan.survival.resume || archive.require_same(&plan.spec, None).is_err() {
+            super::console::forget_streams(archive.path());
+        }
         archive.dedicate(&plan.spec)?;
         return Ok(Entry { plan, archive: Some(archive), origin: None, is_pinned: false });
     }
@@ -67,6 +70,7 @@ pub(super) fn enter(plan: Plan) -> Result<Entry, Failure> {
     let origin = archive.newest(None, warn)?;
     archive.require_same(&plan.spec, origin.as_ref().map(|origin| &origin.record.plan.spec))?;
     if archive.0.is_finished() {
+        super::console::refill_logs(archive.path());
         return Err(Failure::new(
             0,
             format!("the job in {path} has already run to its end, so there is nothing to resume"),
@@ -141,7 +145,7 @@ pub fn restart(request: Restart, amend: impl FnOnce(&mut Plan)) -> Result<(), Fa
         None => archive.newest(None, warn)?.ok_or_else(|| archive.no_good_snapshot())?,
     };
     let mut plan = origin.record.plan.clone();
-    plan.survival.directory = Some(archive.path().to_owned());
+    (plan.survival.directory, plan.survival.resume) = (Some(archive.path().to_owned()), false);
     amend(&mut plan);
     let (hosts, at_home) =
         (request.hosts.map_or_else(crate::allocation, |hosts| Ok(Some(hosts)))?, where_it_ran(&plan.spec));

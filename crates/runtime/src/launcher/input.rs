@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ffi::OsString;
 use std::fs::{File, Metadata};
-use std::io::{self, Seek, SeekFrom};
+use std::io::{self, IsTerminal, Seek, SeekFrom};
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
@@ -14,10 +14,12 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use tokio::task::{JoinHandle, spawn_blocking};
-use wire::DaemonId;
+use wire::{DaemonId, Readers};
 
+use super::pipeline::{Digest, Finding, Fingerprint, HEAD_BYTES, Skip};
 use crate::failure::Failure;
 use crate::flow::{self, INPUT_WINDOW};
+use crate::job::Plan;
 
 const READ_BYTES: usize = 256 << 10;
 /// How much is remembered of a stdin that cannot be read twice.
@@ -32,6 +34,8 @@ enum State {
     Waiting(JoinHandle<()>),
     /// Gives `None` if there was nothing after all.
     Reading(JoinHandle<Option<Bytes>>),
+    /// Stdin is not what the job needs, so no more of it is passed on, not even its end.
+    Refused,
 }
 
 /// A place in stdin. Part of the snapshot format.
@@ -41,12 +45,16 @@ pub(super) struct Mark {
     position: u64,
     has_ended: bool,
     file: Option<Place>,
+    /// What the job has had of the last stdin that gave it anything, unless that was a file or a terminal.
+    #[serde(default)]
+    pipeline: Option<Fingerprint>,
 }
 
 impl Mark {
-    /// How much the job has had of a stdin that cannot be read again, if it is in the middle of one.
+    /// How much the job has had of a stdin that can be neither read again nor recognised, if it is in the middle of one.
     pub fn piped_bytes(&self) -> Option<u64> {
-        (self.file.is_none() && !self.has_ended && self.position > 0).then_some(self.position)
+        let is_unknown = self.file.is_none() && self.pipeline.is_none();
+        (is_unknown && !self.has_ended && self.position > 0).then_some(self.position)
     }
 }
 
@@ -70,12 +78,39 @@ pub(super) struct Input {
     start: u64,
     /// Those that still have a reader, and how much each has passed on since.
     taken: BTreeMap<DaemonId, u64>,
+    /// Of this stdin, up to where `history` begins. `None` if no later launcher needs to recognise it.
+    digest: Option<Digest>,
+    /// What the job has had of an earlier launcher's stdin.
+    inherited: Option<Fingerprint>,
+    /// While this stdin may be that one again.
+    skip: Option<Box<Skip>>,
+    /// Whether the command line is one that was run before, so that the same stdin is expected.
+    is_resumed: bool,
+    news: Option<Result<String, Failure>>,
 }
 
 impl Input {
-    pub fn new(is_wanted: bool, may_go_back: bool) -> Self {
-        let (history, replay, taken) = (may_go_back.then(Default::default), VecDeque::new(), BTreeMap::new());
-        Self { state: State::Idle, position: 0, has_ended: !is_wanted, history, replay, start: 0, taken }
+    pub fn new(Plan { spec, survival, .. }: &Plan) -> Self {
+        let is_pipeline = spec.takes_images() && !io::stdin().is_terminal() && as_file().is_none();
+        Self {
+            state: State::Idle,
+            position: 0,
+            has_ended: spec.settings.readers == Readers::Nobody,
+            history: (spec.is_savable || survival.max_restarts > 0).then(Default::default),
+            replay: VecDeque::new(),
+            start: 0,
+            taken: BTreeMap::new(),
+            digest: is_pipeline.then(Digest::default),
+            inherited: None,
+            skip: None,
+            is_resumed: survival.resume,
+            news: None,
+        }
+    }
+
+    /// What the user should know about the last read, or why the job cannot go on with this stdin.
+    pub fn take_news(&mut self) -> Option<Result<String, Failure>> {
+        self.news.take()
     }
 
     pub fn begin(&mut self, readers: impl Iterator<Item = DaemonId>) {
@@ -111,10 +146,18 @@ impl Input {
                 State::Reading(task) => {
                     let piece = task.await.unwrap_or(Some(Bytes::new()));
                     self.state = State::Idle;
-                    self.replay.extend(piece);
+                    match (piece, self.skip.take()) {
+                        (Some(piece), Some(skip)) => self.recognise(skip, piece),
+                        (piece, skip) => {
+                            self.skip = skip;
+                            self.replay.extend(piece);
+                        }
+                    }
                     return self.advance();
                 }
-                _ if !is_wanted => std::future::pending().await,
+                State::Refused => std::future::pending().await,
+                // Even a job that has had all of a pipeline reads it again, or its writer would die of SIGPIPE.
+                _ if !is_wanted && self.skip.is_none() => std::future::pending().await,
                 _ if !self.replay.is_empty() => return self.advance(),
                 State::Idle => self.state = State::Waiting(spawn_blocking(wait)),
                 State::Waiting(task) => {
@@ -123,6 +166,36 @@ impl Input {
                 }
             }
         }
+    }
+
+    fn recognise(&mut self, skip: Box<Skip>, piece: Bytes) {
+        let (had, is_last) = (self.inherited.as_ref().map_or(0, |it| it.length), piece.is_empty());
+        let rest = match skip.take(piece) {
+            Finding::Undecided(skip) => return self.skip = Some(skip),
+            _ if self.has_ended => return,
+            Finding::Same(digest, rest) => {
+                self.digest = self.digest.take().and(Some(*digest));
+                // So few bytes may be the same by chance.
+                self.news = (had < HEAD_BYTES as u64)
+                    .then(|| Ok(format!("skipped the first {had} bytes of stdin, which the job has had")));
+                rest
+            }
+            Finding::Other(bytes) => {
+                self.news = (self.is_resumed && !bytes.is_empty()).then(|| {
+                    Ok(format!(
+                        "the job has had {had} bytes of stdin already, and the new stdin, which begins otherwise, follows them"
+                    ))
+                });
+                bytes
+            }
+            Finding::Changed => {
+                self.state = State::Refused;
+                return self.news = Some(Err(Failure::launcher(format!(
+                    "stdin begins as it did before, but does not repeat the {had} bytes that the job has had\n  help: give the same input again, or only what follows those bytes"
+                ))));
+            }
+        };
+        self.replay.extend((!rest.is_empty()).then_some(rest).into_iter().chain(is_last.then(Bytes::new)));
     }
 
     fn advance(&mut self) -> Option<Bytes> {
@@ -136,6 +209,7 @@ impl Input {
                 && let Some(oldest) = history.pop_front()
             {
                 *size -= u64::from(flow::cost(&oldest));
+                self.digest.iter_mut().for_each(|digest| digest.add(&oldest));
             }
         }
         Some(piece)
@@ -152,7 +226,18 @@ impl Input {
                 modified: modified(&file.metadata().ok()?),
             })
         };
-        Mark { position: self.position, has_ended: self.has_ended, file: file() }
+        // Until a file is known to be the job's input, a place in it means nothing.
+        let file = file().filter(|_| self.skip.is_none() && !matches!(self.state, State::Refused));
+        let pipeline = if file.is_none() { self.fingerprint() } else { None };
+        Mark { position: self.position, has_ended: self.has_ended, file, pipeline }
+    }
+
+    fn fingerprint(&self) -> Option<Fingerprint> {
+        let own = self.digest.clone().and_then(|mut digest| {
+            self.history.as_ref()?.0.iter().for_each(|piece| digest.add(piece));
+            digest.fingerprint()
+        });
+        own.or_else(|| self.inherited.clone())
     }
 
     /// Makes the input go on from `mark`, which this launcher has passed, or else an earlier one made.
@@ -160,6 +245,11 @@ impl Input {
     pub async fn rewind(&mut self, mark: &Mark, has_passed: bool) -> Result<Option<String>, Failure> {
         if self.is_reading() {
             self.next().await;
+            self.take_news().transpose()?;
+        }
+        if !has_passed {
+            self.inherited = mark.pipeline.clone();
+            self.skip = mark.pipeline.clone().filter(|_| !io::stdin().is_terminal()).map(Skip::new);
         }
         let is_midway = !mark.has_ended && mark.position > 0;
         let warning = match &mark.file {

@@ -17,6 +17,7 @@ mod inspection;
 mod join;
 mod losses;
 mod machines;
+mod pipeline;
 mod questions;
 mod rankless;
 mod rehearsal;
@@ -31,6 +32,7 @@ mod stacks;
 mod stalls;
 mod startup;
 mod steps;
+mod streams;
 mod transfer;
 mod trials;
 mod verdict;
@@ -39,7 +41,6 @@ mod wishes;
 use std::time::{Duration, Instant};
 
 use plan::Host;
-use wire::Readers;
 
 pub use self::doctor::{Examination, Finding, examine};
 pub use self::entry::{Restart, restart, run};
@@ -113,11 +114,8 @@ impl Launcher {
             signals,
             curfew: Curfew::new(archive.is_some(), survival.margin),
             followers: None,
-            console: Console::new(spec, presentation)?,
-            input: Input::new(
-                spec.settings.readers != Readers::Nobody,
-                spec.is_savable || survival.max_restarts > 0,
-            ),
+            console: Console::new(&plan, archive.as_ref().map(Archive::path))?,
+            input: Input::new(&plan),
             desk: Desk::open(spec, archive.as_ref().map(Archive::path))?,
             timeout: presentation.timeout.map(|timeout| Instant::now() + timeout),
             wishes: Wishes::new(survival.every),

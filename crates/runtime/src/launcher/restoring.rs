@@ -111,8 +111,8 @@ impl Attempt<'_> {
             }
         }
 
+        self.take_output_back(Some(record), &[]).await?;
         record.exited.iter().for_each(|rank| self.roster.ended(rank, &wire::Ending::Status(0)));
-        self.launcher.console.replay(&self.spec, &record.output);
         self.give_all(&Step::Release);
         self.is_restoring = false;
         Ok(())

@@ -192,7 +192,9 @@ impl Attempt<'_> {
         };
         let mut plan = self.launcher.plan.clone();
         plan.spec = Spec { settings: plan.spec.settings, ..self.spec.clone() };
-        let record = wire::encode(&Record { plan, exited, input, output, age });
+        let streams = self.launcher.console.streams(&self.spec);
+        let sync_output = self.launcher.console.sync(&self.spec, streams.as_ref());
+        let record = wire::encode(&Record { plan, exited, input, output, streams, age });
         if goes_on {
             self.thaw();
             if !tally.awaits_commit {
@@ -214,6 +216,7 @@ impl Attempt<'_> {
         let is_final = !goes_on && !tally.has_hooks;
         let commit = move || {
             let _ = std::fs::remove_file(pending.path().join(token));
+            sync_output();
             let snapshot = pending.commit(ranks, parts, record.into())?;
             if is_final {
                 // Without the mark a restart only cuts files back.
@@ -280,7 +283,10 @@ impl Attempt<'_> {
     /// The output that a reader has yet to take. For a job that stops, that is left to its next life.
     async fn unwritten_output(&mut self, is_stopping: bool) -> Vec<(wire::Stream, bytes::Bytes)> {
         if is_stopping {
-            self.launcher.console.release();
+            // An image also holds the lines that wait for another to end.
+            if self.spec.saves_itself {
+                self.launcher.console.release();
+            }
             self.await_reader(Console::is_busy).await;
             self.launcher.console.hold_back();
             self.await_reader(Console::is_writing).await;

@@ -69,6 +69,9 @@ impl Attempt<'_> {
         else {
             return false;
         };
+        if self.take_output_back(None, &[]).await.is_err() {
+            return false;
+        }
         let go = Go {
             resumed_without,
             master_address: first.address,

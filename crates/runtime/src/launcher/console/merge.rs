@@ -7,6 +7,7 @@ use std::collections::{HashSet, VecDeque};
 use std::time::Instant;
 
 use bytes::Bytes;
+use serde::{Deserialize, Serialize};
 use wire::Stream;
 
 use super::Piece;
@@ -23,6 +24,13 @@ struct Floor {
     /// Whether its daemon has been asked for the next piece.
     urged: bool,
     deadline: Option<Instant>,
+}
+
+/// The unfinished line that was shown last. Part of the snapshot format.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(super) struct OpenLine {
+    pub stream: Stream,
+    has_floor: bool,
 }
 
 pub(super) struct Merge {
@@ -62,6 +70,21 @@ impl Merge {
         self.waiting.iter()
     }
 
+    pub fn drop_waiting(&mut self) {
+        self.waiting.clear();
+    }
+
+    pub fn open_line(&self) -> Option<OpenLine> {
+        let has_floor = |stream| self.floor.as_ref().is_some_and(|floor| floor.stream == stream);
+        self.open_line.map(|stream| OpenLine { stream, has_floor: has_floor(stream) })
+    }
+
+    /// Goes on in a line that was begun before a snapshot. Nothing may be waiting.
+    pub fn reopen(&mut self, OpenLine { stream, has_floor }: OpenLine) {
+        self.open_line = Some(stream);
+        self.floor = has_floor.then_some(Floor { stream, length: 0, urged: false, deadline: None });
+    }
+
     /// Says that all has been written. Returns the stream that others wait for, once for each of its pieces.
     pub fn urge(&mut self, now: impl FnOnce() -> Instant) -> Option<Stream> {
         let floor = self.floor.as_mut().filter(|_| !self.waiting.is_empty())?;
@@ -90,9 +113,9 @@ impl Merge {
         }
     }
 
-    /// Makes way for a line of the launcher's. Returns whether that needs a newline first.
-    pub fn break_line(&mut self) -> bool {
-        self.open_line.take().is_some()
+    /// Makes way for a line of the launcher's. Returns the stream whose line needs a newline first.
+    pub fn break_line(&mut self) -> Option<Stream> {
+        self.open_line.take()
     }
 
     fn advance(&mut self) {
@@ -169,6 +192,7 @@ mod tests {
             unlabelled: Bytes::new(),
             route: super::super::Route { label: Some(format!("[{rank}] ").into()), ..Default::default() },
             debt: None,
+            author: super::super::Author::Rank,
         });
     }
 

@@ -1,12 +1,21 @@
 //! All that the launcher shows: the ranks' output, and its own words.
 
+mod destination;
+mod excision;
+mod log;
+mod mark;
 mod merge;
+mod outlet;
+mod rollback;
 mod routes;
+mod saved;
 mod sink;
+mod survey;
 
 use std::collections::{HashMap, VecDeque};
 use std::fmt::Display;
 use std::io::{self, IsTerminal};
+use std::path::Path;
 use std::time::Instant;
 
 use bytes::Bytes;
@@ -14,12 +23,19 @@ use plan::Rank;
 use tokio::sync::mpsc;
 use wire::{Channel, DaemonId, Spec, Stream};
 
+pub(super) use self::log::forget_streams;
+pub(super) use self::rollback::Rollback;
+pub(super) use self::saved::{Streams, refill_logs};
+
+use self::destination::{Destination, descriptor};
 use self::merge::Merge;
+use self::outlet::Outlet;
 use self::routes::{Route, Routes};
-use self::sink::{Destination, Sink, Written};
+use self::saved::History;
+use self::sink::{Sink, Written};
 use crate::failure::{Failure, printable};
 use crate::flow;
-use crate::job::Presentation;
+use crate::job::Plan;
 use crate::progress::Progress;
 use crate::wait;
 
@@ -36,6 +52,36 @@ struct Piece {
     unlabelled: Bytes,
     /// The credit that it took, and from whom.
     debt: Option<(DaemonId, u32)>,
+    author: Author,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Author {
+    Rank,
+    /// The newline that ends a rank's line before a message. It goes back with that line.
+    LineBreak,
+    Launcher,
+}
+
+impl Piece {
+    /// A piece that takes no credit and gets no label.
+    fn plain(stream: Stream, bytes: Bytes, author: Author) -> Self {
+        Self { route: Route::default(), stream, bytes, unlabelled: Bytes::new(), debt: None, author }
+    }
+
+    /// What a snapshot holds of it, while it is not written.
+    fn saved(&self, is_exact: bool) -> (Stream, Bytes) {
+        let is_whole = is_exact && self.author != Author::Launcher;
+        (self.stream, if is_whole { self.bytes.clone() } else { self.unlabelled.clone() })
+    }
+}
+
+/// A channel for each screen: stdout and stderr, unless the two are one file.
+fn screen_channels() -> &'static [Channel] {
+    let identity =
+        |channel| rustix::fs::fstat(descriptor(channel)).ok().map(|stat| (stat.st_dev, stat.st_ino));
+    let is_shared = identity(Channel::Stdout) == identity(Channel::Stderr);
+    if is_shared { &[Channel::Stdout] } else { &[Channel::Stdout, Channel::Stderr] }
 }
 
 pub(super) enum Event {
@@ -53,6 +99,8 @@ pub(super) struct Console {
     screens: Vec<(Merge, Sink)>,
     files: Sink,
     routes: Routes,
+    /// For a job that is saved as memory images.
+    history: Option<History>,
     written: mpsc::UnboundedReceiver<Written>,
     /// Credit is given back in amounts of at least this.
     instalment: u32,
@@ -63,21 +111,37 @@ pub(super) struct Console {
 }
 
 impl Console {
-    pub fn new(spec: &Spec, presentation: &Presentation) -> Result<Self, Failure> {
+    pub fn new(
+        Plan { spec, presentation, survival }: &Plan,
+        checkpoints: Option<&Path>,
+    ) -> Result<Self, Failure> {
         // There is one message for each write, so this queue is no longer than the sinks'.
         let (sender, written) = mpsc::unbounded_channel();
-        let identity = |fd| rustix::fs::fstat(fd).ok().map(|stat| (stat.st_dev, stat.st_ino));
-        let is_shared = identity(rustix::stdio::stdout()) == identity(rustix::stdio::stderr());
-        let screen = |index| {
-            (Merge::new(spec.placement.size() > 1), Sink::new(index, Destination::Screen, sender.clone()))
+        let history = checkpoints
+            .filter(|_| spec.takes_images())
+            .map(|checkpoints| History::new(checkpoints, spec.is_restored || survival.resume));
+        let screen = |(index, &channel): (usize, &Channel)| {
+            let destination = match history.as_ref().map(|history| history.logs[index].clone()) {
+                Some(Some(log)) => Destination::Log(log, None),
+                Some(None) => {
+                    Outlet::of(descriptor(channel)).map_or(Destination::Screen, Destination::Reader)
+                }
+                None => Destination::Screen,
+            };
+            (
+                Merge::new(spec.placement.size() > 1),
+                Sink::new(index, destination, history.is_some(), sender.clone()),
+            )
         };
-        let screens: Vec<_> = (0..if is_shared { 1 } else { 2 }).map(screen).collect();
+        let screens: Vec<_> = screen_channels().iter().enumerate().map(screen).collect();
+        let appends = history.as_ref().map_or(spec.is_restored, |history| history.is_resumed);
         if let Some(directory) = &presentation.output {
             std::fs::create_dir_all(directory)
                 .map_err(Failure::cannot(format!("create {}", directory.display())))?;
         }
         Ok(Self {
-            files: Sink::new(screens.len(), Destination::files(spec.is_restored), sender),
+            files: Sink::new(screens.len(), Destination::files(appends), history.is_some(), sender),
+            history,
             routes: Routes::new(presentation),
             screens,
             written,
@@ -109,7 +173,7 @@ impl Console {
             return;
         }
         let route = self.routes.of(stream, spec);
-        let mut piece = Piece { stream, debt, unlabelled: bytes.clone(), bytes, route };
+        let mut piece = Piece { stream, debt, unlabelled: bytes.clone(), bytes, route, author: Author::Rank };
         match (piece.route.is_shown, piece.route.file.is_some()) {
             (false, true) => return self.files.push(piece),
             (false, false) => (piece.bytes, piece.unlabelled) = Default::default(),
@@ -132,20 +196,19 @@ impl Console {
     /// Shows a message of the launcher's own, on a line of its own.
     pub fn say(&mut self, message: impl Display) {
         self.pass_on();
-        let (merge, sink) = self.screen(Channel::Stderr);
-        if sink.backlog() < MAX_BACKLOG {
-            let text = format!(
-                "{}rankrun: {}\n",
-                if merge.break_line() { "\n" } else { "" },
-                printable(&message.to_string())
-            );
-            sink.push(Piece {
-                stream: Stream(Rank(0), Channel::Stderr),
-                bytes: text.into(),
-                unlabelled: Bytes::new(),
-                route: Route::default(),
-                debt: None,
-            });
+        if self.screen(Channel::Stderr).1.backlog() < MAX_BACKLOG {
+            self.break_line(self.screens.len() - 1);
+            let text = format!("rankrun: {}\n", printable(&message.to_string()));
+            let piece = Piece::plain(Stream(Rank(0), Channel::Stderr), text.into(), Author::Launcher);
+            self.screen(Channel::Stderr).1.push(piece);
+        }
+    }
+
+    /// Ends a rank's unfinished line on this screen.
+    fn break_line(&mut self, screen: usize) {
+        let (merge, sink) = &mut self.screens[screen];
+        if let Some(stream) = merge.break_line() {
+            sink.push(Piece::plain(stream, Bytes::from_static(b"\n"), Author::LineBreak));
         }
     }
 
@@ -206,6 +269,7 @@ impl Console {
                 self.events.push_back(Event::Credit(daemon, std::mem::take(owed)));
             }
         }
+        written.warning.into_iter().for_each(|warning| self.say(warning));
         self.events.push_back(written.failure.map_or(Event::Written, Event::Broken));
     }
 
@@ -220,10 +284,13 @@ impl Console {
         self.sinks().any(|sink| sink.is_writing())
     }
 
-    /// The ranks' output that may not have reached its reader.
+    /// The ranks' output that may not have reached its reader, unless [`Self::streams`] has that.
     pub fn unwritten(&mut self) -> Vec<(Stream, Bytes)> {
+        if self.history.is_some() {
+            return Vec::new();
+        }
         self.pass_on();
-        let mut pieces: Vec<_> = self.sinks().flat_map(|sink| sink.unwritten()).collect();
+        let mut pieces: Vec<_> = self.sinks().flat_map(|sink| sink.unwritten().1).collect();
         pieces.extend(
             self.screens
                 .iter()
@@ -245,6 +312,10 @@ impl Console {
 
     /// Drops the ranks' output that was held back, since a snapshot has it.
     pub fn drop_held(&mut self) {
+        self.screens
+            .iter_mut()
+            .filter(|(_, sink)| self.history.is_some() && sink.is_held())
+            .for_each(|(merge, _)| merge.drop_waiting());
         self.sinks().for_each(Sink::drop_held);
         self.carry_on();
     }

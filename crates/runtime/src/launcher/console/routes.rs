@@ -18,11 +18,13 @@ pub(super) struct Route {
 pub(super) struct Routes {
     presentation: Presentation,
     known: HashMap<Stream, Route>,
+    /// Workers that are restored from images stay in `torchrun`'s attempt of their snapshot.
+    attempt: Option<u32>,
 }
 
 impl Routes {
     pub fn new(presentation: &Presentation) -> Self {
-        Self { presentation: presentation.clone(), known: HashMap::new() }
+        Self { presentation: presentation.clone(), known: HashMap::new(), attempt: None }
     }
 
     /// Forgets the routes of an earlier attempt.
@@ -30,8 +32,26 @@ impl Routes {
         self.known.clear();
     }
 
+    pub fn pin_attempt(&mut self, attempt: Option<u32>) {
+        self.attempt = attempt;
+        self.clear();
+    }
+
+    pub fn attempt(&self, spec: &Spec) -> u32 {
+        self.attempt.unwrap_or(spec.restarts)
+    }
+
+    /// Whether any stream may have a file of its own.
+    pub fn has_files(&self) -> bool {
+        self.presentation.output.is_some() || self.presentation.logs.is_some()
+    }
+
     pub fn of(&mut self, stream: Stream, spec: &Spec) -> Route {
-        self.known.entry(stream).or_insert_with(|| work_out(&self.presentation, stream, spec)).clone()
+        let attempt = self.attempt(spec);
+        self.known
+            .entry(stream)
+            .or_insert_with(|| work_out(&self.presentation, stream, spec, attempt))
+            .clone()
     }
 }
 
@@ -39,14 +59,14 @@ pub(super) fn name(channel: Channel) -> &'static str {
     if channel == Channel::Stdout { "stdout" } else { "stderr" }
 }
 
-fn work_out(presentation: &Presentation, Stream(rank, channel): Stream, spec: &Spec) -> Route {
+fn work_out(presentation: &Presentation, Stream(rank, channel): Stream, spec: &Spec, attempt: u32) -> Route {
     if let (Some(logs), Some(elastic)) = (&presentation.logs, &spec.elastic) {
         let local = spec.placement.local_rank(rank);
         let includes = |streams: &[u8]| {
             streams.get(local as usize).is_some_and(|streams| streams & 1 << channel as u8 != 0)
         };
         let (is_teed, is_redirected) = (includes(&logs.tee), includes(&logs.redirects));
-        let directory = elastic.directory(spec.restarts, local).filter(|_| is_teed || is_redirected);
+        let directory = elastic.directory(attempt, local).filter(|_| is_teed || is_redirected);
         return Route {
             file: directory.map(|directory| directory.join(name(channel)).with_extension("log").into()),
             is_shown: (is_teed || !is_redirected)

@@ -1,38 +1,22 @@
 //! Writes output on a thread of its own, so that a reader or a disk that stalls holds up nothing else.
 
-use std::collections::{HashMap, HashSet, VecDeque};
-use std::fs::File;
-use std::io::{self, IoSlice};
-use std::os::fd::{AsFd, BorrowedFd};
-use std::path::Path;
+use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
-use bytes::Bytes;
-use rustix::event::{PollFd, PollFlags};
-use rustix::io::Errno;
+use bytes::{Buf, Bytes};
 use tokio::sync::mpsc;
-use wire::{Channel, DaemonId, Stream};
+use wire::{DaemonId, Stream};
 
-use super::Piece;
-use super::routes::name;
-use crate::failure::{Failure, status};
+use super::destination::{Destination, descriptor};
+use super::mark::Mark;
+use super::{Author, Piece, outlet};
+use crate::failure::Failure;
+use crate::flow;
 
 /// The most pieces, and about the most bytes, in one write.
 const BATCH: (usize, usize) = (256, 256 << 10);
-/// The most files of `--output` that are open at once.
-const MAX_OPEN_FILES: usize = 256;
-
-pub(super) enum Destination {
-    /// The launcher's own stdout and stderr.
-    Screen,
-    Files(Files),
-}
-
-pub(super) struct Files {
-    appends: bool,
-    begun: HashSet<Arc<Path>>,
-    open: HashMap<Arc<Path>, File>,
-}
+/// About the most that is kept for a snapshot once the destination has failed.
+const MAX_STRANDED: usize = 16 << 20;
 
 /// Says that some pieces have been written, or dropped.
 pub(super) struct Written {
@@ -40,6 +24,15 @@ pub(super) struct Written {
     pieces: usize,
     pub debts: Vec<(DaemonId, u32)>,
     pub failure: Option<Failure>,
+    pub warning: Option<String>,
+}
+
+/// Where the files end that go back with the job.
+#[derive(Clone, Default)]
+pub(super) struct Marks {
+    /// Of a log's copy.
+    pub copy: Mark,
+    pub files: HashMap<Stream, Mark>,
 }
 
 #[derive(Default)]
@@ -47,10 +40,14 @@ struct Queue(Mutex<Unwritten>, Condvar);
 
 #[derive(Default)]
 struct Unwritten {
-    /// What the thread is writing, as the ranks wrote it.
+    /// What the thread is writing: each piece's stream, and what a snapshot would hold of it.
     writing: Vec<(Stream, Bytes)>,
     /// Bounded by the daemons' credit.
     queued: VecDeque<Piece>,
+    /// They count all that is no longer here.
+    marks: Marks,
+    /// Whether the log has bytes that its copy lacks.
+    has_lost_copy: bool,
     is_held: bool,
 }
 
@@ -62,50 +59,40 @@ pub(super) struct Sink {
     written: mpsc::UnboundedSender<Written>,
     backlog: usize,
     abandoned: bool,
+    /// Whether a snapshot holds the very bytes that the destination lacks, rather than whole pieces without labels.
+    is_exact: bool,
+    /// What an exact sink has dropped, and the memory that this takes.
+    stranded: (Vec<(Stream, Bytes)>, usize),
 }
 
 impl Sink {
-    pub fn new(index: usize, destination: Destination, written: mpsc::UnboundedSender<Written>) -> Self {
-        Self {
-            index,
-            queue: Arc::default(),
-            destination: Some(destination),
-            written,
-            backlog: 0,
-            abandoned: false,
-        }
+    pub fn new(
+        index: usize,
+        destination: Destination,
+        is_exact: bool,
+        written: mpsc::UnboundedSender<Written>,
+    ) -> Self {
+        let (queue, backlog, abandoned, stranded) = Default::default();
+        Self { index, queue, destination: Some(destination), written, backlog, abandoned, is_exact, stranded }
     }
 
     pub fn push(&mut self, piece: Piece) {
         self.backlog += 1;
         // Only a file has to be made for a stream that ends without a byte.
-        let is_nothing = piece.bytes.is_empty() && matches!(self.destination, Some(Destination::Screen));
-        if self.abandoned || is_nothing {
-            let _ = self.written.send(Written::new(self.index, &[piece], None));
-            return;
+        let is_unused_screen =
+            self.destination.as_ref().is_some_and(|it| !matches!(it, Destination::Files(_)));
+        if self.abandoned || piece.bytes.is_empty() && is_unused_screen {
+            return self.drop_pieces(&[piece]);
         }
         self.queue.lock().queued.push_back(piece);
         self.queue.1.notify_one();
-        if let Some(mut destination) = self.destination.take() {
+        if let Some(destination) = self.destination.take() {
             let (index, queue, written) = (self.index, self.queue.clone(), self.written.clone());
-            let thread = std::thread::Builder::new().spawn(move || {
-                let mut batch = Vec::new();
-                loop {
-                    queue.take_batch(&mut batch);
-                    let failure = destination.write(&batch).err();
-                    queue.lock().writing.clear();
-                    let is_last = failure.is_some();
-                    if written.send(Written::new(index, &batch, failure)).is_err() || is_last {
-                        return;
-                    }
-                }
-            });
-            if let Err(error) = thread {
-                let _ = self.written.send(Written::new(
-                    self.index,
-                    &[],
-                    Some(Failure::cannot("start a thread")(error)),
-                ));
+            let is_exact = self.is_exact;
+            let serve = move || queue.serve(index, destination, is_exact, &written);
+            if let Err(error) = std::thread::Builder::new().spawn(serve) {
+                let failure = Some(Failure::cannot("start a thread")(error));
+                let _ = self.written.send(Written { failure, ..Written::new(self.index, &[]) });
             }
         }
     }
@@ -130,14 +117,21 @@ impl Sink {
         !self.queue.lock().writing.is_empty()
     }
 
-    pub fn unwritten(&self) -> Vec<(Stream, Bytes)> {
+    /// Where the files end, and the ranks' output that comes after that.
+    pub fn unwritten(&self) -> (Marks, Vec<(Stream, Bytes)>) {
         let queue = self.queue.lock();
-        queue
-            .writing
-            .iter()
-            .cloned()
-            .chain(queue.queued.iter().map(|piece| (piece.stream, piece.unlabelled.clone())))
-            .collect()
+        let queued = queue.queued.iter().map(|piece| piece.saved(self.is_exact));
+        let pieces = queue.writing.iter().chain(&self.stranded.0).cloned().chain(queued);
+        (queue.marks.clone(), pieces.filter(|(_, bytes)| !bytes.is_empty()).collect())
+    }
+
+    pub fn has_lost_copy(&self) -> bool {
+        self.queue.lock().has_lost_copy
+    }
+
+    /// None of the ranks' output may be on its way.
+    pub fn set_marks(&self, marks: Marks) {
+        self.queue.lock().marks = marks;
     }
 
     pub fn hold(&self, is_held: bool) {
@@ -145,10 +139,16 @@ impl Sink {
         self.queue.1.notify_one();
     }
 
+    pub fn is_held(&self) -> bool {
+        self.queue.lock().is_held
+    }
+
     pub fn drop_held(&mut self) {
         let mut queue = self.queue.lock();
         let (before, is_held) = (queue.queued.len(), queue.is_held);
-        queue.queued.retain(|piece| !is_held || piece.unlabelled.is_empty());
+        queue.queued.retain(|piece| {
+            !is_held || piece.author != Author::Rank || piece.saved(self.is_exact).1.is_empty()
+        });
         self.backlog -= before - queue.queued.len();
     }
 
@@ -156,18 +156,25 @@ impl Sink {
     pub fn abandon(&mut self) {
         self.abandoned = true;
         let dropped = Vec::from(std::mem::take(&mut self.queue.lock().queued));
-        let _ = self.written.send(Written::new(self.index, &dropped, None));
+        self.drop_pieces(&dropped);
+    }
+
+    fn drop_pieces(&mut self, pieces: &[Piece]) {
+        let (stranded, size) = &mut self.stranded;
+        for piece in pieces.iter().filter(|piece| self.is_exact && !piece.bytes.is_empty()) {
+            if *size < MAX_STRANDED {
+                *size += flow::cost(&piece.bytes) as usize;
+                stranded.push(piece.saved(true));
+            }
+        }
+        let _ = self.written.send(Written::new(self.index, pieces));
     }
 }
 
 impl Written {
-    fn new(sink: usize, pieces: &[Piece], failure: Option<Failure>) -> Self {
-        Self {
-            sink,
-            pieces: pieces.len(),
-            debts: pieces.iter().filter_map(|piece| piece.debt).collect(),
-            failure,
-        }
+    fn new(sink: usize, pieces: &[Piece]) -> Self {
+        let debts = pieces.iter().filter_map(|piece| piece.debt).collect();
+        Self { sink, pieces: pieces.len(), debts, failure: None, warning: None }
     }
 }
 
@@ -176,7 +183,31 @@ impl Queue {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn take_batch(&self, batch: &mut Vec<Piece>) {
+    fn serve(
+        &self,
+        sink: usize,
+        mut destination: Destination,
+        is_exact: bool,
+        written: &mpsc::UnboundedSender<Written>,
+    ) {
+        let mut batch = Vec::new();
+        loop {
+            let copied = self.take_batch(&mut batch, is_exact);
+            let outcome = destination.write(&batch, copied);
+            if outcome.warning.is_some() {
+                self.lock().has_lost_copy = true;
+            }
+            let stalled = self.settle(&mut batch, outcome.bytes, is_exact.then_some(&destination));
+            let (is_last, failure, warning) = (outcome.failure.is_some(), outcome.failure, outcome.warning);
+            if written.send(Written { failure, warning, ..Written::new(sink, &batch) }).is_err() || is_last {
+                return;
+            }
+            stalled.into_iter().for_each(|stream| outlet::await_room(descriptor(stream.1)));
+        }
+    }
+
+    /// Returns the length of the log's copy.
+    fn take_batch(&self, batch: &mut Vec<Piece>, is_exact: bool) -> u64 {
         batch.clear();
         let mut queue = self
             .1
@@ -188,77 +219,36 @@ impl Queue {
             && let Some(piece) = queue.queued.pop_front()
         {
             bytes += piece.bytes.len();
-            queue.writing.push((piece.stream, piece.unlabelled.clone()));
+            queue.writing.push(piece.saved(is_exact));
             batch.push(piece);
         }
-    }
-}
-
-impl Destination {
-    /// Unless it `appends`, a file that is there is emptied first.
-    pub fn files(appends: bool) -> Self {
-        Self::Files(Files { appends, begun: HashSet::new(), open: HashMap::new() })
+        queue.marks.copy.length
     }
 
-    fn write(&mut self, batch: &[Piece]) -> Result<(), Failure> {
-        match self {
-            Self::Screen => batch.chunk_by(|a, b| a.stream.1 == b.stream.1).try_for_each(write_to_screen),
-            Self::Files(files) => {
-                batch.chunk_by(|a, b| a.route.file == b.route.file).try_for_each(|pieces| {
-                    let Some(path) = &pieces[0].route.file else { return Ok(()) };
-                    files.write(path, pieces).map_err(Failure::cannot(format!("write {}", path.display())))
-                })
+    /// Notes that the first `bytes` of `batch` are written. An `exact` destination's rest goes back to the queue, and
+    /// the stream that it starts with is returned.
+    fn settle(
+        &self,
+        batch: &mut Vec<Piece>,
+        mut bytes: usize,
+        exact: Option<&Destination>,
+    ) -> Option<Stream> {
+        let queue = &mut *self.lock();
+        queue.writing.clear();
+        let destination = exact?;
+        let first_unfinished = batch.iter_mut().position(|piece| {
+            let done = &piece.bytes[..bytes.min(piece.bytes.len())];
+            match destination {
+                Destination::Log(..) if piece.author != Author::Launcher => queue.marks.copy.advance(done),
+                Destination::Files(_) => queue.marks.files.entry(piece.stream).or_default().advance(done),
+                _ => {}
             }
-        }
+            let done = done.len();
+            bytes -= done;
+            piece.bytes.advance(done);
+            !piece.bytes.is_empty()
+        })?;
+        batch.drain(first_unfinished..).rev().for_each(|piece| queue.queued.push_front(piece));
+        queue.queued.front().map(|piece| piece.stream)
     }
-}
-
-impl Files {
-    fn write(&mut self, path: &Arc<Path>, pieces: &[Piece]) -> io::Result<()> {
-        let file = match self.open.remove(path) {
-            Some(file) => file,
-            None => {
-                let appends = self.appends || !self.begun.insert(path.clone());
-                path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
-                File::options().create(true).write(true).append(appends).truncate(!appends).open(path)?
-            }
-        };
-        write_all(file.as_fd(), pieces)?;
-        if self.open.len() < MAX_OPEN_FILES && pieces.last().is_some_and(|last| !last.bytes.is_empty()) {
-            self.open.insert(path.clone(), file);
-        }
-        Ok(())
-    }
-}
-
-fn write_to_screen(pieces: &[Piece]) -> Result<(), Failure> {
-    let channel = pieces[0].stream.1;
-    let fd = if channel == Channel::Stdout { rustix::stdio::stdout() } else { rustix::stdio::stderr() };
-    let is_device = || rustix::fs::fstat(fd).is_ok_and(|stat| stat.st_mode & libc::S_IFMT == libc::S_IFCHR);
-    match write_all(fd, pieces) {
-        Err(Errno::PIPE) => Err(Failure::new(status::of_signal(libc::SIGPIPE), "")),
-        // A job that has survived the closing of its terminal is meant to.
-        Err(Errno::IO) if is_device() => Ok(()),
-        outcome => outcome.map_err(Failure::cannot(format!("write to {}", name(channel)))),
-    }
-}
-
-fn write_all(fd: BorrowedFd<'_>, pieces: &[Piece]) -> Result<(), Errno> {
-    let mut slices: Vec<_> = pieces
-        .iter()
-        .filter(|piece| !piece.bytes.is_empty())
-        .map(|piece| IoSlice::new(&piece.bytes))
-        .collect();
-    let mut rest = &mut slices[..];
-    while !rest.is_empty() {
-        match rustix::io::writev(fd, rest) {
-            Ok(written) => IoSlice::advance_slices(&mut rest, written),
-            // Whoever shares the descriptor may have made it non-blocking.
-            Err(Errno::AGAIN | Errno::INTR) => {
-                let _ = rustix::event::poll(&mut [PollFd::new(&fd, PollFlags::OUT)], None);
-            }
-            Err(error) => return Err(error),
-        }
-    }
-    Ok(())
 }
