@@ -18,6 +18,8 @@ const DRAFT: &str = "staying.draft";
 const HEADER_BYTES: u64 = 48;
 /// The most that is carried over of what others append while the bytes that stay are put aside.
 const MAX_LATE: u64 = 16 << 20;
+/// The most that is appended in one write.
+const MAX_WRITE: u64 = 4 << 20;
 
 /// The part of the log that is cut off, and its hash.
 struct Header(Range<u64>, [u8; 32]);
@@ -31,11 +33,24 @@ pub(super) fn excise(log: &Log, ranges: &[Range<u64>]) -> io::Result<()> {
     let late = mark::read(&file, length..file.metadata()?.len().min(length + MAX_LATE))?;
     file.set_len(first.start)?;
     if let Some(staying) = &staying {
-        io::copy(&mut Slice(staying, HEADER_BYTES..u64::MAX), &mut file)?;
+        append(staying, HEADER_BYTES, &file)?;
     }
     file.write_all(&late)?;
     file.sync_data()?;
     staying.map_or(Ok(()), |_| std::fs::remove_file(log.directory.join(STAYING)))
+}
+
+/// Appends `staying` from offset `from` on. Each write ends with a line, since others may write between two.
+fn append(staying: &File, mut from: u64, mut log: &File) -> io::Result<()> {
+    loop {
+        let bytes = mark::read(staying, from..from + MAX_WRITE)?;
+        if (bytes.len() as u64) < MAX_WRITE {
+            return log.write_all(&bytes);
+        }
+        let length = memchr::memrchr(b'\n', &bytes).map_or(bytes.len(), |newline| newline + 1);
+        log.write_all(&bytes[..length])?;
+        from += length as u64;
+    }
 }
 
 /// Makes the bytes between and behind `ranges` durable, if there are any.
@@ -67,7 +82,7 @@ pub(super) fn is_unfinished(log: &Log) -> bool {
 /// Gives the log back the bytes that an excision had put aside when its launcher was killed.
 pub(super) fn finish(log: &Log) -> io::Result<()> {
     let Some(staying) = log.open(STAYING)? else { return Ok(()) };
-    let (Header(cut, its_hash), mut file) = (Header::read(&staying)?, log.reopen()?);
+    let (Header(cut, its_hash), file) = (Header::read(&staying)?, log.reopen()?);
     let was_emptied = file.metadata()?.len() < cut.start;
     if !was_emptied && hash(&file, cut.clone())? != its_hash {
         let done = common_prefix((&staying, HEADER_BYTES..u64::MAX), (&file, cut.start))?;
@@ -80,7 +95,7 @@ pub(super) fn finish(log: &Log) -> io::Result<()> {
             let appended = mark::read(&file, cut.start + start..cut.start + done)?;
             memchr::memrchr(b'\n', &appended).map_or(start, |newline| start + newline as u64 + 1)
         };
-        io::copy(&mut Slice(&staying, HEADER_BYTES + done..u64::MAX), &mut file)?;
+        append(&staying, HEADER_BYTES + done, &file)?;
         file.sync_data()?;
     }
     std::fs::remove_file(log.directory.join(STAYING))
