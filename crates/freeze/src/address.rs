@@ -82,11 +82,7 @@ impl Memory {
     }
 
     fn read_some(self, from: Address, buffer: &mut [u8]) -> io::Result<usize> {
-        let local = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
-        let remote = libc::iovec { iov_base: from.0 as _, iov_len: buffer.len() };
-        // SAFETY: the kernel writes only within `buffer`, and checks the remote range itself.
-        let done = unsafe { libc::process_vm_readv(self.0.as_raw_pid(), &local, 1, &remote, 1, 0) };
-        usize::try_from(done).map_err(|_| io::Error::last_os_error())
+        sys::memory::read(self.0, from.0, buffer)
     }
 }
 

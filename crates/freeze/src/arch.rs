@@ -5,8 +5,8 @@
 mod native;
 
 pub use native::{
-    AUDIT_ARCHITECTURE, ExtendedState, Registers, SOCKET_CALLS, SYSCALL_INSTRUCTION, enable_features,
-    enabled_features, instruction_sets, require_support,
+    ExtendedState, Registers, SOCKET_CALLS, SYSCALL_INSTRUCTION, enable_features, enabled_features,
+    instruction_sets, require_support,
 };
 
 /// The calls that show or take a socket's address, and are trapped in a restarted job.

@@ -99,7 +99,7 @@ impl Frozen {
             let table = if process.threads.is_empty() {
                 None
             } else {
-                process::require_unconfined(process, self.home, self.supervisor.is_some()).during(&action)?;
+                process::require_unconfined(process, self.home, self.is_filtered).during(&action)?;
                 Some(census.add_process(process, kinship.pid).during(&action)?)
             };
             members.push((process, kinship, table));

@@ -4,32 +4,36 @@ use std::path::PathBuf;
 
 use snapshot::PartReader;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::files::stored;
 use crate::host::require_memory;
 use crate::image::Image;
 
-/// What the user should hear before the job resumes.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+/// How the job's files differ from what they were at the snapshot.
+#[derive(Debug, Default)]
 pub struct Findings {
-    /// Open files whose old contents have been, or may have been, overwritten since the snapshot. That
-    /// cannot be undone.
-    pub changed_in_place: Vec<PathBuf>,
-    /// Outputs that will be cut back, each by so many bytes.
+    /// Files with which the job cannot go on, each with an [`Error::Unfit`] or an [`Error::Outdated`].
+    pub unusable: Vec<(PathBuf, Error)>,
+    /// Open files whose old contents have been, or may have been, overwritten. With whether the job only reads them.
+    pub changed_in_place: Vec<(PathBuf, bool)>,
+    /// Outputs that have grown, each by so many bytes.
     pub grown: Vec<(PathBuf, u64)>,
+    /// Names outside the job's private directories under which a restore puts a file from the image.
+    pub in_image: Vec<PathBuf>,
 }
 
 /// Compares the CPU, the kernel, the free memory and the job's files with what they were at the snapshot.
-/// Whatever would stop the job from going on is an [`Error::Unfit`](crate::Error::Unfit) or an
-/// [`Error::Outdated`](crate::Error::Outdated).
+/// A host that cannot take the job is an [`Error::Unfit`].
 pub fn check(part: &PartReader) -> Result<Findings> {
-    Image::read(part)?.check(part)
+    let image = Image::read(part)?;
+    image.check_host(part)?;
+    let in_image = stored::replaced_names(&image.stored).filter(|name| !image.private.contains(name));
+    Ok(Findings { in_image: in_image.cloned().collect(), ..image.kept.check() })
 }
 
 impl Image {
-    pub fn check(&self, part: &PartReader) -> Result<Findings> {
+    pub fn check_host(&self, part: &PartReader) -> Result<()> {
         self.host.check()?;
-        require_memory(part.blob_bytes(|name| !stored::goes_to_disk(&self.stored, name)))?;
-        self.kept.check()
+        require_memory(part.blob_bytes(|name| !stored::goes_to_disk(&self.stored, name)))
     }
 }

@@ -4,7 +4,7 @@
 //! [`pair`], once, on what all hosts returned; [`Frozen::capture`]; [`Frozen::resume`] or [`Frozen::kill`].
 //!
 //! To restart, likewise: [`check()`] and [`Door::new`]; [`restore()`], with all doors' nameplates;
-//! [`Restored::cut_back`]; [`Restored::release`]. [`probe()`] says beforehand whether a machine can do
+//! [`Restored::release`]. [`probe()`] says beforehand whether a machine can do
 //! either.
 //!
 //! A *host* is one part of a snapshot: the ranks that once shared a machine, with one process as their
@@ -26,13 +26,11 @@ mod host;
 mod image;
 mod memory;
 mod network;
-mod path;
 mod probe;
 mod proc_links;
 mod process;
 mod remote;
 mod restore;
-mod status;
 mod stop;
 
 pub use check::{Findings, check};

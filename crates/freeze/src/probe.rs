@@ -25,7 +25,8 @@ pub fn probe() -> Result<()> {
     let door = Door::with_homes(0, Homes::here()?, TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?)?;
     // The door is open for a moment only, and has nothing behind it to tell of.
     let (supervisor, control) = Supervisor::new(door.among(&[], &[]), Aliases::new(false)?)?;
-    let mut cradle = Cradle::new(&View::present(), &Segments::default(), Vec::new(), supervisor, &control)?;
+    let mut cradle =
+        Cradle::new(&View::present(), &Segments::default(), Vec::new(), supervisor, (&control, None))?;
     let process = cradle.spawn_sibling(300).map_err(|error| match error {
         Error::Failed { what } => {
             Error::unfit(format_args!("a process cannot be given its old pid: {what}"), REMEDY)

@@ -18,7 +18,7 @@ use std::{fs, io};
 use rustix::process::Pid;
 use sys::namespace::HOST_PROC;
 
-use crate::status::Status;
+use sys::status::Status;
 
 const THREADS: &str = "/proc/.threads";
 

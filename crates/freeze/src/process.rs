@@ -20,8 +20,8 @@ use self::timers::Timers;
 use crate::error::{During, Error, Result, SAVE_IT_YOURSELF};
 use crate::remote::Remote;
 use crate::restore::cradle::Cradle;
-use crate::status::Status;
 use crate::stop::Stopped;
+use sys::status::Status;
 
 /// What the kernel knows of a process, apart from its memory and descriptors.
 #[derive(Debug, Serialize, Deserialize)]
@@ -78,8 +78,8 @@ impl Execution {
 }
 
 /// Refuses a process that has confined itself in ways that a restore would silently undo. `home` is a process
-/// that has not. A job that has been `restarted` has one seccomp filter more than that, which is ours.
-pub fn require_unconfined(process: &Stopped, home: Pid, restarted: bool) -> Result<()> {
+/// that has not. A job that `is_filtered` may have one seccomp filter more than that, which is ours.
+pub fn require_unconfined(process: &Stopped, home: Pid, is_filtered: bool) -> Result<()> {
     let refuse = |what: &str| Err(Error::refused(process, what, SAVE_IT_YOURSELF));
     let inode =
         |pid: Pid, link: &str| fs::metadata(format!("/proc/{pid}/{link}")).map(|found| found.ino()).ok();
@@ -98,9 +98,9 @@ pub fn require_unconfined(process: &Stopped, home: Pid, restarted: bool) -> Resu
         let is_strict = status.number("Seccomp") == Some(1);
         Ok(if is_strict { -1 } else { status.number("Seccomp_filters").unwrap_or(0) })
     };
-    let allowed = filters(home)? + i32::from(restarted);
+    let inherited = filters(home)?;
     for thread in &process.threads {
-        if filters(thread.tracee.id())? != allowed {
+        if !(inherited..=inherited + i32::from(is_filtered)).contains(&filters(thread.tracee.id())?) {
             return refuse("it has installed a seccomp filter");
         }
     }

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::process::Pid;
 use snapshot::PartReader;
+use sys::seccomp::Enrolment;
 
 use self::cradle::{Brood, Cradle};
 use crate::bulk::Loader;
@@ -37,41 +38,47 @@ pub struct Restored {
     init: Pid,
     brood: Brood,
     pub(crate) supervisor: Control,
+    /// The files that were made from the image, which stay unless the restore fails.
+    stored: Vec<PathBuf>,
     /// Empty once the outputs have been cut back.
     kept: KeptFiles,
 }
 
-/// Rebuilds the job in `part`, stopped, verifying its data as it is loaded. None of the user's files is
-/// changed until [`Restored::cut_back`].
+/// Rebuilds the job in `part`, stopped, verifying its data as it is loaded. The job's files must have passed
+/// [`check()`](crate::check()). None is changed, but for [`Findings::in_image`](crate::Findings::in_image).
 ///
 /// All hosts must do this at the same time, since they first make their connections again; one gives up after
 /// a minute without a sign of the others. `nameplates` are those of all their doors. `secret` is the same on
-/// all, random, and new for each restart. `progress` is told how many bytes are done, and of how many.
+/// all, random, and new for each restart. `files` is the supervisor of the job's files, if it has one.
+/// `progress` is told how many bytes are done, and of how many.
 pub fn restore(
     part: &PartReader,
     door: Door,
     nameplates: &[Nameplate],
     secret: &[u8],
+    files: Option<&Enrolment>,
     progress: &mut dyn FnMut(u64, u64),
 ) -> Result<Restored> {
     let image = Image::read(part)?;
-    image.check(part)?;
+    image.check_host(part)?;
     let _limit = RaisedLimit::new();
-    let mut created = Vec::new();
-    match rebuild(&image, door.among(nameplates, secret), &mut Loader::new(part, progress), &mut created) {
+    let (mut created, mut stored) = (Vec::new(), Vec::new());
+    let (around, mut loader) = (door.among(nameplates, secret), Loader::new(part, progress));
+    match rebuild(&image, around, files, &mut loader, &mut created, &mut stored) {
         Ok(mut restored) => {
-            (restored.created, restored.kept) = (created, image.kept);
+            (restored.created, restored.stored, restored.kept) = (created, stored, image.kept);
             Ok(restored)
         }
         Err(error) => {
-            remove(&created);
+            remove(&[created, stored].concat());
             Err(error)
         }
     }
 }
 
 impl Restored {
-    /// Cuts the job's outputs back to their length at the snapshot, keeping their tails in `keep_tails_in`.
+    /// Cuts the job's outputs back to their length at the snapshot, keeping their tails in `keep_tails_in`. That is
+    /// the best that can be done without a journal, as for a snapshot of format 1.
     /// Call it once all hosts are restored, so that a restart which fails changes nothing.
     pub fn cut_back(&mut self, keep_tails_in: &Path) -> Result<Vec<Cut>> {
         std::mem::take(&mut self.kept).cut_back(keep_tails_in)
@@ -95,6 +102,7 @@ impl Drop for Restored {
     fn drop(&mut self) {
         if self.brood.is_held() {
             remove(&self.created);
+            remove(&self.stored);
         }
     }
 }
@@ -102,8 +110,10 @@ impl Drop for Restored {
 fn rebuild(
     image: &Image,
     mut around: Neighbourhood,
+    files: Option<&Enrolment>,
     loader: &mut Loader,
     created: &mut Vec<PathBuf>,
+    stored: &mut Vec<PathBuf>,
 ) -> Result<Restored> {
     // First, while the other hosts are at the same point.
     let rejoined = rejoin(image.descriptions.links(), &mut around, &mut || loader.idle())?;
@@ -111,7 +121,7 @@ fn rebuild(
 
     // Everything that the processes will hold or map is opened here first, for them to inherit.
     image.private.restore(created)?;
-    let stored = Recreated::new(&image.stored, loader, created)?;
+    let stored = Recreated::new(&image.stored, loader, stored)?;
     let tables = image.living().map(|living| &living.descriptors);
     let opened = image.descriptions.open(tables, &stored, rejoined, &mut aliases, created)?;
     let mut mapped = MappedFiles::new(&stored);
@@ -120,7 +130,7 @@ fn rebuild(
     let occupied = image.living().flat_map(|living| living.memory.occupied()).collect();
     let (present, (supervisor, control)) = (View::present(), Supervisor::new(around, aliases)?);
     let view = image.host.view.as_ref().unwrap_or(&present);
-    let mut cradle = Cradle::new(view, &image.segments, occupied, supervisor, &control)?;
+    let mut cradle = Cradle::new(view, &image.segments, occupied, supervisor, (&control, files))?;
     image.segments.fill(&cradle.founder, loader)?;
     let members: Vec<_> = image.processes.iter().map(|process| &process.kinship).collect();
     let shells = family::create(&members, &mut cradle)?;
@@ -164,6 +174,7 @@ fn rebuild(
         ranks,
         ours,
         created: Vec::new(),
+        stored: Vec::new(),
         init,
         brood,
         supervisor: control,

@@ -24,6 +24,8 @@ pub struct Frozen {
     pub(crate) processes: Vec<Stopped>,
     /// A process that is in the namespaces where the ranks should be.
     pub(crate) home: Pid,
+    /// Whether the ranks were given a seccomp filter that it lacks.
+    pub(crate) is_filtered: bool,
     /// Only a restarted job has one.
     pub(crate) supervisor: Option<Control>,
 }
@@ -51,14 +53,16 @@ pub(crate) struct StoppedThread {
 impl Frozen {
     /// Stops the ranks, their descendants, and the orphans they have left, which are taken to be all other
     /// children of this process. `earlier` is the restore that these ranks came from, if they did.
+    /// `is_supervised` says that they were started under a seccomp filter of the caller's.
     ///
     /// A rank that has exited gives [`Error::NotNow`], and its status is left for the caller to reap. A
     /// thread in an uninterruptible sleep is waited for.
-    pub fn stop(ranks: &[(u32, Pid)], earlier: Option<&Restored>) -> Result<Self> {
+    pub fn stop(ranks: &[(u32, Pid)], earlier: Option<&Restored>, is_supervised: bool) -> Result<Self> {
         arch::require_support()?;
         let init = earlier.map(Restored::init);
         let supervisor = earlier.map(|earlier| earlier.supervisor.try_clone()).transpose()?;
-        let mut frozen = Self { processes: Vec::new(), home: init.unwrap_or_else(getpid), supervisor };
+        let (home, is_filtered) = (init.unwrap_or_else(getpid), is_supervised || init.is_some());
+        let mut frozen = Self { processes: Vec::new(), home, is_filtered, supervisor };
         let mut seen: HashSet<Pid> = init.into_iter().chain(ranks.iter().map(|&(_, pid)| pid)).collect();
         let mut queue: VecDeque<_> = ranks.iter().map(|&(rank, pid)| (pid, Some(rank), None)).collect();
         // A parent stops before its children are listed, which lets a `vfork` finish. Whatever exits

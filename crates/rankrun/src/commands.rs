@@ -1,5 +1,6 @@
 //! Carries out a parsed command line.
 
+use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::ops::RangeInclusive;
 use std::os::unix::ffi::OsStrExt;
@@ -35,12 +36,19 @@ pub fn execute(command: Command) -> Result<(), Failure> {
             print(render::saved(&saved?))
         }
         Command::Restart(restart) => {
-            let Restart { directory, seq, force, hosts, timeout, schedule, links } = *restart;
-            runtime::restart(runtime::Restart { directory, seq, force, hosts: hosts.read()? }, |plan| {
+            let Restart { directory, seq, force, dry_run, json, hosts, timeout, schedule, links } = *restart;
+            let request = runtime::Restart { directory, seq, force, hosts: hosts.read()? };
+            let amend = |plan: &mut runtime::Plan| {
                 plan.presentation.timeout = timeout.map_or(plan.presentation.timeout, |limit| limit.0);
                 plan.survival = schedule.amend(std::mem::take(&mut plan.survival));
                 plan.spec.settings = links.amend(plan.spec.settings.clone());
-            })
+            };
+            if !dry_run {
+                return runtime::restart(request, amend);
+            }
+            let preview = runtime::preview_restart(request, amend)?;
+            render::restart::preview(&preview, json)?;
+            preview.refusal.map_or(Ok(()), Err)
         }
         Command::Migrate { job, off, onto } => {
             let job = control::find(&job)?;
@@ -230,7 +238,10 @@ impl Links {
 impl Schedule {
     /// `survival`, but for what these options say.
     pub fn amend(self, survival: Survival) -> Survival {
+        let no_rollback = BTreeSet::from_iter(survival.no_rollback.into_iter().chain(self.no_rollback));
         Survival {
+            no_rollback: no_rollback.into_iter().collect(),
+            overwrites: self.overwrite,
             every: self.checkpoint_every.or(survival.every),
             signal: self.checkpoint_signal.or(survival.signal),
             margin: self.checkpoint_margin.or(survival.margin),

@@ -219,9 +219,15 @@ pub struct Restart {
     /// Use this snapshot and no other
     #[arg(long, value_name = "N")]
     pub seq: Option<u64>,
-    /// Restart a job that ran to its end, and cut back its files
+    /// Restart a job that ran to its end, or from a snapshot that its files cannot be taken back to
     #[arg(long)]
     pub force: bool,
+    /// Check the snapshot and the hosts, list the files that would be taken back, and change nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Print that as JSON
+    #[arg(long, requires = "dry_run")]
+    pub json: bool,
     #[command(flatten)]
     pub hosts: Hosts,
     /// End the job after this long, with status 124
@@ -268,6 +274,12 @@ pub struct Schedule {
     /// How many snapshots stay [default: 2]
     #[arg(long, value_name = "N", value_parser = values::count, requires = "checkpoint_dir")]
     pub keep: Option<u32>,
+    /// Let this file or directory keep what the job did to it when the job goes back; may be repeated
+    #[arg(long, value_name = "PATH", value_parser = values::real_path(), requires = "checkpoint_dir")]
+    pub no_rollback: Vec<PathBuf>,
+    /// Take files back although others have changed them too; what they hold is kept in DIR/cut-off
+    #[arg(long, requires = "checkpoint_dir")]
+    pub overwrite: bool,
     /// After a lost rank or host, go back to the newest snapshot or the start, up to N times [default: 0]
     #[arg(long, value_name = "N")]
     pub max_restarts: Option<u32>,

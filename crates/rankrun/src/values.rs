@@ -2,9 +2,11 @@
 
 use std::ffi::OsStr;
 use std::ops::RangeInclusive;
+use std::path::{Component, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
 
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use store::{Serve, Url};
 
 use plan::Rank;
@@ -14,6 +16,21 @@ use wire::{FenceAlgorithm, Network, Readers};
 const MAX_SECONDS: f64 = 10.0 * 365.0 * 86400.0;
 /// The kernel's limit on an interface's name.
 const MAX_INTERFACE: usize = 15;
+
+/// A path with no symbolic link in it, as far as it exists. The job may have yet to make the rest.
+pub fn real_path() -> impl TypedValueParser<Value = PathBuf> {
+    PathBufValueParser::new().try_map(|path| {
+        let mut real = PathBuf::new();
+        for component in std::path::absolute(path)?.components() {
+            match component {
+                Component::ParentDir => drop(real.pop()),
+                name => real.push(name),
+            }
+            real = real.canonicalize().unwrap_or(real);
+        }
+        std::io::Result::Ok(real)
+    })
+}
 
 /// A command, split as a shell would.
 #[derive(Clone, Debug)]

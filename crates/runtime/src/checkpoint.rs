@@ -2,12 +2,15 @@
 //!
 //! The launcher gives each step to every host that has ranks, and has all their answers before it gives the next.
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 use freeze::{Nameplate, Pairing};
 use hub::protocol::Cue;
+use journal::{Conflict, Difference, Share};
 use serde::{Deserialize, Serialize};
+use snapshot::path::{As, Raw};
 use snapshot::{Compression, PartSummary};
 use wire::Problem;
 
@@ -31,6 +34,10 @@ pub(crate) enum Step {
     Save(Destination, Pairing),
     /// Write a part with the files that the ranks have written.
     Pack(Destination),
+    /// Record the ranks' changes to files in a new interval of the journal. They are frozen, or have yet to start.
+    Record(Recording),
+    /// Make what the ranks did to files before that interval durable.
+    SyncFiles,
     /// Send so many more bytes of the part that was kept.
     Upload(u64),
     /// Let the job go on. Has no answer.
@@ -46,9 +53,19 @@ pub(crate) enum Step {
     Unpack(#[serde(with = "wire::path::optional")] Option<PathBuf>, PartSummary),
     /// The next bytes of a part.
     Download(Bytes),
+    /// Work out how to take this host's share of the files back.
+    PlanUndo(Undo),
+    /// The next bytes of the journal's files.
+    DownloadJournal(Vec<JournalPiece>),
+    /// Take the files back as planned. Unless [`Step::KeepUndo`] follows, the host reverses that when it ends.
+    Undo,
+    /// Look at the part's files again, now that these directories have changed.
+    Recheck(Vec<OsString>),
+    /// The restart will not fail any more.
+    KeepUndo,
     /// Rebuild the ranks, stopped.
     Restore { nameplates: Vec<Nameplate>, secret: [u8; 32] },
-    /// Cut the job's files back, and keep their tails here.
+    /// Cut the job's open files back, for want of a journal, and keep their tails here.
     CutBack(#[serde(with = "wire::path")] PathBuf),
     /// Let the ranks run. Has no answer.
     Release,
@@ -62,6 +79,60 @@ pub(crate) struct Destination {
     pub token: String,
     pub compression: Compression,
 }
+
+/// A journal, as the launcher sees it. A host shares it if it finds the same id there.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct JournalAddress {
+    /// The checkpoint directory.
+    #[serde(with = "wire::path")]
+    pub directory: PathBuf,
+    /// There is none before the first interval.
+    pub id: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Recording {
+    pub journal: JournalAddress,
+    pub interval: u64,
+    #[serde(with = "As::<Vec<Raw>>")]
+    pub exempt: Vec<PathBuf>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Undo {
+    pub journal: JournalAddress,
+    pub is_downloaded: bool,
+    /// The journal's newest interval, or 0.
+    pub newest: u64,
+    /// The snapshot to go back to, or 0 for the job's start.
+    pub snapshot: u64,
+    pub share: Share,
+    pub options: journal::Options,
+    /// Whether nothing may be changed, not even to reverse an earlier rollback that was cut short.
+    pub is_dry_run: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct JournalPiece {
+    /// Within the journal's directory.
+    #[serde(with = "wire::path")]
+    pub path: PathBuf,
+    pub bytes: Bytes,
+    pub mode: u32,
+    pub modified: std::time::SystemTime,
+}
+
+/// How the files that a host's ranks had open differ from what they were at the snapshot.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(crate) struct OpenFiles {
+    pub unusable: Vec<(OsString, Setback)>,
+    /// With whether the ranks only read them.
+    pub changed_in_place: Vec<(OsString, bool)>,
+    pub grown: Vec<OsString>,
+}
+
+/// The most differences or conflicts that one host lists.
+pub(crate) const MAX_LISTED: usize = 100_000;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Answer {
@@ -78,12 +149,18 @@ pub(crate) enum Answer {
     Piece(Bytes),
     Thawed,
     Woken,
-    /// The host cannot read its part where the launcher can.
+    /// The host cannot read its part, or the journal, where the launcher can.
     Lacking,
-    Examined {
-        nameplate: Nameplate,
-        changed_in_place: Vec<String>,
+    Examined(Nameplate, OpenFiles),
+    Rechecked(OpenFiles),
+    Planned {
+        differences: Vec<Difference>,
+        /// How many there are in all.
+        count: usize,
+        conflicts: Vec<Conflict>,
     },
+    /// Where the host has kept what it displaced, if anything.
+    Undone(Option<OsString>),
     /// For each file, what it lost and where that is kept.
     Cut(Vec<String>),
     Released,
@@ -139,13 +216,23 @@ impl Step {
             true => Ok(Destination { snapshot: within(to.snapshot)?, ..to }),
             false => Err(refusal()),
         };
+        let own = |journal| JournalAddress { directory: directory.to_owned(), ..journal };
         Ok(match self {
+            Self::Record(it) => Self::Record(Recording { journal: own(it.journal), ..it }),
+            Self::PlanUndo(it) if !it.is_downloaded => {
+                Self::PlanUndo(Undo { journal: own(it.journal), ..it })
+            }
             Self::Save(to, pairing) => Self::Save(confined(to)?, pairing),
             Self::Pack(to) => Self::Pack(confined(to)?),
             Self::Unpack(Some(snapshot), part) => Self::Unpack(Some(within(snapshot)?), part),
             Self::Examine(Some(snapshot), part) => Self::Examine(Some(within(snapshot)?), part),
             Self::CutBack(_) => Self::CutBack(directory.join("cut-off")),
-            Self::Unpack(None, _) | Self::Upload(_) | Self::Examine(None, _) | Self::Download(_) => {
+            Self::PlanUndo(_)
+            | Self::DownloadJournal(_)
+            | Self::Unpack(None, _)
+            | Self::Upload(_)
+            | Self::Examine(None, _)
+            | Self::Download(_) => {
                 return Err(refusal());
             }
             Self::Cue(_)
@@ -157,13 +244,37 @@ impl Step {
             | Self::Count
             | Self::Thaw
             | Self::Retire
+            | Self::SyncFiles
+            | Self::Undo
+            | Self::Recheck(_)
+            | Self::KeepUndo
             | Self::Restore { .. }
             | Self::Release => self,
         })
     }
 }
 
+impl JournalAddress {
+    pub fn of(directory: &Path) -> Self {
+        Self { directory: directory.to_owned(), id: journal::Journal::within(directory).id() }
+    }
+
+    /// The journal, if this host shares it.
+    pub fn open(&self) -> Option<journal::Journal> {
+        let journal = journal::Journal::within(&self.directory);
+        (self.directory.is_dir() && journal.id() == self.id).then_some(journal)
+    }
+}
+
 impl Setback {
+    /// `error`, as the reason why `what` failed.
+    pub fn of_journal(what: &str, error: journal::Error) -> Self {
+        match error {
+            journal::Error::Incomplete { .. } => Self::Damaged(error.to_string()),
+            error => Self::Failed(problem(what, error, "check that file, and that its disk has room")),
+        }
+    }
+
     /// `error`, as the reason why `what` failed.
     pub fn of(what: &str, error: impl Into<freeze::Error>) -> Self {
         match error.into() {

@@ -9,6 +9,7 @@ use std::time::Duration;
 use plan::{Host, HostList, HostTable, MapBy, Placement, ProgramRequest, Request};
 use rustix::fs::Mode;
 use serde::{Deserialize, Serialize};
+use snapshot::path::{As, Raw};
 use wire::{Elastic, Readers, Settings, Spec, Starter, Variables};
 
 use crate::environment::{self, Site};
@@ -113,6 +114,12 @@ pub struct Survival {
     pub max_restarts: u32,
     /// Machines that take the place of lost ones.
     pub spares: Vec<Host>,
+    /// Files and directories that keep what the job did to them, by their real paths.
+    #[serde(default, with = "As::<Vec<Raw>>")]
+    pub no_rollback: Vec<PathBuf>,
+    /// Whether files go back although others have changed them too. Holds for one launcher.
+    #[serde(skip)]
+    pub overwrites: bool,
 }
 
 /// A job with every rank placed. Part of the snapshot format.

@@ -27,9 +27,10 @@ pub use daemon::run as run_daemon;
 pub use environment::{gpus, libraries};
 pub use failure::{Failure, printable, ranks, status, warn};
 pub use job::{Job, Logs, Plan, Presentation, Program, Survival, default_name, this_host};
+pub use journal::Action;
 pub use launcher::{
-    Examination, Finding, Inspected, Inspection, Join, Place, Restart, Subject, Timing, examine, inspect,
-    join, restart, run, time,
+    Examination, Finding, Inspected, Inspection, Join, Place, Preview, Restart, Subject, Timing, examine,
+    inspect, join, preview_restart, restart, run, time,
 };
 pub use start::{BUILD_ID_FLAG, DAEMON_FLAG, build_id};
 pub use wait::pass_on_interruption;

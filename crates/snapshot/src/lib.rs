@@ -12,6 +12,7 @@ mod lineage;
 mod lock;
 mod manifest;
 mod part;
+pub mod path;
 mod seal;
 
 pub use directory::{Directory, Listed, Newest, Scrutiny, Snapshot};

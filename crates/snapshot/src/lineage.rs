@@ -16,6 +16,16 @@ pub(crate) fn is_superseded(snapshot: &Path) -> bool {
 }
 
 impl Snapshot {
+    /// Whether the job has stopped here, and never run on.
+    pub fn is_final(&self) -> bool {
+        self.path.join(FINAL).exists()
+    }
+
+    /// Whether the job has gone back to an earlier one.
+    pub fn is_superseded(&self) -> bool {
+        is_superseded(&self.path)
+    }
+
     /// Notes that the job has stopped here.
     pub fn mark_final(&self) -> Result<(), Error> {
         touch(&self.path.join(FINAL)).map(drop)
@@ -24,9 +34,7 @@ impl Snapshot {
 
 impl Lock {
     /// Makes snapshot `seq` the job's newest, and the job unfinished. The later ones no longer fit its files.
-    /// Returns whether the job may have run beyond it before.
-    pub fn go_on_from(&self, seq: u64) -> Result<bool, Error> {
-        let was_final = self.path_of(seq).join(FINAL).exists();
+    pub fn go_on_from(&self, seq: u64) -> Result<(), Error> {
         for later in self.numbers()?.into_iter().filter(|&later| later >= seq) {
             let path = self.path_of(later);
             remove_if_present(&path.join(FINAL))?;
@@ -40,6 +48,6 @@ impl Lock {
         if self.is_finished() {
             self.set_finished(false)?;
         }
-        Ok(!was_final)
+        Ok(())
     }
 }

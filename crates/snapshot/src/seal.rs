@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::{At, Error};
 
 /// The version that this release writes, and the newest that it reads.
-pub const FORMAT_VERSION: u32 = 1;
+pub const FORMAT_VERSION: u32 = 2;
 
 /// The most metadata that one file may hold.
 const MAX_BODY: u64 = 1 << 30;

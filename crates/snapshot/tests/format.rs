@@ -192,12 +192,13 @@ fn stored_sample_of_version_1_still_opens() {
 fn going_back_supersedes_the_later_snapshots_and_none_stays_final() {
     let (_root, lock) = fresh();
     save_whole(&lock, b"1", Compression::None).mark_final().unwrap();
-    assert!(!lock.go_on_from(1).unwrap());
+    assert!(lock.snapshot(1).unwrap().is_final());
+    lock.go_on_from(1).unwrap();
     save_whole(&lock, b"2", Compression::None).mark_final().unwrap();
-    assert!(lock.go_on_from(1).unwrap());
+    assert!(!lock.snapshot(1).unwrap().is_final());
     assert_eq!(lock.newest_good(None, Scrutiny::Metadata).unwrap().good.unwrap().seq, 1);
 
     save_whole(&lock, b"3", Compression::None);
     assert_eq!(lock.prune(2).unwrap(), [0; 0]);
-    assert!(lock.go_on_from(2).unwrap(), "the job's files have changed since it stopped there");
+    assert!(!lock.snapshot(2).unwrap().is_final(), "the job's files have changed since it stopped there");
 }

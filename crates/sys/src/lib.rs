@@ -1,9 +1,11 @@
 //! Safe wrappers for the parts of Linux that rankrun uses.
 
+pub mod descriptor;
 pub mod family;
 pub mod file;
 pub mod interface;
 pub mod maps;
+pub mod memory;
 pub mod namespace;
 pub mod passing;
 pub mod peer;
@@ -11,6 +13,8 @@ pub mod process;
 pub mod seccomp;
 pub mod signal;
 pub mod spawn;
+pub mod stat;
+pub mod status;
 pub mod terminal;
 pub mod trace;
 

@@ -5,10 +5,12 @@ use std::io;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::sync::Arc;
 
 use rustix::process::{Pid, Resource, Rlimit, Signal};
 
 use crate::checked;
+use crate::seccomp::Enrolment;
 
 /// Forks. The parent gets the child's pid, and the child gets `None`.
 ///
@@ -111,6 +113,8 @@ pub struct Setup {
     pub cpus: Vec<u32>,
     /// One descriptor to pass on, and its number in the child.
     pub descriptor: Option<(OwnedFd, RawFd)>,
+    /// The supervisor that is to answer some of its system calls.
+    pub supervisor: Option<Arc<Enrolment>>,
 }
 
 impl Setup {
@@ -133,6 +137,10 @@ impl Setup {
                 if rustix::process::getppid() != Some(parent) {
                     return Err(io::ErrorKind::BrokenPipe.into());
                 }
+            }
+            // Before the descriptor is placed, which may take the number of the supervisor's socket.
+            if let Some(supervisor) = &self.supervisor {
+                supervisor.enrol_alone()?;
             }
             if let Some((fd, number)) = &self.descriptor {
                 // SAFETY: the child is about to exec, and nothing in it uses `number` before then. Under a

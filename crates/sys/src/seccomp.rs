@@ -1,13 +1,17 @@
 //! Has another process answer chosen system calls, with seccomp's user notification.
 
+mod enrolment;
+mod filter;
+
 use std::io;
-use std::mem::offset_of;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
-use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W, c_long, seccomp_data, sock_filter};
+use libc::{c_long, seccomp_data};
 use rustix::io::Errno;
 use rustix::process::Pid;
 
+pub use self::enrolment::{Enrolled, Enrolment, Enrolments};
+pub use self::filter::{Filter, Rule, Test};
 use crate::checked;
 
 /// The supervisor's end of a filter. It is readable while a call waits to be received.
@@ -26,6 +30,15 @@ pub struct Call {
     pub arguments: [u64; 6],
 }
 
+/// What a signal does to a call that the supervisor has received.
+#[derive(Clone, Copy, Debug)]
+pub enum Wait {
+    /// It interrupts the call.
+    Interruptible,
+    /// It waits for the answer, unless it kills. Before Linux 5.19 it interrupts the call.
+    Killable,
+}
+
 /// What becomes of a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Answer {
@@ -35,32 +48,49 @@ pub enum Answer {
     Done,
     /// It fails.
     Fail(Errno),
+    /// It is interrupted, as a blocking call is. Only for a thread that has a signal or a stop pending.
+    Interrupted,
 }
 
 impl Trap {
-    /// Traps `calls`, and `ioctl` with these `requests`, in this thread and all its future offspring, for
-    /// good. `architecture` is the `AUDIT_ARCH` value that the numbers belong to. Needs `CAP_SYS_ADMIN` in
-    /// the thread's own user namespace, and Linux 5.14.
-    pub fn install(architecture: u32, calls: &[c_long], requests: &[u32]) -> io::Result<Self> {
-        let mut filter = filter(architecture, calls, requests)?;
-        let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
-        // This is no sandbox, so older kernels need not slow the thread down as they would one.
-        let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
-        let mode = libc::SECCOMP_SET_MODE_FILTER as c_long;
-        // SAFETY: the kernel only reads `program` and the instructions that it points to.
-        let number = checked(unsafe { libc::syscall(libc::SYS_seccomp, mode, flags, &raw const program) })?;
+    /// Puts this thread and all its future offspring under `filter`, for good. Needs Linux 5.14. A thread without
+    /// `CAP_SYS_ADMIN` in its user namespace also gives up gaining privileges. Allocates nothing.
+    pub fn install(filter: &Filter, wait: Wait) -> Result<Self, Errno> {
+        let program = libc::sock_fprog { len: filter.0.len() as u16, filter: filter.0.as_ptr().cast_mut() };
+        let attempt = |flags: libc::c_ulong| {
+            // This is no sandbox, so older kernels need not slow the thread down as they would one.
+            let flags = flags | libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
+            let mode = libc::SECCOMP_SET_MODE_FILTER as c_long;
+            // SAFETY: the kernel only reads `program` and the instructions that it points to.
+            checked(unsafe { libc::syscall(libc::SYS_seccomp, mode, flags, &raw const program) })
+                .map_err(errno)
+        };
+        let unprivileged = |flags| match attempt(flags) {
+            Err(Errno::ACCESS) => rustix::thread::set_no_new_privs(true).and_then(|()| attempt(flags)),
+            outcome => outcome,
+        };
+        let number = match wait {
+            Wait::Interruptible => unprivileged(0),
+            Wait::Killable => {
+                unprivileged(libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV).or_else(|_| unprivileged(0))
+            }
+        }?;
         // SAFETY: the descriptor is new, so nothing else owns it.
-        let trap = Self(unsafe { OwnedFd::from_raw_fd(number as _) });
+        Ok(Self(unsafe { OwnedFd::from_raw_fd(number as _) }))
+    }
 
+    /// Whether the kernel has all that a trap needs, which it does from Linux 5.14 on.
+    pub fn is_supported(&self) -> bool {
         // The kernel looks at the flags before it finds that there is no such call.
-        match trap.answer_with(
-            &Call { id: 0, thread: None, number: 0, arguments: [0; 6] },
-            trap.as_fd(),
-            true,
-        ) {
-            Err(Errno::INVAL) => Err(io::Error::other("the kernel is older than Linux 5.14")),
-            _ => Ok(trap),
-        }
+        let nobody = Call { id: 0, thread: None, number: 0, arguments: [0; 6] };
+        self.answer_with(&nobody, self.as_fd(), None, true) != Err(Errno::INVAL)
+    }
+
+    /// Has a caller hand its CPU straight to the supervisor, and get it back. Ignored before Linux 6.6.
+    pub fn share_cpu(&self) {
+        const SYNC_WAKE_UP: libc::c_ulong = 1;
+        // SAFETY: this request takes its flags by value.
+        unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS, SYNC_WAKE_UP) };
     }
 
     /// Takes the next call. Blocks unless the trap is readable, and fails if the call has been interrupted.
@@ -81,23 +111,33 @@ impl Trap {
 
     /// Ends a call. If a signal gets there first the answer is lost, unnoticed, and the call may come again.
     pub fn answer(&self, call: &Call, answer: Answer) {
+        const ERESTARTSYS: i32 = 512;
         let (error, flags) = match answer {
             Answer::Proceed => (0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
             Answer::Done => (0, 0),
             Answer::Fail(error) => (-error.raw_os_error(), 0),
+            Answer::Interrupted => (-ERESTARTSYS, 0),
         };
         let mut response = libc::seccomp_notif_resp { id: call.id, val: 0, error, flags };
         // SAFETY: this request reads one `seccomp_notif_resp`.
         let _ = unsafe { self.control(libc::SECCOMP_IOCTL_NOTIF_SEND, &mut response) };
     }
 
-    /// Makes a call return a new descriptor for `file`. Either both happen or, with an error, neither.
-    pub fn answer_with(&self, call: &Call, file: BorrowedFd, close_on_exec: bool) -> Result<(), Errno> {
+    /// Makes a call return a new descriptor for `file`: `number`, or else the lowest that is free. Either both
+    /// happen or, with an error, neither.
+    pub fn answer_with(
+        &self,
+        call: &Call,
+        file: BorrowedFd,
+        number: Option<u32>,
+        close_on_exec: bool,
+    ) -> Result<(), Errno> {
         let mut gift = libc::seccomp_notif_addfd {
             id: call.id,
-            flags: libc::SECCOMP_ADDFD_FLAG_SEND as u32,
+            flags: (libc::SECCOMP_ADDFD_FLAG_SEND | number.map_or(0, |_| libc::SECCOMP_ADDFD_FLAG_SETFD))
+                as u32,
             srcfd: file.as_raw_fd() as u32,
-            newfd: 0,
+            newfd: number.unwrap_or(0),
             newfd_flags: if close_on_exec { libc::O_CLOEXEC as u32 } else { 0 },
         };
         // SAFETY: this request reads one `seccomp_notif_addfd`.
@@ -110,32 +150,26 @@ impl Trap {
         // SAFETY: the caller vouches for the type, and the reference for the memory.
         let outcome =
             checked(unsafe { libc::ioctl(self.0.as_raw_fd(), request, std::ptr::from_mut(argument)) });
-        outcome.map(drop).map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))
+        outcome.map(drop).map_err(errno)
     }
 }
 
-fn filter(architecture: u32, calls: &[c_long], requests: &[u32]) -> io::Result<Vec<sock_filter>> {
-    let step = |code: u32, k, jt, jf| sock_filter { code: code as u16, jt, jf, k };
-    let load = |offset: usize| step(BPF_LD | BPF_W | BPF_ABS, offset as u32, 0, 0);
-    let request = offset_of!(seccomp_data, args) + if cfg!(target_endian = "big") { 12 } else { 8 };
+fn errno(error: io::Error) -> Errno {
+    Errno::from_io_error(&error).unwrap_or(Errno::IO)
+}
 
-    // Jumps count the steps that they skip, so the program is built from its end.
-    let mut backwards =
-        [libc::SECCOMP_RET_USER_NOTIF, libc::SECCOMP_RET_ALLOW].map(|end| step(BPF_RET, end, 0, 0)).to_vec();
-    let test = |steps: &mut Vec<sock_filter>, value: u32, trap_if_equal: bool| {
-        let to_trap = u8::try_from(steps.len() - 1).map_err(io::Error::other)?;
-        let (equal, unequal) = if trap_if_equal { (to_trap, 0) } else { (0, to_trap - 1) };
-        steps.push(step(BPF_JMP | BPF_JEQ, value, equal, unequal));
-        io::Result::Ok(())
-    };
-    requests.iter().try_for_each(|&request| test(&mut backwards, request, true))?;
-    backwards.push(load(request));
-    test(&mut backwards, libc::SYS_ioctl as u32, false)?;
-    calls.iter().try_for_each(|&call| test(&mut backwards, call as u32, true))?;
-    backwards.push(load(offset_of!(seccomp_data, nr)));
-    test(&mut backwards, architecture, false)?;
-    backwards.push(load(offset_of!(seccomp_data, arch)));
-    Ok(backwards.into_iter().rev().collect())
+impl Call {
+    /// The call as bytes, for another process that holds the same trap and knows its thread as `thread`.
+    pub fn to_bytes(&self, thread: Option<Pid>) -> [u8; 72] {
+        let [a, b, c, d, e, f] = self.arguments;
+        bytemuck::cast([self.id, Pid::as_raw(thread) as u64, self.number as u64, a, b, c, d, e, f])
+    }
+
+    /// Reverses [`Self::to_bytes`].
+    pub fn from_bytes(bytes: [u8; 72]) -> Self {
+        let [id, thread, number, arguments @ ..]: [u64; 9] = bytemuck::cast(bytes);
+        Self { id, thread: Pid::from_raw(thread as i32), number: number as c_long, arguments }
+    }
 }
 
 impl AsFd for Trap {

@@ -77,6 +77,8 @@ impl Tag {
     pub const TRIAL_PONG: Self = Self(11);
     /// A step of a trial's fence.
     pub const TRIAL_FENCE: Self = Self(12);
+    /// Entries for the journal of the job's files, or the answer to them.
+    pub const JOURNAL: Self = Self(13);
 }
 
 /// Messages keep their order within a lane, and control overtakes bulk.

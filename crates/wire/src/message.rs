@@ -141,6 +141,8 @@ pub enum Report {
     Checkpoint,
     /// A program here wants a snapshot. The sender has seen so many begin.
     Wish(u64),
+    /// This interval of the journal lacks a change to the job's files, for this reason.
+    Unrecorded(u64, String),
     /// No process of the job is left here.
     Vacant,
     /// The sender got SIGTERM, or Slurm sent this signal to the ranks' stand-in.

@@ -25,7 +25,7 @@ pub struct Bootstrap {
     pub parent: Option<Contact>,
     /// The job.
     pub spec: Spec,
-    /// The daemon's own checkpoint directory, where it does not take the launcher's word for that.
+    /// The daemon's own checkpoint directory. The root has one, and so do those that do not take the launcher's word.
     #[serde(with = "crate::path::optional")]
     pub directory: Option<PathBuf>,
 }

@@ -11,7 +11,6 @@ use crate::error::{Error, Result};
 use crate::remote::Remote;
 
 pub const SYSCALL_INSTRUCTION: &[u8] = &[];
-pub const AUDIT_ARCHITECTURE: u32 = 0;
 pub const SOCKET_CALLS: &[(libc::c_long, SocketCall)] = &[];
 
 fn refusal() -> Error {

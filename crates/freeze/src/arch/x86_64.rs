@@ -16,9 +16,6 @@ use crate::remote::Remote;
 
 pub const SYSCALL_INSTRUCTION: &[u8] = &[0x0f, 0x05];
 
-/// How seccomp names this system call convention.
-pub const AUDIT_ARCHITECTURE: u32 = 0xc000_003e;
-
 pub const SOCKET_CALLS: &[(libc::c_long, SocketCall)] = &[
     (libc::SYS_bind, SocketCall::Bind),
     (libc::SYS_listen, SocketCall::Listen),

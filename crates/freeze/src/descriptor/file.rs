@@ -14,9 +14,9 @@ use crate::error::{During, Error, Result};
 use crate::files::kept::Use;
 use crate::files::reopen;
 use crate::files::stored::{Recreated, StoredId};
-use crate::path::{As, Raw};
 use crate::proc_links;
 use crate::remote::Remote;
+use snapshot::path::{As, Raw};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct OpenFile {

@@ -18,7 +18,7 @@ use super::census::Held;
 use super::{Descriptions, Id, Opened, readiness};
 use crate::error::{Error, Result, SAVE_IT_YOURSELF};
 use crate::files::reopen;
-use crate::path::{As, Raw};
+use snapshot::path::{As, Raw};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Pipe {

@@ -24,7 +24,7 @@ use super::socket_options::{Options, new_socket};
 use super::{Id, Opened, address_taken, unix_diag};
 use crate::error::{Error, Result};
 use crate::files::private::make_way;
-use crate::path::{As, Raw};
+use snapshot::path::{As, Raw};
 
 /// More than the kernel lets one datagram have.
 const MAX_MESSAGE: usize = 8 << 20;

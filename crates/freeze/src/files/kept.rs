@@ -1,7 +1,7 @@
 //! Files that stay where they are: programs, libraries, inputs and outputs.
 //!
-//! The image only notes how each looked. A restart refuses what it cannot put right, cuts outputs back to
-//! their old length, and names whatever else has changed.
+//! The image only notes how each looked. Taking them back is the journal's job. A snapshot that has none, as those
+//! of format 1, can only have its outputs cut back to their old length.
 
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File};
@@ -11,10 +11,11 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteArray;
+use sys::stat::Stat;
 
 use crate::Findings;
 use crate::error::{During, Error, Result};
-use crate::path::{As, Raw, Same};
+use snapshot::path::{As, Raw, Same};
 
 /// Files up to this size are hashed, so that a copy with another date passes. Larger ones go by their date.
 const MAX_HASHED: u64 = 32 << 20;
@@ -64,39 +65,18 @@ impl KeptFiles {
         Ok(())
     }
 
-    pub fn check(&self) -> Result<Findings> {
+    pub fn check(&self) -> Findings {
         let mut findings = Findings::default();
         for (path, kept) in &self.0 {
-            let unfit = |what: &str| match (kept.used, format!("{} {what}", path.display())) {
-                (Use::Mapped, why) => Error::unfit(
-                    why,
-                    "put back the very program and libraries that the job was running, dates included",
-                ),
-                (_, why) => Error::Outdated { why },
-            };
-            let now = fs::metadata(path).map_err(|error| unfit(&format!("cannot be found: {error}")))?;
-            if now.len() == kept.size && (now.mtime(), now.mtime_nsec()) == kept.modified {
-                continue;
-            }
-            let intact = match kept.hash {
-                Some(hash) => hash_of(path, kept.size).is_ok_and(|now| now == hash),
-                None => kept.used == Use::Appended && now.len() > kept.size,
-            };
-            if kept.used == Use::Mapped && !(intact && now.len() == kept.size) {
-                return Err(unfit("has changed since the snapshot"));
-            }
-            if now.len() < kept.size {
-                let what = format!("has {} bytes, but had {} at the snapshot", now.len(), kept.size);
-                return Err(unfit(&what));
-            }
-            if !intact {
-                findings.changed_in_place.push(path.clone());
-            }
-            if kept.used >= Use::Appended && now.len() > kept.size {
-                findings.grown.push((path.clone(), now.len() - kept.size));
+            if let Err(what) = kept.check(path, &mut findings) {
+                let why = format!("{} {what}", path.display());
+                let help = "put back the very program and libraries that the job was running, dates included";
+                let error =
+                    if kept.used == Use::Mapped { Error::unfit(why, help) } else { Error::Outdated { why } };
+                findings.unusable.push((path.clone(), error));
             }
         }
-        Ok(findings)
+        findings
     }
 
     /// Cuts outputs back. Nothing is cut before its tail is safe in `keep_in`.
@@ -110,6 +90,30 @@ impl KeptFiles {
 }
 
 impl Kept {
+    /// An error says what is wrong with the file.
+    fn check(&self, path: &Path, findings: &mut Findings) -> Result<(), String> {
+        let now = Stat::fresh(path).map_err(|error| format!("cannot be found: {error}"))?;
+        if now.size == self.size && (now.modified.0, now.modified.1.into()) == self.modified {
+            return Ok(());
+        }
+        let intact = match self.hash {
+            Some(hash) => hash_of(path, self.size).is_ok_and(|now| now == hash),
+            None => self.used == Use::Appended && now.size > self.size,
+        };
+        if self.used == Use::Mapped && !(intact && now.size == self.size) {
+            return Err("has changed since the snapshot".into());
+        } else if now.size < self.size {
+            return Err(format!("has {} bytes, but had {} at the snapshot", now.size, self.size));
+        }
+        if !intact {
+            findings.changed_in_place.push((path.to_owned(), self.used == Use::Read));
+        }
+        if self.used >= Use::Appended && now.size > self.size {
+            findings.grown.push((path.to_owned(), now.size - self.size));
+        }
+        Ok(())
+    }
+
     fn examine(path: &Path, used: Use) -> io::Result<Self> {
         if used >= Use::Appended {
             // A snapshot that outlived a crash would be useless if the output before it had not.
@@ -128,7 +132,7 @@ fn hash_of(path: &Path, length: u64) -> io::Result<ByteArray<32>> {
 }
 
 fn cut_back(path: &Path, size: u64, keep_in: &Path) -> io::Result<Option<Cut>> {
-    if fs::metadata(path)?.len() <= size {
+    if Stat::fresh(path)?.size <= size {
         return Ok(None);
     }
     let mut file = File::options().read(true).write(true).open(path)?;

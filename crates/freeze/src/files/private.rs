@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::stored::Store;
 use crate::error::{During, Error, Result};
-use crate::path::{As, Raw, Same};
+use snapshot::path::{As, Raw, Same};
 
 /// The most entries that a host's private directories may have between them.
 const MAX_ENTRIES: usize = 1 << 16;
@@ -56,6 +56,10 @@ impl PrivateDirectories {
             }
         }
         Ok(saved)
+    }
+
+    pub fn contains(&self, path: &Path) -> bool {
+        self.roots.iter().any(|root| path.starts_with(root))
     }
 
     /// Adds the roots to `created`.

@@ -19,7 +19,7 @@ use snapshot::Zeros;
 use super::{Identity, private, reopen_to_read};
 use crate::bulk::{Bulk, Loader, Source, Window, push_extent};
 use crate::error::{During, Error, Result};
-use crate::path::{As, Raw};
+use snapshot::path::{As, Raw};
 
 const SHARED_MEMORY: &str = "/dev/shm";
 
@@ -35,7 +35,7 @@ pub struct StoredFile {
     /// What the kernel showed as its path, from which an unnamed file's kind and place are told.
     #[serde(with = "As::<Raw>")]
     shown_as: PathBuf,
-    /// Whether it is shared memory, and so rubbish once the job ends. A plain file may be someone's output.
+    /// Whether it is shared memory.
     mapped: bool,
     /// Whether the job can only read it. It is then someone else's, and made again only if it is gone.
     borrowed: bool,
@@ -191,9 +191,7 @@ impl StoredFile {
             private::make_way(name)?;
         }
         let file = File::options().read(true).write(true).create_new(true).mode(0o600).open(first)?;
-        if self.mapped && !self.borrowed {
-            created.extend(self.names.iter().cloned());
-        }
+        created.extend(self.names.iter().cloned());
         links.iter().try_for_each(|link| fs::hard_link(first, link))?;
         Ok(file)
     }
@@ -216,7 +214,7 @@ impl StoredFile {
 pub struct Recreated<'a>(Vec<(Option<&'a StoredFile>, File)>);
 
 impl<'a> Recreated<'a> {
-    /// Adds to `created` the names that should be removed when the job ends.
+    /// Adds to `created` the names that it makes.
     pub fn new(files: &'a [StoredFile], loader: &mut Loader, created: &mut Vec<PathBuf>) -> Result<Self> {
         let recreate = |(index, stored): (usize, &'a StoredFile)| {
             if let Some(Ok(file)) = stored.names.first().filter(|_| stored.borrowed).map(File::open) {
@@ -247,6 +245,11 @@ impl<'a> Recreated<'a> {
         }
         Ok(())
     }
+}
+
+/// The names under which a restore puts files, in the place of any that are there.
+pub fn replaced_names(files: &[StoredFile]) -> impl Iterator<Item = &PathBuf> {
+    files.iter().filter(|file| !file.borrowed).flat_map(|file| &file.names)
 }
 
 /// Whether a blob is the contents of a plain file, which need not fit in memory.

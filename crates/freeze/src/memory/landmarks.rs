@@ -12,8 +12,8 @@ use crate::capture::Shared;
 use crate::error::Result;
 use crate::files::Identity;
 use crate::files::kept::Use;
-use crate::path::{As, Raw};
 use crate::remote::Remote;
+use snapshot::path::{As, Raw};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Landmarks {

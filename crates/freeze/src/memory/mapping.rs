@@ -17,9 +17,9 @@ use crate::error::{During, Error, Result};
 use crate::files::Identity;
 use crate::files::kept::Use;
 use crate::files::stored::{Recreated, StoredId};
-use crate::path::{As, Raw};
 use crate::remote::Remote;
 use crate::stop::Stopped;
+use snapshot::path::{As, Raw};
 
 const ADVICE: [(&str, i32); 6] = [
     ("dc", libc::MADV_DONTFORK),

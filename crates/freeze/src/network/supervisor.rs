@@ -17,8 +17,9 @@ use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use serde::{Deserialize, Serialize};
-use sys::seccomp::{Answer, Call, Trap};
+use sys::seccomp::{Answer, Call, Enrolment, Filter, Rule, Test, Trap, Wait};
 
 use self::accept::Reception;
 use self::caller::Caller;
@@ -63,11 +64,24 @@ impl Report {
 }
 
 impl Control {
-    /// Traps the calls of this process and its offspring, and hands the trap to the supervisor.
-    pub fn arm(&self) -> io::Result<()> {
-        let calls: Vec<_> = arch::SOCKET_CALLS.iter().map(|&(number, _)| number).collect();
-        let trap = Trap::install(arch::AUDIT_ARCHITECTURE, &calls, &interfaces::REQUESTS)?;
-        sys::passing::send(&self.0, &[0], &[trap.as_fd()]).map(drop)
+    /// Traps the calls of this process and its offspring, and hands the trap to the supervisor. With `files`, the
+    /// supervisor of files receives all calls, and relays ours.
+    pub fn arm(&self, files: Option<&Enrolment>) -> io::Result<()> {
+        let calls = arch::SOCKET_CALLS.iter().map(|&(number, _)| Rule::trap(number, &[]));
+        let requests =
+            interfaces::REQUESTS.map(|request| Rule::trap(libc::SYS_ioctl, &[Test::Is(1, request)]));
+        let rules = Vec::from_iter(calls.chain(requests));
+        let (ours, theirs) =
+            socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+        let trap = match files {
+            Some(files) => files.enrol_with(&rules, theirs.as_fd())?,
+            None => Trap::install(&Filter::new(&rules), Wait::Interruptible)?,
+        };
+        if !trap.is_supported() {
+            return Err(io::Error::other("the kernel is older than Linux 5.14"));
+        }
+        let descriptors = Vec::from_iter([trap.as_fd()].into_iter().chain(files.map(|_| ours.as_fd())));
+        sys::passing::send(&self.0, &[0], &descriptors).map(drop)
     }
 
     pub fn try_clone(&self) -> io::Result<Self> {
@@ -102,15 +116,23 @@ impl Supervisor {
     pub fn run(mut self) {
         let mut received = Vec::new();
         let _ = sys::passing::receive(&self.control, &mut [0], &mut received);
-        let Some(trap) = received.pop().map(Trap::from) else { return };
+        let mut received = received.into_iter();
+        let (Some(trap), relay) = (received.next().map(Trap::from), received.next()) else { return };
+        let calls = relay.as_ref().map_or(trap.as_fd(), AsFd::as_fd);
+        let receive = || match &relay {
+            Some(relay) => {
+                let mut bytes = [0; _];
+                (rustix::io::read(relay, &mut bytes).ok()? == bytes.len()).then(|| Call::from_bytes(bytes))
+            }
+            None => trap.receive().ok(),
+        };
         let (mut job_lives, mut parent_listens) = (true, true);
         loop {
-            let [trapped, asked] =
-                self.wait([(trap.as_fd(), job_lives), (self.control.as_fd(), parent_listens)]);
+            let [trapped, asked] = self.wait([(calls, job_lives), (self.control.as_fd(), parent_listens)]);
             job_lives &= !trapped.contains(PollFlags::HUP);
             self.serve_accepts(&trap);
             if trapped.contains(PollFlags::IN)
-                && let Ok(call) = trap.receive()
+                && let Some(call) = receive()
                 && let Some(answer) = self.handle(&trap, call)
             {
                 trap.answer(&call, answer);

@@ -8,8 +8,8 @@ use sys::trace::Stop;
 use crate::error::{During, Error, Result};
 use crate::remote::Remote;
 use crate::restore::cradle::Cradle;
-use crate::status::Status;
 use crate::stop::Stopped;
+use sys::status::Status;
 
 /// A process's place in the job. Ids are as the process itself knows them.
 #[derive(Debug, Serialize, Deserialize)]

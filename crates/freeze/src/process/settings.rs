@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::arch;
 use crate::error::{During, Error, Result};
-use crate::path::{As, Raw};
 use crate::proc_links;
 use crate::remote::Remote;
 use crate::stop::Stopped;
+use snapshot::path::{As, Raw};
 
 const LIMITS: u64 = 16;
 

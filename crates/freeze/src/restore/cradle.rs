@@ -9,6 +9,7 @@ use std::ops::Range;
 
 use rustix::process::{Pid, Signal, kill_process};
 use sys::namespace;
+use sys::seccomp::Enrolment;
 use sys::trace::Tracee;
 
 use crate::address::{Address, Memory};
@@ -48,10 +49,10 @@ impl Cradle {
         segments: &Segments,
         occupied: Vec<Range<Address>>,
         supervisor: Supervisor,
-        control: &Control,
+        (control, files): (&Control, Option<&Enrolment>),
     ) -> Result<Self> {
         let (report, reporter) = io::pipe()?;
-        let pid = namespace::fork_sleeper(|| found(view, segments, supervisor, control, &reporter))
+        let pid = namespace::fork_sleeper(|| found(view, segments, supervisor, (control, files), &reporter))
             .during("start a process")?;
         drop(reporter);
         let mut brood = Brood { init: None, traced: vec![Tracee::spawned(pid)] };
@@ -150,7 +151,7 @@ fn found(
     view: &View,
     segments: &Segments,
     mut supervisor: Supervisor,
-    control: &Control,
+    (control, files): (&Control, Option<&Enrolment>),
     mut reporter: &PipeWriter,
 ) {
     let mut init = None;
@@ -163,7 +164,7 @@ fn found(
             .during("start a process in a pid namespace")?;
         init = Some(pid.as_raw_pid());
         mounted.during("mount /proc for a pid namespace")?;
-        control.arm().during("install a seccomp filter")
+        control.arm(files).during("install a seccomp filter")
     };
     let failure = set_up().err().map(|error| match error {
         Error::Failed { what } => what,

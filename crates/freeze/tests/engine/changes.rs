@@ -51,7 +51,10 @@ fn log_is_cut_back_and_its_tail_is_kept() {
 fn file_changed_in_place_is_named() {
     let snapshot = logging();
     fs::write("log", "BEFORE\nafter\n").unwrap();
-    assert_eq!(check(&part_of(&snapshot)).unwrap().changed_in_place, [fs::canonicalize("log").unwrap()]);
+    assert_eq!(
+        check(&part_of(&snapshot)).unwrap().changed_in_place,
+        [(fs::canonicalize("log").unwrap(), false)]
+    );
 }
 
 fn shortened_or_missing_output_is_refused() {

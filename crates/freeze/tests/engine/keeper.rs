@@ -94,7 +94,7 @@ impl Job {
     }
 
     pub fn stop(&self) -> Result<Frozen, Error> {
-        Frozen::stop(&[(0, self.rank)], self.restored.as_ref())
+        Frozen::stop(&[(0, self.rank)], self.restored.as_ref(), false)
     }
 
     /// Takes a snapshot. The job runs on.
@@ -117,9 +117,11 @@ impl Job {
 
     pub fn restore(snapshot: &Snapshot) -> Result<(Self, Vec<Cut>), Error> {
         let part = part_of(snapshot);
+        rankrun_freeze::check(&part)?.unusable.pop().map_or(Ok(()), |(_, error)| Err(error))?;
         let door = Door::new(&part, TcpListener::bind((cluster::address(), 0)).unwrap())?;
         let nameplates = gather(door.nameplate());
-        let mut restored = rankrun_freeze::restore(&part, door, &nameplates, b"secret", &mut |_, _| {})?;
+        let mut restored =
+            rankrun_freeze::restore(&part, door, &nameplates, b"secret", None, &mut |_, _| {})?;
         let cuts = restored.cut_back(Path::new("cut-off"))?;
         barrier();
         restored.release();

@@ -1,6 +1,7 @@
 //! Results as text for people, or as JSON.
 
 mod bench;
+pub mod restart;
 mod stacks;
 
 use std::io::{self, BufWriter, Write};
@@ -87,6 +88,7 @@ pub fn snapshots(inspection: &Inspection, json: bool) -> Result<(), Failure> {
     let row = |it: &runtime::Inspected| {
         let state = match &it.damage {
             Some(_) => "damaged",
+            None if it.complete && !it.exact => "inexact",
             None if it.complete => "complete",
             None => "incomplete",
         };
@@ -95,12 +97,17 @@ pub fn snapshots(inspection: &Inspection, json: bool) -> Result<(), Failure> {
             it.created.clone(),
             it.ranks.to_string(),
             HumanBytes(it.bytes).to_string(),
+            HumanBytes(it.journal_bytes).to_string(),
             state.into(),
         ]
     };
-    let mut text = table(["SEQ", "CREATED", "RANKS", "SIZE", "STATE"], inspection.snapshots.iter().map(row));
+    let mut text =
+        table(["SEQ", "CREATED", "RANKS", "SIZE", "JOURNAL", "STATE"], inspection.snapshots.iter().map(row));
     if inspection.snapshots.is_empty() {
         text = "The directory has no snapshots.\n".into();
+    }
+    if inspection.journal_bytes > 0 {
+        text += &format!("The journal of the job's files takes {}.\n", HumanBytes(inspection.journal_bytes));
     }
     text.extend(inspection.job.iter().map(|job| format!("\n{job}\n")));
     text.extend(inspection.is_finished.then_some("It has run to its end.\n"));

@@ -72,6 +72,14 @@ impl Host {
                 self.cue(cue.clone());
                 return Ok(());
             }
+            (Step::Record(recording), _) => {
+                self.recording.begin(recording.clone(), self.keeper.pid());
+                return Ok(());
+            }
+            (Step::SyncFiles, _) => {
+                self.recording.sync_files();
+                return Ok(());
+            }
             (Step::Hurry, _) => {
                 self.library.hub.hurry();
                 return Ok(());

@@ -18,6 +18,7 @@ use super::input::Inputs;
 use super::library::Library;
 use super::mesh::Mesh;
 use super::output::Outputs;
+use super::recording::{self, Recording};
 use super::trials::Trials;
 use super::wire_up::WireUp;
 use crate::checkpoint::Answer;
@@ -39,6 +40,7 @@ pub(super) enum Work {
     Input,
     WireUp,
     Library,
+    Recording(recording::Event),
     Lingered,
 }
 
@@ -57,6 +59,7 @@ pub(super) struct Host {
     pub me: DaemonId,
     ranks: RankSet,
     pub keeper: Keeper,
+    pub recording: Recording,
     /// The only place where a guest reads or writes snapshots.
     pub directory: Option<PathBuf>,
     stage: Stage,
@@ -86,6 +89,7 @@ impl Host {
         spec: Rc<Spec>,
         me: DaemonId,
         mut keeper: Keeper,
+        recording: Recording,
         directory: Option<PathBuf>,
     ) -> io::Result<Self> {
         let ranks = spec.ranks_of(me);
@@ -110,12 +114,13 @@ impl Host {
             me,
             ranks,
             keeper,
+            recording,
             directory,
         })
     }
 
-    pub fn into_keeper(self) -> Keeper {
-        self.keeper
+    pub fn into_parts(self) -> (Keeper, Recording) {
+        (self.keeper, self.recording)
     }
 
     pub async fn next(&mut self) -> Work {
@@ -126,6 +131,7 @@ impl Host {
             () = self.inputs.ready(), if !self.is_paused => Work::Input,
             Some(()) = async { self.wire_up.as_mut()?.ready().await; Some(()) }, if !self.is_paused => Work::WireUp,
             () = self.library.ready() => Work::Library,
+            event = self.recording.next() => Work::Recording(event),
             () = wait::until(linger) => Work::Lingered,
         }
     }
@@ -134,6 +140,7 @@ impl Host {
         match work {
             Work::Notice(Some((notice, descriptors))) => return self.note(notice, descriptors, mesh),
             Work::Notice(None) => {
+                // Its ranks' children may live on, so their changes are recorded until the daemon ends.
                 self.swept();
                 return Err(problem("lost the ranks", "the process that kept them was killed", ""));
             }
@@ -141,6 +148,14 @@ impl Host {
             Work::Input => self.inputs.work(),
             Work::WireUp => self.wire_up.iter_mut().for_each(|wire_up| wire_up.work(mesh)),
             Work::Library => self.library.work(),
+            Work::Recording(event) => match event {
+                recording::Event::Send(to, message) => {
+                    mesh.send(to.into(), message).map_err(cannot_wire_up)?
+                }
+                recording::Event::Report(report) => mesh.report(&report),
+                recording::Event::Answer(answer) => self.reply(answer, mesh),
+                recording::Event::Ended => self.swept(),
+            },
             Work::Lingered => match self.stage {
                 Stage::Lingering(_, limit) if self.outputs.is_held_up() && self.outputs.sent() < limit => {
                     self.stage = Stage::Lingering(Instant::now() + LINGER, limit);
@@ -164,6 +179,7 @@ impl Host {
     pub fn hear(&mut self, from: DaemonId, message: Message, mesh: &mut Mesh) -> Result<(), Problem> {
         match message.tag {
             Tag::TRIAL_PING | Tag::TRIAL_PONG | Tag::TRIAL_FENCE => self.trials.hear(from, message, mesh),
+            Tag::JOURNAL => return self.recording.hear(from, &message),
             Tag::HUB | Tag::HUB_FENCE => self.library.hear(from, message, mesh),
             _ => self.wire_up.as_mut().map_or(Ok(()), |wire_up| wire_up.hear(from, message)),
         }

@@ -15,6 +15,7 @@ mod mesh;
 mod output;
 mod poller;
 mod proxy;
+mod recording;
 mod stalls;
 mod trials;
 mod wire_up;
@@ -30,6 +31,7 @@ use wire::{Bootstrap, DaemonId, Decoder, Frame, Problem, Report, Tag};
 use self::host::{Host, cannot_serve};
 use self::mesh::{Event, Mesh};
 use self::proxy::Lifeline;
+use self::recording::Recording;
 use crate::failure::{reason, status};
 use crate::keeper::Keeper;
 use crate::start::Announcement;
@@ -79,8 +81,13 @@ fn start(bootstrap: Bootstrap, lifeline: Option<Lifeline>) -> Result<(), Problem
     let failed = |error| crate::start::cannot_start(reason(&error), "");
     detach().map_err(failed)?;
     let file_limit = sys::process::raise_file_limit();
-    let keeper = Keeper::fork(&bootstrap.spec, bootstrap.identity.daemon, file_limit)?;
-    wait::block_on(serve(bootstrap, keeper, lifeline)).map_err(failed)?
+    let (spec, me) = (&bootstrap.spec, bootstrap.identity.daemon);
+    let is_recorded = spec.takes_images() && spec.host_of(me).is_some();
+    let (enrolment, enrolments) =
+        is_recorded.then(supervisor::enrolment).transpose().map_err(failed)?.unzip();
+    let keeper = Keeper::fork(spec, me, file_limit, enrolment)?;
+    let recording = Recording::new(&bootstrap, keeper.session(), enrolments).map_err(failed)?;
+    wait::block_on(serve(bootstrap, keeper, recording, lifeline)).map_err(failed)?
 }
 
 /// The frames that come before there is an event loop.
@@ -113,7 +120,12 @@ fn detach() -> io::Result<()> {
     Ok(rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?)
 }
 
-async fn serve(bootstrap: Bootstrap, keeper: Keeper, lifeline: Option<Lifeline>) -> Result<(), Problem> {
+async fn serve(
+    bootstrap: Bootstrap,
+    keeper: Keeper,
+    recording: Recording,
+    lifeline: Option<Lifeline>,
+) -> Result<(), Problem> {
     let Bootstrap { identity, parent, spec, directory } = bootstrap;
     let (me, spec) = (identity.daemon, Rc::new(spec));
     let mut terminations = crate::wait::Signals::catch(&[libc::SIGTERM]).map_err(cannot_serve)?;
@@ -121,7 +133,7 @@ async fn serve(bootstrap: Bootstrap, keeper: Keeper, lifeline: Option<Lifeline>)
         .map(|socket| socket.set_nonblocking(true).and_then(|()| tokio::net::UnixStream::from_std(socket)));
     let mut lifeline = lifeline.transpose().map_err(cannot_serve)?;
     let mut mesh = Mesh::join(spec.clone(), identity, parent).await?;
-    let mut host = Host::new(spec, me, keeper, directory).map_err(cannot_serve)?;
+    let mut host = Host::new(spec, me, keeper, recording, directory).map_err(cannot_serve)?;
     loop {
         let outcome = tokio::select! {
             event = mesh.next() => match event {
@@ -153,8 +165,11 @@ async fn serve(bootstrap: Bootstrap, keeper: Keeper, lifeline: Option<Lifeline>)
     }
     // The daemons below clear up while this one does.
     let children = mesh.leave();
-    let keeper = host.into_keeper().dismiss().await;
+    let (keeper, recording) = host.into_parts();
+    let keeper = keeper.dismiss().await;
     children.wait().await;
     drop(keeper);
+    // Only now, since a change that waits for the root would go ahead unrecorded.
+    recording.close();
     Ok(())
 }

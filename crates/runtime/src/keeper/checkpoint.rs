@@ -1,5 +1,6 @@
 //! The keeper's part in saving and restoring: it alone may trace the ranks, and may wait for the disk.
 
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::net::TcpListener;
@@ -11,14 +12,14 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use freeze::{Door, Frozen, Nameplate, Pairing, Restored};
+use freeze::{Door, Findings, Frozen, Nameplate, Pairing, Restored};
 use plan::Rank;
 use serde::{Deserialize, Serialize};
 use snapshot::{PartReader, PartSummary, PartWriter};
 use wire::Problem;
 
 use super::{Keeping, Notice, number, saved_files};
-use crate::checkpoint::{Answer, Destination, Setback, Step};
+use crate::checkpoint::{Answer, Destination, OpenFiles, Setback, Step};
 use crate::command::Command;
 use crate::failure::problem;
 
@@ -53,6 +54,8 @@ pub(super) struct Checkpoints {
     scratch: Option<PathBuf>,
     transfer: Option<File>,
     examined: Option<(PartReader, Door)>,
+    /// The names under which the examined part puts files.
+    pub in_image: Vec<PathBuf>,
     restored: Option<Restored>,
     is_held: bool,
     /// The session directory that restored ranks know.
@@ -77,7 +80,10 @@ impl Checkpoints {
 impl Keeping<'_> {
     /// Marks this machine as the one where this host of the job runs, once no earlier life of it does.
     pub(super) fn claim(&mut self) -> std::result::Result<(), Problem> {
-        let Some(host) = self.host.filter(|_| self.spec.is_savable) else { return Ok(()) };
+        let Some(host) = self.host.filter(|_| self.spec.is_savable && self.checkpoints.claim.is_none())
+        else {
+            return Ok(());
+        };
         let name =
             format!("rankrun-host/{}/{}/{}", rustix::process::geteuid().as_raw(), self.spec.id, host.0);
         let deadline = Instant::now() + CLAIM_PATIENCE;
@@ -114,7 +120,19 @@ impl Keeping<'_> {
                 let _ = fs::remove_dir_all(self.leftovers.session().join(saved_files::SAVING));
                 (saving, Ok(if matches!(step, Step::Wake) { Answer::Woken } else { Answer::Thawed }))
             }
-            Step::Retire | Step::EmptyPipes | Step::Cue(_) | Step::Hurry => return,
+            Step::Retire
+            | Step::EmptyPipes
+            | Step::Cue(_)
+            | Step::Hurry
+            | Step::Record(_)
+            | Step::SyncFiles => {
+                return;
+            }
+            Step::PlanUndo(_) | Step::DownloadJournal(_) | Step::Undo | Step::KeepUndo => {
+                let answer = self.take_undo_step(step);
+                return self.tell(&Notice::Checkpoint(answer));
+            }
+            Step::Recheck(directories) => (restoring, self.recheck(&directories)),
             Step::Unpack(snapshot, summary) => (restoring, self.unpack(snapshot, &summary)),
             Step::Examine(snapshot, summary) => (restoring, self.examine(snapshot, &summary, door)),
             Step::Download(piece) => (restoring, self.download(&piece)),
@@ -126,6 +144,7 @@ impl Keeping<'_> {
             Step::Release => {
                 self.checkpoints.restored.iter_mut().for_each(Restored::release);
                 self.checkpoints.is_held = false;
+                self.undoing.close();
                 (restoring, Ok(Answer::Released))
             }
         };
@@ -136,7 +155,8 @@ impl Keeping<'_> {
         self.reap();
         self.checkpoints.transfer = None;
         let ranks: Vec<_> = self.watch.ranks().map(|(rank, pid)| (rank.0, pid)).collect();
-        self.checkpoints.frozen = Some(Frozen::stop(&ranks, self.checkpoints.restored.as_ref())?);
+        self.checkpoints.frozen =
+            Some(Frozen::stop(&ranks, self.checkpoints.restored.as_ref(), self.enrolment.is_some())?);
         Ok(Answer::Frozen)
     }
 
@@ -218,7 +238,7 @@ impl Keeping<'_> {
         Ok(Answer::Done)
     }
 
-    fn scratch(&mut self) -> Result<PathBuf> {
+    pub(super) fn scratch(&mut self) -> Result<PathBuf> {
         if let Some(scratch) = &self.checkpoints.scratch {
             return Ok(scratch.clone());
         }
@@ -259,12 +279,19 @@ impl Keeping<'_> {
             let why = format!("its part of the snapshot is for another command line\n  {contrast}");
             return Err(freeze::Error::Unfit { why, help: "give the saved one" });
         }
-        let changed_in_place =
-            freeze::check(&part)?.changed_in_place.iter().map(|path| path.display().to_string()).collect();
+        let mut findings = freeze::check(&part)?;
+        self.checkpoints.in_image = std::mem::take(&mut findings.in_image);
         let door = Door::new(&part, TcpListener::from(door.ok_or_else(out_of_turn)?))?;
         let nameplate = door.nameplate();
         self.checkpoints.examined = Some((part, door));
-        Ok(Answer::Examined { nameplate, changed_in_place })
+        Ok(Answer::Examined(nameplate, open_files(findings)))
+    }
+
+    fn recheck(&self, directories: &[OsString]) -> Result<Answer> {
+        // Another host may have changed them, and NFS goes by the names that it knows until it is asked.
+        directories.iter().for_each(|directory| drop(sys::stat::Stat::fresh(directory.as_ref())));
+        let findings = self.checkpoints.examined.as_ref().map(|(part, _)| freeze::check(part)).transpose()?;
+        Ok(Answer::Rechecked(open_files(findings.unwrap_or_default())))
     }
 
     fn restore(&mut self, nameplates: &[Nameplate], secret: &[u8]) -> Result<Answer> {
@@ -276,7 +303,9 @@ impl Keeping<'_> {
             self.leftovers.add(path);
         }
         let record = Bytes::copy_from_slice(part.bytes(DAEMON_RECORD)?);
-        let mut restored = freeze::restore(&part, door, nameplates, secret, &mut reporter(self.channel))?;
+        let (files, mut progress) = (self.enrolment.as_deref(), reporter(self.channel));
+        let mut restored = freeze::restore(&part, door, nameplates, secret, files, &mut progress)?;
+        drop(progress);
         restored.created.iter().for_each(|path| self.own(path.clone()));
         self.watch.spare(restored.init());
         for &(rank, pid) in &restored.ranks {
@@ -286,6 +315,7 @@ impl Keeping<'_> {
         self.channel.queue_labelled(std::mem::take(&mut restored.ours), Notice::Ends);
         self.tell(&Notice::Restored(
             record,
+            session.clone(),
             restored.ranks.iter().map(|&(rank, pid)| (Rank(rank), number(pid))).collect(),
         ));
         let checkpoints = &mut self.checkpoints;
@@ -296,7 +326,7 @@ impl Keeping<'_> {
 
     fn cut_back(&mut self, keep_in: &Path) -> Result<Answer> {
         let is_shared = self.checkpoints.scratch.is_none();
-        let at_home = std::env::home_dir().filter(|_| !is_shared).map(|home| home.join("rankrun-cut-off"));
+        let at_home = super::undoing::cut_off_at_home().filter(|_| !is_shared);
         let restored = self.checkpoints.restored.as_mut().ok_or_else(out_of_turn)?;
         let cuts = restored.cut_back(at_home.as_deref().unwrap_or(keep_in))?;
         let describe = |cut: &freeze::Cut| {
@@ -311,8 +341,22 @@ impl Keeping<'_> {
     }
 }
 
+fn open_files(Findings { unusable, changed_in_place, grown, .. }: Findings) -> OpenFiles {
+    OpenFiles {
+        unusable: unusable
+            .into_iter()
+            .map(|(path, error)| (path.into(), Setback::of("cannot restart", error)))
+            .collect(),
+        changed_in_place: changed_in_place
+            .into_iter()
+            .map(|(path, is_input)| (path.into(), is_input))
+            .collect(),
+        grown: grown.into_iter().map(|(path, _)| path.into()).collect(),
+    }
+}
+
 /// Passes the engine's progress on to the daemon, now and then.
-fn reporter(channel: &mut super::Channel) -> impl FnMut(u64, u64) {
+pub(super) fn reporter(channel: &mut super::Channel) -> impl FnMut(u64, u64) {
     let mut last = Instant::now();
     move |done, total| {
         if last.elapsed() >= PROGRESS_INTERVAL && channel.flush().is_ok() && channel.is_flushed() {
@@ -337,11 +381,8 @@ mod tests {
         let record: Record = part.get(KEEPER_RECORD).unwrap();
         assert!(record.session.starts_with("/tmp") && record.command.to_string().ends_with("bash rank"));
         // They are understood as far as to find that this is another machine, or lacks the job's file.
-        let verdict = freeze::check(&part);
-        assert!(
-            matches!(verdict, Err(freeze::Error::Unfit { .. } | freeze::Error::Outdated { .. })),
-            "{verdict:?}"
-        );
+        let verdict = freeze::check(&part).map(|findings| findings.unusable.len());
+        assert!(matches!(verdict, Err(freeze::Error::Unfit { .. }) | Ok(1..)), "{verdict:?}");
     }
 
     #[test]

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use rustix::process::{Pid, Rlimit, WaitOptions};
 use sys::family::Stat;
+use sys::seccomp::Enrolment;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use wire::{DaemonId, Problem, Spec};
@@ -31,7 +32,12 @@ pub(crate) struct Keeper {
 
 impl Keeper {
     /// Call this before there is another thread.
-    pub fn fork(spec: &Spec, daemon: DaemonId, file_limit: Rlimit) -> Result<Self, Problem> {
+    pub fn fork(
+        spec: &Spec,
+        daemon: DaemonId,
+        file_limit: Rlimit,
+        enrolment: Option<Enrolment>,
+    ) -> Result<Self, Problem> {
         let leftovers = Leftovers::begin(spec)?;
         let fork = || {
             let (ours, theirs) = UnixStream::pair()?;
@@ -39,7 +45,7 @@ impl Keeper {
             let parent = rustix::process::getpid();
             let Some(pid) = sys::process::fork()? else {
                 drop(ours);
-                super::run(spec, daemon, parent, &mut theirs, leftovers.clone(), file_limit)
+                super::run(spec, daemon, parent, &mut theirs, leftovers.clone(), file_limit, enrolment)
             };
             Ok((pid, ours))
         };
@@ -62,6 +68,11 @@ impl Keeper {
     /// The job's private directory on this host.
     pub fn session(&self) -> &Path {
         self.leftovers.session()
+    }
+
+    /// Every process of the job on this host descends from it.
+    pub fn pid(&self) -> Pid {
+        self.pid
     }
 
     /// Whether it has swept, or died.

@@ -9,12 +9,14 @@ mod leftovers;
 mod saved_files;
 mod spawn;
 mod survey;
+mod undoing;
 mod watch;
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -23,6 +25,7 @@ use plan::{HostId, Rank};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, Rlimit, Signal};
 use serde::{Deserialize, Serialize};
+use sys::seccomp::Enrolment;
 use wire::{DaemonId, Ending, Go, Problem, Spec, Thread};
 
 pub(crate) use handle::Keeper;
@@ -34,6 +37,7 @@ use channel::Channel;
 use checkpoint::Checkpoints;
 use leftovers::Leftovers;
 use spawn::Spawner;
+use undoing::Undoing;
 use watch::Watch;
 
 use crate::checkpoint::{Answer, Setback, Step};
@@ -90,8 +94,9 @@ pub(crate) enum Notice {
     Stacks(Vec<(Rank, Result<Vec<Thread>, String>)>),
     /// The labels of restored descriptors, which come with this.
     Ends(Vec<u64>),
-    /// The daemon's saved state, and the restored ranks' pids. It follows all the descriptors.
-    Restored(Bytes, Vec<(Rank, u32)>),
+    /// The daemon's saved state, the session directory that the restored ranks know, and their pids. It follows all
+    /// the descriptors.
+    Restored(Bytes, #[serde(with = "wire::path")] PathBuf, Vec<(Rank, u32)>),
     Checkpoint(Result<Answer, Setback>),
     /// Restored ranks had asked for this path to be removed at the end.
     Registered(String),
@@ -109,6 +114,9 @@ struct Keeping<'a> {
     spawner: Option<Spawner>,
     watch: Watch,
     checkpoints: Checkpoints,
+    undoing: Undoing,
+    /// Puts ranks under the supervisor, if their changes to files are recorded.
+    enrolment: Option<Arc<Enrolment>>,
 }
 
 /// The keeper's life, from the fork on.
@@ -119,14 +127,18 @@ fn run(
     channel: &mut Channel,
     leftovers: Leftovers,
     file_limit: Rlimit,
+    enrolment: Option<Enrolment>,
 ) -> ! {
     let (host, watch, checkpoints) = (spec.host_of(me), Watch::new(), Checkpoints::default());
+    let (spec, undoing, enrolment) = (Rc::new(spec.clone()), Undoing::default(), enrolment.map(Arc::new));
     let mut keeping =
-        Keeping { spec: Rc::new(spec.clone()), host, channel, leftovers, spawner: None, watch, checkpoints };
+        Keeping { spec, host, channel, leftovers, spawner: None, watch, checkpoints, undoing, enrolment };
     let asked = keeping.serve(daemon, file_limit).is_ok();
     keeping.checkpoints.abandon();
     let left = sys::family::kill_descendants(&[], KILL_PATIENCE);
     keeping.leftovers.remove();
+    // After those, since it may put a file back under a name that a failed restore has used.
+    keeping.undoing.reverse();
     keeping.checkpoints.claim = None;
     if asked {
         keeping.tell(&Notice::Swept(left.into_iter().map(number).collect()));
@@ -188,7 +200,9 @@ impl Keeping<'_> {
     }
 
     fn survey(&mut self, file_limit: Rlimit) -> Result<Survey, Problem> {
-        let (spawner, survey) = survey::take(&self.spec, self.host, self.leftovers.session(), file_limit)?;
+        let (mut spawner, survey) =
+            survey::take(&self.spec, self.host, self.leftovers.session(), file_limit)?;
+        spawner.supervisor = self.enrolment.clone();
         self.spawner = Some(spawner);
         if !self.spec.is_restored {
             self.claim()?;
@@ -216,6 +230,7 @@ impl Keeping<'_> {
             (Request::Begin(go, interface), Some(spawner)) => {
                 let is_alias = self.host.is_some_and(|host| self.spec.aliases.contains(&host));
                 spawner.begin(go, interface, is_alias.then(|| self.leftovers.session().into()));
+                self.undoing.close();
             }
             (Request::Spawn(rank, wire_up), Some(spawner)) => match spawner.spawn(rank, wire_up) {
                 Ok((pid, ends)) => {

@@ -9,10 +9,12 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use plan::{CpuSet, Rank};
 use rustix::process::{Pid, Rlimit};
 use sys::process::Setup;
+use sys::seccomp::Enrolment;
 use wire::{Go, Problem, Spec};
 
 use crate::environment::{self, Environment, Site};
@@ -64,6 +66,7 @@ pub(super) struct Spawner {
     pub cpus: Vec<CpuSet>,
     /// A variable and its value by local rank, where GPUs are shared out.
     pub gpus: Option<(&'static str, Vec<String>)>,
+    pub supervisor: Option<Arc<Enrolment>>,
 }
 
 impl Spawner {
@@ -77,6 +80,7 @@ impl Spawner {
             programs: BTreeMap::new(),
             cpus: Vec::new(),
             gpus: None,
+            supervisor: None,
         }
     }
 
@@ -199,6 +203,7 @@ impl Spawner {
                 file_limit: Some(self.file_limit),
                 cpus: self.cpus.get(local).map(|cpus| cpus.iter().collect()).unwrap_or_default(),
                 descriptor: Some((its_pmi.into(), PMI_FD)),
+                supervisor: self.supervisor.clone(),
                 ..Setup::default()
             },
         };

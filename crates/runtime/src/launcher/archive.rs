@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use journal::Journal;
 use plan::RankSet;
 use serde::{Deserialize, Serialize};
 use snapshot::{Directory, Lock, Scrutiny, Snapshot};
@@ -77,6 +78,27 @@ impl Archive {
 
     pub fn path(&self) -> &Path {
         self.0.path()
+    }
+
+    pub fn journal(&self) -> Journal {
+        Journal::within(self.path())
+    }
+
+    /// Leaves the newest `keep` good snapshots, and the part of the journal that they need.
+    pub fn prune(&self, keep: usize) -> Result<(), Failure> {
+        self.0.prune(keep)?;
+        let oldest = self.0.list()?.into_iter().find(|listed| listed.manifest.is_ok());
+        self.journal().prune(oldest.map_or(0, |oldest| oldest.seq)).map_err(Failure::launcher)
+    }
+
+    /// Notes that the job has run to its end. Without a snapshot there is then nothing to go back to.
+    pub fn finish(&self) -> Result<(), Failure> {
+        self.0.set_finished(true)?;
+        if !self.has_snapshots()? {
+            // What stays does no harm, and goes when the directory is next used.
+            let _ = self.journal().clear();
+        }
+        Ok(())
     }
 
     /// Whether any snapshot was ever completed here, be it damaged now.

@@ -73,7 +73,8 @@ impl<'a> Attempt<'a> {
             epoch,
             key: JobKey(crate::random().map_err(Failure::cannot("make a key"))?),
         };
-        let bootstrap = Bootstrap { identity, parent: None, spec, directory: None };
+        let directory = launcher.archive.as_ref().map(|archive| archive.path().to_owned());
+        let bootstrap = Bootstrap { identity, parent: None, spec, directory };
         let root = Root::start(&bootstrap).map_err(Failure::cannot("start a daemon on this host"))?;
         let Bootstrap { identity, spec, .. } = bootstrap;
         launcher.console.begin(&spec);

@@ -79,7 +79,7 @@ impl<'a> Career<'a> {
                 u32::from(matches!(end, End::Retired(..) | End::Failed(Mishap { age: Some(_), .. })));
             match end {
                 End::Finished => {
-                    let noted = self.launcher.archive.as_ref().map(|archive| archive.0.set_finished(true));
+                    let noted = self.launcher.archive.as_ref().map(|archive| archive.finish());
                     if let Some(Err(error)) = noted {
                         self.launcher
                             .console
@@ -152,7 +152,14 @@ impl<'a> Career<'a> {
         self.launcher.console.say(passing_over(origin.snapshot.seq, damage));
         let earlier =
             archive.newest(Some(origin.snapshot.seq), |warning| self.launcher.console.say(warning))?;
-        let earlier = self.origin.insert(earlier.ok_or_else(|| archive.no_good_snapshot())?);
+        let none_left = || {
+            let mut failure = archive.no_good_snapshot();
+            failure.message.extend(
+                damage.lines().filter(|line| line.contains("--force")).map(|help| format!("\n{help}")),
+            );
+            failure
+        };
+        let earlier = self.origin.insert(earlier.ok_or_else(none_left)?);
         self.launcher.console.say(format!("going on from snapshot {}", earlier.snapshot.seq));
         Ok(())
     }

@@ -34,7 +34,7 @@ impl Attempt<'_> {
                     self.deserter
                         .map(|(_, deadline)| deadline)
                         .into_iter()
-                        .chain(self.launcher.wishes.due)
+                        .chain(self.launcher.wishes.due())
                         .min(),
                 )
                 .await;

@@ -10,7 +10,7 @@ use wire::Starter;
 use super::archive::{Archive, Origin};
 use super::career::Career;
 use super::join::Followers;
-use super::{Launcher, catch_signals, machines};
+use super::{Launcher, Preview, catch_signals, copies, machines, preview};
 use crate::failure::{Failure, warn};
 use crate::job::{self, Plan};
 use crate::relocation;
@@ -25,7 +25,7 @@ pub struct Restart {
     pub seq: Option<u64>,
     /// Where to run, in place of where the job ran.
     pub hosts: Option<HostList>,
-    /// Whether a job that ran to its end may be restarted.
+    /// Whether a job that ran to its end may be restarted, and a snapshot used that its files cannot go back to.
     pub force: bool,
 }
 
@@ -36,6 +36,7 @@ pub(super) struct Entry {
     origin: Option<Origin>,
     /// Whether the user named the snapshot.
     is_pinned: bool,
+    is_forced: bool,
 }
 
 /// Runs a job to its end, and shows its output. A failure's message is empty if it has been shown.
@@ -46,7 +47,7 @@ pub fn run(plan: Plan) -> Result<(), Failure> {
 /// Claims the job's checkpoint directory, if it has one, and looks there for where to go on.
 pub(super) fn enter(plan: Plan) -> Result<Entry, Failure> {
     let Some(directory) = &plan.survival.directory else {
-        return Ok(Entry { plan, archive: None, origin: None, is_pinned: false });
+        return Ok(Entry { plan, archive: None, origin: None, is_pinned: false, is_forced: false });
     };
     let archive = Archive::take(Directory::create(directory)?)?;
     let (path, has_snapshots) = (archive.path().display(), archive.has_snapshots()?);
@@ -62,9 +63,12 @@ pub(super) fn enter(plan: Plan) -> Result<Entry, Failure> {
     } else if !plan.survival.resume || !has_snapshots && !archive.0.is_finished() {
         if !plan.survival.resume || archive.require_same(&plan.spec, None).is_err() {
             super::console::forget_streams(archive.path());
+            archive.journal().clear().map_err(Failure::launcher)?;
+        } else {
+            copies::require_original(&archive, None)?;
         }
         archive.dedicate(&plan.spec)?;
-        return Ok(Entry { plan, archive: Some(archive), origin: None, is_pinned: false });
+        return Ok(Entry { plan, archive: Some(archive), origin: None, is_pinned: false, is_forced: false });
     }
 
     let origin = archive.newest(None, warn)?;
@@ -78,6 +82,7 @@ pub(super) fn enter(plan: Plan) -> Result<Entry, Failure> {
     }
     // The ranks are the saved ones. How they are reached and shown is as this command line says.
     let origin = origin.ok_or_else(|| archive.no_good_snapshot())?;
+    copies::require_original(&archive, Some(&origin))?;
     if origin.record.plan.spec.saves_itself {
         // The programs start afresh, as this command line says.
         let spec = wire::Spec { id: origin.record.plan.spec.id.clone(), saves_itself: true, ..plan.spec };
@@ -86,6 +91,7 @@ pub(super) fn enter(plan: Plan) -> Result<Entry, Failure> {
             archive: Some(archive),
             origin: Some(origin),
             is_pinned: false,
+            is_forced: false,
         });
     } else if let Some(bytes) = origin.record.input.piped_bytes().filter(|_| !std::io::stdin().is_terminal())
     {
@@ -111,11 +117,28 @@ pub(super) fn enter(plan: Plan) -> Result<Entry, Failure> {
     (spec.name, spec.settings) =
         (plan.spec.name, wire::Settings { readers: spec.settings.readers, ..plan.spec.settings });
     relocation::relocate(&mut spec, machines)?;
-    Ok(Entry { plan: Plan { spec, ..plan }, archive: Some(archive), origin: Some(origin), is_pinned: false })
+    Ok(Entry {
+        plan: Plan { spec, ..plan },
+        archive: Some(archive),
+        origin: Some(origin),
+        is_pinned: false,
+        is_forced: false,
+    })
 }
 
 /// Like [`run`], for the job in a snapshot. `amend` may change the options that it was saved with.
 pub fn restart(request: Restart, amend: impl FnOnce(&mut Plan)) -> Result<(), Failure> {
+    reenter(request, amend)?.launch()
+}
+
+/// Finds out what [`restart`] would do, and changes nothing.
+pub fn preview_restart(request: Restart, amend: impl FnOnce(&mut Plan)) -> Result<Preview, Failure> {
+    let Entry { plan, archive, origin, is_pinned, is_forced } = reenter(request, amend)?;
+    let (archive, origin) = archive.zip(origin).ok_or_else(|| Failure::launcher("there is no snapshot"))?;
+    preview::run(plan, archive, origin, is_pinned, is_forced)
+}
+
+fn reenter(request: Restart, amend: impl FnOnce(&mut Plan)) -> Result<Entry, Failure> {
     let (directory, named) = Directory::open_around(&request.directory)?;
     if let Some((named, seq)) = named.zip(request.seq).filter(|(named, seq)| named != seq) {
         return Err(Failure::usage(format!(
@@ -131,7 +154,7 @@ pub fn restart(request: Restart, amend: impl FnOnce(&mut Plan)) -> Result<(), Fa
     let (archive, seq) = (Archive::take(directory)?, request.seq.or(named));
     if archive.0.is_finished() && !request.force {
         return Err(Failure::launcher(format!(
-            "the job in {} has already run to its end\n  restarting it would cut its files back to the snapshot\n  help: if that is what you want, add --force",
+            "the job in {} has already run to its end\n  restarting it would take its files back to the snapshot\n  help: if that is what you want, add --force",
             archive.path().display()
         )));
     }
@@ -144,6 +167,7 @@ pub fn restart(request: Restart, amend: impl FnOnce(&mut Plan)) -> Result<(), Fa
         )?,
         None => archive.newest(None, warn)?.ok_or_else(|| archive.no_good_snapshot())?,
     };
+    copies::require_original(&archive, Some(&origin))?;
     let mut plan = origin.record.plan.clone();
     (plan.survival.directory, plan.survival.resume) = (Some(archive.path().to_owned()), false);
     amend(&mut plan);
@@ -158,7 +182,13 @@ pub fn restart(request: Restart, amend: impl FnOnce(&mut Plan)) -> Result<(), Fa
         }
         None => relocation::move_to(&mut plan.spec, at_home)?,
     }
-    Entry { plan, archive: Some(archive), origin: Some(origin), is_pinned: seq.is_some() }.launch()
+    Ok(Entry {
+        plan,
+        archive: Some(archive),
+        origin: Some(origin),
+        is_pinned: seq.is_some(),
+        is_forced: request.force,
+    })
 }
 
 /// The same machines, but that a job which ran all on the launcher's does so again.
@@ -183,7 +213,7 @@ impl Entry {
         // For the console, which then appends to its files. Each attempt sets this anew.
         self.plan.spec.is_restored = self.origin.is_some();
         let mut launcher = Launcher::new(signals, self.plan, self.archive)?;
-        launcher.followers = followers;
+        (launcher.followers, launcher.is_forced) = (followers, self.is_forced);
         let outcome = Career::pursue(&mut launcher, self.origin, self.is_pinned).await;
         launcher.close(outcome).await
     }

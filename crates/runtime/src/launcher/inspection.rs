@@ -3,10 +3,12 @@
 use std::path::Path;
 use std::time::SystemTime;
 
+use journal::History;
 use serde::Serialize;
 use snapshot::{Directory, Scrutiny};
 
 use super::archive::{Origin, describe_job};
+use super::course::Course;
 use crate::failure::Failure;
 
 /// One snapshot, as `rankrun inspect` shows it.
@@ -20,6 +22,10 @@ pub struct Inspected {
     pub ranks: u32,
     /// Its size on disk; 0 likewise.
     pub bytes: u64,
+    /// The size of the journal that takes the job's files back to it, from the next snapshot or from now.
+    pub journal_bytes: u64,
+    /// Whether that journal is whole, or there is no need for one.
+    pub exact: bool,
     /// Whether it was committed, and no damage was found.
     pub complete: bool,
     /// The damage.
@@ -34,6 +40,8 @@ pub struct Inspection {
     pub snapshots: Vec<Inspected>,
     /// The job's name, hosts and command line, as lines for people.
     pub job: Option<String>,
+    /// The size of the whole journal.
+    pub journal_bytes: u64,
     /// Whether the job ran to its end.
     pub is_finished: bool,
     /// All the damage, in one message.
@@ -43,13 +51,22 @@ pub struct Inspection {
 /// Looks at every snapshot's metadata, and with `verify`, at every byte.
 pub fn inspect(path: &Path, verify: bool) -> Result<Inspection, Failure> {
     let (directory, mut snapshots, mut job) = (Directory::open_around(path)?.0, Vec::new(), None);
+    let journal = journal::Journal::within(directory.path());
+    let intervals = journal.sizes().map_err(Failure::launcher)?;
     for listed in directory.list()? {
+        let mut exact = false;
         let scrutinize = |snapshot: snapshot::Snapshot| {
             snapshot.verify(if verify { Scrutiny::Data } else { Scrutiny::Metadata }).map(|()| snapshot)
         };
         let (complete, damage) = match directory.snapshot(listed.seq).and_then(scrutinize) {
             Ok(snapshot) => {
-                job = Origin::of(snapshot).ok().map(|origin| describe_job(&origin.record.plan.spec));
+                let course = Course::to(&journal, Some(&snapshot), None, false);
+                let is_whole =
+                    |course: Course| !verify || History::share_out(&journal, &course.intervals).is_ok();
+                exact = course.is_ok_and(is_whole);
+                let spec = Origin::of(snapshot).ok().map(|origin| origin.record.plan.spec);
+                exact |= spec.as_ref().is_some_and(|spec| spec.saves_itself);
+                job = spec.as_ref().map(describe_job);
                 (true, None)
             }
             // The job may have pruned it meanwhile.
@@ -67,11 +84,24 @@ pub fn inspect(path: &Path, verify: bool) -> Result<Inspection, Failure> {
         let (created, ranks, bytes) =
             listed.manifest.map_or_else(|_| (begun(), 0, 0), |it| (it.created, it.ranks, it.bytes));
         let created = humantime::format_rfc3339_seconds(created.max(SystemTime::UNIX_EPOCH)).to_string();
-        snapshots.push(Inspected { seq: listed.seq, created, ranks, bytes, complete, damage });
+        // An interval whose snapshot was abandoned counts for the one that got its number.
+        let its_intervals = intervals.iter().filter(|(snapshot, _)| *snapshot == Some(listed.seq));
+        let journal_bytes = its_intervals.map(|(_, bytes)| bytes).sum();
+        snapshots.push(Inspected {
+            seq: listed.seq,
+            created,
+            ranks,
+            bytes,
+            journal_bytes,
+            exact,
+            complete,
+            damage,
+        });
     }
     let damage: Vec<_> = snapshots.iter().filter_map(|snapshot| snapshot.damage.as_deref()).collect();
     let damage = (!damage.is_empty()).then(|| {
         Failure::launcher(damage.join("\nrankrun: ") + "\n  help: a restart passes over damaged snapshots")
     });
-    Ok(Inspection { snapshots, job, is_finished: directory.is_finished(), damage })
+    let journal_bytes = intervals.iter().map(|(_, bytes)| bytes).sum();
+    Ok(Inspection { snapshots, job, journal_bytes, is_finished: directory.is_finished(), damage })
 }

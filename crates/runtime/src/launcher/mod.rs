@@ -7,6 +7,8 @@ mod archive;
 mod attempt;
 mod career;
 mod console;
+mod copies;
+mod course;
 mod curfew;
 mod desk;
 mod doctor;
@@ -18,12 +20,15 @@ mod join;
 mod losses;
 mod machines;
 mod pipeline;
+mod preview;
 mod questions;
 mod rankless;
+mod recording;
 mod rehearsal;
 mod reports;
 mod requests;
 mod restoring;
+mod rollback;
 mod root;
 mod roster;
 mod saving;
@@ -43,9 +48,10 @@ use std::time::{Duration, Instant};
 use plan::Host;
 
 pub use self::doctor::{Examination, Finding, examine};
-pub use self::entry::{Restart, restart, run};
+pub use self::entry::{Restart, preview_restart, restart, run};
 pub use self::inspection::{Inspected, Inspection, inspect};
 pub use self::join::{Join, Place, join};
+pub use self::preview::Preview;
 pub use self::trials::{Subject, Timing, time};
 
 use self::archive::Archive;
@@ -92,6 +98,10 @@ struct Launcher {
     last_signal: Option<requests::LastSignal>,
     /// Whether the job is going back because something failed.
     is_recovering: bool,
+    /// Whether a snapshot may be used although the files cannot be taken back to it exactly.
+    is_forced: bool,
+    /// The last interval of the journal that lacks a change.
+    unrecorded: Option<u64>,
 }
 
 /// Takes over this process's signals. Call it before there is another thread.
@@ -123,6 +133,8 @@ impl Launcher {
             haste: Haste::None,
             last_signal: None,
             is_recovering: false,
+            is_forced: false,
+            unrecorded: None,
             plan,
             archive,
             spares,

@@ -117,6 +117,7 @@ impl Attempt<'_> {
             Report::Wish(seen) if seen == self.rehearsals && self.spec.is_savable => {
                 self.launcher.wishes.add(super::wishes::Sequel::Continue, None);
             }
+            Report::Unrecorded(interval, why) => self.note_unrecorded(interval, &why),
             Report::Question => self.consider(from, &payload),
             Report::Left(rank) => {
                 self.leavers.insert(rank);

@@ -1,40 +1,52 @@
-//! Brings a job back from a snapshot. No file is changed until every host has rebuilt its ranks.
+//! Brings a job back from a snapshot: verify, take the files back, rebuild the ranks, release them.
+//!
+//! Until every host has rebuilt its ranks, a failure makes each put the files as they were.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::collections::BTreeMap;
 
+use freeze::Nameplate;
 use snapshot::PartSummary;
 use wire::DaemonId;
 
 use super::archive::Origin;
 use super::attempt::Attempt;
-use super::machines;
+use super::rollback::Rollback;
 use super::steps::Halt;
-use crate::checkpoint::{Answer, Setback, Step};
+use super::{Haste, machines};
+use crate::checkpoint::{Answer, OpenFiles, Setback, Step};
 use crate::failure::Failure;
 
-/// The most files that are named in a message.
-const MAX_NAMED: usize = 16;
-
 impl Attempt<'_> {
-    /// Returns whether the ranks run, or have their files, or what is wrong with the snapshot.
-    pub(super) async fn restore(&mut self, origin: &Origin) -> Result<bool, String> {
-        let outcome = if self.spec.saves_itself {
-            self.unpack(origin).await
-        } else {
-            self.try_to_restore(origin).await
+    /// Goes back to `origin`, or else takes the files back to the job's start. Returns whether the ranks run or may
+    /// be started, or what is wrong with the snapshot.
+    pub(super) async fn restore(&mut self, origin: Option<&Origin>) -> Result<bool, String> {
+        let outcome = match origin {
+            Some(origin) if self.spec.saves_itself => self.unpack(origin).await,
+            Some(origin) => self.try_to_restore(origin).await,
+            None => self.return_to_start().await,
         };
-        match outcome {
-            Ok(()) => return Ok(true),
-            Err(Halt::Alarmed) => {}
-            Err(Halt::Launcher(failure) | Halt::Busy(failure)) => self.verdict.interrupt(failure),
-            Err(Halt::Setbacks(setbacks)) => {
+        outcome.map_or_else(|halt| self.give_up_restoring(halt, origin).map(|()| false), |()| Ok(true))
+    }
+
+    /// Gives the verdict its reason, unless that is one for which an earlier snapshot is worth trying.
+    pub(super) fn give_up_restoring(&mut self, halt: Halt, origin: Option<&Origin>) -> Result<(), String> {
+        match halt {
+            Halt::Alarmed => {}
+            Halt::Launcher(failure) | Halt::Busy(failure) => self.verdict.interrupt(failure),
+            Halt::Setbacks(setbacks) => {
                 for (daemon, setback) in setbacks {
                     match setback {
-                        Setback::Damaged(why) => return Err(why),
+                        Setback::Damaged(why) if origin.is_some() => return Err(why),
+                        Setback::Damaged(why) => {
+                            let help =
+                                "help: to start with the files as they are, run the job without --resume";
+                            let message = format!("cannot go back to the start: {why}\n  {help}");
+                            self.interrupt(Failure::launcher(message), Haste::Asked);
+                        }
                         // On a machine that is new to the job, it may be the machine that lacks the file.
                         Setback::Outdated(problem)
-                            if self.launcher.is_recovering && self.is_at_home(daemon, origin) =>
+                            if self.launcher.is_recovering
+                                && origin.is_some_and(|it| self.is_at_home(daemon, it)) =>
                         {
                             return Err(Failure::of(&problem, &self.spec.host_name(daemon), "").message);
                         }
@@ -46,7 +58,7 @@ impl Attempt<'_> {
                 }
             }
         }
-        Ok(false)
+        Ok(())
     }
 
     /// Whether `daemon` is on a machine that had a part in the snapshot.
@@ -82,58 +94,43 @@ impl Attempt<'_> {
         Ok(())
     }
 
-    async fn try_to_restore(&mut self, Origin { snapshot, record }: &Origin) -> Result<(), Halt> {
+    /// Has every host check its part and plan its share of the rollback. Changes no file.
+    pub(super) async fn verify(
+        &mut self,
+        origin: &Origin,
+        is_dry_run: bool,
+    ) -> Result<(Vec<Nameplate>, Rollback), Halt> {
         let its_daemon = |part: &PartSummary| (self.spec.daemon_on(plan::HostId(part.host)), *part);
-        let parts: Vec<_> = snapshot.manifest.parts.iter().map(its_daemon).collect();
-        let answers = self.take_with_parts(&parts, &snapshot.path, Step::Examine).await?;
-
-        let (mut nameplates, mut changed) = (Vec::new(), BTreeSet::new());
-        for answer in answers.into_values() {
-            let Answer::Examined { nameplate, changed_in_place } = answer else { continue };
+        let parts: Vec<_> = origin.snapshot.manifest.parts.iter().map(its_daemon).collect();
+        let (mut nameplates, mut files) = (Vec::new(), BTreeMap::<DaemonId, OpenFiles>::new());
+        for (daemon, answer) in self.take_with_parts(&parts, &origin.snapshot.path, Step::Examine).await? {
+            let Answer::Examined(nameplate, its_files) = answer else { continue };
             nameplates.push(nameplate);
-            changed.extend(changed_in_place);
+            files.insert(daemon, its_files);
         }
-        self.launcher.console.explain(|| format!("restoring snapshot {}", snapshot.seq));
+        Ok((nameplates, self.plan_rollback(Some(&origin.snapshot), files, is_dry_run).await?))
+    }
+
+    async fn try_to_restore(&mut self, origin: &Origin) -> Result<(), Halt> {
+        let (nameplates, mut rollback) = self.verify(origin, false).await?;
+        self.undo(&mut rollback).await?;
+        self.launcher.console.explain(|| format!("restoring snapshot {}", origin.snapshot.seq));
         self.is_restoring = true;
         let secret = crate::random().map_err(Failure::cannot("make a key"))?;
         self.take_all(&Step::Restore { nameplates, secret }).await?;
 
-        let changed = Vec::from_iter(changed);
-        self.name(
-            "these files may have been changed in place since the snapshot, which cannot be undone",
-            changed,
-        );
-        if let Some(archive) = self.launcher.archive.clone() {
-            let (seq, keep_in) = (snapshot.seq, archive.0.cut_tails());
-            // What a file has gained while the job stood still is someone else's.
-            if self.offload(move || Ok(archive.0.go_on_from(seq)?)).await? {
-                self.cut_back(keep_in).await?;
-            }
-        }
-
-        self.take_output_back(Some(record), &[]).await?;
-        record.exited.iter().for_each(|rank| self.roster.ended(rank, &wire::Ending::Status(0)));
+        self.keep(rollback).await?;
+        self.take_output_back(Some(&origin.record)).await?;
+        origin.record.exited.iter().for_each(|rank| self.roster.ended(rank, &wire::Ending::Status(0)));
         self.give_all(&Step::Release);
         self.is_restoring = false;
         Ok(())
     }
 
-    async fn cut_back(&mut self, keep_in: PathBuf) -> Result<(), Halt> {
-        let mut cuts = Vec::new();
-        for answer in self.take_all(&Step::CutBack(keep_in)).await?.answers.into_values() {
-            let Answer::Cut(its_cuts) = answer else { continue };
-            cuts.extend(its_cuts);
-        }
-        self.name("these files are cut back to their length at the snapshot", cuts);
-        Ok(())
-    }
-
-    fn name(&mut self, heading: &str, mut files: Vec<String>) {
-        if let more @ 1.. = files.len().saturating_sub(MAX_NAMED) {
-            files.splice(MAX_NAMED.., [format!("and {more} more")]);
-        }
-        if !files.is_empty() {
-            self.launcher.console.say(format!("{heading}:\n  {}", files.join("\n  ")));
-        }
+    async fn return_to_start(&mut self) -> Result<(), Halt> {
+        let mut rollback = self.plan_rollback(None, BTreeMap::new(), false).await?;
+        self.undo(&mut rollback).await?;
+        self.keep(rollback).await?;
+        self.take_output_back(None).await
     }
 }

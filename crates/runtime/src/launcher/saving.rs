@@ -186,6 +186,8 @@ impl Attempt<'_> {
                 .map(|(daemon, pairing)| (daemon, Step::Save(to.clone(), pairing)));
             let written = self.take_each(steps).await?;
             self.require_static()?;
+            // Only now has every host sent its unwritten data to the file server.
+            self.continue_journal(pending.seq()).await?;
             // A stop that was asked for meanwhile takes the place of a move.
             let stops = matches!(sequel, Sequel::Stop) || !goes_on && self.launcher.wishes.is_stopping();
             (written, self.roster.exited(), self.unwritten_output(stops).await)
@@ -211,7 +213,10 @@ impl Attempt<'_> {
         }
         parts.sort_by_key(|part| part.host);
         self.upload(&kept, pending.path()).await?;
-        let (lock, ranks) = (archive.0.clone(), self.spec.placement.size());
+        if self.spec.takes_images() {
+            self.take_all(&Step::SyncFiles).await?;
+        }
+        let (archive, ranks) = (archive.clone(), self.spec.placement.size());
         // For their last hooks, the ranks run beyond it.
         let is_final = !goes_on && !tally.has_hooks;
         let commit = move || {
@@ -219,10 +224,10 @@ impl Attempt<'_> {
             sync_output();
             let snapshot = pending.commit(ranks, parts, record.into())?;
             if is_final {
-                // Without the mark a restart only cuts files back.
+                // Without the mark a restart only has more to check.
                 let _ = snapshot.mark_final();
             }
-            Ok((snapshot, lock.prune(policy.keep).err()))
+            Ok((snapshot, archive.prune(policy.keep).err()))
         };
         let (snapshot, unpruned) = self.offload(commit).await?;
         self.launcher.curfew.note_snapshot(asked.elapsed());

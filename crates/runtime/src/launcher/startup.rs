@@ -38,9 +38,10 @@ impl Attempt<'_> {
         self.launcher.input.begin(hosts.keys().copied().filter(reads));
         let runs = match origin {
             Some(origin) if self.spec.saves_itself => {
-                self.restore(origin).await? && self.spawn(&hosts, Some(origin.record.exited.clone())).await
+                self.restore(Some(origin)).await?
+                    && self.spawn(&hosts, Some(origin.record.exited.clone())).await
             }
-            Some(origin) => self.restore(origin).await?,
+            Some(origin) => self.restore(Some(origin)).await?,
             None => self.spawn(&hosts, None).await,
         };
         if runs {
@@ -69,7 +70,7 @@ impl Attempt<'_> {
         else {
             return false;
         };
-        if self.take_output_back(None, &[]).await.is_err() {
+        if self.spec.takes_images() && self.restore(None).await != Ok(true) {
             return false;
         }
         let go = Go {

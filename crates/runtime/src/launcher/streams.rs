@@ -1,20 +1,15 @@
 //! Takes the ranks' output back with the job, where that output is in files.
 
-use std::path::PathBuf;
-
 use super::archive::Record;
 use super::attempt::Attempt;
 use super::console::{Rollback, Streams};
 use super::steps::Halt;
 
 impl Attempt<'_> {
-    /// Takes the output back to `record`, or to the job's start, and writes what the snapshot holds of it. The files
-    /// and directories in `leave` stay as they are. Call it just before the ranks run.
-    pub(super) async fn take_output_back(
-        &mut self,
-        record: Option<&Record>,
-        leave: &[PathBuf],
-    ) -> Result<(), Halt> {
+    /// Takes the output back to `record`, or to the job's start, and writes what the snapshot holds of it. Call it just
+    /// before the ranks run.
+    pub(super) async fn take_output_back(&mut self, record: Option<&Record>) -> Result<(), Halt> {
+        let leave = &self.launcher.plan.survival.no_rollback;
         let start = Streams::default();
         let streams = record.map_or(Some(&start), |record| record.streams.as_ref());
         if let Some(mut rollback) = self.launcher.console.rollback(&self.spec, streams, leave) {

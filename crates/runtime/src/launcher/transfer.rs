@@ -1,22 +1,25 @@
-//! Moves the parts of a snapshot to and from the hosts that do not share its directory.
+//! Moves the parts of a snapshot, and the journal, to and from the hosts that do not share their directory.
 
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
+use journal::Journal;
 use snapshot::PartSummary;
 use wire::DaemonId;
 
 use super::attempt::Attempt;
 use super::steps::Halt;
-use crate::checkpoint::{Answer, Step};
+use crate::checkpoint::{Answer, JournalPiece, Step};
 use crate::failure::Failure;
 
 /// How much of their parts all hosts together have on the way, and the least and most for one.
 const TRANSFER_BYTES: (u64, u64, u64) = (16 << 20, 64 << 10, 4 << 20);
+/// What a piece of the journal takes besides its bytes, at most.
+const PIECE_COST: u64 = 256;
 /// The most parts that are moved at once, each with an open file.
 const MAX_TRANSFERS: usize = 256;
 
@@ -97,6 +100,46 @@ impl Attempt<'_> {
                 self.take_each(pieces.into_iter().map(|(daemon, piece)| (daemon, Step::Download(piece))))
                     .await?;
             }
+        }
+        Ok(())
+    }
+
+    /// Sends `daemon` these files of the journal, named from its directory.
+    pub(super) async fn download_journal(
+        &mut self,
+        daemon: DaemonId,
+        journal: &Journal,
+        mut files: Vec<PathBuf>,
+    ) -> Result<(), Halt> {
+        let mut open = None::<(PathBuf, File)>;
+        while open.is_some() || !files.is_empty() {
+            let directory = journal.path().to_owned();
+            let load = move || {
+                let (mut pieces, mut room) = (Vec::new(), TRANSFER_BYTES.2);
+                while room > 0 {
+                    let next =
+                        || files.pop().map(|path| Ok((path.clone(), File::open(directory.join(path))?)));
+                    let Some((path, file)) = open.take().map(io::Result::Ok).or_else(next).transpose()?
+                    else {
+                        break;
+                    };
+                    let (mut bytes, found) = (Vec::new(), file.metadata()?);
+                    let length = (&file).take(room).read_to_end(&mut bytes)? as u64;
+                    open = (length == room).then(|| (path.clone(), file));
+                    room = room.saturating_sub(length + PIECE_COST);
+                    pieces.push(JournalPiece {
+                        path,
+                        bytes: bytes.into(),
+                        mode: found.mode(),
+                        modified: found.modified()?,
+                    });
+                }
+                io::Result::Ok((pieces, files, open))
+            };
+            let pieces;
+            (pieces, files, open) =
+                self.offload(|| load().map_err(Failure::cannot("read the journal"))).await?;
+            self.take_each([(daemon, Step::DownloadJournal(pieces))]).await?;
         }
         Ok(())
     }

@@ -10,6 +10,8 @@ use crate::failure::Failure;
 
 /// The most callers that may wait for a snapshot.
 const MAX_CALLERS: usize = 64;
+/// The shortest and the longest pause between snapshots that replace inexact ones.
+const REPLACEMENT_PAUSE: (Duration, Duration) = (Duration::from_secs(5), Duration::from_secs(3600));
 
 /// What becomes of the job once it is saved.
 #[derive(Clone, Debug, Default)]
@@ -39,12 +41,31 @@ pub(super) struct Wishes {
     last_failure: Option<Failure>,
     every: Option<Duration>,
     /// When the clock next asks.
-    pub due: Option<Instant>,
+    due: Option<Instant>,
+    /// When one is next tried because no earlier one is exact any more, and the pause after that try.
+    replacement: (Option<Instant>, Duration),
+    /// Whether the one that is under way would be that replacement.
+    is_replacing: bool,
 }
 
 impl Wishes {
     pub fn new(every: Option<Duration>) -> Self {
-        Self { next: None, served: None, is_moving: false, last_failure: None, every, due: None }
+        let (next, served, last_failure, due, replacement) = Default::default();
+        Self { next, served, is_moving: false, last_failure, every, due, replacement, is_replacing: false }
+    }
+
+    /// When [`Self::begin`] next has a snapshot that nobody has asked for.
+    pub fn due(&self) -> Option<Instant> {
+        self.due.into_iter().chain(self.replacement.0).min()
+    }
+
+    /// Asks for a snapshot in the place of those that are no longer exact. The cause may last, so each further one
+    /// waits longer. Returns how long this one does.
+    pub fn replace_all(&mut self) -> Duration {
+        let (due, pause) = &mut self.replacement;
+        let wait = due.get_or_insert(Instant::now() + *pause).saturating_duration_since(Instant::now());
+        *pause = (*pause * 2).clamp(REPLACEMENT_PAUSE.0, REPLACEMENT_PAUSE.1);
+        wait
     }
 
     /// Asks for a snapshot, after the one that is under way if there is any.
@@ -77,8 +98,10 @@ impl Wishes {
 
     /// The snapshot to take now, if any is wanted.
     pub fn begin(&mut self) -> Option<Wish> {
-        let is_due = self.due.take_if(|due| *due <= Instant::now()).is_some();
+        let is_due = self.due().is_some_and(|due| due <= Instant::now());
         let mut wish = self.next.take().or_else(|| is_due.then(Wish::default))?;
+        self.due.take_if(|due| *due <= Instant::now());
+        self.is_replacing = self.replacement.0.take().is_some();
         self.served = Some(std::mem::take(&mut wish.callers));
         Some(wish)
     }
@@ -107,6 +130,9 @@ impl Wishes {
         self.due = self.every.map(|every| Instant::now() + every);
         self.is_moving = self.next.as_ref().is_some_and(|wish| matches!(wish.sequel, Sequel::Move(_)));
         self.last_failure.take_if(|_| matches!(reply, Reply::Saved(_)));
+        if std::mem::take(&mut self.is_replacing) && matches!(reply, Reply::Failed(_)) {
+            self.replace_all();
+        }
         self.show(reply);
         self.served.take().unwrap_or_default()
     }

@@ -109,7 +109,7 @@ impl Supervisor {
             if caller.call.arguments[1] != 0 {
                 caller.give_address(trap, peer)?;
             }
-            trap.answer_with(&caller.call, socket.as_fd(), flags.contains(SocketFlags::CLOEXEC))
+            trap.answer_with(&caller.call, socket.as_fd(), None, flags.contains(SocketFlags::CLOEXEC))
         };
         deliver().inspect_err(|_| self.reception.undelivered.push((accept.cookie, socket, peer)))
     }

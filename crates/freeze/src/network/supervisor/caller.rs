@@ -11,7 +11,7 @@ use sys::seccomp::{Call, Trap};
 
 use crate::address::{Address, Memory};
 use crate::network::real_address;
-use crate::status::Status;
+use sys::status::Status;
 
 /// Every trapped call takes a socket, then perhaps an address and its length.
 pub struct Caller {

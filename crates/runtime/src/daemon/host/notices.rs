@@ -37,7 +37,10 @@ impl Host {
             Notice::Counted => mesh.report(&Report::Counted),
             Notice::Stacks(stacks) => mesh.report(&Report::Stacks(stacks)),
             Notice::Ends(labels) => self.returned.extend(labels.into_iter().zip(descriptors)),
-            Notice::Restored(record, pids) => self.restored(&record, pids, mesh)?,
+            Notice::Restored(record, session, pids) => {
+                self.recording.exempt(session);
+                self.restored(&record, pids, mesh)?
+            }
             Notice::Checkpoint(answer) => self.pass_answer(answer, mesh)?,
             Notice::Registered(_) | Notice::Created(_) => {}
             Notice::Vacant => mesh.report(&Report::Vacant),
@@ -45,7 +48,9 @@ impl Host {
                 if !left.is_empty() {
                     mesh.report(&Report::Unkillable(left));
                 }
-                self.swept();
+                if !self.recording.end() {
+                    self.swept();
+                }
             }
         }
         Ok(())

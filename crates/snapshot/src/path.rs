@@ -8,6 +8,7 @@ use serde::{Deserializer, Serializer};
 pub use serde_with::{As, Same};
 use serde_with::{DeserializeAs, SerializeAs};
 
+/// The stored form of a path.
 pub struct Raw;
 
 impl SerializeAs<PathBuf> for Raw {

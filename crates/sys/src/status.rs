@@ -8,13 +8,16 @@ use std::{fs, io};
 
 use rustix::process::Pid;
 
+/// The text of that file.
 pub struct Status(String);
 
 impl Status {
+    /// Reads it.
     pub fn of(thread: Pid) -> io::Result<Self> {
         Self::in_directory(format!("/proc/{thread}"))
     }
 
+    /// Reads the one in a directory like `/proc/PID`.
     pub fn in_directory(directory: impl AsRef<Path>) -> io::Result<Self> {
         Ok(Self(String::from_utf8_lossy(&fs::read(directory.as_ref().join("status"))?).into_owned()))
     }
@@ -24,6 +27,7 @@ impl Status {
         self.words(key).last()?.parse().ok()
     }
 
+    /// The bits that its new files lack.
     pub fn umask(&self) -> Option<u32> {
         u32::from_str_radix(self.words("Umask").next()?, 8).ok()
     }
@@ -33,7 +37,8 @@ impl Status {
         ["Uid", "Gid"].map(|key| self.words(key).nth(1))
     }
 
-    fn words(&self, key: &str) -> impl Iterator<Item = &str> {
+    /// All that follows `key`.
+    pub fn words(&self, key: &str) -> impl Iterator<Item = &str> {
         let line = self.0.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':'));
         line.unwrap_or_default().split_whitespace()
     }

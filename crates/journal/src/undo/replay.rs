@@ -1,0 +1,247 @@
+//! Undoes entries in the model, newest first, and notes where others' changes stand in the way.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::path::{Path, PathBuf};
+
+use sys::stat::Stat;
+
+use super::content::{Content, Notes, Source, Store};
+use super::tree::{ContentId, NodeId, Origin, Slot, Tree};
+use super::{Conflict, Options};
+use crate::directory::LOG;
+use crate::entry::{Attributes, Change, Data, Entry, FileId, Inode, Removed};
+use crate::error::{At, Error, Result};
+use crate::{History, Journal};
+
+const TAKEN: &str = "another program has put it where the job had a file";
+/// Programs share these, and replace whole entries in them. An entry that another has written stays, unremarked.
+const CACHES: [&str; 2] = ["__pycache__", ".cache"];
+
+pub struct Replay<'a> {
+    pub tree: Tree,
+    /// The files of the journal that are needed.
+    pub stores: Vec<PathBuf>,
+    pub conflicts: BTreeSet<Conflict>,
+    options: &'a Options,
+    journal: &'a Journal,
+    /// What the job has made and where, newest first.
+    made: Vec<(Slot, NodeId)>,
+    /// Entries of caches that others have changed.
+    spared: HashSet<ContentId>,
+}
+
+/// Lasts for one interval.
+#[derive(Default)]
+struct Gathered {
+    directory: PathBuf,
+    /// By host and id, until the first entry says which file that is. With the inode to make again, if any.
+    unbound: HashMap<(u32, FileId), (Notes, Option<ContentId>)>,
+    bound: HashMap<ContentId, Notes>,
+}
+
+impl<'a> Replay<'a> {
+    pub fn of(history: &'a History, options: &'a Options) -> Result<Self> {
+        let (stores, conflicts, made, spared) = Default::default();
+        let mut replay =
+            Self { tree: Tree::new()?, stores, conflicts, options, journal: &history.journal, made, spared };
+        for (interval, entries) in &history.intervals {
+            replay.undo_interval(*interval, entries)?;
+        }
+        replay.keep_others_files()?;
+        Ok(replay)
+    }
+
+    fn undo_interval(&mut self, interval: u64, entries: &[(Entry, u64)]) -> Result<()> {
+        let mut gathered = Gathered { directory: self.journal.path_of(interval), ..Gathered::default() };
+        let log = Store::Journal(self.stores.len());
+        self.stores.push(gathered.directory.join(LOG));
+        for (index, (Entry { host, change, .. }, offset)) in entries.iter().enumerate().rev() {
+            let mut note = |id: &FileId, add: &mut dyn FnMut(&mut Notes)| {
+                add(&mut gathered.unbound.entry((*host, *id)).or_default().0)
+            };
+            match change {
+                Change::Volume(_) => {}
+                Change::Bytes(id, range, data) => {
+                    let source = match data {
+                        Data::Zeros => Source::at(Store::Zeros, 0, range),
+                        Data::Inline => Source::at(log, *offset, range),
+                        Data::Kept(name) => {
+                            let (store, stat) = self.kept(&gathered.directory, name)?;
+                            if stat.size != range.end - range.start {
+                                return Err(Error::damaged(&self.stores[store]));
+                            }
+                            Source::at(Store::Journal(store), 0, range)
+                        }
+                    };
+                    let bytes = Some((index, range.clone(), source)).filter(|_| !range.is_empty());
+                    note(id, &mut |notes| notes.old_bytes.extend(bytes.clone()));
+                }
+                Change::Resized(id) => note(id, &mut |notes| notes.is_resized = true),
+                Change::Attributes(id, old) => note(id, &mut |notes| notes.attributes.push((index, *old))),
+                Change::Xattr(id, name, old) => {
+                    note(id, &mut |notes| notes.xattrs.push((index, name.clone(), old.clone())))
+                }
+                Change::Left(id, left) => note(id, &mut |notes| notes.lefts.push(left.clone())),
+                Change::Found(id, path, stamp) => {
+                    let (notes, remade) = gathered.unbound.remove(&(*host, *id)).unwrap_or_default();
+                    let named = self.find(path)?.and_then(|(_, node)| Some(self.tree.nodes[node?].content));
+                    for content in named.into_iter().chain(remade.filter(|&remade| Some(remade) != named)) {
+                        let notes = Notes { found: Some(*stamp), ..notes.clone() };
+                        gathered.bound.entry(content).or_default().absorb(notes);
+                    }
+                }
+                Change::Created(id, path) => {
+                    let (notes, _) = gathered.unbound.remove(&(*host, *id)).unwrap_or_default();
+                    let Some((slot, Some(node))) = self.find(path)? else { continue };
+                    let notes = Notes { is_created: true, ..notes };
+                    gathered.bound.entry(self.tree.nodes[node].content).or_default().absorb(notes);
+                    self.tree.put(&slot, None);
+                    self.made.push((slot, node));
+                }
+                Change::Removed(path, inode, removed) => {
+                    let content = self.bring_back(path, *inode, removed, &gathered.directory)?;
+                    if let Removed::File(id, _) = removed {
+                        gathered.unbound.entry((*host, *id)).or_default().1 = content;
+                    }
+                }
+                Change::Renamed(from, to, inode) => self.move_back(from, to, *inode)?,
+                Change::Exchanged(one, other, inode) => self.exchange_back(one, other, *inode)?,
+            }
+        }
+        for (id, notes) in
+            gathered.bound.into_iter().filter(|(id, _)| !self.spared.contains(id)).collect::<Vec<_>>()
+        {
+            let content = &mut self.tree.contents[id];
+            if let Err(why) = content.undo(notes, &self.stores, self.options.overwrites) {
+                let path = content.present.as_ref().map(|(path, _)| path.clone());
+                self.spared.insert(id);
+                self.conflict(path.unwrap_or_default(), why);
+            }
+        }
+        Ok(())
+    }
+
+    /// As [`Tree::find`], but `None` for what is exempt too.
+    fn find(&mut self, path: &Path) -> Result<Option<(Slot, Option<NodeId>)>> {
+        let is_exempt = |path: &Path| self.options.exempt.iter().any(|root| path.starts_with(root));
+        if is_exempt(path) {
+            return Ok(None);
+        }
+        let found = self.tree.find(path)?;
+        Ok(found
+            .filter(|(_, node)| !node.and_then(|node| self.tree.present_path(node)).is_some_and(is_exempt)))
+    }
+
+    fn kept(&mut self, directory: &Path, name: &str) -> Result<(usize, Stat)> {
+        let path = directory.join(name);
+        let stat = Stat::of_name(&path).at("examine", &path)?;
+        let stat = stat.ok_or_else(|| Error::Incomplete { path: path.clone(), why: "missing" })?;
+        self.stores.push(path);
+        Ok((self.stores.len() - 1, stat))
+    }
+
+    /// Returns the inode if it has to be made again.
+    fn bring_back(
+        &mut self,
+        path: &Path,
+        inode: Inode,
+        removed: &Removed,
+        kept_in: &Path,
+    ) -> Result<Option<ContentId>> {
+        let Some((slot, occupant)) = self.find(path)? else { return Ok(None) };
+        let is_directory = matches!(removed, Removed::Directory(_));
+        if let Some(occupant) = occupant {
+            let node = &self.tree.nodes[occupant];
+            if node.inode.is(inode) || node.is_directory && is_directory || !self.evict(occupant, path) {
+                return Ok(None);
+            }
+        }
+        let attributes = match removed {
+            Removed::Linked(name) => {
+                let (store, stat) = self.kept(kept_in, name)?;
+                let node = self.tree.add_existing(Origin::Kept(store), self.stores[store].clone(), stat);
+                self.tree.nodes[node].inode = inode;
+                self.tree.put(&slot, Some(node));
+                return Ok(None);
+            }
+            Removed::File(_, attributes) | Removed::Directory(attributes) | Removed::Fifo(attributes) => {
+                *attributes
+            }
+            Removed::Symlink(_) => Attributes { mode: 0, owner: (0, 0) },
+        };
+        let content = self.tree.contents.len();
+        self.tree.contents.push(Content::blank(attributes));
+        let node = self.tree.add(Origin::Gone(removed.clone()), inode, is_directory, content);
+        self.tree.put(&slot, Some(node));
+        Ok(Some(content))
+    }
+
+    fn move_back(&mut self, from: &Path, to: &Path, inode: Inode) -> Result<()> {
+        let (Some((old, occupant)), Some((new, Some(node)))) = (self.find(from)?, self.find(to)?) else {
+            return Ok(());
+        };
+        let has_failed = occupant.is_some_and(|occupant| self.tree.nodes[occupant].inode.is(inode));
+        if !has_failed && occupant.is_none_or(|occupant| self.evict(occupant, from)) {
+            self.tree.put(&new, None);
+            self.tree.put(&old, Some(node));
+        }
+        Ok(())
+    }
+
+    fn exchange_back(&mut self, one: &Path, other: &Path, inode: Inode) -> Result<()> {
+        if let (Some((first, in_first)), Some((second, in_second))) = (self.find(one)?, self.find(other)?)
+            && !in_first.is_some_and(|node| self.tree.nodes[node].inode.is(inode))
+        {
+            self.tree.put(&first, in_second);
+            self.tree.put(&second, in_first);
+        }
+        Ok(())
+    }
+
+    /// Whether a node that is not the job's may lose its name, `path`. If not, that is a conflict.
+    fn evict(&mut self, node: NodeId, path: &Path) -> bool {
+        let is_allowed = self.options.overwrites && !self.tree.nodes[node].is_directory;
+        if !is_allowed {
+            self.conflict(self.tree.present_path(node).unwrap_or(path).to_owned(), TAKEN);
+        }
+        is_allowed
+    }
+
+    fn conflict(&mut self, path: PathBuf, why: &str) {
+        if !path.iter().any(|name| CACHES.iter().any(|cache| name == *cache)) {
+            self.conflicts.insert(Conflict { path, why: why.into() });
+        }
+    }
+
+    /// What the job has made stays if it holds something of another's.
+    fn keep_others_files(&mut self) -> Result<()> {
+        let mut made = std::mem::take(&mut self.made);
+        // What is in a directory comes before it.
+        made.sort_by_key(|(_, node)| std::cmp::Reverse(*node));
+        for (slot, id) in made {
+            let (is_directory, content) = (self.tree.nodes[id].is_directory, self.tree.nodes[id].content);
+            let has_one_name =
+                self.tree.contents[content].present.as_ref().is_none_or(|(_, it)| it.links == 1);
+            let has_foreign_tail = has_one_name && self.tree.contents[content].has_foreign_tail();
+            if !(has_foreign_tail
+                || self.spared.contains(&content)
+                || is_directory && self.tree.is_inhabited(id)?)
+            {
+                continue;
+            }
+            match self.tree.child(slot.0, &slot.1)? {
+                None => self.tree.put(&slot, Some(id)),
+                Some(_) if self.spared.contains(&content) || !is_directory && self.options.overwrites => {}
+                Some(_) => {
+                    let why =
+                        "it holds something of another program's, and is where the job had another file";
+                    self.conflict(self.tree.present_path(id).unwrap_or(Path::new("")).to_owned(), why)
+                }
+            }
+            if has_foreign_tail {
+                self.tree.contents[content].cut(0);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,273 @@
+//! The daemon's part in recording the ranks' changes to files: it runs the supervisor, and gets each host's entries to
+//! the root, which writes the log. So an entry has left its host before the change that it covers is made.
+//!
+//! All that may wait for a disk is done on other threads, which tell the daemon's one of it by [`Event`]s.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, mpsc as blocking};
+
+use journal::{Batch, Interval, Journal, Log, Recorder, Sink};
+use parking_lot::Mutex;
+use rustix::process::Pid;
+use serde::{Deserialize, Serialize};
+use sys::seccomp::Enrolments;
+use sys::signal::spawn_deaf_thread;
+use tokio::sync::mpsc;
+use wire::{Bootstrap, DaemonId, Message, Problem, Report, Tag};
+
+use super::host::read_order;
+use crate::checkpoint::{self, Answer, Setback};
+
+/// For the daemon's thread. Each host has at most one note on its way, which bounds their number.
+pub(super) enum Event {
+    Send(DaemonId, Message),
+    Report(Report),
+    /// To the launcher's step.
+    Answer(Result<Answer, Setback>),
+    /// To [`Recording::end`].
+    Ended,
+}
+
+/// The body of a [`Tag::JOURNAL`] message.
+#[derive(Serialize, Deserialize)]
+enum Note<B> {
+    Entries(B),
+    /// This interval lacks a change, for this reason.
+    Abandon(u64, String),
+    /// Answers either, with whether the interval is still good.
+    Stored(bool),
+}
+
+type Events = mpsc::UnboundedSender<Event>;
+
+pub(super) struct Recording {
+    /// Only where there are ranks that are saved as images.
+    recorder: Option<Arc<Recorder>>,
+    /// The root's way to its thread for the other hosts' notes.
+    inbox: Option<blocking::Sender<(DaemonId, Note<Batch>)>>,
+    /// Any other daemon's way to the thread that waits for the root's answer.
+    answers: Option<blocking::Sender<bool>>,
+    events: (Events, mpsc::UnboundedReceiver<Event>),
+    host: u32,
+    is_alone: bool,
+    /// What the job's images hold, and what is rankrun's own.
+    exempt: Vec<PathBuf>,
+}
+
+/// The root's end: the logs.
+struct Logs {
+    journal: Journal,
+    /// The newest two that have been used, since hosts do not all begin an interval at once. `None` if abandoned.
+    open: Mutex<BTreeMap<u64, Option<Arc<Log>>>>,
+    events: Events,
+}
+
+/// Any other daemon's end.
+struct Uplink {
+    events: Events,
+    answers: Mutex<blocking::Receiver<bool>>,
+}
+
+impl Recording {
+    /// Call this after the keeper has been forked.
+    pub fn new(bootstrap: &Bootstrap, session: &Path, enrolments: Option<Enrolments>) -> io::Result<Self> {
+        let (Bootstrap { spec, identity, directory, .. }, events) = (bootstrap, mpsc::unbounded_channel());
+        let (mut inbox, mut answers) = (None, None);
+        let sink: Arc<dyn Sink> = match directory.as_deref().filter(|_| identity.daemon == DaemonId::ROOT) {
+            Some(directory) => {
+                let (journal, events) = (Journal::within(directory), events.0.clone());
+                let logs = Arc::new(Logs { journal, open: Mutex::default(), events });
+                if spec.takes_images() && spec.daemons() > 1 {
+                    let ((sender, notes), logs) = (blocking::channel(), logs.clone());
+                    spawn_deaf_thread("journal", move || logs.serve(&notes))?;
+                    inbox = Some(sender);
+                }
+                logs
+            }
+            None => {
+                let (sender, receiver) = blocking::channel();
+                answers = Some(sender);
+                Arc::new(Uplink { events: events.0.clone(), answers: Mutex::new(receiver) })
+            }
+        };
+        let supervise = |enrolments| {
+            let recorder = Arc::new(Recorder::new(sink));
+            supervisor::serve(enrolments, &recorder).map(|()| recorder)
+        };
+        // A worker's report of its error must outlast the recovery that it causes.
+        let logs = spec.elastic.as_ref().and_then(|elastic| elastic.logs.clone());
+        Ok(Self {
+            recorder: enrolments.map(supervise).transpose()?,
+            host: spec.host_of(identity.daemon).map_or(0, |host| host.0),
+            is_alone: spec.placement.hosts().len() == 1,
+            exempt: [session.to_owned()].into_iter().chain(logs).collect(),
+            inbox,
+            answers,
+            events,
+        })
+    }
+
+    pub fn exempt(&mut self, path: PathBuf) {
+        self.exempt.push(path);
+    }
+
+    pub async fn next(&mut self) -> Event {
+        match self.events.1.recv().await {
+            Some(event) => event,
+            None => std::future::pending().await,
+        }
+    }
+
+    pub fn hear(&self, from: DaemonId, message: &Message) -> Result<(), Problem> {
+        match (read_order(&message.body)?, &self.inbox, &self.answers) {
+            (Note::Stored(is_good), _, Some(answers)) if from == DaemonId::ROOT => {
+                drop(answers.send(is_good))
+            }
+            (note, Some(inbox), _) => drop(inbox.send((from, note))),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Begins an interval for the descendants of `keeper`, and answers.
+    pub fn begin(&self, recording: checkpoint::Recording, keeper: Pid) {
+        let checkpoint::Recording { journal, interval: number, mut exempt } = recording;
+        let (own, host, is_alone) = (self.exempt.clone(), self.host, self.is_alone);
+        self.answer(move |recorder| {
+            let journal = journal.open();
+            exempt.extend(own.into_iter().chain(journal.iter().map(|journal| journal.path().to_owned())));
+            // A link on the way may lead elsewhere on this host than on the launcher's.
+            exempt.extend(Vec::from_iter(exempt.iter().filter_map(|path| path.canonicalize().ok())));
+            recorder.turn(Some(Interval { number, journal, host, is_alone, exempt }));
+            supervisor::take_stock(&sys::family::descendants(keeper), recorder);
+            Ok(())
+        });
+    }
+
+    /// Makes the changes of the intervals that have ended durable, and answers.
+    pub fn sync_files(&self) {
+        self.answer(Recorder::sync_files);
+    }
+
+    fn answer(&self, work: impl FnOnce(&Recorder) -> Result<(), journal::Error> + Send + 'static) {
+        const WHAT: &str = "cannot record the job's files";
+        let answer = |outcome: Result<(), _>| Event::Answer(outcome.map(|()| Answer::Done));
+        let work =
+            move |recorder: &Recorder| answer(work(recorder).map_err(|it| Setback::of_journal(WHAT, it)));
+        match self.offload(work) {
+            Ok(true) => {}
+            outcome => {
+                drop(self.events.0.send(answer(outcome.map(drop).map_err(|it| Setback::of(WHAT, it)))))
+            }
+        }
+    }
+
+    /// Ends the interval, now that the ranks are gone. Returns whether [`Event::Ended`] will follow.
+    pub fn end(&self) -> bool {
+        self.offload(|recorder| (recorder.turn(None), Event::Ended).1).unwrap_or(false)
+    }
+
+    /// Ends the interval without the root, if that has not been done.
+    pub fn close(self) {
+        drop(self.answers);
+        self.recorder.iter().for_each(|recorder| recorder.turn(None));
+    }
+
+    /// Returns whether there is a recorder for `work`.
+    fn offload(&self, work: impl FnOnce(&Recorder) -> Event + Send + 'static) -> io::Result<bool> {
+        let (Some(recorder), events) = (self.recorder.clone(), self.events.0.clone()) else {
+            return Ok(false);
+        };
+        spawn_deaf_thread("journal", move || drop(events.send(work(&recorder)))).map(|_| true)
+    }
+}
+
+impl Logs {
+    /// Takes all notes that have come together, so that they share one sync.
+    fn serve(&self, inbox: &blocking::Receiver<(DaemonId, Note<Batch>)>) {
+        while let Ok(first) = inbox.recv() {
+            let (mut batches, mut answers) = (BTreeMap::<u64, Vec<_>>::new(), Vec::new());
+            for (from, note) in [first].into_iter().chain(inbox.try_iter()) {
+                match note {
+                    Note::Entries(batch) => batches.entry(batch.interval).or_default().push((from, batch)),
+                    Note::Abandon(interval, why) => {
+                        answers.push((from, (self.abandon(interval, why), false).1))
+                    }
+                    Note::Stored(_) => {}
+                }
+            }
+            for (interval, batches) in batches {
+                let is_good =
+                    self.append_all(interval, &Vec::from_iter(batches.iter().map(|(_, batch)| batch)));
+                answers.extend(batches.iter().map(|(from, _)| (*from, is_good)));
+            }
+            for (to, is_good) in answers {
+                let _ = self
+                    .events
+                    .send(Event::Send(to, Message::new(Tag::JOURNAL, &Note::<()>::Stored(is_good))));
+            }
+        }
+    }
+
+    fn log(&self, interval: u64) -> Result<Option<Arc<Log>>, journal::Error> {
+        let mut open = self.open.lock();
+        if let Some(log) = open.get(&interval) {
+            return Ok(log.clone());
+        }
+        open.retain(|&older, _| older + 1 >= interval);
+        Ok(open.entry(interval).or_insert(Some(Log::open(&self.journal, interval)?)).clone())
+    }
+
+    fn append_all(&self, interval: u64, batches: &[&Batch]) -> bool {
+        let outcome = self.log(interval).and_then(|log| log.map(|log| log.append(batches)).transpose());
+        outcome.map_err(|error| self.abandon(interval, error.to_string())).is_ok_and(|log| log.is_some())
+    }
+}
+
+impl Sink for Logs {
+    fn append(&self, batch: &Batch) -> bool {
+        self.append_all(batch.interval, &[batch])
+    }
+
+    fn sync(&self) {
+        let newest = self.open.lock().last_key_value().map(|(&interval, log)| (interval, log.clone()));
+        if let Some((interval, Some(log))) = newest
+            && let Err(error) = log.sync()
+        {
+            self.abandon(interval, error.to_string());
+        }
+    }
+
+    fn abandon(&self, interval: u64, why: String) {
+        match self.log(interval) {
+            Ok(None) => return,
+            Ok(Some(log)) => log.abandon(),
+            Err(_) => self.journal.abandon(interval),
+        }
+        self.open.lock().insert(interval, None);
+        let _ = self.events.send(Event::Report(Report::Unrecorded(interval, why)));
+    }
+}
+
+impl Uplink {
+    fn tell(&self, note: &Note<&Batch>) -> bool {
+        let answers = self.answers.lock();
+        self.events.send(Event::Send(DaemonId::ROOT, Message::new(Tag::JOURNAL, note).bulk())).is_ok()
+            && answers.recv() == Ok(true)
+    }
+}
+
+impl Sink for Uplink {
+    fn append(&self, batch: &Batch) -> bool {
+        self.tell(&Note::Entries(batch))
+    }
+
+    /// The entries are on another host already.
+    fn sync(&self) {}
+
+    fn abandon(&self, interval: u64, why: String) {
+        self.tell(&Note::Abandon(interval, why));
+    }
+}

@@ -1,0 +1,121 @@
+//! A thread in a trapped call: what its pointers hold, and which files its paths mean.
+//!
+//! `None` means that the call is bound to fail, or is about nothing that could be recorded.
+
+use std::ffi::OsString;
+use std::fs;
+use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+
+use journal::Recorder;
+use rustix::fs::{FileType, Mode, OFlags};
+use rustix::process::Pid;
+use sys::descriptor::Descriptor;
+use sys::seccomp::{Call, Trap};
+use sys::stat::Stat;
+
+/// The most symbolic links that a path may lead through; the kernel's limit.
+const MAX_LINKS: usize = 40;
+
+pub struct Caller<'a> {
+    pub trap: &'a Trap,
+    pub recorder: &'a Recorder,
+    pub call: Call,
+    pub thread: Pid,
+    /// Whether it may have other mounts or fewer rights than this process.
+    pub is_confined: bool,
+}
+
+impl Caller<'_> {
+    pub fn descriptor(&self, number: u64) -> Descriptor {
+        Descriptor { thread: self.thread, number: number as u32 }
+    }
+
+    /// Up to `length` bytes of its memory.
+    fn some_bytes(&self, address: u64, length: usize) -> Option<Vec<u8>> {
+        let mut bytes = vec![0; length];
+        let length = sys::memory::read(self.thread, address, &mut bytes).inspect_err(|error| {
+            if error.kind() == std::io::ErrorKind::PermissionDenied {
+                self.recorder.abandon(format!("process {} does not let its memory be read", self.thread));
+            }
+        });
+        bytes.truncate(length.ok()?);
+        Some(bytes)
+    }
+
+    pub fn bytes(&self, address: u64, length: usize) -> Option<Vec<u8>> {
+        self.some_bytes(address, length).filter(|bytes| bytes.len() == length)
+    }
+
+    pub fn words(&self, address: u64, count: usize) -> Option<Vec<u64>> {
+        let bytes = self.bytes(address, count * 8)?;
+        Some(bytes.as_chunks().0.iter().map(|word| u64::from_ne_bytes(*word)).collect())
+    }
+
+    pub fn text(&self, address: u64) -> Option<Vec<u8>> {
+        [256, libc::PATH_MAX as usize].into_iter().find_map(|length| {
+            let mut bytes = self.some_bytes(address, length)?;
+            bytes.truncate(bytes.iter().position(|&byte| byte == 0)?);
+            Some(bytes)
+        })
+    }
+
+    pub fn path(&self, address: u64) -> Option<PathBuf> {
+        self.text(address).map(|text| OsString::from_vec(text).into())
+    }
+
+    /// The real path of the name that `path` ends in, from the caller's descriptor `directory`.
+    pub fn locate(&self, directory: u64, path: &Path) -> Option<PathBuf> {
+        // This process has other files under these names.
+        let own = ["/proc/self", "/proc/thread-self"].iter().find_map(|own| path.strip_prefix(own).ok());
+        let (base, rest) = match (own, path.strip_prefix("/dev/fd"), path.strip_prefix("/")) {
+            _ if path.as_os_str().is_empty() => return None,
+            (Some(rest), ..) => (format!("/proc/{}", self.thread).into(), rest),
+            (_, Ok(rest), _) => (format!("/proc/{}/fd", self.thread).into(), rest),
+            _ if path.starts_with("/proc") => return None,
+            (.., Ok(rest)) if self.is_confined => (format!("/proc/{}/root", self.thread).into(), rest),
+            (.., Ok(rest)) => (PathBuf::from("/"), rest),
+            _ if directory as i32 == libc::AT_FDCWD => (format!("/proc/{}/cwd", self.thread).into(), path),
+            _ => (self.descriptor(directory).link(), path),
+        };
+        let (parent, name) = match rest.file_name() {
+            Some(name) => (base.join(rest.parent()?), Some(name)),
+            None => (base.join(rest), None),
+        };
+        let mut real = if path.is_relative() && name.is_some_and(|name| name == path) {
+            fs::read_link(base).ok()?
+        } else {
+            let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+            let parent = rustix::fs::open(&parent, flags, Mode::empty()).ok()?;
+            fs::read_link(format!("/proc/self/fd/{}", parent.as_raw_fd())).ok()?
+        };
+        let identity = |path: &Path| Stat::cached(path).ok().map(|stat| stat.identity);
+        if self.is_confined && identity(&real) != identity(&parent) && !real.starts_with("/dev") {
+            self.recorder.abandon(format!("process {} changes files in a container", self.thread));
+            return None;
+        }
+        real.extend(name);
+        Some(real)
+    }
+
+    /// The same, but through any symbolic links at the end, and with what is there.
+    pub fn follow(&self, directory: u64, path: &Path) -> Option<(PathBuf, Option<Stat>)> {
+        let mut real = self.locate(directory, path)?;
+        for _ in 0..MAX_LINKS {
+            let found = Stat::of_name(&real).ok()?;
+            if found.is_none_or(|found| found.kind != FileType::Symlink) {
+                return Some((real, found));
+            }
+            let target = fs::read_link(&real).ok()?;
+            // A link of the kernel's may lead to a pipe, or to a file that has lost the name which it shows.
+            if real.starts_with("/proc") {
+                let found = Stat::of_name(&target).ok()?.filter(|_| target.is_absolute())?;
+                return (Stat::cached(&real).ok()?.identity == found.identity)
+                    .then_some((target, Some(found)));
+            }
+            real = self.locate(directory, &real.parent()?.join(target))?;
+        }
+        None
+    }
+}
