@@ -28,7 +28,7 @@ const MAX_RUNS: u64 = 4 << 20;
 /// In place of an offset in the log, for bytes that are not in it.
 pub(super) const NOWHERE: u64 = u64::MAX;
 /// How much of what others write at the same moment is searched for the ranks' bytes.
-const MAX_SEARCHED: u64 = 4 << 20;
+pub(super) const MAX_SEARCHED: u64 = 4 << 20;
 
 #[derive(Clone, Debug)]
 pub(super) struct Log {

@@ -4,13 +4,15 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 
-use super::log::{Log, Run};
+use super::log::{Log, MAX_SEARCHED, Run};
 use super::mark::{self, LAST_BYTES, Mark};
 
 /// How much is compared or searched at once, and the longest unfinished line that is moved.
 const CHUNK: u64 = 64 << 10;
 /// A write that SIGKILL cuts short ends at a multiple of this.
 const PAGE: u64 = 4096;
+/// Fewer bytes than this, in a place that is not listed, may be anyone's.
+const MIN_SEARCHED: u64 = 16;
 
 #[derive(Debug)]
 pub(super) struct Survey {
@@ -32,7 +34,8 @@ impl Survey {
     /// `mark` fits `copy`.
     pub fn of(log: &Log, copy: &File, mark: &Mark) -> io::Result<Self> {
         let (file, length, end) = (log.reopen()?, copy.metadata()?.len(), mark.length);
-        let it = Comparison { log: &file, copy, runs: log.runs(length)? };
+        let mut it = Comparison { log: &file, copy, runs: log.runs(length)? };
+        it.find_last_write(end)?;
         let before: Vec<_> = it.within(end.saturating_sub(LAST_BYTES as u64)..end).collect();
         let last = before.last().filter(|run| run.copy.end == end);
         let (mut missing, mut cut_from, mut is_edited) = (end..end, end, false);
@@ -77,6 +80,27 @@ impl Comparison<'_> {
             None if start == 0 => 0,
             None => same,
         })
+    }
+
+    /// Corrects the last run beyond `mark`, if another's write overtook the launcher's last and it was killed then.
+    fn find_last_write(&mut self, mark: u64) -> io::Result<()> {
+        let Some(run) = self.runs.last().and_then(|run| run.within(mark..u64::MAX)) else { return Ok(()) };
+        // That write began with a line, or else where the two files first differ.
+        for same in
+            [self.present(&run)?, common_prefix((self.copy, run.copy.clone()), (self.log, run.offset))?]
+        {
+            let (copy, from) = (run.copy.start + same..run.copy.end, run.offset + same);
+            if !(MIN_SEARCHED..MAX_SEARCHED).contains(&(run.length() - same)) {
+                continue;
+            }
+            let window = mark::read(self.log, from..from + 2 * MAX_SEARCHED)?;
+            if let Some(found) = memchr::memmem::find(&window, &mark::read(self.copy, copy.clone())?) {
+                self.runs.last_mut().into_iter().for_each(|run| run.copy.end = copy.start);
+                self.runs.push(Run { copy, offset: from + found as u64 });
+                break;
+            }
+        }
+        Ok(())
     }
 
     fn has_all(&self, runs: &[Run]) -> io::Result<bool> {

@@ -84,6 +84,19 @@ fn a_write_that_another_overtakes_is_found() {
 }
 
 #[test]
+fn an_overtaken_write_is_found_even_if_the_launcher_was_killed_right_after_it() {
+    for earlier in ["two\n", "two, "] {
+        let mut scene = Scene::new(true);
+        let mark = scene.rank("one\n");
+        scene.rank(earlier);
+        scene.copy("the last line of the ranks\n");
+        scene.write("another's\nthe last line of the ranks\nand one more\n");
+        scene.go_back(&mark);
+        assert_eq!(scene.text(), "one\nanother's\nand one more\n");
+    }
+}
+
+#[test]
 fn bytes_that_never_reached_the_log_take_nothing_of_anothers_line() {
     let mut scene = Scene::new(true);
     let mark = scene.rank("one\n");
