@@ -123,7 +123,7 @@ impl Recording {
     pub fn hear(&self, from: DaemonId, message: &Message) -> Result<(), Problem> {
         match (read_order(&message.body)?, &self.inbox, &self.answers) {
             (Note::Stored(is_good), _, Some(answers)) if from == DaemonId::ROOT => {
-                drop(answers.send(is_good))
+                let _ = answers.send(is_good);
             }
             (note, Some(inbox), _) => drop(inbox.send((from, note))),
             _ => {}

@@ -7,9 +7,10 @@ use wire::Epoch;
 
 use super::archive::{Archive, Origin, passing_over};
 use super::attempt::Attempt;
+use super::console::changed_streams;
 use super::{Launcher, catch_signals, machines};
 use crate::failure::Failure;
-use crate::job::Plan;
+use crate::job::{Plan, Presentation};
 use crate::wait;
 
 /// After a first host has failed, how long the others get to say whether they fail too.
@@ -40,10 +41,12 @@ pub(super) fn run(
     is_forced: bool,
 ) -> Result<Preview, Failure> {
     plan.spec.is_restored = !plan.spec.saves_itself;
+    // So that the launcher opens neither files for output nor a mailbox.
+    plan.presentation = Presentation::default();
     let work = async {
         let spec = plan.spec.clone();
-        let mut launcher = Launcher::new(catch_signals(&plan)?, plan, Some(archive.clone()))?;
-        launcher.is_forced = is_forced;
+        let mut launcher = Launcher::new(catch_signals(&plan)?, plan, None)?;
+        (launcher.archive, launcher.is_forced) = (Some(archive.clone()), is_forced);
         let mut try_each = async || loop {
             let mut attempt = Attempt::begin(&mut launcher, spec.clone(), Epoch::default())?;
             let outcome = attempt.preview(&archive, &origin).await;
@@ -85,8 +88,9 @@ impl Attempt<'_> {
             Ok((_, rollback)) => rollback,
             Err(halt) => return self.give_up_restoring(halt, Some(origin)).map(|()| preview),
         };
-        let (streams, leave) = (origin.record.streams.as_ref(), &self.launcher.plan.survival.no_rollback);
-        let output = self.launcher.console.rollback(&self.spec, streams, leave).map(|it| it.changes());
+        let (job, leave) =
+            ((&self.spec, &origin.record.plan.presentation), &self.launcher.plan.survival.no_rollback);
+        let output = origin.record.streams.as_ref().map(|it| changed_streams(archive.path(), job, it, leave));
         let output = output.into_iter().flatten().map(|path| Difference { path, action: Action::Revert });
         let mut files =
             Vec::from_iter(rollback.differences.iter().cloned().chain(rollback.cuts()).chain(output));

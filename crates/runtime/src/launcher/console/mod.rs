@@ -25,7 +25,7 @@ use wire::{Channel, DaemonId, Spec, Stream};
 
 pub(super) use self::log::forget_streams;
 pub(super) use self::rollback::Rollback;
-pub(super) use self::saved::{Streams, refill_logs};
+pub(super) use self::saved::{Streams, changed_streams, refill_logs};
 
 use self::destination::{Destination, descriptor};
 use self::merge::Merge;

@@ -56,7 +56,6 @@ pub(super) struct History {
 }
 
 /// The files that going back to `streams` would change, but for those in `leave`. Changes nothing.
-#[expect(dead_code, reason = "for `restart --dry-run`")]
 pub(in crate::launcher) fn changed_streams(
     checkpoints: &Path,
     (spec, presentation): (&Spec, &Presentation),
