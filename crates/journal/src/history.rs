@@ -1,6 +1,6 @@
-//! Reads intervals back, and shares the work of undoing them out among hosts.
+//! Reads one host's share of the journal back.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -54,41 +54,13 @@ impl History {
         }
         Ok(Self { journal: journal.clone(), intervals })
     }
-
-    /// Verifies the logs of `intervals`, and gives each file system to one of the hosts that have changed it.
-    /// No other would do for a disk, and hosts that took turns on a network file system would trip over their caches.
-    pub fn share_out(journal: &Journal, intervals: &[u64]) -> Result<BTreeMap<u32, Share>> {
-        let mut uses = Vec::new();
-        for &interval in intervals {
-            for_each(journal.open(interval)?.1, &mut |entry, _| {
-                if let Change::Volume(volume) = entry.change {
-                    uses.push((interval, entry.host, entry.volume, volume));
-                }
-            })?;
-        }
-        // A host's volume at one path is the same in all intervals, and hosts share one that they ever shared.
-        let (mut owners, mut is_settled) = (HashMap::new(), false);
-        let mut lowest = HashMap::new();
-        while !std::mem::replace(&mut is_settled, true) {
-            for (_, host, _, volume) in &uses {
-                let owner = owners.entry((&volume.root, *host)).or_insert(*host);
-                let device = volume.disk.as_ref().map(|disk| &disk.device);
-                let shared = lowest.entry((&volume.root, device)).or_insert(*owner);
-                is_settled &= owner == shared;
-                *owner = (*owner).min(*shared);
-                *shared = *owner;
-            }
-        }
-        let mut shares = BTreeMap::<u32, Share>::new();
-        for (interval, host, id, volume) in &uses {
-            let share = shares.entry(owners[&(&volume.root, *host)]).or_default();
-            share.volumes.entry(*interval).or_default().insert((*host, *id));
-        }
-        Ok(shares)
-    }
 }
 
 impl Share {
+    pub(crate) fn add(&mut self, interval: u64, host: u32, volume: u32) {
+        self.volumes.entry(interval).or_default().insert((host, volume));
+    }
+
     /// Takes on another's work.
     pub fn merge(&mut self, other: Self) {
         for (interval, volumes) in other.volumes {
@@ -109,7 +81,7 @@ impl Share {
     }
 }
 
-fn for_each(mut reader: Reader, take: &mut dyn FnMut(Entry, u64)) -> Result<()> {
+pub(crate) fn for_each(mut reader: Reader, take: &mut dyn FnMut(Entry, u64)) -> Result<()> {
     while let Some((entry, offset)) = reader.next()? {
         take(entry, offset);
     }

@@ -120,5 +120,9 @@ impl Log {
         if self.file.set_len(0).and_then(|()| self.file.sync_all()).is_err() {
             let _ = std::fs::remove_file(&self.path);
         }
+        // Nothing up to here is of use any more, and the next snapshot may need the room.
+        let kept = std::fs::read_dir(self.path.with_file_name("")).into_iter().flatten().flatten();
+        kept.filter(|file| file.file_name() != LOG).for_each(|file| drop(std::fs::remove_file(file.path())));
+        let _ = self.journal.prune(0);
     }
 }

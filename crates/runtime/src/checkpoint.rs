@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use bytes::Bytes;
 use freeze::{Nameplate, Pairing};
 use hub::protocol::Cue;
-use journal::{Conflict, Difference, Share};
+use journal::{Conflict, Difference, Share, Sighting};
 use serde::{Deserialize, Serialize};
 use snapshot::path::{As, Raw};
 use snapshot::{Compression, PartSummary};
@@ -53,6 +53,8 @@ pub(crate) enum Step {
     Unpack(#[serde(with = "wire::path::optional")] Option<PathBuf>, PartSummary),
     /// The next bytes of a part.
     Download(Bytes),
+    /// Say what is at these paths, which tells who shares a file system.
+    Look(Vec<OsString>),
     /// Work out how to take this host's share of the files back.
     PlanUndo(Undo),
     /// The next bytes of the journal's files.
@@ -153,6 +155,7 @@ pub(crate) enum Answer {
     Lacking,
     Examined(Nameplate, OpenFiles),
     Rechecked(OpenFiles),
+    Seen(Vec<Option<Sighting>>),
     Planned {
         differences: Vec<Difference>,
         /// How many there are in all.
@@ -245,6 +248,7 @@ impl Step {
             | Self::Thaw
             | Self::Retire
             | Self::SyncFiles
+            | Self::Look(_)
             | Self::Undo
             | Self::Recheck(_)
             | Self::KeepUndo

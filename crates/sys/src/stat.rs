@@ -37,6 +37,8 @@ pub struct Stat {
     pub size: u64,
     /// When its contents last changed.
     pub modified: Time,
+    /// When anything about it last changed.
+    pub changed: Time,
 }
 
 impl Stat {
@@ -78,6 +80,7 @@ impl Stat {
             links: found.stx_nlink,
             size: found.stx_size,
             modified: (found.stx_mtime.tv_sec, found.stx_mtime.tv_nsec),
+            changed: (found.stx_ctime.tv_sec, found.stx_ctime.tv_nsec),
         })
     }
 }

@@ -33,6 +33,8 @@ pub enum Store {
 }
 
 pub struct Content {
+    /// What the user knows it as.
+    pub name: PathBuf,
     /// Where the inode is now, unless it has to be made again.
     pub present: Option<(PathBuf, Stat)>,
     pub stamp: Stamp,
@@ -97,13 +99,14 @@ impl Content {
         Self {
             pieces: whole.into_iter().map(|whole| (whole, Source::UNCHANGED)).collect(),
             stamp: (&stat).into(),
-            present: Some((path, stat)),
-            ..Self::blank((&stat).into())
+            present: Some((path.clone(), stat)),
+            ..Self::blank(path, (&stat).into())
         }
     }
 
-    pub fn blank(attributes: Attributes) -> Self {
+    pub fn blank(name: PathBuf, attributes: Attributes) -> Self {
         Self {
+            name,
             present: None,
             stamp: Stamp { size: 0, modified: (0, 0) },
             pieces: RangeMap::new(),

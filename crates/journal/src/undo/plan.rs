@@ -14,7 +14,8 @@ use super::tree::{NodeId, Origin, ROOT, Tree};
 use super::{Action, Conflict, Difference, Options};
 use crate::entry::Removed;
 use crate::error::Result;
-use crate::{History, Journal, Share};
+use crate::history::History;
+use crate::{Journal, Share};
 
 /// One host's part in a rollback.
 #[derive(Debug, Default, Serialize, Deserialize)]

@@ -8,10 +8,11 @@ use sys::stat::Stat;
 use super::content::{Content, Notes, Source, Store};
 use super::tree::{ContentId, NodeId, Origin, Slot, Tree};
 use super::{Conflict, Options};
+use crate::Journal;
 use crate::directory::LOG;
 use crate::entry::{Attributes, Change, Data, Entry, FileId, Inode, Removed};
 use crate::error::{At, Error, Result};
-use crate::{History, Journal};
+use crate::history::History;
 
 const TAKEN: &str = "another program has put it where the job had a file";
 /// Programs share these, and replace whole entries in them. An entry that another has written stays, unremarked.
@@ -86,7 +87,9 @@ impl<'a> Replay<'a> {
                     let (notes, remade) = gathered.unbound.remove(&(*host, *id)).unwrap_or_default();
                     let named = self.find(path)?.and_then(|(_, node)| Some(self.tree.nodes[node?].content));
                     for content in named.into_iter().chain(remade.filter(|&remade| Some(remade) != named)) {
-                        let notes = Notes { found: Some(*stamp), ..notes.clone() };
+                        // How the job left a file says nothing of the one that is made in its place.
+                        let lefts = if Some(content) == remade { Vec::new() } else { notes.lefts.clone() };
+                        let notes = Notes { found: Some(*stamp), lefts, ..notes.clone() };
                         gathered.bound.entry(content).or_default().absorb(notes);
                     }
                 }
@@ -113,9 +116,9 @@ impl<'a> Replay<'a> {
         {
             let content = &mut self.tree.contents[id];
             if let Err(why) = content.undo(notes, &self.stores, self.options.overwrites) {
-                let path = content.present.as_ref().map(|(path, _)| path.clone());
+                let path = content.name.clone();
                 self.spared.insert(id);
-                self.conflict(path.unwrap_or_default(), why);
+                self.conflict(path, why);
             }
         }
         Ok(())
@@ -160,6 +163,7 @@ impl<'a> Replay<'a> {
             Removed::Linked(name) => {
                 let (store, stat) = self.kept(kept_in, name)?;
                 let node = self.tree.add_existing(Origin::Kept(store), self.stores[store].clone(), stat);
+                self.tree.contents[self.tree.nodes[node].content].name = path.to_owned();
                 self.tree.nodes[node].inode = inode;
                 self.tree.put(&slot, Some(node));
                 return Ok(None);
@@ -170,7 +174,7 @@ impl<'a> Replay<'a> {
             Removed::Symlink(_) => Attributes { mode: 0, owner: (0, 0) },
         };
         let content = self.tree.contents.len();
-        self.tree.contents.push(Content::blank(attributes));
+        self.tree.contents.push(Content::blank(path.to_owned(), attributes));
         let node = self.tree.add(Origin::Gone(removed.clone()), inode, is_directory, content);
         self.tree.put(&slot, Some(node));
         Ok(Some(content))

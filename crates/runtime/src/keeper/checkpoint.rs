@@ -128,7 +128,7 @@ impl Keeping<'_> {
             | Step::SyncFiles => {
                 return;
             }
-            Step::PlanUndo(_) | Step::DownloadJournal(_) | Step::Undo | Step::KeepUndo => {
+            Step::Look(_) | Step::PlanUndo(_) | Step::DownloadJournal(_) | Step::Undo | Step::KeepUndo => {
                 let answer = self.take_undo_step(step);
                 return self.tell(&Notice::Checkpoint(answer));
             }

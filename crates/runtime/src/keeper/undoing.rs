@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use journal::{Journal, Plan, Rollback};
+use journal::{Journal, Plan, Rollback, Sighting};
 
 use super::Keeping;
 use super::checkpoint::reporter;
@@ -57,6 +57,9 @@ pub(super) fn cut_off_at_home() -> Option<PathBuf> {
 impl Keeping<'_> {
     pub(super) fn take_undo_step(&mut self, step: Step) -> Result<Answer, Setback> {
         match step {
+            Step::Look(paths) => {
+                Ok(Answer::Seen(paths.iter().map(|path| Sighting::of(path.as_ref())).collect()))
+            }
             Step::PlanUndo(undo) => self.plan_undo(undo),
             Step::DownloadJournal(pieces) => {
                 let journal = self.downloaded_journal()?;

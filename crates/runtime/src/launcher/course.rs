@@ -1,6 +1,6 @@
 //! Decides how the job's files can get back to a snapshot, from what its journal has.
 
-use journal::Journal;
+use journal::{Journal, Usage};
 use snapshot::Snapshot;
 
 #[derive(Debug, Default)]
@@ -43,6 +43,26 @@ impl Course {
             Ok(_) => format!("{} does not lead to it", journal.path().display()),
             Err(error) => error.to_string(),
         };
+        Self::without_journal(snapshot, why, is_forced)
+    }
+
+    /// The same, but the intervals are read through.
+    pub fn verified(
+        journal: &Journal,
+        snapshot: Option<&Snapshot>,
+        unrecorded: Option<u64>,
+        is_forced: bool,
+    ) -> Result<(Self, Usage), String> {
+        let course = Self::to(journal, snapshot, unrecorded, is_forced)?;
+        match Usage::read(journal, &course.intervals) {
+            Ok(usage) => Ok((course, usage)),
+            Err(error) => {
+                Ok((Self::without_journal(snapshot, error.to_string(), is_forced)?, Usage::default()))
+            }
+        }
+    }
+
+    fn without_journal(snapshot: Option<&Snapshot>, why: String, is_forced: bool) -> Result<Self, String> {
         match snapshot {
             Some(_) if is_forced => Ok(Self { cuts_back: true, ..Self::default() }),
             Some(Snapshot { seq, .. }) => Err(format!(

@@ -3,7 +3,6 @@
 use std::path::Path;
 use std::time::SystemTime;
 
-use journal::History;
 use serde::Serialize;
 use snapshot::{Directory, Scrutiny};
 
@@ -60,10 +59,10 @@ pub fn inspect(path: &Path, verify: bool) -> Result<Inspection, Failure> {
         };
         let (complete, damage) = match directory.snapshot(listed.seq).and_then(scrutinize) {
             Ok(snapshot) => {
-                let course = Course::to(&journal, Some(&snapshot), None, false);
-                let is_whole =
-                    |course: Course| !verify || History::share_out(&journal, &course.intervals).is_ok();
-                exact = course.is_ok_and(is_whole);
+                exact = match verify {
+                    true => Course::verified(&journal, Some(&snapshot), None, false).is_ok(),
+                    false => Course::to(&journal, Some(&snapshot), None, false).is_ok(),
+                };
                 let spec = Origin::of(snapshot).ok().map(|origin| origin.record.plan.spec);
                 exact |= spec.as_ref().is_some_and(|spec| spec.saves_itself);
                 job = spec.as_ref().map(describe_job);

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use journal::{Action, Conflict, Difference, History, Options, Share};
+use journal::{Action, Conflict, Difference, Options, Share, Usage};
 use plan::HostId;
 use snapshot::Snapshot;
 use wire::DaemonId;
@@ -97,30 +97,18 @@ impl Attempt<'_> {
         let (snapshot, directory) = (snapshot.cloned(), archive.path().to_owned());
         let read = move || {
             journal.await_writer(WRITER_TIMEOUT);
-            let course = Course::to(&journal, snapshot.as_ref(), unrecorded, is_forced)?;
-            let (course, shares) = match History::share_out(&journal, &course.intervals) {
-                Err(_) if is_forced => (Course { cuts_back: true, ..Course::default() }, BTreeMap::new()),
-                shares => (course, shares.map_err(|error| error.to_string())?),
-            };
+            let (course, usage) = Course::verified(&journal, snapshot.as_ref(), unrecorded, is_forced)?;
             let newest = journal.newest().map_err(|error| error.to_string())?;
-            Ok((course, shares, newest.unwrap_or(0), JournalAddress::of(&directory)))
+            Ok((course, usage, newest.unwrap_or(0), JournalAddress::of(&directory)))
         };
-        let (course, shares, newest, journal) = self
-            .offload(move || Ok(read()))
-            .await?
-            .map_err(|why| Halt::Setbacks(vec![(DaemonId::ROOT, Setback::Damaged(why))]))?;
+        let inexact = |why| Halt::Setbacks(vec![(DaemonId::ROOT, Setback::Damaged(why))]);
+        let (course, usage, newest, journal) = self.offload(move || Ok(read())).await?.map_err(inexact)?;
         rollback.course = course;
         if newest == 0 && rollback.snapshot == 0 {
             return Ok(rollback);
         }
 
-        let mut shares_of: BTreeMap<_, _> =
-            self.hosts().into_iter().map(|daemon| (daemon, Share::default())).collect();
-        for (host, share) in shares {
-            // A job that goes back to its start may do so on fewer hosts.
-            let host = if host < self.spec.placement.hosts().len() { host } else { 0 };
-            shares_of.entry(self.spec.daemon_on(HostId(host))).or_default().merge(share);
-        }
+        let shares_of = self.share_out(&usage).await?;
         let policy = &self.launcher.plan.survival;
         let options = Options { exempt: policy.no_rollback.clone(), overwrites: policy.overwrites };
         let (snapshot, share) = (rollback.snapshot, Share::default());
@@ -140,6 +128,27 @@ impl Attempt<'_> {
         rollback
             .require_usable(|path| !rollback.conflicts.is_empty() || is_changed(path) || is_exempt(path))?;
         Ok(rollback)
+    }
+
+    /// Every host gets a share, be it empty, since it may have an earlier rollback to reverse.
+    async fn share_out(&mut self, usage: &Usage) -> Result<BTreeMap<DaemonId, Share>, Halt> {
+        let mut sightings = BTreeMap::new();
+        if let probes @ [_, ..] = &usage.probes()[..] {
+            for (daemon, answer) in
+                self.take_all(&Step::Look(probes.iter().map(Into::into).collect())).await?.answers
+            {
+                let (Answer::Seen(seen), Some(host)) = (answer, self.spec.host_of(daemon)) else { continue };
+                sightings.insert(host.0, seen);
+            }
+        }
+        let mut shares =
+            BTreeMap::from_iter(self.hosts().into_iter().map(|daemon| (daemon, Share::default())));
+        for (host, share) in usage.share_out(&sightings) {
+            // A job that goes back to its start may do so on fewer hosts.
+            let host = if host < self.spec.placement.hosts().len() { host } else { 0 };
+            shares.entry(self.spec.daemon_on(HostId(host))).or_default().merge(share);
+        }
+        Ok(shares)
     }
 
     /// A host that does not share the journal is sent what it needs of it.
