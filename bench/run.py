@@ -18,6 +18,7 @@ import manual
 import memory
 import messaging
 import output
+import rollback
 import scale
 import startup
 import survival
@@ -50,6 +51,10 @@ SUBJECTS = {
     "slowdown": survival.slowdown,
     "pause": survival.pause,
     "recovery": survival.recovery,
+    "programs": rollback.programs,
+    "writing": rollback.writing,
+    "journal": rollback.journal_size,
+    "rollback": rollback.going_back,
 }
 
 
