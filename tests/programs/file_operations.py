@@ -51,10 +51,22 @@ class Area:
     def data(self):
         return self.random.randbytes(self.random.choice([1, 10, 100, 5000, 70000]))
 
+    def names(self, path):
+        """How many it has here. The kernel's count includes one that the journal may hold."""
+        return [other.lstat().st_ino for other in self.root.rglob("*")].count(path.lstat().st_ino)
+
+    def describe(self):
+        def facts(path):
+            found = path.lstat()
+            held = hashlib.sha256(path.read_bytes()).hexdigest()[:8] if stat.S_ISREG(found.st_mode) else ""
+            return f"{path} {found.st_mode:o} {held and self.names(path)} {held and found.st_size} {held}"
+
+        return {facts(path) for path in self.root.rglob("*")}
+
     def is_pinned(self, path):
         """A snapshot cannot hold an open file that has lost one name and kept another."""
         held = {os.fstat(file).st_ino for file in [*self.open, *(file for file, _ in self.maps)]}
-        return os.path.lexists(path) and path.lstat().st_ino in held and path.lstat().st_nlink > 1
+        return os.path.lexists(path) and path.lstat().st_ino in held and self.names(path) > 1
 
     def use(self, file):
         offset, data = self.random.randrange(os.fstat(file).st_size + 100), self.data()
@@ -164,6 +176,7 @@ def main():
     own, shared, peers = Area(own, RANK), Area(shared, f"shared {RANK}"), connect()
     log = os.open("tree/log", os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
     grid = os.open("tree/grid", os.O_RDWR | os.O_CREAT, 0o644)
+    as_left = own.describe()
     for step in range(STEPS):
         while RANK == 0 and int(Path("limit").read_text()) <= step:
             time.sleep(0.005)
@@ -176,7 +189,11 @@ def main():
             peer.send(b".")
             if RANK == 0 and not peer.recv(1):
                 sys.exit("a rank is gone")
+        # The outcome would show this too, but not where it began.
+        if (found := own.describe()) != as_left:
+            sys.exit(f"before step {step}, {sorted(as_left - found)} have become {sorted(found - as_left)}")
         own.work(4, 4)
+        as_left = own.describe()
         if RANK == 0:
             print(f"step {step}", flush=True)
     Path(f"tree/seen-{RANK}").write_text(seen.hexdigest())

@@ -30,7 +30,7 @@ use serde::{Deserialize, Serialize};
 pub use self::census::{Census, way_out};
 pub use self::tcp::buffers::make_room;
 use crate::error::{During, Error, Result};
-use crate::files::stored::Recreated;
+use crate::files::Files;
 use crate::network::aliases::Aliases;
 use crate::network::cut::Link;
 use crate::remote::Remote;
@@ -86,14 +86,14 @@ impl Descriptions {
     pub fn open<'t>(
         &self,
         tables: impl Iterator<Item = &'t Table>,
-        stored: &Recreated,
+        files: Files,
         rejoined: HashMap<usize, OwnedFd>,
         aliases: &mut Aliases,
         created: &mut Vec<PathBuf>,
     ) -> Result<Opened> {
         let needed = tables.flat_map(|table| table.0.keys().copied()).collect();
         let mut opened = Opened { descriptors: HashMap::new(), needed };
-        self.files.iter().try_for_each(|file| file.restore(self, stored, &mut opened))?;
+        self.files.iter().try_for_each(|file| file.restore(self, files, &mut opened))?;
         self.pipes.iter().try_for_each(|pipe| pipe.restore(self, &mut opened)).during("recreate a pipe")?;
         self.terminals
             .iter()

@@ -11,6 +11,13 @@ use std::os::unix::fs::MetadataExt;
 
 use rustix::fs::{Mode, OFlags};
 
+/// Where a restore finds the job's files.
+#[derive(Clone, Copy)]
+pub struct Files<'a> {
+    pub kept: &'a kept::KeptFiles,
+    pub stored: &'a stored::Recreated<'a>,
+}
+
 /// What tells one file from another, whatever names it has or has lost.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Identity {

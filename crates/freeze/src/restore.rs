@@ -14,6 +14,7 @@ use self::cradle::{Brood, Cradle};
 use crate::bulk::Loader;
 use crate::descriptor::RaisedLimit;
 use crate::error::{During, Result};
+use crate::files::Files;
 use crate::files::kept::{Cut, KeptFiles};
 use crate::files::stored::Recreated;
 use crate::host::View;
@@ -78,10 +79,10 @@ pub fn restore(
 
 impl Restored {
     /// Cuts the job's outputs back to their length at the snapshot, keeping their tails in `keep_tails_in`. That is
-    /// the best that can be done without a journal, as for a snapshot of format 1.
+    /// the best that can be done without a journal, as for a snapshot of format 1. What is at or below an `exempt` path stays.
     /// Call it once all hosts are restored, so that a restart which fails changes nothing.
-    pub fn cut_back(&mut self, keep_tails_in: &Path) -> Result<Vec<Cut>> {
-        std::mem::take(&mut self.kept).cut_back(keep_tails_in)
+    pub fn cut_back(&mut self, keep_tails_in: &Path, exempt: &[PathBuf]) -> Result<Vec<Cut>> {
+        std::mem::take(&mut self.kept).cut_back(keep_tails_in, exempt)
     }
 
     /// Lets the ranks run. Call it once all hosts have cut back, since they may share files.
@@ -123,8 +124,9 @@ fn rebuild(
     image.private.restore(created)?;
     let stored = Recreated::new(&image.stored, loader, stored)?;
     let tables = image.living().map(|living| &living.descriptors);
-    let opened = image.descriptions.open(tables, &stored, rejoined, &mut aliases, created)?;
-    let mut mapped = MappedFiles::new(&stored);
+    let all_files = Files { kept: &image.kept, stored: &stored };
+    let opened = image.descriptions.open(tables, all_files, rejoined, &mut aliases, created)?;
+    let mut mapped = MappedFiles::new(all_files);
     image.living().try_for_each(|living| living.memory.open_files(&mut mapped))?;
 
     let occupied = image.living().flat_map(|living| living.memory.occupied()).collect();

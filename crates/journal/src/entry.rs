@@ -61,6 +61,8 @@ pub enum Change {
     Xattr(FileId, ByteBuf, Option<ByteBuf>),
     /// How the job left it. A host that is lost never says.
     Left(FileId, Left),
+    /// This file is about to get another name. Changes made under that one are undone under this.
+    Linked(#[serde(with = "As::<Raw>")] PathBuf),
 }
 
 /// What it takes to bring a name back.

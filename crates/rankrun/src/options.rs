@@ -210,7 +210,7 @@ pub struct Run {
 }
 
 #[derive(Debug, Args)]
-#[command(args_override_self = true, after_help = format!("An option that is left out stays as the job had it.\n{TIMES}"))]
+#[command(args_override_self = true, after_help = format!("An option that is left out stays as the job had it, but for --overwrite.\n{TIMES}"))]
 #[command(mut_arg("hosts", |hosts| hosts.help("Go on here, such as node[01-16] [default: the allocation, or where it ran]")))]
 pub struct Restart {
     /// The job's checkpoint directory, or one snapshot in it

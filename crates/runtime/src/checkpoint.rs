@@ -2,6 +2,7 @@
 //!
 //! The launcher gives each step to every host that has ranks, and has all their answers before it gives the next.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
@@ -67,8 +68,8 @@ pub(crate) enum Step {
     KeepUndo,
     /// Rebuild the ranks, stopped.
     Restore { nameplates: Vec<Nameplate>, secret: [u8; 32] },
-    /// Cut the job's open files back, for want of a journal, and keep their tails here.
-    CutBack(#[serde(with = "wire::path")] PathBuf),
+    /// Cut the job's open files back, for want of a journal, and keep their tails here. These paths are exempt.
+    CutBack(#[serde(with = "wire::path")] PathBuf, #[serde(with = "As::<Vec<Raw>>")] Vec<PathBuf>),
     /// Let the ranks run. Has no answer.
     Release,
 }
@@ -128,6 +129,8 @@ pub(crate) struct JournalPiece {
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct OpenFiles {
     pub unusable: Vec<(OsString, Setback)>,
+    /// Those of them that have other names too, under which a rollback may mend them.
+    pub linked: BTreeSet<OsString>,
     /// With whether the ranks only read them.
     pub changed_in_place: Vec<(OsString, bool)>,
     pub grown: Vec<OsString>,
@@ -229,7 +232,7 @@ impl Step {
             Self::Pack(to) => Self::Pack(confined(to)?),
             Self::Unpack(Some(snapshot), part) => Self::Unpack(Some(within(snapshot)?), part),
             Self::Examine(Some(snapshot), part) => Self::Examine(Some(within(snapshot)?), part),
-            Self::CutBack(_) => Self::CutBack(directory.join("cut-off")),
+            Self::CutBack(_, exempt) => Self::CutBack(directory.join("cut-off"), exempt),
             Self::PlanUndo(_)
             | Self::DownloadJournal(_)
             | Self::Unpack(None, _)

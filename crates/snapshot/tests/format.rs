@@ -196,6 +196,7 @@ fn going_back_supersedes_the_later_snapshots_and_none_stays_final() {
     lock.go_on_from(1).unwrap();
     save_whole(&lock, b"2", Compression::None).mark_final().unwrap();
     assert!(!lock.snapshot(1).unwrap().is_final());
+    lock.go_on_from(1).unwrap();
     assert_eq!(lock.newest_good(None, Scrutiny::Metadata).unwrap().good.unwrap().seq, 1);
 
     save_whole(&lock, b"3", Compression::None);

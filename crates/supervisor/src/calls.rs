@@ -10,7 +10,7 @@ use sys::seccomp::Answer;
 use sys::stat::Stat;
 
 use crate::caller::Caller;
-use crate::{rules, watched};
+use crate::{mappings, rules, watched};
 
 const HERE: u64 = libc::AT_FDCWD as u64;
 const NO_FOLLOW: u64 = libc::AT_SYMLINK_NOFOLLOW as u64;
@@ -75,12 +75,8 @@ impl Caller<'_> {
             libc::SYS_ftruncate => self.record(|changes| changes.truncate(file, b)),
             libc::SYS_truncate => self.on_file(HERE, a, 0, |changes, file| changes.truncate(file, b)),
             libc::SYS_fallocate => self.allocate(a, b as i32, c, c.saturating_add(d)),
-            libc::SYS_mmap if rules::may_write(c as i32) => {
-                let length = b.checked_next_multiple_of(rustix::param::page_size() as u64).unwrap_or(0);
-                let file = Target::Descriptor(self.descriptor(e));
-                self.record(|changes| changes.map(file, f..f.saturating_add(length), false))
-            }
-            libc::SYS_mmap => None,
+            libc::SYS_mmap => mappings::map(self, self.descriptor(e), f, b, c as i32),
+            libc::SYS_mprotect | libc::SYS_pkey_mprotect => mappings::make_writable(self, a, b),
             libc::SYS_ioctl if b as u32 == libc::FICLONE as u32 => {
                 self.record(|changes| changes.replace(file, 0..u64::MAX))
             }
@@ -102,14 +98,15 @@ impl Caller<'_> {
         match self.call.number {
             libc::SYS_mkdirat | libc::SYS_mknodat => self.create(a, b),
             libc::SYS_symlinkat => self.create(b, c),
-            libc::SYS_linkat => self.create(c, d),
+            libc::SYS_linkat => self.link((a, b), (c, d), e),
             libc::SYS_unlinkat => self.remove(a, b, c as i32 & libc::AT_REMOVEDIR != 0),
             libc::SYS_renameat => self.rename((a, b), (c, d), 0),
             libc::SYS_renameat2 => self.rename((a, b), (c, d), e as u32),
             #[cfg(target_arch = "x86_64")]
             old => match old {
                 libc::SYS_mkdir | libc::SYS_mknod => self.create(HERE, a),
-                libc::SYS_symlink | libc::SYS_link => self.create(HERE, b),
+                libc::SYS_symlink => self.create(HERE, b),
+                libc::SYS_link => self.link((HERE, a), (HERE, b), 0),
                 libc::SYS_unlink | libc::SYS_rmdir => self.remove(HERE, a, old == libc::SYS_rmdir),
                 libc::SYS_rename => self.rename((HERE, a), (HERE, b), 0),
                 _ => return false,
@@ -236,6 +233,12 @@ impl Caller<'_> {
     fn create(&self, directory: u64, path: u64) -> Option<()> {
         let path = self.locate(directory, &self.path(path)?)?;
         self.record(|changes| changes.create(&path))
+    }
+
+    fn link(&self, from: (u64, u64), to: (u64, u64), flags: u64) -> Option<()> {
+        let follows = flags as i32 & libc::AT_SYMLINK_FOLLOW != 0;
+        self.on_file(from.0, from.1, if follows { flags } else { flags | NO_FOLLOW }, Changes::link);
+        self.create(to.0, to.1)
     }
 
     fn bind(&self, address: u64, length: u64) -> Option<()> {

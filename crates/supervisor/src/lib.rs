@@ -11,6 +11,7 @@
 mod caller;
 mod calls;
 mod listener;
+mod mappings;
 mod relay;
 mod rules;
 mod watched;
@@ -19,7 +20,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use journal::{Recorder, Target};
+use journal::Recorder;
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::Pid;
 use sys::descriptor::Descriptor;
@@ -69,16 +70,7 @@ pub fn take_stock(processes: &[Pid], recorder: &Recorder) {
             for descriptor in Descriptor::all_of(process).map_err(unreadable)? {
                 changes.inherit(descriptor, rules::WATCHED.contains(&descriptor.number))?;
             }
-            // A process that has died has none.
-            for map in sys::maps::list(process).unwrap_or_default() {
-                if map.is_shared && rules::may_write(map.protection) && map.source.name.is_absolute() {
-                    changes.map(
-                        Target::Name(&map.source.name),
-                        map.offset..map.offset + map.length(),
-                        true,
-                    )?;
-                }
-            }
+            mappings::inherit(changes, process)?;
         }
         Ok(())
     });

@@ -96,6 +96,8 @@ pub fn all() -> Vec<Rule> {
         Rule::trap(libc::SYS_writev, &[low, high]),
         Rule::trap(libc::SYS_write, &[low, high]),
         Rule::trap(libc::SYS_mmap, &shared_file),
+        Rule::trap(libc::SYS_mprotect, &[HasAny(2, libc::PROT_WRITE as u32)]),
+        Rule::trap(libc::SYS_pkey_mprotect, &[HasAny(2, libc::PROT_WRITE as u32)]),
         Rule::trap(libc::SYS_openat, &[HasAny(2, WRITING)]),
         // Only a seek that may go backwards matters, and only where the writes after it will not be seen.
         Rule::allow(libc::SYS_lseek, &[low, high]),
@@ -119,9 +121,4 @@ pub fn all() -> Vec<Rule> {
         rules.extend(OLD_FORMS.iter().map(|&call| Rule::trap(call, &[])));
     }
     rules
-}
-
-/// Whether a mapping is writable, or can only be meant to become so. `mprotect` is too frequent to be trapped.
-pub fn may_write(protection: i32) -> bool {
-    protection & libc::PROT_WRITE != 0 || protection == libc::PROT_NONE
 }

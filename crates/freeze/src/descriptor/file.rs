@@ -4,16 +4,16 @@ use std::os::fd::{AsFd, RawFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::PathBuf;
 
-use rustix::fs::{Mode, OFlags, SeekFrom};
+use rustix::fs::{OFlags, SeekFrom};
 use serde::{Deserialize, Serialize};
 
 use super::census::Held;
 use super::{Descriptions, Id, Opened, Slot};
 use crate::capture::Shared;
-use crate::error::{During, Error, Result};
+use crate::error::{During, Result};
 use crate::files::kept::Use;
-use crate::files::reopen;
-use crate::files::stored::{Recreated, StoredId};
+use crate::files::stored::StoredId;
+use crate::files::{Files, reopen};
 use crate::proc_links;
 use crate::remote::Remote;
 use snapshot::path::{As, Raw};
@@ -57,17 +57,12 @@ impl OpenFile {
         Ok(Self { id: held.id, target, offset: rustix::fs::tell(held).unwrap_or(0) })
     }
 
-    pub fn restore(&self, all: &Descriptions, stored: &Recreated, opened: &mut Opened) -> Result<()> {
+    pub fn restore(&self, all: &Descriptions, files: Files, opened: &mut Opened) -> Result<()> {
         // An `O_TMPFILE` file goes on showing that flag, which includes `O_DIRECTORY`.
         let flags = all.flags(self.id) - OFlags::TMPFILE - OFlags::NOFOLLOW;
         let file = match &self.target {
-            Target::Stored(id) => reopen(stored.get(*id)?, flags).during("reopen a stored file")?,
-            Target::Kept(path) => {
-                rustix::fs::open(path, flags | OFlags::CLOEXEC, Mode::empty()).map_err(|error| {
-                    let why = format!("{} cannot be opened: {error}", path.display());
-                    Error::unfit(why, "put back the file that the job was using, with its permissions")
-                })?
-            }
+            Target::Stored(id) => reopen(files.stored.get(*id)?, flags).during("reopen a stored file")?,
+            Target::Kept(path) => files.kept.open(path, flags)?.into(),
         };
         if self.offset != 0 {
             rustix::fs::seek(&file, SeekFrom::Start(self.offset))?;

@@ -4,11 +4,13 @@
 //! of format 1, can only have its outputs cut back to their old length.
 
 use std::collections::BTreeMap;
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, Read, Seek, SeekFrom};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteArray;
 use sys::stat::Stat;
@@ -19,6 +21,10 @@ use snapshot::path::{As, Raw, Same};
 
 /// Files up to this size are hashed, so that a copy with another date passes. Larger ones go by their date.
 const MAX_HASHED: u64 = 32 << 20;
+/// The bits of a mode that let a file's owner read and write.
+const OWNER_ACCESS: u32 = 0o600;
+/// How often a file is unlocked to be opened. Another host may lock it again in between.
+const UNLOCK_TRIES: usize = 100;
 
 /// How the job depends on a file. A file with several uses counts as the last in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -39,6 +45,9 @@ struct Kept {
     size: u64,
     modified: (i64, i64),
     hash: Option<ByteArray<32>>,
+    /// Its mode, if that denies its owner, this user, a right that the job may have had when it opened the file.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    locked_as: Option<u32>,
 }
 
 /// The end of a file, written after the snapshot and removed by a restart.
@@ -65,6 +74,14 @@ impl KeptFiles {
         Ok(())
     }
 
+    /// Opens a file as the job had it open.
+    pub fn open(&self, path: &Path, flags: OFlags) -> Result<File> {
+        open(path, flags, self.0.get(path).and_then(|kept| kept.locked_as)).map_err(|error| {
+            let why = format!("{} cannot be opened: {error}", path.display());
+            Error::unfit(why, "put back the file that the job was using, with its permissions")
+        })
+    }
+
     pub fn check(&self) -> Findings {
         let mut findings = Findings::default();
         for (path, kept) in &self.0 {
@@ -80,8 +97,9 @@ impl KeptFiles {
     }
 
     /// Cuts outputs back. Nothing is cut before its tail is safe in `keep_in`.
-    pub fn cut_back(&self, keep_in: &Path) -> Result<Vec<Cut>> {
-        let outputs = self.0.iter().filter(|(_, kept)| kept.used >= Use::Appended);
+    pub fn cut_back(&self, keep_in: &Path, exempt: &[PathBuf]) -> Result<Vec<Cut>> {
+        let is_exempt = |path: &Path| exempt.iter().any(|root| path.starts_with(root));
+        let outputs = self.0.iter().filter(|(path, kept)| kept.used >= Use::Appended && !is_exempt(path));
         let cut = |(path, kept): (&PathBuf, &Kept)| {
             cut_back(path, kept.size, keep_in).during(format_args!("cut {} back", path.display())).transpose()
         };
@@ -115,15 +133,35 @@ impl Kept {
     }
 
     fn examine(path: &Path, used: Use) -> io::Result<Self> {
+        let found = fs::metadata(path)?;
+        let is_own = found.uid() == rustix::process::geteuid().as_raw();
+        let locked_as = Some(found.mode() & 0o7777).filter(|mode| is_own && !mode & OWNER_ACCESS != 0);
         if used >= Use::Appended {
             // A snapshot that outlived a crash would be useless if the output before it had not.
-            File::open(path).or_else(|_| File::options().write(true).open(path))?.sync_data()?;
+            File::open(path).or_else(|_| open(path, OFlags::WRONLY, locked_as))?.sync_data()?;
         }
         let metadata = fs::metadata(path)?;
         let size = metadata.len();
         let hash = (size <= MAX_HASHED).then(|| hash_of(path, size).ok()).flatten();
-        Ok(Self { used, size, modified: (metadata.mtime(), metadata.mtime_nsec()), hash })
+        Ok(Self { used, size, modified: (metadata.mtime(), metadata.mtime_nsec()), hash, locked_as })
     }
+}
+
+/// A file that is still `locked_as` it was at the snapshot is unlocked for the moment of opening.
+fn open(path: &Path, flags: OFlags, locked_as: Option<u32>) -> io::Result<File> {
+    let try_open = || rustix::fs::open(path, flags | OFlags::CLOEXEC, Mode::empty());
+    let set_mode = |mode| fs::set_permissions(path, Permissions::from_mode(mode));
+    let mut outcome = try_open();
+    for _ in 0..UNLOCK_TRIES {
+        let (Err(Errno::ACCESS), Some(locked)) = (&outcome, locked_as) else { break };
+        if ![locked, locked | OWNER_ACCESS].contains(&(fs::metadata(path)?.mode() & 0o7777)) {
+            break;
+        }
+        set_mode(locked | OWNER_ACCESS)?;
+        outcome = try_open();
+        set_mode(locked)?;
+    }
+    Ok(outcome?.into())
 }
 
 fn hash_of(path: &Path, length: u64) -> io::Result<ByteArray<32>> {

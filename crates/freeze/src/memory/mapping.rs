@@ -1,11 +1,12 @@
 //! One mapping: what backs it, which of its pages must be saved, and how to make it again.
 
 use std::collections::hash_map::{Entry, HashMap};
-use std::fs::{self, File};
+use std::fs;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
+use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 use sys::maps::Map;
 
@@ -14,9 +15,9 @@ use crate::address::Address;
 use crate::capture::Shared;
 use crate::descriptor::way_out;
 use crate::error::{During, Error, Result};
-use crate::files::Identity;
 use crate::files::kept::Use;
-use crate::files::stored::{Recreated, StoredId};
+use crate::files::stored::StoredId;
+use crate::files::{Files, Identity};
 use crate::remote::Remote;
 use crate::stop::Stopped;
 use snapshot::path::{As, Raw};
@@ -131,7 +132,7 @@ impl Mapping {
         match &self.backing {
             Backing::Anonymous => map(libc::MAP_ANONYMOUS, u64::MAX, 0),
             Backing::Kept { path, writable } => map(0, files.number(path, *writable)?, self.offset),
-            Backing::Stored(id) => map(0, files.stored.get(*id)?.as_raw_fd() as u64, self.offset),
+            Backing::Stored(id) => map(0, files.all.stored.get(*id)?.as_raw_fd() as u64, self.offset),
             Backing::Segment(id) => process.call(libc::SYS_shmat, &[*id as u64, self.start.0, 0]),
         }?;
         for &advice in &self.advice {
@@ -212,19 +213,20 @@ fn classify(process: &Stopped, map: &Map, leader: &Remote, shared: &mut Shared) 
 
 /// The files that a restore maps, each opened once for all processes.
 pub struct MappedFiles<'a> {
-    stored: &'a Recreated<'a>,
+    all: Files<'a>,
     kept: HashMap<(PathBuf, bool), OwnedFd>,
 }
 
 impl<'a> MappedFiles<'a> {
-    pub fn new(stored: &'a Recreated) -> Self {
-        Self { stored, kept: HashMap::new() }
+    pub fn new(all: Files<'a>) -> Self {
+        Self { all, kept: HashMap::new() }
     }
 
     pub(super) fn open(&mut self, path: &Path, writable: bool) -> Result<()> {
         if let Entry::Vacant(entry) = self.kept.entry((path.to_owned(), writable)) {
-            let file = File::options().read(true).write(writable).open(path);
-            entry.insert(file.during(format_args!("open {}", path.display()))?.into());
+            entry.insert(
+                self.all.kept.open(path, if writable { OFlags::RDWR } else { OFlags::RDONLY })?.into(),
+            );
         }
         Ok(())
     }

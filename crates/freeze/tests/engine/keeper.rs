@@ -122,7 +122,7 @@ impl Job {
         let nameplates = gather(door.nameplate());
         let mut restored =
             rankrun_freeze::restore(&part, door, &nameplates, b"secret", None, &mut |_, _| {})?;
-        let cuts = restored.cut_back(Path::new("cut-off"))?;
+        let cuts = restored.cut_back(Path::new("cut-off"), &[])?;
         barrier();
         restored.release();
         let (rank, ours) = (restored.ranks[0].1, std::mem::take(&mut restored.ours));

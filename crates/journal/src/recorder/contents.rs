@@ -174,7 +174,12 @@ impl Changes {
 
     /// `range` of a file is mapped, shared and writable. If it `was_mapped`, that is so since before the interval.
     pub fn map(&mut self, target: Target, range: Range<u64>, was_mapped: bool) -> Result<()> {
-        let Some((key, _)) = self.find_to_change(target) else { return Ok(()) };
+        let found = match target {
+            // Its mode may have changed since it was opened.
+            Target::Name(_) => self.find(target).filter(|(_, stat)| is_file(stat)),
+            Target::Descriptor(_) => self.find_to_change(target),
+        };
+        let Some((key, _)) = found else { return Ok(()) };
         let file = self.file(key);
         file.is_in_image |= was_mapped && file.path.starts_with(SHARED_MEMORY);
         file.authorship.mapped();

@@ -32,6 +32,18 @@ impl Changes {
         }
     }
 
+    /// A file is about to get another name, which [`Self::create`] is told.
+    pub fn link(&mut self, source: Target) -> Result<()> {
+        let Some((key, _)) = self.find(source) else { return Ok(()) };
+        match self.file(key) {
+            Tracked { is_new: true, .. } => Ok(()),
+            Tracked { path, volume, .. } => {
+                let (volume, change) = (*volume, Change::Linked(path.clone()));
+                self.push(volume, change, &[])
+            }
+        }
+    }
+
     pub(super) fn create_file(&mut self, path: &Path) -> Result<Option<Key>> {
         // Another rank may be creating it at this moment.
         let named = self.names.get(path.as_os_str()).and_then(|name| name.file);
@@ -88,9 +100,14 @@ impl Changes {
             FileType::Directory => Some(Removed::Directory(stat.into())),
             FileType::Fifo => Some(Removed::Fifo(stat.into())),
             FileType::Symlink => fs::read_link(path).ok().map(Removed::Symlink),
-            // One that is still open could change after it has lost its name.
-            FileType::RegularFile => match self.place_to_keep().filter(|_| !is_in_use) {
-                Some((name, kept)) if fs::hard_link(path, &kept).is_ok() => Some(Removed::Linked(name)),
+            // One that is still open could change after it has lost its name. With other names, it stays tracked.
+            FileType::RegularFile => match self.place_to_keep().filter(|_| !is_in_use || stat.links > 1) {
+                Some((name, kept)) if fs::hard_link(path, &kept).is_ok() => {
+                    if is_in_use {
+                        self.declare(key, Target::Name(path))?;
+                    }
+                    Some(Removed::Linked(name))
+                }
                 _ => {
                     self.give_up(key, Target::Name(path), 0..u64::MAX)?;
                     self.file(key).id.map(|id| Removed::File(id, stat.into()))
@@ -125,7 +142,8 @@ impl Changes {
             (Some(target), Rename::Replace) => is_dir(target) == is_dir(&source) && is_hollow(to, target),
             (Some(_), how) => how == Rename::Exchange,
         };
-        if !is_within_reach || !is_allowed || !may_go(from, &source) || to.starts_with(from) {
+        let is_nested = to.starts_with(from) || from.starts_with(to);
+        if !is_within_reach || !is_allowed || !may_go(from, &source) || is_nested {
             return Ok(());
         }
         self.catch_up();
@@ -162,13 +180,18 @@ impl Changes {
         Ok(())
     }
 
-    /// Forgets both, which is rare enough to cost nothing.
     fn exchange(&mut self, one: &Path, other: &Path, stat: &Stat) -> Result<()> {
         let is_exempt = self.places.is_exempt(one) && self.places.is_exempt(other);
         let Some(volume) = self.volume_of(one).filter(|_| !is_exempt) else { return Ok(()) };
-        for path in [one, other] {
-            self.names.remove(path.as_os_str()).and_then(|name| self.untrack(name.file?));
-            self.follow(path, None);
+        self.volume_of(other);
+        // All real paths are absolute.
+        let aside = Path::new("aside");
+        for (from, to) in [(one, aside), (other, one), (aside, other)] {
+            if let Some(key) = self.names.remove(from.as_os_str()).and_then(|name| name.file) {
+                self.file(key).path = to.to_owned();
+                self.names.insert(to.into(), Name { created: None, file: Some(key) });
+            }
+            self.follow(from, Some(to));
         }
         self.push(volume, Change::Exchanged(one.to_owned(), other.to_owned(), stat.into()), &[])
     }

@@ -14,7 +14,7 @@ use sys::stat::Stat;
 use crate::entry::{Attributes, Left, Stamp};
 
 pub const CHANGED: &str = "another program has changed it too";
-const SHORTENED: &str = "another program has shortened it";
+const SHORTENED: &str = "another program has cut off bytes that cannot be brought back";
 
 /// Where the byte at some offset comes from: the same offset, plus `shift`, in `store`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -126,6 +126,7 @@ impl Content {
         overwrites: bool,
     ) -> Result<(), &'static str> {
         let foreign = match self.foreign_tail(&notes, stores) {
+            Err(_) if self.lacks_bytes(&notes, notes.old_length()) => return Err(SHORTENED),
             Err(_) if overwrites => None,
             foreign => foreign?,
         };
@@ -135,7 +136,10 @@ impl Content {
         // An inode that the job made is dropped whole, and the name may be a new link to an old one.
         if foreign.is_some() || is_changed && notes.found.is_some() {
             let length = if foreign.is_some() { length } else { notes.found.map_or(0, |found| found.size) };
-            self.restore_bytes(&mut notes, length, foreign, overwrites)?;
+            if self.lacks_bytes(&notes, length) {
+                return Err(SHORTENED);
+            }
+            self.restore_bytes(&mut notes, length, foreign);
         }
         let has_new_date = is_changed
             || !notes.attributes.is_empty()
@@ -155,18 +159,13 @@ impl Content {
         Ok(())
     }
 
-    fn restore_bytes(
-        &mut self,
-        notes: &mut Notes,
-        length: u64,
-        foreign: Option<Vec<Range<u64>>>,
-        overwrites: bool,
-    ) -> Result<(), &'static str> {
-        let lost = self.stamp.size..length;
+    /// Whether some of its first `length` bytes are neither in it nor in the journal.
+    fn lacks_bytes(&self, notes: &Notes, length: u64) -> bool {
         let kept = RangeSet::from_iter(notes.old_bytes.iter().map(|(_, range, _)| range.clone()));
-        if !lost.is_empty() && kept.gaps(&lost).next().is_some() && !overwrites {
-            return Err(SHORTENED);
-        }
+        self.stamp.size < length && kept.gaps(&(self.stamp.size..length)).next().is_some()
+    }
+
+    fn restore_bytes(&mut self, notes: &mut Notes, length: u64, foreign: Option<Vec<Range<u64>>>) {
         for range in foreign.iter().flatten().rev() {
             let pieces = self.pieces.overlapping(range).map(|(piece, source)| (clip(piece, range), *source));
             self.foreign.extend(Vec::from_iter(pieces).into_iter().rev());
@@ -181,7 +180,6 @@ impl Content {
             self.cut(length);
         }
         self.is_shared |= self.stamp.size != length;
-        Ok(())
     }
 
     pub fn cut(&mut self, length: u64) {

@@ -38,6 +38,8 @@ struct Gathered {
     /// By host and id, until the first entry says which file that is. With the inode to make again, if any.
     unbound: HashMap<(u32, FileId), (Notes, Option<ContentId>)>,
     bound: HashMap<ContentId, Notes>,
+    /// What was last taken out of each slot for having been created there.
+    created: HashMap<Slot, ContentId>,
 }
 
 impl<'a> Replay<'a> {
@@ -62,6 +64,7 @@ impl<'a> Replay<'a> {
             };
             match change {
                 Change::Volume(_) => {}
+                Change::Linked(path) => drop(self.find(path)?),
                 Change::Bytes(id, range, data) => {
                     let source = match data {
                         Data::Zeros => Source::at(Store::Zeros, 0, range),
@@ -95,11 +98,20 @@ impl<'a> Replay<'a> {
                 }
                 Change::Created(id, path) => {
                     let (notes, _) = gathered.unbound.remove(&(*host, *id)).unwrap_or_default();
-                    let Some((slot, Some(node))) = self.find(path)? else { continue };
-                    let notes = Notes { is_created: true, ..notes };
-                    gathered.bound.entry(self.tree.nodes[node].content).or_default().absorb(notes);
-                    self.tree.put(&slot, None);
-                    self.made.push((slot, node));
+                    let Some((slot, node)) = self.find(path)? else { continue };
+                    if let Some(node) = node {
+                        gathered.created.insert(slot.clone(), self.tree.nodes[node].content);
+                        self.tree.put(&slot, None);
+                        self.made.push((slot.clone(), node));
+                    }
+                    // Hosts that create one file at the same time have all found its name free.
+                    if let Some(&content) = gathered.created.get(&slot) {
+                        gathered
+                            .bound
+                            .entry(content)
+                            .or_default()
+                            .absorb(Notes { is_created: true, ..notes });
+                    }
                 }
                 Change::Removed(path, inode, removed) => {
                     let content = self.bring_back(path, *inode, removed, &gathered.directory)?;

@@ -141,6 +141,13 @@ impl Rollback {
         self.close()
     }
 
+    /// Call this once it will not be taken back: what it has kept then shares no inode with the job's files.
+    pub fn detach_cut_off(&self) {
+        let stores = stores(&self.record, &self.journal);
+        // Without room for a copy the link stays, which loses nothing.
+        self.record.plan.clear.iter().for_each(|it| drop(it.detach(&stores)));
+    }
+
     /// Forgets it. The intervals that it has undone must have been given up.
     pub fn close(self) -> Result<()> {
         match fs::remove_file(&self.file) {

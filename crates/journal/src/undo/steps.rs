@@ -125,6 +125,17 @@ impl Clear {
         unless(ErrorKind::NotFound, duplicate(path, &kept))
     }
 
+    /// Makes what was kept a file of its own, if the job still has the inode under another name.
+    pub fn detach(&self, stores: &Stores) -> io::Result<()> {
+        let kept = stores.keeping(self.path(), None);
+        match (self, Stat::of_name(&kept)?) {
+            (Self::File { .. }, Some(stat)) if stat.kind == FileType::RegularFile && stat.links > 1 => {
+                copy_whole(&kept, &kept, &stat)
+            }
+            _ => Ok(()),
+        }
+    }
+
     pub fn take(&self) -> io::Result<()> {
         let clear = || match self {
             Self::File { path, stamp, .. } => match Stat::of_name(path)? {
@@ -219,14 +230,15 @@ impl Repair {
     /// The present bytes that it overwrites or cuts off, in order.
     fn displaced(&self) -> Vec<Range<u64>> {
         let written = self.writes.iter().map(|(range, _)| range.clone());
-        let all = written.chain([self.length..u64::MAX]).map(|range| clip(&range, &(0..self.old_size())));
+        let all = written.chain(Some(self.length..u64::MAX)).map(|range| clip(&range, &(0..self.old_size())));
         all.filter(|range| !range.is_empty()).collect()
     }
 
     /// Where those are kept, and the offset at which that file begins.
     fn kept(&self, stores: &Stores) -> Option<(PathBuf, u64)> {
         let start = self.displaced().first()?.start;
-        Some((stores.keeping(&self.path, Some(start)), start))
+        // By its present name, like all else there: another file may now be where one of its directories will be.
+        Some((stores.keeping(&self.was.as_ref()?.path, Some(start)), start))
     }
 
     pub fn keep(&self, stores: &Stores) -> io::Result<()> {
@@ -318,7 +330,7 @@ fn set_date(path: &Path, (seconds, nanoseconds): Time) -> io::Result<()> {
     Ok(rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW)?)
 }
 
-/// Makes `to` a link to `from`, or else a copy that appears whole.
+/// Makes `to` a link to `from`, or else a copy.
 fn duplicate(from: &Path, to: &Path) -> io::Result<()> {
     if fs::hard_link(from, to).is_ok() {
         return Ok(());
@@ -326,16 +338,18 @@ fn duplicate(from: &Path, to: &Path) -> io::Result<()> {
     let stat = Stat::of_name(from)?.ok_or(ErrorKind::NotFound)?;
     match stat.kind {
         FileType::Symlink => symlink(fs::read_link(from)?, to),
-        FileType::RegularFile => {
-            let draft =
-                to.with_file_name(format!(".rankrun-{:08x}", crc32fast::hash(to.as_os_str().as_bytes())));
-            unless(ErrorKind::NotFound, fs::remove_file(&draft))?;
-            with_access(from, || fs::copy(from, &draft))?;
-            describe(&draft, Some(stat.modified), (&stat).into(), &Vec::new())?;
-            fs::rename(draft, to)
-        }
+        FileType::RegularFile => copy_whole(from, to, &stat),
         _ => make_fifo(to, stat.mode),
     }
+}
+
+/// The copy appears whole.
+fn copy_whole(from: &Path, to: &Path, stat: &Stat) -> io::Result<()> {
+    let draft = to.with_file_name(format!(".rankrun-{:08x}", crc32fast::hash(to.as_os_str().as_bytes())));
+    unless(ErrorKind::NotFound, fs::remove_file(&draft))?;
+    with_access(from, || fs::copy(from, &draft))?;
+    describe(&draft, Some(stat.modified), stat.into(), &Vec::new())?;
+    fs::rename(draft, to)
 }
 
 fn make_fifo(path: &Path, mode: u32) -> io::Result<()> {

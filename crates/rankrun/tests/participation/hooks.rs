@@ -28,7 +28,8 @@ fn layers_are_told_from_the_top_down_and_then_from_the_bottom_up_what_became_of_
     let restarted = ["low", "high"].map(|layer| format!(r#"{layer} after Restarted on node2 Some("node2")"#));
     assert_eq!(job.lines("0 ")[..2], restarted);
     assert_eq!(job.ask("1 facts"), r#"2 node2 ["node2"] 1 true"#);
-    job.finish().assert_ok();
+    // The hooks that ran at the stop are beyond the snapshot.
+    job.finish().assert_fails(0, &["taken back to snapshot 2", "0 low stopped"]);
     site.assert_nothing_left();
 }
 

@@ -10,20 +10,22 @@ use crate::harness::{Mpi, Process, Site};
 use crate::hosts::YIELD;
 use crate::{dawdle, kill, setting, uninterrupted};
 
-const JOB: &str = "-H node[1-5] ./churn 600";
+const JOB: &str = "-H node[1-5] ./churn 600 0 files";
 const OPTIONS: &str = "-v --checkpoint-dir snaps --checkpoint-every 300ms --max-restarts 99 --spare node[6-8] --host-timeout 6 --fanout 3";
 /// Fewer than there are hosts, so that one is always left.
 const FAULTS_PER_JOB: u64 = 6;
 
 #[test]
-fn every_job_ends_with_the_right_digest_and_leaves_nothing() {
+fn every_job_ends_with_the_right_digest_and_files_and_leaves_nothing() {
     let Some(site) = Site::cluster(8).map(Site::unprivileged) else { return };
     let (mut random, mut faults) = (SmallRng::seed_from_u64(setting("RANKRUN_SEED", 1)), 0);
     let (wanted, mut libraries) =
         (setting("RANKRUN_FAULTS", 6), [Mpi::OpenMpi5, Mpi::OpenMpi4].into_iter().cycle());
     while faults < wanted {
         let Some(()) = site.build(libraries.next().unwrap(), "workloads/churn.c") else { return };
+        take_files(&site);
         let digest = uninterrupted(&site, &format!("{YIELD} {JOB}")).lines().last().unwrap().to_owned();
+        let files = take_files(&site);
         let mut job = site.rankrun(&format!("{OPTIONS} {YIELD} {JOB}")).start();
         job.await_message("ranks run");
         let mut history = Vec::new();
@@ -48,6 +50,7 @@ fn every_job_ends_with_the_right_digest_and_leaves_nothing() {
                 && outcome.count("digest") == outcome.count(&digest),
             "{history:?}: {outcome}"
         );
+        assert_eq!(take_files(&site), files, "{history:?}: {outcome}");
         for (fault, host) in &history {
             match *fault {
                 "crash" => site.testbed(&format!("boot {host}")),
@@ -59,6 +62,12 @@ fn every_job_ends_with_the_right_digest_and_leaves_nothing() {
         site.rankrun("inspect snaps --verify").run().assert_ok();
         std::fs::remove_dir_all(site.path("snaps")).unwrap();
     }
+}
+
+/// The checksums of the files that the ranks share. Leaves their directory empty, for the next job.
+fn take_files(site: &Site) -> String {
+    let script = "mkdir -p files; cd files; touch log; sort -o log log; md5sum *; rm *";
+    site.shell(script).run().assert_ok().stdout().into_owned()
 }
 
 /// Harms a process of the job or its host, if there is any. Returns the fault and the host.

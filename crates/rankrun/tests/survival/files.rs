@@ -22,34 +22,33 @@ fn write(job: &mut Job, word: &str) {
 const APPENDER: &str = r#"exec 3>>log; while read -r word; do echo "$word" >&3; echo "wrote $word"; done"#;
 
 #[test]
-fn a_log_is_cut_back_and_what_is_cut_off_is_never_pruned() {
+fn a_log_goes_back_and_what_is_cut_off_is_never_pruned() {
     let site = Site::local().unprivileged();
     overrun(&site, APPENDER);
     let mut job = site.rankrun("restart snaps --keep 1").start();
     write(&mut job, "c");
-    assert!(stop(job).messages()[0].contains("work/log, whose last 2 bytes are kept as"));
+    assert!(stop(job).messages()[0].contains("work/log"));
     assert_eq!(site.read("log"), "a\nc\n");
     site.shell("find snaps/cut-off -type f -exec cat {} +").run().assert_stdout("b\n");
 }
 
 #[test]
-fn a_file_that_was_changed_in_place_is_named_before_the_job_resumes() {
+fn an_input_that_another_has_changed_in_place_is_named_before_the_job_resumes() {
     let site = Site::local();
-    overrun(
-        &site,
-        r#"exec 3<>state; while read -r word; do echo "$word" 1<>state; echo "wrote $word"; done"#,
-    );
-    conclude(site.rankrun("restart snaps").start()).assert_fails(0, &["changed in place", "work/state"]);
+    site.write("input", "old");
+    overrun(&site, &format!("exec 4<input; {APPENDER}"));
+    site.write("input", "new");
+    conclude(site.rankrun("restart snaps").start()).assert_status(0).assert_says("work/input");
 }
 
 #[test]
 fn a_log_that_has_shrunk_or_gone_is_refused_by_name() {
     let site = Site::local();
     overrun(&site, APPENDER);
-    for harm in [": >log", "rm log"] {
-        site.shell(&format!("{harm}; rankrun restart snaps"))
+    for (harm, why) in [(": >log", "cannot be brought back"), ("rm log", "cannot be found")] {
+        site.shell(&format!("{harm}; rankrun restart snaps --overwrite"))
             .run()
-            .assert_fails(125, &["cannot restart", "work/log"]);
+            .assert_fails(125, &[why, "work/log"]);
     }
     site.assert_nothing_left();
 }
@@ -77,8 +76,8 @@ fn what_others_append_while_the_job_is_stopped_stays() {
     stop(job);
     site.shell("echo other >>log; echo b | rankrun restart snaps").run().assert_ok();
     assert_eq!(site.read("log"), "a\nother\nb\n");
-    site.shell("echo c | rankrun restart snaps --force").run().assert_fails(0, &["cut back"]);
-    assert_eq!(site.read("log"), "a\nc\n");
+    site.shell("echo c | rankrun restart snaps --force").run().assert_fails(0, &["taken back"]);
+    assert_eq!(site.read("log"), "a\nother\nc\n");
 }
 
 #[test]
@@ -123,21 +122,23 @@ fn the_users_own_files_in_the_checkpoint_directory_are_left_alone() {
 }
 
 #[test]
-fn a_recovery_passes_over_a_snapshot_whose_open_file_has_been_renamed() {
+fn a_recovery_passes_over_a_snapshot_whose_open_file_another_has_removed() {
     let site = Site::local();
     let script = r#"while read -r word; do
-        case $word in open) exec 3>part.tmp ;; close) exec 3>&-; mv part.tmp part ;; die) [ -e died ] || { touch died; exit 9; } ;; esac
+        case $word in open) [ ! -e input ] || exec 3<input ;; die) [ -e died ] || { touch died; exit 9; } ;; esac
         echo "wrote $word"; done"#;
-    let mut job = site.named("--name JOB --checkpoint-dir snaps --max-restarts 1").script(script).start();
+    site.write("input", "");
+    let options = "--name JOB --checkpoint-dir snaps --no-rollback died --max-restarts 1";
+    let mut job = site.named(options).script(script).start();
     for word in ["first", "open"] {
         write(&mut job, word);
         site.named("checkpoint JOB").run().assert_ok();
     }
-    write(&mut job, "close");
+    std::fs::remove_file(site.path("input")).unwrap();
     write(&mut job, "die");
     let messages = conclude(job).assert_status(0).messages();
     assert!(
-        messages[1].contains("passing over snapshot 2") && messages[1].contains("part.tmp"),
+        messages[1].contains("passing over snapshot 2") && messages[1].contains("work/input"),
         "{messages:?}"
     );
     assert!(messages[2].contains("going on from snapshot 1"), "{messages:?}");
@@ -154,6 +155,6 @@ fn snapshots_after_the_one_that_the_job_went_back_to_are_not_used_unasked() {
     write(&mut job, "longer");
     job.signal(Signal::INT);
     job.finish();
-    site.shell("echo c | rankrun restart snaps").run().assert_fails(0, &["cut back"]);
+    site.shell("echo c | rankrun restart snaps").run().assert_fails(0, &["taken back to snapshot 1"]);
     assert_eq!(site.read("log"), "a\nc\n");
 }

@@ -117,7 +117,7 @@ fn another_file_or_a_pipe_gets_nothing_again_and_the_old_log_stays() {
 #[test]
 fn a_recovery_keeps_a_labelled_line_whole_and_says_where_the_traceback_is() {
     let site = site();
-    let mut job = printer(&site, "--label --max-restarts 1 >log 2>&1");
+    let mut job = printer(&site, "--no-rollback ../failed --label --max-restarts 1 >log 2>&1");
     print(&site, &mut job, "one\n", "log");
     print(&site, &mut job, "tw", "log");
     save(&site);
@@ -231,7 +231,9 @@ fn the_files_of_output_are_cut_back_after_a_crash() {
 #[test]
 fn a_recovery_takes_the_files_of_output_back_to_the_start() {
     let site = site();
-    let mut job = site.rankrun("--checkpoint-dir snaps --max-restarts 1 --output out ./printer").start();
+    let mut job = site
+        .rankrun("--checkpoint-dir snaps --no-rollback ../failed --max-restarts 1 --output out ./printer")
+        .start();
     job.send("one\\n\nfail\ntwo\\n\n");
     conclude(job).assert_status(0).assert_says("cut-off/rank-0.stderr");
     assert_eq!(
@@ -243,7 +245,8 @@ fn a_recovery_takes_the_files_of_output_back_to_the_start() {
 #[test]
 fn a_restored_worker_goes_on_in_the_log_of_its_attempt() {
     let site = site();
-    let options = "--checkpoint-dir snaps --max-restarts 1 --log-dir logs --tee 1 --no-python";
+    let options =
+        "--checkpoint-dir snaps --no-rollback ../failed --max-restarts 1 --log-dir logs --tee 1 --no-python";
     let mut job = site.shell(&format!("exec rankrun torchrun {options} ./printer >log")).start();
     print(&site, &mut job, "one\n", "log");
     save(&site);

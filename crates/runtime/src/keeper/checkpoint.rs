@@ -140,7 +140,7 @@ impl Keeping<'_> {
                 Ok(()) => (restoring, self.restore(&nameplates, &secret)),
                 Err(problem) => return self.tell(&Notice::Checkpoint(Err(Setback::Failed(problem)))),
             },
-            Step::CutBack(keep_in) => (restoring, self.cut_back(&keep_in)),
+            Step::CutBack(keep_in, exempt) => (restoring, self.cut_back(&keep_in, &exempt)),
             Step::Release => {
                 self.checkpoints.restored.iter_mut().for_each(Restored::release);
                 self.checkpoints.is_held = false;
@@ -324,11 +324,11 @@ impl Keeping<'_> {
         Ok(Answer::Done)
     }
 
-    fn cut_back(&mut self, keep_in: &Path) -> Result<Answer> {
+    fn cut_back(&mut self, keep_in: &Path, exempt: &[PathBuf]) -> Result<Answer> {
         let is_shared = self.checkpoints.scratch.is_none();
         let at_home = super::undoing::cut_off_at_home().filter(|_| !is_shared);
         let restored = self.checkpoints.restored.as_mut().ok_or_else(out_of_turn)?;
-        let cuts = restored.cut_back(at_home.as_deref().unwrap_or(keep_in))?;
+        let cuts = restored.cut_back(at_home.as_deref().unwrap_or(keep_in), exempt)?;
         let describe = |cut: &freeze::Cut| {
             format!(
                 "{}, whose last {} bytes are kept as {}",
@@ -342,7 +342,9 @@ impl Keeping<'_> {
 }
 
 fn open_files(Findings { unusable, changed_in_place, grown, .. }: Findings) -> OpenFiles {
+    let is_linked = |path: &&PathBuf| sys::stat::Stat::of(path).is_ok_and(|stat| stat.links > 1);
     OpenFiles {
+        linked: unusable.iter().map(|(path, _)| path).filter(is_linked).map(Into::into).collect(),
         unusable: unusable
             .into_iter()
             .map(|(path, error)| (path.into(), Setback::of("cannot restart", error)))

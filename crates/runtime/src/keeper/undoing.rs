@@ -72,7 +72,10 @@ impl Keeping<'_> {
             Step::Undo => self.undo().map_err(|error| Setback::of_journal(WHAT, error)),
             _ => {
                 self.undoing = match std::mem::take(&mut self.undoing) {
-                    Undoing::Begun(rollback) => Undoing::Kept(rollback),
+                    Undoing::Begun(rollback) => {
+                        rollback.detach_cut_off();
+                        Undoing::Kept(rollback)
+                    }
                     _ => Undoing::Idle,
                 };
                 Ok(Answer::Done)

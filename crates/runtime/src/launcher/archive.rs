@@ -16,7 +16,6 @@ use wire::{Spec, Stream};
 use super::console::Streams;
 use super::input::Mark;
 use crate::command::Command;
-use crate::control::mailbox;
 use crate::failure::Failure;
 use crate::job::Plan;
 
@@ -71,7 +70,7 @@ impl Archive {
                 Err(snapshot::Error::Busy { .. }) if Instant::now() < deadline => {
                     std::thread::sleep(LOCK_PATIENCE / 20)
                 }
-                outcome => return Ok(Self(Arc::new(outcome.inspect(|lock| mailbox::clear(lock.path()))?))),
+                outcome => return Ok(Self(Arc::new(outcome?))),
             }
         }
     }

@@ -153,11 +153,10 @@ impl<'a> Career<'a> {
         let earlier =
             archive.newest(Some(origin.snapshot.seq), |warning| self.launcher.console.say(warning))?;
         let none_left = || {
-            let mut failure = archive.no_good_snapshot();
-            failure.message.extend(
-                damage.lines().filter(|line| line.contains("--force")).map(|help| format!("\n{help}")),
-            );
-            failure
+            let Some(help) = damage.lines().find(|line| line.contains("--force")) else {
+                return archive.no_good_snapshot();
+            };
+            Failure::launcher(format!("{} has no exact snapshot\n{help}", archive.path().display()))
         };
         let earlier = self.origin.insert(earlier.ok_or_else(none_left)?);
         self.launcher.console.say(format!("going on from snapshot {}", earlier.snapshot.seq));

@@ -3,6 +3,8 @@
 use journal::{Journal, Usage};
 use snapshot::Snapshot;
 
+use crate::failure::typed;
+
 #[derive(Debug, Default)]
 pub(super) struct Course {
     /// What there is to undo, newest first.
@@ -11,6 +13,8 @@ pub(super) struct Course {
     pub previous: Option<u64>,
     /// Whether open files are cut back to their old lengths too, since the journal does not reach the snapshot.
     pub cuts_back: bool,
+    /// What is wrong with the journal, if the user has asked to go on even so.
+    pub forced_despite: Option<String>,
 }
 
 impl Course {
@@ -33,7 +37,8 @@ impl Course {
             }
             Ok(chain) if chain.is_whole || had_no_journal => {
                 let cuts_back = !chain.is_whole && snapshot.is_some();
-                return Ok(Self { intervals: chain.intervals, previous: chain.previous, cuts_back });
+                let (intervals, previous) = (chain.intervals, chain.previous);
+                return Ok(Self { intervals, previous, cuts_back, forced_despite: None });
             }
             _ if journal.id().is_some() && !journal.has_changes() => return Ok(Self::default()),
             Ok(chain) if chain.intervals.is_empty() => format!("{} is missing", journal.path().display()),
@@ -64,10 +69,13 @@ impl Course {
 
     fn without_journal(snapshot: Option<&Snapshot>, why: String, is_forced: bool) -> Result<Self, String> {
         match snapshot {
-            Some(_) if is_forced => Ok(Self { cuts_back: true, ..Self::default() }),
-            Some(Snapshot { seq, .. }) => Err(format!(
+            Some(_) if is_forced => {
+                Ok(Self { cuts_back: true, forced_despite: Some(why), ..Self::default() })
+            }
+            Some(Snapshot { seq, path, .. }) => Err(format!(
                 "the job's files cannot be taken back to snapshot {seq}: {why}\n  \
-                 help: `rankrun restart --force` goes on from it even so, and only cuts open files back"
+                 help: `rankrun restart {} --force` goes on from it even so, and only cuts open files back",
+                typed(path),
             )),
             None => Err(why),
         }

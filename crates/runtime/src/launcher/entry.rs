@@ -11,6 +11,7 @@ use super::archive::{Archive, Origin};
 use super::career::Career;
 use super::join::Followers;
 use super::{Launcher, Preview, catch_signals, copies, machines, preview};
+use crate::control::mailbox;
 use crate::failure::{Failure, warn};
 use crate::job::{self, Plan};
 use crate::relocation;
@@ -50,6 +51,7 @@ pub(super) fn enter(plan: Plan) -> Result<Entry, Failure> {
         return Ok(Entry { plan, archive: None, origin: None, is_pinned: false, is_forced: false });
     };
     let archive = Archive::take(Directory::create(directory)?)?;
+    mailbox::clear(archive.path());
     let (path, has_snapshots) = (archive.path().display(), archive.has_snapshots()?);
     if !plan.survival.resume && has_snapshots {
         let more = if archive.0.is_finished() {
@@ -128,7 +130,9 @@ pub(super) fn enter(plan: Plan) -> Result<Entry, Failure> {
 
 /// Like [`run`], for the job in a snapshot. `amend` may change the options that it was saved with.
 pub fn restart(request: Restart, amend: impl FnOnce(&mut Plan)) -> Result<(), Failure> {
-    reenter(request, amend)?.launch()
+    let entry = reenter(request, amend)?;
+    entry.archive.iter().for_each(|archive| mailbox::clear(archive.path()));
+    entry.launch()
 }
 
 /// Finds out what [`restart`] would do, and changes nothing.

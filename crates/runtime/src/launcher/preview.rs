@@ -93,7 +93,7 @@ impl Attempt<'_> {
         let output = origin.record.streams.as_ref().map(|it| changed_streams(archive.path(), job, it, leave));
         let output = output.into_iter().flatten().map(|path| Difference { path, action: Action::Revert });
         let mut files =
-            Vec::from_iter(rollback.differences.iter().cloned().chain(rollback.cuts()).chain(output));
+            Vec::from_iter(rollback.differences.iter().cloned().chain(rollback.cuts(leave)).chain(output));
         files.sort();
         files.dedup();
         let (refusal, unlisted) = (rollback.refusal(archive.path()), rollback.unlisted);

@@ -37,6 +37,8 @@ pub(super) struct Rollback {
     open_files: BTreeMap<DaemonId, OpenFiles>,
     /// Whether any host has been asked.
     is_planned: bool,
+    /// Whether the user has let it overwrite others' changes.
+    overwrites: bool,
     /// Where they have kept what they displaced.
     cut_off: Vec<PathBuf>,
 }
@@ -47,9 +49,10 @@ impl Rollback {
     }
 
     /// The open files that would be cut back, for want of a journal.
-    pub fn cuts(&self) -> impl Iterator<Item = Difference> {
+    pub fn cuts(&self, exempt: &[PathBuf]) -> impl Iterator<Item = Difference> {
         let grown = self.open_files.values().flat_map(|files| &files.grown).filter(|_| self.course.cuts_back);
-        grown.map(|path| Difference { path: path.into(), action: Action::Revert })
+        let cuts = grown.map(|path| Difference { path: path.into(), action: Action::Revert });
+        cuts.filter(|cut| !is_within(&cut.path, exempt))
     }
 
     /// Why it cannot be carried out, if others have changed the same files.
@@ -58,15 +61,17 @@ impl Rollback {
         let conflicts = self.conflicts.iter().map(|it| format!("{}: {}", it.path.display(), it.why));
         let command = match self.snapshot {
             0 => "the job's command with --resume".into(),
-            _ => format!("`rankrun restart {}`", typed(directory)),
+            _ => format!("`rankrun restart {} --seq {}`", typed(directory), self.snapshot),
         };
+        let cut_off = directory.join("cut-off");
+        let or_overwrite =
+            format!(",\n  or --overwrite to take it back and keep what it holds in {}", cut_off.display());
         Some(Failure::launcher(format!(
             "cannot take the job's files back to {} without undoing what others did:{}\n  \
-             help: run {command}, and add `--no-rollback {example}` to leave such a file as it is,\n  \
-             or --overwrite to take it back and keep what it holds in {}",
+             help: run {command}, and add `--no-rollback {example}` to leave such a file as it is{}",
             self.destination(),
             list(conflicts, 0),
-            directory.join("cut-off").display(),
+            if self.overwrites { "" } else { &or_overwrite },
         )))
     }
 
@@ -119,12 +124,17 @@ impl Attempt<'_> {
             rollback.differences.extend(differences);
             rollback.conflicts.extend(conflicts);
         }
-        rollback.is_planned = true;
+        (rollback.is_planned, rollback.overwrites) = (true, undo.options.overwrites);
 
         let changed = BTreeSet::from_iter(rollback.differences.iter().map(|it| it.path.as_path()));
-        let is_exempt = |path: &Path| undo.options.exempt.iter().any(|root| path.starts_with(root));
-        let is_changed =
-            |path: &Path| rollback.unlisted > 0 || path.ancestors().any(|it| changed.contains(it));
+        let is_exempt = |path: &Path| is_within(path, &undo.options.exempt);
+        let is_linked =
+            |path: &Path| rollback.open_files.values().any(|it| it.linked.contains(path.as_os_str()));
+        let is_changed = |path: &Path| {
+            rollback.unlisted > 0
+                || path.ancestors().any(|it| changed.contains(it))
+                || !changed.is_empty() && is_linked(path)
+        };
         rollback
             .require_usable(|path| !rollback.conflicts.is_empty() || is_changed(path) || is_exempt(path))?;
         Ok(rollback)
@@ -195,7 +205,7 @@ impl Attempt<'_> {
             rollback.open_files.insert(daemon, files);
         }
         let exempt = &self.launcher.plan.survival.no_rollback;
-        rollback.require_usable(|path| exempt.iter().any(|root| path.starts_with(root)))
+        rollback.require_usable(|path| is_within(path, exempt))
     }
 
     /// Makes the rollback final, says what it did, and begins to record again.
@@ -204,6 +214,10 @@ impl Attempt<'_> {
         if rollback.is_planned && !rollback.differences.is_empty() {
             self.take_all(&Step::KeepUndo).await?;
             self.say_what_was_undone(&rollback);
+        }
+        if let Some(why) = &rollback.course.forced_despite {
+            let files = format!("the job's files are not taken back to {}", rollback.destination());
+            self.launcher.console.say(format!("{files}, so its results may be wrong: {why}"));
         }
         self.name_changed_files(&rollback);
         let (snapshot, previous, lock) = (rollback.snapshot, rollback.course.previous, archive.0.clone());
@@ -220,8 +234,8 @@ impl Attempt<'_> {
             Ok(interval)
         })
         .await?;
-        // The user allowed these for the files as they were then.
-        (self.launcher.is_forced, self.launcher.plan.survival.overwrites) = (false, false);
+        // The user allowed it for that snapshot.
+        self.launcher.is_forced = false;
         Ok(())
     }
 
@@ -240,11 +254,10 @@ impl Attempt<'_> {
 
     fn name_changed_files(&mut self, rollback: &Rollback) {
         let changed = rollback.open_files.values().flat_map(|files| &files.changed_in_place);
-        let is_exempt =
-            |path: &Path| self.launcher.plan.survival.no_rollback.iter().any(|it| path.starts_with(it));
+        let exempt = &self.launcher.plan.survival.no_rollback;
         // With a journal, what differs in an output is another's doing, and meant to stay.
         let is_news = |(path, is_input): &&(_, bool)| {
-            (*is_input || rollback.course.cuts_back) && !is_exempt(Path::new(path))
+            (*is_input || rollback.course.cuts_back) && !is_within(Path::new(path), exempt)
         };
         let changed =
             BTreeSet::from_iter(changed.filter(is_news).map(|(path, _)| path.display().to_string()));
@@ -256,8 +269,8 @@ impl Attempt<'_> {
     }
 
     async fn cut_back(&mut self, keep_in: PathBuf) -> Result<(), Halt> {
-        let mut cuts = Vec::new();
-        for answer in self.take_all(&Step::CutBack(keep_in)).await?.answers.into_values() {
+        let (mut cuts, exempt) = (Vec::new(), self.launcher.plan.survival.no_rollback.clone());
+        for answer in self.take_all(&Step::CutBack(keep_in, exempt)).await?.answers.into_values() {
             let Answer::Cut(its_cuts) = answer else { continue };
             cuts.extend(its_cuts);
         }
@@ -267,6 +280,10 @@ impl Attempt<'_> {
         }
         Ok(())
     }
+}
+
+fn is_within(path: &Path, roots: &[PathBuf]) -> bool {
+    roots.iter().any(|root| path.starts_with(root))
 }
 
 /// The first few of `items`, each on a line of its own. There are `more` beyond them.

@@ -10,7 +10,6 @@ use crate::{conclude, kill, snapshots};
 fn a_dry_run_lists_what_would_go_back_and_changes_nothing() {
     let Some(site) = site_with(&[("changed", "a"), ("removed", "b")]) else { return };
     Puppet::start(&site, "").save().run("sh('echo c >changed; rm removed; touch made')").crash();
-    other(&site, "rm -r ../snaps/*requests*");
     let before = tree(&site.directory());
     let listed = site.rankrun("restart snaps --dry-run --json").run().assert_ok().json();
     let file = |name, action| json!({"path": site.path("files").join(name), "action": action});
@@ -24,7 +23,8 @@ fn a_dry_run_lists_what_would_go_back_and_changes_nothing() {
 
     other(&site, "echo theirs >changed");
     let refused = site.rankrun("restart snaps --dry-run --json").run();
-    assert_eq!(refused.assert_status(125).json()["conflicts"][0]["path"], json!(site.path("files/changed")));
+    let listed: serde_json::Value = serde_json::from_slice(&refused.assert_status(125).out).unwrap();
+    assert_eq!(listed["conflicts"][0]["path"], json!(site.path("files/changed")));
     site.assert_nothing_left();
 }
 
@@ -129,6 +129,19 @@ fn a_damaged_journal_is_found_before_any_file_is_touched() {
     assert!(restart(&site, "").assert_status(125).assert_says("--force").stderr().contains("log is damaged"));
     site.rankrun("inspect snaps --verify").run().assert_prints("inexact");
     assert_eq!(files(&site), before);
+}
+
+#[test]
+fn a_forced_restart_says_that_it_is_inexact_and_cuts_back_what_is_not_exempt() {
+    let Some(site) = site_with(&[]) else { return };
+    let job = Puppet::start(&site, "").run("logs = [open(name, 'ab', 0) for name in ('cut', 'exempt')]");
+    job.run("[log.write(b'one') for log in logs]").save().run("[log.write(b'two') for log in logs]").crash();
+    other(&site, "rm -r ../snaps/journal");
+    restart(&site, "").assert_status(125).assert_says("snapshot-000001 --force");
+    let outcome = restart(&site, "--force --no-rollback files/exempt");
+    assert!(outcome.assert_status(0).stderr().contains("its results may be wrong"), "{outcome}");
+    assert_eq!([site.read("files/cut"), site.read("files/exempt")], ["one", "onetwo"]);
+    assert!(super::is_cut_off(&site, "two"));
 }
 
 #[test]

@@ -16,7 +16,7 @@ fn is_undone(before: &str, after: &str) {
 }
 
 fn dates(site: &Site) -> String {
-    site.shell("find files -type f -printf '%p %T@\n' | sort").run().stdout().into_owned()
+    site.shell("find files -type f -printf '%p %n %T@\n' | sort").run().stdout().into_owned()
 }
 
 fn journal_bytes(site: &Site) -> u64 {
@@ -60,6 +60,9 @@ fn what_a_shell_and_its_tools_do_is_undone() {
 fn stores_to_a_mapping_are_undone() {
     is_undone("m = mmap.mmap(os.open('old', os.O_RDWR), 0); m[0] = 65", "m[1] = 66");
     is_undone("pass", "m = mmap.mmap(os.open('old', os.O_RDWR), 0); m[1] = 66; m.resize(5000); m[4500] = 1");
+    let map = "c = ctypes.CDLL(None); c.mmap.restype = p = ctypes.c_void_p; \
+               m = p(c.mmap(None, 10, mmap.PROT_READ, mmap.MAP_SHARED, os.open('old', os.O_RDWR), p(0)))";
+    is_undone(map, "c.mprotect(m, 10, mmap.PROT_WRITE); ctypes.memset(m, 66, 2)");
 }
 
 #[test]
@@ -69,6 +72,7 @@ fn names_and_attributes_go_back() {
         "os.remove('old'); f.write(b'late'); open('old', 'w').write('heir')",
     );
     is_undone("os.link('old', 'twin')", "os.remove('old'); open('twin', 'a').write('more')");
+    is_undone("pass", "os.link('old', 'twin'); os.truncate('twin', 3)");
     is_undone("os.mkdir('d'); os.chdir('d')", "os.chdir('..'); os.rmdir('d'); os.rename('old', 'd')");
     is_undone(
         "pass",
@@ -77,6 +81,11 @@ fn names_and_attributes_go_back() {
     is_undone(
         "pass",
         "os.mkdir('d'); os.rename('old', 'd/old'); os.symlink('x', 'd/l'); os.chmod('d', 0o500)",
+    );
+    is_undone("f = open('old', 'r+b', 0); os.chmod('old', 0o400)", "f.write(b'late')");
+    is_undone(
+        "os.mkdir('d'); os.rename('old', 'd/a')",
+        "sh('mv d/a b; echo more >>b; rmdir d; echo new >d')",
     );
     is_undone("pass", "s = socket.socket(socket.AF_UNIX); s.bind('socket')");
     is_undone(

@@ -28,13 +28,20 @@ while line := sys.stdin.readline():
     print("done", line.split("\t")[0], flush=True)
 "#;
 
-/// Every name below `root`, with its mode, its number of links, its extended attributes and its contents.
+/// Every name below `root`, with its mode, how many names it has there, its extended attributes and its contents.
 fn tree(root: &Path) -> BTreeMap<String, String> {
-    let (mut found, mut unvisited) = (BTreeMap::new(), vec![root.to_owned()]);
+    let (mut all, mut unvisited, mut names) = (Vec::new(), vec![root.to_owned()], BTreeMap::<_, u32>::new());
     while let Some(path) = unvisited.pop() {
         let metadata = path.symlink_metadata().unwrap();
-        let contents = if metadata.is_dir() {
+        if metadata.is_dir() {
             unvisited.extend(fs::read_dir(&path).unwrap().map(|entry| entry.unwrap().path()));
+        }
+        *names.entry(metadata.ino()).or_default() += 1;
+        all.push((path, metadata));
+    }
+    let mut found = BTreeMap::new();
+    for (path, metadata) in all {
+        let contents = if metadata.is_dir() {
             String::new()
         } else if metadata.is_file() {
             let (bytes, mut note) = (fs::read(&path).unwrap(), [0; 64]);
@@ -44,7 +51,7 @@ fn tree(root: &Path) -> BTreeMap<String, String> {
             } else {
                 blake3::hash(&bytes).to_string()
             };
-            format!("{} {} {bytes}", metadata.nlink(), note[..length].escape_ascii())
+            format!("{} {} {bytes}", names[&metadata.ino()], note[..length].escape_ascii())
         } else {
             format!("{:?}", fs::read_link(&path).ok())
         };

@@ -3,6 +3,7 @@
 //! `RANKRUN_SEEDS` says how many runs each test makes, and `RANKRUN_SEED` where they begin.
 
 use rand::rngs::SmallRng;
+use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 
 use super::{PYTHON, crash, tree};
@@ -38,7 +39,7 @@ fn ends_as_if_undisturbed(site: &Site, hosts: &str, seed: u64) {
 
     prepare(site, &command);
     allow(site, 0);
-    let options = "--name JOB --checkpoint-dir snaps --keep 9 --max-restarts 99";
+    let options = "--name JOB --checkpoint-dir snaps --keep 9 --max-restarts 20";
     let resume = || site.named(&format!("{options} --resume {command} {STEPS}")).start();
     let (mut random, mut job, mut limit) = (SmallRng::seed_from_u64(seed), resume(), 0);
     // The snapshots that the job's present course has passed.
@@ -58,7 +59,7 @@ fn ends_as_if_undisturbed(site: &Site, hosts: &str, seed: u64) {
                 let ranks = site.processes().into_iter().filter(|it| it.variable("RANKRUN_RANK").is_some());
                 let (ranks, losses) =
                     (Vec::from_iter(ranks), job.so_far().stderr().matches("going back").count());
-                kill(&ranks[random.random_range(0..ranks.len())]);
+                kill(ranks.choose(&mut random).unwrap_or_else(|| panic!("no rank of {}", job.so_far())));
                 job.await_until("recovery", |so_far| so_far.stderr().matches("going back").count() > losses);
             }
             choice => {
