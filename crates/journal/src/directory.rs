@@ -7,6 +7,8 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use rustix::time::{ClockId, clock_gettime};
+
 use crate::entry::Header;
 use crate::error::{At, Error, Result};
 use crate::frame::{self, Reader};
@@ -85,7 +87,8 @@ impl Journal {
         let interval = self.newest()?.map_or(1, |newest| newest + 1);
         let (draft, mut header) = (self.path.join("draft"), Vec::new());
         let home = self.path.parent().unwrap_or(&self.path).to_owned();
-        frame::encode(&Header { snapshot, previous, home }, &[], &mut header);
+        let began = clock_gettime(ClockId::Realtime).tv_sec;
+        frame::encode(&Header { snapshot, previous, home, began }, &[], &mut header);
         let write = || {
             DirBuilder::new().recursive(true).mode(0o700).create(&draft)?;
             let mut log =

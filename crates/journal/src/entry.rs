@@ -27,6 +27,8 @@ pub struct Header {
     /// The checkpoint directory.
     #[serde(with = "As::<Raw>")]
     pub home: PathBuf,
+    /// When it began, in seconds since the epoch.
+    pub began: i64,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -3,6 +3,7 @@
 //! No other host would do for a disk, and hosts that took turns on a shared one would trip over their caches. Its type
 //! does not settle whether it is shared: a file server, or a container's host, has it as a disk. So the hosts also look
 //! at some files that the job has changed. Those that find the same inode with the same time of change share it.
+//! That time must be the job's, since machines that were cloned from one image agree on all older ones.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
@@ -18,6 +19,8 @@ use crate::{Journal, Share};
 
 /// The most files that are looked at for one mount point.
 const MAX_PROBES: usize = 16;
+/// How many seconds a host's clock may be behind the launcher's.
+const MAX_CLOCK_SKEW: i64 = 120;
 
 /// A host, and where it has mounted a file system.
 type Mount = (u32, PathBuf);
@@ -29,30 +32,34 @@ pub struct Usage {
     volumes: Vec<(u64, u32, u32, Volume)>,
     /// By mount point, the shortest of the paths that were changed there, each with a host that did.
     changed: BTreeMap<PathBuf, BTreeMap<(usize, PathBuf), u32>>,
+    /// When the oldest began.
+    began: i64,
 }
 
 /// What a host finds at a path, or else at the nearest directory above it that is still there.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Sighting {
     device: u64,
-    inode: (u64, Time),
+    inode: u64,
+    changed: Time,
 }
 
 impl Sighting {
     /// Looks.
     pub fn of(path: &Path) -> Option<Self> {
         let stat = path.ancestors().find_map(|path| Stat::fresh(path).ok())?;
-        Some(Self { device: stat.identity.device, inode: (stat.identity.inode, stat.changed) })
+        Some(Self { device: stat.identity.device, inode: stat.identity.inode, changed: stat.changed })
     }
 }
 
 impl Usage {
-    /// Reads the logs of `intervals`, which also verifies them.
+    /// Reads the logs of `intervals`, newest first, which also verifies them.
     pub fn read(journal: &Journal, intervals: &[u64]) -> Result<Self> {
         let mut usage = Self::default();
         for &interval in intervals {
-            let mut roots = HashMap::new();
-            for_each(journal.open(interval)?.1, &mut |entry, _| {
+            let (mut roots, (header, reader)) = (HashMap::new(), journal.open(interval)?);
+            usage.began = header.began;
+            for_each(reader, &mut |entry, _| {
                 let path = match &entry.change {
                     Change::Volume(volume) => {
                         roots.insert((entry.host, entry.volume), volume.root.clone());
@@ -95,18 +102,24 @@ impl Usage {
         }
         let probes = HashMap::<_, _>::from_iter(self.probes().into_iter().zip(0..));
         let sight = |host: u32, path: &Path| *sightings.get(&host)?.get::<usize>(*probes.get(path)?)?;
+        // With whether each is a disk.
         let mounts =
-            BTreeSet::from_iter(self.volumes.iter().map(|(_, host, _, volume)| (*host, volume.root.clone())));
+            self.volumes.iter().map(|(_, host, _, it)| ((*host, it.root.clone()), it.disk.is_some()));
+        let mounts = BTreeMap::from_iter(mounts);
         for (root, changed) in &self.changed {
             for ((_, path), &author) in changed {
-                let Some(there) = sight(author, path) else { continue };
-                for (host, its_root) in &mounts {
-                    let (here, mounted) = (sight(*host, path), sight(*host, its_root));
-                    if here
-                        .zip(mounted)
-                        .is_some_and(|(here, it)| here.inode == there.inode && here.device == it.device)
-                    {
-                        groups.join(&(author, root.clone()), &(*host, its_root.clone()));
+                let is_recent = |there: &Sighting| there.changed.0 >= self.began - MAX_CLOCK_SKEW;
+                let Some(there) = sight(author, path).filter(is_recent) else { continue };
+                let authors = (author, root.clone());
+                for (mount, &is_disk) in &mounts {
+                    let Some((here, top)) = sight(mount.0, path).zip(sight(mount.0, &mount.1)) else {
+                        continue;
+                    };
+                    // Only containers of one machine can both have it as a disk.
+                    let is_possible = here.device == there.device || !(is_disk && mounts[&authors]);
+                    let is_same = (here.inode, here.changed) == (there.inode, there.changed);
+                    if is_possible && is_same && here.device == top.device {
+                        groups.join(&authors, mount);
                     }
                 }
             }

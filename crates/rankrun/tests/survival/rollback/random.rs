@@ -59,7 +59,8 @@ fn ends_as_if_undisturbed(site: &Site, hosts: &str, seed: u64) {
                 let ranks = site.processes().into_iter().filter(|it| it.variable("RANKRUN_RANK").is_some());
                 let (ranks, losses) =
                     (Vec::from_iter(ranks), job.so_far().stderr().matches("going back").count());
-                kill(ranks.choose(&mut random).unwrap_or_else(|| panic!("no rank of {}", job.so_far())));
+                let Some(victim) = ranks.choose(&mut random) else { panic!("no rank of {}", job.finish()) };
+                kill(victim);
                 job.await_until("recovery", |so_far| so_far.stderr().matches("going back").count() > losses);
             }
             choice => {
