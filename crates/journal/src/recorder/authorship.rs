@@ -104,14 +104,14 @@ impl Authorship {
         }
     }
 
-    /// Somebody has closed the file at `path`, having had it open for writing.
-    pub fn closed(&mut self, path: &Path) {
+    /// Somebody has closed the file at `path`, having had it open for writing. `look` gives its present attributes.
+    pub fn closed(&mut self, path: &Path, look: impl FnOnce() -> Option<Stat>) {
         self.is_shared |= self.writers == 0;
         self.writers = self.writers.saturating_sub(1);
         if self.unwatched.is_none() && (self.is_in_use() || self.settled.is_some()) {
             return;
         }
-        let Ok(stat) = Stat::of(path) else { return };
+        let Some(stat) = look() else { return };
         if let Some((mut holders, start)) = self.unwatched.take() {
             let (count, mut end) = (holders.len(), start);
             holders.retain(|holder| {

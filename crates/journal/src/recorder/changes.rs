@@ -120,6 +120,11 @@ impl Target<'_> {
     }
 }
 
+/// What is at `path`, unless that is known to be another file by now.
+fn look(path: &Path, identity: Option<Identity>) -> Option<Stat> {
+    Stat::of_name(path).ok()?.filter(|stat| identity.is_none_or(|it| it.inode == stat.identity.inode))
+}
+
 impl Changes {
     pub(super) fn new(interval: Interval, sink: Arc<dyn Sink>, closings: Option<Arc<OwnedFd>>) -> Self {
         let now = clock_gettime(ClockId::RealtimeCoarse);
@@ -241,7 +246,9 @@ impl Changes {
             if let Some((directory, name)) = self.places.watched_as(event.wd()).zip(event.file_name()) {
                 let path = directory.join(OsStr::from_bytes(name.to_bytes()));
                 let key = self.names.get(path.as_os_str()).and_then(|name| name.file);
-                key.into_iter().for_each(|key| self.file(key).authorship.closed(&path));
+                if let Some(Tracked { identity, authorship, .. }) = key.map(|key| self.file(key)) {
+                    authorship.closed(&path, || look(&path, *identity));
+                }
             }
             if events.is_buffer_empty() {
                 return true;
@@ -262,8 +269,7 @@ impl Changes {
             authorship.doubt_closes();
         }
         let id = id.filter(|_| self.is_complete)?;
-        let is_same = |stat: &Stat| identity.is_none_or(|identity| identity.inode == stat.identity.inode);
-        let left = authorship.leave(&path, has_attributes, || Stat::of_name(&path).ok()?.filter(is_same))?;
+        let left = authorship.leave(&path, has_attributes, || look(&path, identity))?;
         Some(Entry { host: self.interval.host, volume, change: Change::Left(id, left) })
     }
 

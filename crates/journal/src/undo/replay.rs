@@ -40,6 +40,8 @@ struct Gathered {
     bound: HashMap<ContentId, Notes>,
     /// What was last taken out of each slot for having been created there.
     created: HashMap<Slot, ContentId>,
+    /// What has been moved or removed, and by which hosts.
+    moved: HashMap<NodeId, BTreeSet<u32>>,
 }
 
 impl<'a> Replay<'a> {
@@ -87,8 +89,8 @@ impl<'a> Replay<'a> {
                 }
                 Change::Left(id, left) => note(id, &mut |notes| notes.lefts.push(left.clone())),
                 Change::Found(id, path, stamp) => {
-                    let (notes, remade) = gathered.unbound.remove(&(*host, *id)).unwrap_or_default();
-                    let named = self.find(path)?.and_then(|(_, node)| Some(self.tree.nodes[node?].content));
+                    let (notes, remade) = self.take_notes(&mut gathered, (*host, *id), path)?;
+                    let named = self.node_at(path)?.map(|node| self.tree.nodes[node].content);
                     for content in named.into_iter().chain(remade.filter(|&remade| Some(remade) != named)) {
                         // How the job left a file says nothing of the one that is made in its place.
                         let lefts = if Some(content) == remade { Vec::new() } else { notes.lefts.clone() };
@@ -97,7 +99,7 @@ impl<'a> Replay<'a> {
                     }
                 }
                 Change::Created(id, path) => {
-                    let (notes, _) = gathered.unbound.remove(&(*host, *id)).unwrap_or_default();
+                    let (notes, _) = self.take_notes(&mut gathered, (*host, *id), path)?;
                     let Some((slot, node)) = self.find(path)? else { continue };
                     if let Some(node) = node {
                         gathered.created.insert(slot.clone(), self.tree.nodes[node].content);
@@ -122,6 +124,14 @@ impl<'a> Replay<'a> {
                 Change::Renamed(from, to, inode) => self.move_back(from, to, *inode)?,
                 Change::Exchanged(one, other, inode) => self.exchange_back(one, other, *inode)?,
             }
+            let moved = match change {
+                Change::Removed(path, ..) | Change::Renamed(path, ..) => [Some(path), None],
+                Change::Exchanged(one, other, _) => [Some(one), Some(other)],
+                _ => [None, None],
+            };
+            for path in moved.into_iter().flatten() {
+                self.node_at(path)?.map(|node| gathered.moved.entry(node).or_default().insert(*host));
+            }
         }
         for (id, notes) in
             gathered.bound.into_iter().filter(|(id, _)| !self.spared.contains(id)).collect::<Vec<_>>()
@@ -134,6 +144,28 @@ impl<'a> Replay<'a> {
             }
         }
         Ok(())
+    }
+
+    /// The notes under a host's id, whose first entry names `path`.
+    fn take_notes(
+        &mut self,
+        gathered: &mut Gathered,
+        (host, id): (u32, FileId),
+        path: &Path,
+    ) -> Result<(Notes, Option<ContentId>)> {
+        let (mut notes, remade) = gathered.unbound.remove(&(host, id)).unwrap_or_default();
+        // A host does not hear of the others' renames, so it may have described another file as the one that it left.
+        for name in path.ancestors() {
+            let movers = self.tree.find(name)?.and_then(|(_, node)| gathered.moved.get(&node?));
+            if movers.is_some_and(|movers| movers.iter().any(|&mover| mover != host)) {
+                notes.lefts.clear();
+            }
+        }
+        Ok((notes, remade))
+    }
+
+    fn node_at(&mut self, path: &Path) -> Result<Option<NodeId>> {
+        Ok(self.find(path)?.and_then(|(_, node)| node))
     }
 
     /// As [`Tree::find`], but `None` for what is exempt too.
