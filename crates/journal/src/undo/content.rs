@@ -133,9 +133,8 @@ impl Content {
         let (length, has_bytes) = (notes.old_length(), notes.is_resized || !notes.old_bytes.is_empty());
         let is_idle = |left: &Left| left.appended == Some(0) && left.extents.is_empty();
         let is_changed = has_bytes && !(notes.lefts.len() == notes.ids && notes.lefts.iter().all(is_idle));
-        // An inode that the job made is dropped whole, and the name may be a new link to an old one.
-        if foreign.is_some() || is_changed && notes.found.is_some() {
-            let length = if foreign.is_some() { length } else { notes.found.map_or(0, |found| found.size) };
+        // An inode that the job made is dropped whole.
+        if foreign.is_some() || is_changed && notes.found.is_some() && !notes.is_created {
             if self.lacks_bytes(&notes, length) {
                 return Err(SHORTENED);
             }

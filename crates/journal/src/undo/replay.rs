@@ -66,7 +66,14 @@ impl<'a> Replay<'a> {
             };
             match change {
                 Change::Volume(_) => {}
-                Change::Linked(path) => drop(self.find(path)?),
+                Change::Linked(path) => {
+                    // Only the other name was new.
+                    let content = self.node_at(path)?.map(|node| self.tree.nodes[node].content);
+                    content
+                        .and_then(|it| gathered.bound.get_mut(&it))
+                        .into_iter()
+                        .for_each(|notes| notes.is_created = false);
+                }
                 Change::Bytes(id, range, data) => {
                     let source = match data {
                         Data::Zeros => Source::at(Store::Zeros, 0, range),
