@@ -5,8 +5,8 @@
 mod native;
 
 pub use native::{
-    ExtendedState, Registers, SOCKET_CALLS, SYSCALL_INSTRUCTION, enable_features, enabled_features,
-    instruction_sets, require_support,
+    EPOLL_WAIT, ExtendedState, POLL, Registers, SOCKET_CALLS, SYSCALL_INSTRUCTION, enable_features,
+    enabled_features, instruction_sets, require_support, signal_frame_size, widen_trampolines,
 };
 
 /// The calls that show or take a socket's address, and are trapped in a restarted job.

@@ -1,20 +1,23 @@
 //! Turns a stopped job into an image, leaving the job as it was.
 
 use std::os::fd::BorrowedFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
+use rustix::process::Pid;
 use snapshot::PartWriter;
 use sys::maps::{self, Map};
 
 use crate::address::Memory;
 use crate::bulk::Bulk;
-use crate::descriptor::{Census, RaisedLimit, Table};
+use crate::descriptor::{Census, RaisedLimit, Table, require_room};
 use crate::error::{During, Error, Result};
-use crate::files::kept::KeptFiles;
+use crate::files::kept::{KeptFiles, Use};
 use crate::files::private::PrivateDirectories;
 use crate::files::stored::Store;
+use crate::files::temporary;
 use crate::host::{Host, View};
 use crate::image::{Image, Living, Process, State};
+use crate::ipc::{Ownership, SystemV};
 use crate::memory::AddressSpace;
 use crate::memory::sysv::Segments;
 use crate::memory::vdso::Vdso;
@@ -33,7 +36,36 @@ pub(crate) struct Shared {
     pub store: Store,
     pub segments: Segments,
     pub bulk: Bulk,
+    /// Describes each connection that leaves the job.
+    pub outside: Vec<String>,
     view: Option<View>,
+    temporary: Vec<PathBuf>,
+}
+
+/// The files of a job's that only its host has.
+#[derive(Clone, Debug, Default)]
+pub struct LocalFiles {
+    /// Directories that are saved whole, and that a restore replaces whole.
+    pub private: Vec<PathBuf>,
+    /// Directories for temporary files. A small file there that the job has open is made again where it is missing.
+    pub temporary: Vec<PathBuf>,
+    /// What the job has made in `/dev/shm`, whether or not it is open.
+    pub shared_memory: Vec<PathBuf>,
+}
+
+impl Shared {
+    /// Notes a file that stays where it is.
+    pub fn keep(&mut self, process: Pid, path: &Path, used: Use) -> Result<()> {
+        let is_new = !self.kept.contains(path);
+        self.kept.note(path, used)?;
+        // Programs and libraries are large, and the same in every snapshot.
+        let is_wanted =
+            is_new && used != Use::Mapped && temporary::wants_copy(process, path, &self.temporary);
+        if is_wanted && self.store.add_copy(path) {
+            self.kept.note_copy(path);
+        }
+        Ok(())
+    }
 }
 
 /// A process, with its descriptors unless it is dead.
@@ -56,22 +88,22 @@ impl Frozen {
     /// may resume until all have returned from this.
     ///
     /// `ours` are the same as for [`settle`](Self::settle); a restore hands back new ones under the same
-    /// labels. `private_dirs` are saved whole, and a restore replaces them whole. `progress` is told how many
-    /// bytes are done, and of how many.
+    /// labels. `progress` is told how many bytes are done, and of how many. Returns who is connected to what
+    /// outside the job.
     pub fn capture(
         &self,
         ours: &[(u64, BorrowedFd)],
-        private_dirs: &[PathBuf],
+        files: &LocalFiles,
         pairing: &Pairing,
         part: &mut PartWriter,
         progress: &mut dyn FnMut(u64, u64),
-    ) -> Result<()> {
+    ) -> Result<Vec<String>> {
         let _limit = RaisedLimit::new();
         self.unless_killed(self.addresses().and_then(|report| {
-            let (image, bulk) = self.describe(ours, private_dirs, &report, pairing)?;
+            let (image, bulk, outside) = self.describe(ours, files, &report, pairing)?;
             bulk.write(part, progress)?;
             Door::describe(pairing.host, &report.homes, part)?;
-            image.write(part)
+            image.write(part).map(|()| outside)
         }))
     }
 
@@ -111,36 +143,60 @@ impl Frozen {
     fn describe(
         &self,
         ours: &[(u64, BorrowedFd)],
-        private_dirs: &[PathBuf],
+        files: &LocalFiles,
         addresses: &Report,
         pairing: &Pairing,
-    ) -> Result<(Image, Bulk)> {
-        let mut shared = Shared { store: Store::new(), ..Shared::default() };
-        let private = PrivateDirectories::capture(private_dirs, &mut shared.store)?;
+    ) -> Result<(Image, Bulk, Vec<String>)> {
+        let mut shared =
+            Shared { store: Store::new(), temporary: files.temporary.clone(), ..Shared::default() };
+        let private = PrivateDirectories::capture(&files.private, &mut shared.store)?;
         let (census, members) = self.census(ours)?;
+        let held = census.count();
         let descriptions = census.capture(&addresses.aliases, pairing, &mut shared)?;
 
-        let mut processes = Vec::new();
-        for (process, kinship, table) in members {
+        let mut processes = Vec::<Process>::new();
+        for (process, mut kinship, table) in members {
+            kinship.note_terminal(process, &descriptions)?;
+            let parent =
+                process.parent.and_then(|at| Some((processes[at].memory()?, Memory(self.processes[at].pid))));
             let state = match table {
-                Some(table) => capture_living(process, kinship.pid, table, &mut shared).map(State::Living),
+                Some(table) => {
+                    capture_living(process, kinship.pid, table, parent, &mut shared).map(State::Living)
+                }
                 None => family::wait_status(process).map(|wait_status| State::Zombie { wait_status }),
             };
             processes.push(Process { kinship, state: state.during(format_args!("save {process}"))? });
         }
 
-        let Shared { kept, store, mut segments, mut bulk, view } = shared;
+        let Shared { kept, mut store, mut segments, mut bulk, outside, view, .. } = shared;
+        files.shared_memory.iter().try_for_each(|path| store.add_shared(path))?;
+        let mut system_v = SystemV::default();
         if let Some(any) = self.processes.iter().find(|process| !process.threads.is_empty()) {
             let pids: Vec<_> = processes.iter().map(|process| process.kinship.pid).collect();
-            let note =
-                |leader: &Remote| segments.note_detached(any, leader, &pids, self.supervisor.is_some());
-            interrogate(any, &maps::list_in_detail(any.pid)?, note).during("list System V segments")?;
+            let ownership = Ownership { pids: &pids, is_alone: self.supervisor.is_some() };
+            system_v = interrogate(any, &maps::list(any.pid)?, |leader| {
+                segments
+                    .note_detached(any, leader, &pids, ownership.is_alone)
+                    .during("list System V segments")?;
+                SystemV::capture(any, leader, &ownership)
+            })?;
         }
         let stored = store.finish(&mut bulk)?;
+        require_room(held + stored.len() + kept.count_mapped())?;
         segments.add_contents(&mut bulk);
         Ok((
-            Image { host: Host::capture(view)?, processes, descriptions, kept, stored, private, segments },
+            Image {
+                host: Host::capture(view)?,
+                processes,
+                descriptions,
+                kept,
+                stored,
+                private,
+                segments,
+                system_v,
+            },
             bulk,
+            outside,
         ))
     }
 }
@@ -149,6 +205,7 @@ fn capture_living(
     process: &Stopped,
     known_as: i32,
     descriptors: Table,
+    parent: Option<(&AddressSpace, Memory)>,
     shared: &mut Shared,
 ) -> Result<Box<Living>> {
     let maps = maps::list_in_detail(process.pid)?;
@@ -156,7 +213,7 @@ fn capture_living(
         if shared.view.is_none() {
             shared.view = Some(View::capture(leader)?);
         }
-        let memory = AddressSpace::capture(process, known_as, &maps, leader, shared)?;
+        let memory = AddressSpace::capture(process, known_as, &maps, leader, parent, shared)?;
         Ok(Box::new(Living { memory, descriptors, execution: Execution::capture(process, leader)? }))
     })
 }

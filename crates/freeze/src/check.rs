@@ -8,6 +8,7 @@ use crate::error::{Error, Result};
 use crate::files::stored;
 use crate::host::require_memory;
 use crate::image::Image;
+use crate::process::Thread;
 
 /// How the job's files differ from what they were at the snapshot.
 #[derive(Debug, Default)]
@@ -34,6 +35,11 @@ pub fn check(part: &PartReader) -> Result<Findings> {
 impl Image {
     pub fn check_host(&self, part: &PartReader) -> Result<()> {
         self.host.check()?;
+        for execution in self.living().map(|living| &living.execution) {
+            execution.settings.check()?;
+            let mut stacks = execution.threads.iter().filter_map(Thread::signal_stack_size);
+            stacks.try_for_each(|size| self.host.check_signal_stack(size))?;
+        }
         require_memory(part.blob_bytes(|name| !stored::goes_to_disk(&self.stored, name)))
     }
 }

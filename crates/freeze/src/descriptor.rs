@@ -10,27 +10,31 @@ mod event;
 mod file;
 mod lock;
 mod pipe;
+mod renumbering;
 mod socket_options;
 mod tcp;
-mod terminal;
+pub mod terminal;
 mod udp;
 mod unix;
 pub mod unix_diag;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::path::PathBuf;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::OFlags;
-use rustix::io::fcntl_dupfd_cloexec;
-use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::process::{
+    Pid, PidfdFlags, PidfdGetfdFlags, Resource, Rlimit, pidfd_getfd, pidfd_open, setrlimit,
+};
 use serde::{Deserialize, Serialize};
 
 pub use self::census::{Census, way_out};
 pub use self::tcp::buffers::make_room;
 use crate::error::{During, Error, Result};
 use crate::files::Files;
+use crate::ipc::posix_queue::Queue;
 use crate::network::aliases::Aliases;
 use crate::network::cut::Link;
 use crate::remote::Remote;
@@ -38,7 +42,7 @@ use crate::remote::Remote;
 /// Names one open file description within an image.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(transparent)]
-struct Id(usize);
+pub struct Id(usize);
 
 /// Every open file description of a host, by kind.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -54,6 +58,11 @@ pub struct Descriptions {
     udp: Vec<udp::Socket>,
     epolls: Vec<epoll::Epoll>,
     events: Vec<(Id, event::Event)>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub queues: Vec<Queue>,
+    /// Each with the index of its queue.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    queue_ends: BTreeMap<Id, usize>,
     /// The caller's, by label.
     ours: Vec<(u64, Id)>,
 }
@@ -72,8 +81,6 @@ struct Slot {
 /// The descriptions of an image, open again in the calling process.
 pub struct Opened {
     descriptors: HashMap<Id, OwnedFd>,
-    /// The numbers that some process needs. None is used here, so putting one in place never closes another.
-    needed: HashSet<RawFd>,
 }
 
 impl Descriptions {
@@ -83,16 +90,14 @@ impl Descriptions {
     }
 
     /// `rejoined` has a socket for each link. Adds to `created` any names that it makes in the file system.
-    pub fn open<'t>(
+    pub fn open(
         &self,
-        tables: impl Iterator<Item = &'t Table>,
         files: Files,
         rejoined: HashMap<usize, OwnedFd>,
         aliases: &mut Aliases,
         created: &mut Vec<PathBuf>,
     ) -> Result<Opened> {
-        let needed = tables.flat_map(|table| table.0.keys().copied()).collect();
-        let mut opened = Opened { descriptors: HashMap::new(), needed };
+        let mut opened = Opened { descriptors: HashMap::new() };
         self.files.iter().try_for_each(|file| file.restore(self, files, &mut opened))?;
         self.pipes.iter().try_for_each(|pipe| pipe.restore(self, &mut opened)).during("recreate a pipe")?;
         self.terminals
@@ -118,6 +123,16 @@ impl Descriptions {
         self.ours.iter().map(|&(label, id)| Ok((label, opened.get(id)?.try_clone_to_owned()?))).collect()
     }
 
+    /// The master of a process's controlling terminal, if that is among them.
+    pub fn master_of(&self, device: u64) -> Option<Id> {
+        self.terminals.iter().find_map(|terminal| terminal.master_if(device))
+    }
+
+    /// Whether a process has to open it by itself, within its namespaces.
+    fn is_local(&self, id: Id) -> bool {
+        self.process_files.contains_key(&id) || self.queue_ends.contains_key(&id)
+    }
+
     fn flags(&self, id: Id) -> OFlags {
         OFlags::from_bits_retain(self.flags.get(&id).copied().unwrap_or(0))
     }
@@ -125,12 +140,7 @@ impl Descriptions {
 
 impl Opened {
     fn insert(&mut self, id: Id, descriptor: impl Into<OwnedFd>) -> Result<()> {
-        let mut descriptor = descriptor.into();
-        while self.needed.contains(&descriptor.as_raw_fd()) {
-            let free = (descriptor.as_raw_fd()..).find(|number| !self.needed.contains(number));
-            descriptor = fcntl_dupfd_cloexec(&descriptor, free.unwrap_or(RawFd::MAX))?;
-        }
-        self.descriptors.insert(id, descriptor);
+        self.descriptors.insert(id, descriptor.into());
         Ok(())
     }
 
@@ -145,21 +155,36 @@ impl Opened {
 impl Table {
     /// Gives a process that has inherited `opened` these descriptors, and no others.
     pub fn install(&self, pid: i32, process: &Remote, all: &Descriptions, opened: &Opened) -> Result<()> {
-        let inherited =
-            || self.0.iter().filter(|(_, slot)| !all.process_files.contains_key(&slot.description));
-        for (&number, slot) in inherited() {
-            slot.place(process, opened.get(slot.description)?.as_raw_fd() as u64, number)?;
+        let mut wanted = BTreeMap::new();
+        for (&number, slot) in self.0.iter().filter(|(_, slot)| !all.is_local(slot.description)) {
+            wanted.insert(number, opened.get(slot.description)?.as_raw_fd());
         }
-        let mut first = 0;
-        for kept in inherited().map(|(&number, _)| number as u64).chain([u32::MAX.into()]) {
-            if first < kept {
-                process.call(libc::SYS_close_range, &[first, kept - 1, 0])?;
+        let close_all_but = |kept: BTreeSet<RawFd>| {
+            let mut first = 0;
+            for kept in kept.into_iter().map(|number| number as u64).chain([u32::MAX.into()]) {
+                if first < kept {
+                    process.call(libc::SYS_close_range, &[first, kept - 1, 0])?;
+                }
+                first = kept + 1;
             }
-            first = kept + 1;
+            io::Result::Ok(())
+        };
+        for (from, to) in renumbering::order(&wanted) {
+            match self.0.get(&to) {
+                Some(slot) if from == to => slot.set_flag(process, to)?,
+                Some(slot) => slot.place(process, from as u64, to)?,
+                None => drop(process.call(libc::SYS_dup3, &[from as u64, to as u64, 0])?),
+            }
         }
+        close_all_but(wanted.into_keys().collect())?;
         for (&number, slot) in &self.0 {
+            let flags = all.flags(slot.description);
             if let Some(file) = all.process_files.get(&slot.description) {
-                file.restore(process, all.flags(slot.description), number, slot)?;
+                file.restore(process, flags, number, slot)?;
+            } else if let Some(queue) =
+                all.queue_ends.get(&slot.description).and_then(|&at| all.queues.get(at))
+            {
+                slot.adopt(process, queue.open(process, flags).during("open a message queue")?, number)?;
             }
         }
         // Only now: closing any descriptor of a file drops the POSIX locks that the process has on it.
@@ -176,6 +201,21 @@ impl Slot {
         let placed = process.call(libc::SYS_dup3, &[from, number as u64, flags as u64]);
         placed.map(drop).during(format_args!("give it descriptor {number}"))
     }
+
+    /// The same for a descriptor that has just been opened, and may have that number already.
+    fn adopt(&self, process: &Remote, new: u64, number: RawFd) -> Result<()> {
+        if new == number as u64 {
+            return self.set_flag(process, number);
+        }
+        self.place(process, new, number)?;
+        Ok(process.call(libc::SYS_close, &[new]).map(drop)?)
+    }
+
+    fn set_flag(&self, process: &Remote, number: RawFd) -> Result<()> {
+        Ok(process
+            .call(libc::SYS_fcntl, &[number as u64, libc::F_SETFD as u64, self.close_on_exec.into()])
+            .map(drop)?)
+    }
 }
 
 /// Lifts the soft limit on open files for a while, since we hold every process's descriptors at once.
@@ -191,6 +231,28 @@ impl Drop for RaisedLimit {
     fn drop(&mut self) {
         let _ = setrlimit(Resource::Nofile, self.0);
     }
+}
+
+/// Refuses a job whose `count` files a restore could not hold all at once, under this host's limit.
+pub fn require_room(count: usize) -> Result<()> {
+    /// For the caller's own, and those that a restore has open for a moment.
+    const RESERVE: u64 = 64;
+    match rustix::process::getrlimit(Resource::Nofile).maximum {
+        Some(limit) if count as u64 + RESERVE > limit => Err(Error::refused(
+            "the job",
+            format_args!(
+                "a restart would need {} open files, and the limit is {limit}",
+                count as u64 + RESERVE
+            ),
+            "raise the hard limit, which `ulimit -Hn` shows",
+        )),
+        _ => Ok(()),
+    }
+}
+
+/// A duplicate of another process's descriptor.
+pub fn take_descriptor(process: Pid, number: RawFd) -> rustix::io::Result<OwnedFd> {
+    pidfd_getfd(pidfd_open(process, PidfdFlags::empty())?, number, PidfdGetfdFlags::empty())
 }
 
 /// What `poll` says of a descriptor right now.

@@ -17,6 +17,10 @@ pub enum Error {
     #[error("cannot save the job at this moment: {why}\n  help: try again shortly")]
     NotNow { why: String },
 
+    /// A thread did not stop in time. Resume the job; the thread may stop at another try.
+    #[error("cannot save the job: {why}\n  help: see whether a file system hangs")]
+    Stuck { why: String },
+
     /// This host, or the files on it, cannot take the job. Nothing has been changed.
     #[error("cannot restart on this host: {why}\n  help: {help}")]
     Unfit { why: String, help: &'static str },
@@ -41,8 +45,8 @@ pub enum Error {
 }
 
 /// The way out that fits most refusals.
-pub(crate) const SAVE_IT_YOURSELF: &str =
-    "have a hook close it for the snapshot, or have the program save itself, with --checkpoint-mode app";
+pub(crate) const SAVE_IT_YOURSELF: &str = "do without it; a program that uses rankrun's library can close it in a hook, or save itself with \
+     --checkpoint-mode app";
 
 /// The way out for a connection to something that is not part of the job.
 pub(crate) const CLOSE_IT: &str =

@@ -19,6 +19,9 @@ pub struct Host {
     kernel: String,
     vdso: Fingerprint,
     instruction_sets: Vec<String>,
+    /// The stack that a signal takes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    signal_frame: Option<u64>,
     /// Absent if no process was left to ask.
     pub view: Option<View>,
 }
@@ -38,12 +41,24 @@ impl Host {
             kernel: rustix::system::uname().release().to_string_lossy().into_owned(),
             vdso: Fingerprint::of_this_kernel()?,
             instruction_sets: arch::instruction_sets()?,
+            signal_frame: Some(arch::signal_frame_size()),
             view,
         })
     }
 
     pub fn check(&self) -> Result<()> {
         self.check_against(&Self::capture(None)?)
+    }
+
+    /// Refuses a stack for signal handlers that had room for a frame there, and has none here.
+    pub fn check_signal_stack(&self, size: u64) -> Result<()> {
+        let frame = arch::signal_frame_size();
+        if (self.signal_frame.unwrap_or(frame)..frame).contains(&size) {
+            let why =
+                format!("a signal takes {frame} bytes on its CPU, and a thread's signal stack has {size}");
+            return Err(Error::unfit(why, "restart on a CPU like the first one"));
+        }
+        Ok(())
     }
 
     fn check_against(&self, here: &Self) -> Result<()> {

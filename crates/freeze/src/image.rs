@@ -9,6 +9,7 @@ use crate::files::kept::KeptFiles;
 use crate::files::private::PrivateDirectories;
 use crate::files::stored::StoredFile;
 use crate::host::Host;
+use crate::ipc::SystemV;
 use crate::memory::AddressSpace;
 use crate::memory::sysv::Segments;
 use crate::process::Execution;
@@ -26,6 +27,8 @@ pub struct Image {
     pub stored: Vec<StoredFile>,
     pub private: PrivateDirectories,
     pub segments: Segments,
+    #[serde(default)]
+    pub system_v: SystemV,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -45,6 +48,13 @@ pub struct Living {
     pub memory: AddressSpace,
     pub descriptors: Table,
     pub execution: Execution,
+}
+
+impl Process {
+    pub fn memory(&self) -> Option<&AddressSpace> {
+        let State::Living(living) = &self.state else { return None };
+        Some(&living.memory)
+    }
 }
 
 impl Image {

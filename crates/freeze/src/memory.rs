@@ -1,5 +1,6 @@
 //! A process's address space: its mappings, and the pages that only it has.
 
+mod inheritance;
 mod landmarks;
 mod mapping;
 mod pages;
@@ -16,7 +17,8 @@ use self::landmarks::Landmarks;
 pub use self::mapping::MappedFiles;
 use self::mapping::{Mapping, Saved};
 use self::vdso::Vdso;
-use crate::address::Address;
+use crate::address::{Address, Memory};
+use crate::arch;
 use crate::bulk::{Loader, Source};
 use crate::capture::Shared;
 use crate::error::{During, Result};
@@ -37,6 +39,7 @@ impl AddressSpace {
         known_as: i32,
         maps: &[Map],
         leader: &Remote,
+        parent: Option<(&Self, Memory)>,
         shared: &mut Shared,
     ) -> Result<Self> {
         let page_map = pages::PageMap::open(process.pid)?;
@@ -46,8 +49,19 @@ impl AddressSpace {
             match saved {
                 Saved::Nothing => {}
                 Saved::Everything => over_zeros.push(map.range.clone()),
-                Saved::TouchedPages => page_map.sort(&map.range, &mut over_zeros, &mut mapping.guards)?,
-                Saved::ModifiedPages => page_map.sort(&map.range, &mut over_files, &mut mapping.guards)?,
+                Saved::TouchedPages | Saved::ModifiedPages => {
+                    let pages = page_map.sort(&map.range)?;
+                    mapping.guards = pages.guards;
+                    if let Some((parent, theirs)) = parent
+                        && let Some(part) = parent.part_for(&mapping)
+                    {
+                        let candidates =
+                            inheritance::without(&pages.forked, std::slice::from_ref(&(part.end..u64::MAX)));
+                        mapping.inherited = inheritance::alike(&candidates, leader.memory(), theirs)?;
+                    }
+                    let own = if saved == Saved::TouchedPages { &mut over_zeros } else { &mut over_files };
+                    own.extend(inheritance::without(&pages.private, &mapping.inherited));
+                }
             }
             mappings.push(mapping);
         }
@@ -55,6 +69,25 @@ impl AddressSpace {
         shared.bulk.add(anonymous, Source::Memory(leader.memory()), over_zeros, Zeros::Omit);
         shared.bulk.add(modified, Source::Memory(leader.memory()), over_files, Zeros::Keep);
         Ok(Self { mappings, vdso: Vdso::find(maps)?, landmarks: Landmarks::capture(leader, shared)? })
+    }
+
+    /// How much of a child's mapping could come from this one's, by a `fork`.
+    fn part_for(&self, childs: &Mapping) -> Option<Range<u64>> {
+        let index = self.mappings.partition_point(|own| own.range().end <= childs.range().start);
+        childs.part_from(self.mappings.get(index)?)
+    }
+
+    /// Whether its process must be forked from a parent that has its memory.
+    pub fn inherits(&self) -> bool {
+        self.mappings.iter().any(|mapping| !mapping.inherited.is_empty())
+    }
+
+    /// Makes the process fit for this host's CPU. Its `threads` are at these instructions.
+    pub fn adapt(&self, memory: Memory, threads: &[Address]) -> Result<()> {
+        let linker = self.mappings.iter().find(|mapping| mapping.range().contains(&self.landmarks.linker()));
+        let Some(linker) = linker.and_then(Mapping::file) else { return Ok(()) };
+        let mut code = self.mappings.iter().filter(|mapping| mapping.code_of() == Some(linker));
+        code.try_for_each(|code| arch::widen_trampolines(memory, code.range(), threads))
     }
 
     pub fn occupied(&self) -> impl Iterator<Item = Range<Address>> {
@@ -67,19 +100,32 @@ impl AddressSpace {
         self.mappings.iter().try_for_each(|mapping| mapping.open_file(files))
     }
 
-    /// Fills a process that has nothing but its scratch area, and a vDSO at `parked`.
+    /// Fills a process that has nothing but its scratch area and a vDSO at `parked`, or else is a copy of `parent`.
     pub fn restore(
         &self,
         known_as: i32,
         process: &mut Remote,
-        parked: &Vdso,
+        (parked, parent): (&Vdso, Option<&Self>),
         files: &MappedFiles,
         loader: &mut Loader,
     ) -> Result<()> {
+        let part_of = |mapping: &Mapping| parent?.part_for(mapping).filter(|_| !mapping.inherited.is_empty());
+        if let Some(parent) = parent {
+            parent.vdso.move_to(parked.range().start, process).during("move the vDSO")?;
+            let all =
+                Vec::from_iter(parent.mappings.iter().map(Mapping::range).map(|it| it.start.0..it.end.0));
+            for unwanted in
+                inheritance::without(&all, &Vec::from_iter(self.mappings.iter().filter_map(part_of)))
+            {
+                process.call(libc::SYS_munmap, &[unwanted.start, unwanted.end - unwanted.start])?;
+            }
+        }
         parked.move_to(self.vdso.range().start, process).during("move the vDSO")?;
         self.landmarks.restore(process, files).during("set its program, heap and arguments")?;
         for mapping in &self.mappings {
-            mapping.create(process, files).during(format_args!("map {}", mapping.range().start))?;
+            let part = part_of(mapping);
+            part.map_or_else(|| mapping.create(process, files), |part| mapping.create_from(part, process))
+                .during(format_args!("map {}", mapping.range().start))?;
         }
         for name in blob_names(known_as) {
             loader.fill_memory(&name, process.memory(), Address(0))?;

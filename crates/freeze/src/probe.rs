@@ -5,12 +5,11 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
 
 use rustix::process::{PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
-use sys::trace::descriptor::same_description;
+use sys::trace::descriptor::compare_descriptions;
 
 use crate::descriptor::unix_diag;
 use crate::error::{Error, Result};
 use crate::host::View;
-use crate::memory::sysv::Segments;
 use crate::network::aliases::Aliases;
 use crate::network::door::Door;
 use crate::network::homes::Homes;
@@ -25,8 +24,7 @@ pub fn probe() -> Result<()> {
     let door = Door::with_homes(0, Homes::here()?, TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?)?;
     // The door is open for a moment only, and has nothing behind it to tell of.
     let (supervisor, control) = Supervisor::new(door.among(&[], &[]), Aliases::new(false)?)?;
-    let mut cradle =
-        Cradle::new(&View::present(), &Segments::default(), Vec::new(), supervisor, (&control, None))?;
+    let mut cradle = Cradle::new(&View::present(), &|| Ok(()), Vec::new(), supervisor, (&control, None))?;
     let process = cradle.spawn_sibling(300).map_err(|error| match error {
         Error::Failed { what } => {
             Error::unfit(format_args!("a process cannot be given its old pid: {what}"), REMEDY)
@@ -36,7 +34,7 @@ pub fn probe() -> Result<()> {
 
     let take_and_compare = || {
         let process = pidfd_open(process.pid(), PidfdFlags::empty())?;
-        same_description(
+        compare_descriptions(
             pidfd_getfd(process, socket.as_raw_fd(), PidfdGetfdFlags::empty())?.as_fd(),
             socket.as_fd(),
         )

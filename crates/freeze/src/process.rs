@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use self::settings::Settings;
 use self::signals::{Handlers, Queue};
-use self::thread::Thread;
+pub use self::thread::Thread;
 use self::timers::Timers;
 use crate::error::{During, Error, Result, SAVE_IT_YOURSELF};
 use crate::remote::Remote;
@@ -27,11 +27,11 @@ use sys::status::Status;
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Execution {
     /// The leader comes first.
-    threads: Vec<Thread>,
+    pub threads: Vec<Thread>,
     handlers: Handlers,
     timers: Timers,
     queued: Queue,
-    settings: Settings,
+    pub settings: Settings,
 }
 
 impl Execution {

@@ -9,22 +9,26 @@ use std::path::{Path, PathBuf};
 use rustix::process::Pid;
 use snapshot::PartReader;
 use sys::seccomp::Enrolment;
+use sys::trace::Tracee;
 
 use self::cradle::{Brood, Cradle};
 use crate::bulk::Loader;
-use crate::descriptor::RaisedLimit;
-use crate::error::{During, Result};
+use crate::descriptor::{Opened, RaisedLimit};
+use crate::error::{During, Error, Result};
 use crate::files::Files;
 use crate::files::kept::{Cut, KeptFiles};
-use crate::files::stored::Recreated;
+use crate::files::stored::{Recreated, shared_names};
 use crate::host::View;
-use crate::image::{Image, State};
+use crate::image::{Image, Process, State};
 use crate::memory::MappedFiles;
 use crate::network::aliases::Aliases;
 use crate::network::door::{Door, Nameplate, Neighbourhood};
 use crate::network::rejoin::rejoin;
 use crate::network::supervisor::{Control, Supervisor};
-use crate::process::family;
+use crate::process::{Thread, family};
+use crate::remote::Remote;
+use crate::waits::Waits;
+use crate::waits::timeout::Timeout;
 
 /// A job that has been rebuilt. Dropping it before [`release`](Self::release) kills the ranks and removes
 /// what was created; afterwards it does nothing. Keep it, for the next [`Frozen::stop`](crate::Frozen::stop).
@@ -36,8 +40,12 @@ pub struct Restored {
     pub ours: Vec<(u64, OwnedFd)>,
     /// Files and whole directories for the caller to remove when the job has ended.
     pub created: Vec<PathBuf>,
+    /// The job's files in `/dev/shm`.
+    pub shared_memory: Vec<PathBuf>,
     init: Pid,
     brood: Brood,
+    /// With their processes, until they are released.
+    threads: Vec<(Pid, Tracee, Option<Timeout>)>,
     pub(crate) supervisor: Control,
     /// The files that were made from the image, which stay unless the restore fails.
     stored: Vec<PathBuf>,
@@ -86,9 +94,13 @@ impl Restored {
     }
 
     /// Lets the ranks run. Call it once all hosts have cut back, since they may share files.
-    pub fn release(&mut self) {
+    pub fn release(&mut self, waits: &Waits) {
         self.kept = KeptFiles::default();
         self.brood.let_go();
+        for (process, thread, timeout) in self.threads.drain(..).rev() {
+            // One that has been killed meanwhile is left for the caller to reap.
+            let _ = waits.release(process, thread, timeout);
+        }
     }
 
     /// The one child of the caller that is no part of the job: the init of the ranks' pid namespace, which
@@ -123,36 +135,33 @@ fn rebuild(
     // Everything that the processes will hold or map is opened here first, for them to inherit.
     image.private.restore(created)?;
     let stored = Recreated::new(&image.stored, loader, stored)?;
-    let tables = image.living().map(|living| &living.descriptors);
     let all_files = Files { kept: &image.kept, stored: &stored };
-    let opened = image.descriptions.open(tables, all_files, rejoined, &mut aliases, created)?;
+    let opened = image.descriptions.open(all_files, rejoined, &mut aliases, created)?;
     let mut mapped = MappedFiles::new(all_files);
     image.living().try_for_each(|living| living.memory.open_files(&mut mapped))?;
 
     let occupied = image.living().flat_map(|living| living.memory.occupied()).collect();
     let (present, (supervisor, control)) = (View::present(), Supervisor::new(around, aliases)?);
     let view = image.host.view.as_ref().unwrap_or(&present);
-    let mut cradle = Cradle::new(view, &image.segments, occupied, supervisor, (&control, files))?;
+    let furnish = || {
+        image.segments.create().and_then(|()| image.system_v.create())?;
+        image.descriptions.queues.iter().try_for_each(|queue| queue.create())
+    };
+    let mut cradle = Cradle::new(view, &furnish, occupied, supervisor, (&control, files))?;
     image.segments.fill(&cradle.founder, loader)?;
-    let members: Vec<_> = image.processes.iter().map(|process| &process.kinship).collect();
-    let shells = family::create(&members, &mut cradle)?;
+    let leaders = create_processes(image, &mut cradle, &opened, &mapped, loader)?;
+    family::join_groups(&Vec::from_iter(image.processes.iter().map(|process| &process.kinship)), &leaders)?;
 
     let (mut ranks, mut filled) = (Vec::new(), Vec::new());
-    for (process, mut leader) in image.processes.iter().zip(shells) {
-        let kinship = &process.kinship;
-        let action = match kinship.rank {
-            Some(rank) => format!("restore process {} of rank {rank}", kinship.pid),
-            None => format!("restore process {}", kinship.pid),
-        };
+    for (process, leader) in image.processes.iter().zip(leaders) {
+        let (kinship, action) = (&process.kinship, action(process));
         match &process.state {
             State::Zombie { wait_status } => {
                 family::die(&leader, *wait_status, &mut cradle).during(action)?
             }
             State::Living(living) => {
-                living
-                    .memory
-                    .restore(kinship.pid, &mut leader, &cradle.parked, &mapped, loader)
-                    .during(&action)?;
+                let places = Vec::from_iter(living.execution.threads.iter().map(Thread::instruction));
+                living.memory.adapt(leader.memory(), &places).during(&action)?;
                 let threads = living.execution.create_threads(&leader, &mut cradle).during(&action)?;
                 ranks.extend(
                     kinship.rank.filter(|_| kinship.parent.is_none()).map(|rank| (rank, leader.pid())),
@@ -165,10 +174,14 @@ fn rebuild(
 
     // Every pid exists by now, which descriptors into /proc need, and no timer runs while memory loads.
     cradle.publish()?;
+    let mut all_threads = Vec::new();
     for (living, pid, leader, threads, action) in filled {
         living.descriptors.install(pid, &leader, &image.descriptions, &opened).during(&action)?;
         living.execution.restore(pid, &leader, &threads).during(&action)?;
+        let saved = threads.iter().zip(&living.execution.threads);
+        all_threads.extend(saved.map(|(thread, saved)| (leader.pid(), thread.tracee, saved.timeout())));
     }
+    image.descriptions.queues.iter().try_for_each(|queue| queue.finish(&cradle.founder))?;
     stored.protect()?;
     let ours = image.descriptions.ours(&opened)?;
     let (init, brood) = cradle.finish()?;
@@ -177,11 +190,56 @@ fn rebuild(
         ours,
         created: Vec::new(),
         stored: Vec::new(),
+        shared_memory: shared_names(&image.stored).cloned().collect(),
         init,
         brood,
+        threads: all_threads,
         supervisor: control,
         kept: KeptFiles::default(),
     })
+}
+
+/// Creates every process, and gives it its memory. Forking is cheap only while the parent is empty, so all come before
+/// any memory, but for those that inherit pages and their descendants.
+fn create_processes(
+    image: &Image,
+    cradle: &mut Cradle,
+    opened: &Opened,
+    mapped: &MappedFiles,
+    loader: &mut Loader,
+) -> Result<Vec<Remote>> {
+    let mut early = Vec::<Option<Remote>>::new();
+    for process in &image.processes {
+        let parent = process.kinship.parent.map(|index| early.get(index).ok_or(index)).transpose();
+        early.push(match parent.map_err(|_| Error::failed("a process comes before its parent"))? {
+            Some(None) => None,
+            Some(_) if process.memory().is_some_and(|memory| memory.inherits()) => None,
+            parent => Some(process.kinship.create(parent.and_then(Option::as_ref), cradle, opened)?),
+        });
+    }
+    let mut leaders = Vec::new();
+    for (process, early) in image.processes.iter().zip(early) {
+        let parent = process.kinship.parent.filter(|_| early.is_none());
+        let mut leader = match early {
+            Some(leader) => leader,
+            None => process.kinship.create(parent.map(|index| &leaders[index]), cradle, opened)?,
+        };
+        if let Some(memory) = process.memory() {
+            let start = (&cradle.parked, parent.and_then(|index| image.processes[index].memory()));
+            memory
+                .restore(process.kinship.pid, &mut leader, start, mapped, loader)
+                .during(action(process))?;
+        }
+        leaders.push(leader);
+    }
+    Ok(leaders)
+}
+
+fn action(Process { kinship, .. }: &Process) -> String {
+    match kinship.rank {
+        Some(rank) => format!("restore process {} of rank {rank}", kinship.pid),
+        None => format!("restore process {}", kinship.pid),
+    }
 }
 
 fn remove(paths: &[PathBuf]) {

@@ -13,9 +13,13 @@ use crate::arch::{self, Registers};
 use crate::error::{During, Error, Result, SAVE_IT_YOURSELF};
 use crate::network::supervisor::Control;
 use crate::process::interrupted;
+use crate::waits::timeout::Timeout;
+use crate::waits::{Stopper, Waits};
 
 /// The most threads that one host's ranks may have between them.
 const MAX_THREADS: usize = 1 << 20;
+/// How long a thread gets to stop. The others stand still meanwhile, and the caller hears no request.
+const STOP_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// One host's ranks and all their descendants, stopped. Dropping this resumes them.
 #[derive(Debug)]
@@ -28,6 +32,7 @@ pub struct Frozen {
     pub(crate) is_filtered: bool,
     /// Only a restarted job has one.
     pub(crate) supervisor: Option<Control>,
+    waits: Waits,
 }
 
 #[derive(Debug)]
@@ -48,6 +53,7 @@ pub(crate) struct StoppedThread {
     pub tracee: Tracee,
     pub registers: Registers,
     pub signal_mask: u64,
+    pub timeout: Option<Timeout>,
 }
 
 impl Frozen {
@@ -56,20 +62,26 @@ impl Frozen {
     /// `is_supervised` says that they were started under a seccomp filter of the caller's.
     ///
     /// A rank that has exited gives [`Error::NotNow`], and its status is left for the caller to reap. A
-    /// thread in an uninterruptible sleep is waited for.
-    pub fn stop(ranks: &[(u32, Pid)], earlier: Option<&Restored>, is_supervised: bool) -> Result<Self> {
+    /// thread that stays in an uninterruptible sleep gives [`Error::Stuck`].
+    pub fn stop(
+        ranks: &[(u32, Pid)],
+        earlier: Option<&Restored>,
+        is_supervised: bool,
+        waits: &Waits,
+    ) -> Result<Self> {
         arch::require_support()?;
         let init = earlier.map(Restored::init);
         let supervisor = earlier.map(|earlier| earlier.supervisor.try_clone()).transpose()?;
         let (home, is_filtered) = (init.unwrap_or_else(getpid), is_supervised || init.is_some());
-        let mut frozen = Self { processes: Vec::new(), home, is_filtered, supervisor };
+        let mut frozen = Self { processes: Vec::new(), home, is_filtered, supervisor, waits: waits.clone() };
+        let mut stopper = waits.stopper();
         let mut seen: HashSet<Pid> = init.into_iter().chain(ranks.iter().map(|&(_, pid)| pid)).collect();
         let mut queue: VecDeque<_> = ranks.iter().map(|&(rank, pid)| (pid, Some(rank), None)).collect();
         // A parent stops before its children are listed, which lets a `vfork` finish. Whatever exits
         // meanwhile hands its children to some ancestor, so look again until there is nobody new.
         loop {
             while let Some((pid, rank, parent)) = queue.pop_front() {
-                frozen.stop_process(pid, rank, parent)?;
+                frozen.stop_process(pid, rank, parent, &mut stopper)?;
             }
             let reapers = [Some(getpid()), init].into_iter().flatten().map(|pid| (pid, None, None));
             let stopped = frozen.processes.iter().enumerate().map(|(at, one)| (one.pid, one.rank, Some(at)));
@@ -78,7 +90,6 @@ impl Frozen {
                 queue.extend(unseen.map(|child| (child, rank, index)));
             }
             if queue.is_empty() {
-                interrupted::remember(frozen.processes.iter().flat_map(|process| &process.threads));
                 return Ok(frozen);
             }
         }
@@ -94,14 +105,20 @@ impl Frozen {
         }
     }
 
-    fn stop_process(&mut self, pid: Pid, rank: Option<u32>, parent: Option<usize>) -> Result<()> {
+    fn stop_process(
+        &mut self,
+        pid: Pid,
+        rank: Option<u32>,
+        parent: Option<usize>,
+        stopper: &mut Stopper,
+    ) -> Result<()> {
         let room = MAX_THREADS - self.processes.iter().map(|process| process.threads.len()).sum::<usize>();
         let name = fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
         let name = String::from_utf8_lossy(name.trim_ascii_end()).into_owned();
         let index = self.processes.len();
         self.processes.push(Stopped { pid, rank, parent, name, threads: Vec::new() });
         let process = &mut self.processes[index];
-        process.stop_threads(room).during(format_args!("stop process {pid}"))?;
+        process.stop_threads(room, stopper).during(format_args!("stop process {pid}"))?;
         if !process.threads.is_empty() {
             return Ok(());
         }
@@ -120,7 +137,8 @@ impl Drop for Frozen {
     fn drop(&mut self) {
         for process in self.processes.iter().rev() {
             for thread in process.threads.iter().rev() {
-                if thread.put_back().and_then(|()| thread.tracee.detach()).is_err() {
+                let release = |()| self.waits.release(process.pid, thread.tracee, thread.timeout);
+                if thread.put_back().and_then(release).is_err() {
                     process.bury(thread.tracee);
                 }
             }
@@ -130,7 +148,7 @@ impl Drop for Frozen {
 
 impl Stopped {
     /// Leaves `threads` empty if the leader is dead.
-    fn stop_threads(&mut self, room: usize) -> Result<()> {
+    fn stop_threads(&mut self, room: usize, stopper: &mut Stopper) -> Result<()> {
         let mut seen = HashSet::from([self.pid]);
         let mut unseen = vec![self.pid];
         while !unseen.is_empty() {
@@ -139,7 +157,7 @@ impl Stopped {
                     let what = format!("the job has more than {MAX_THREADS} threads on this host");
                     return Err(Error::refused(self, what, SAVE_IT_YOURSELF));
                 }
-                match self.stop_thread(id)? {
+                match self.stop_thread(id, stopper)? {
                     Some(thread) => self.threads.push(thread),
                     None if id == self.pid => return Ok(()),
                     None => {}
@@ -150,8 +168,9 @@ impl Stopped {
         Ok(())
     }
 
-    fn stop_thread(&self, id: Pid) -> Result<Option<StoppedThread>> {
-        let tracee = match Tracee::seize(id) {
+    fn stop_thread(&self, id: Pid, stopper: &mut Stopper) -> Result<Option<StoppedThread>> {
+        let seized = if stopper.holds(id) { Ok(Tracee::spawned(id)) } else { Tracee::seize(id) };
+        let tracee = match seized {
             Ok(tracee) => tracee,
             Err(_) if is_dead(id) => return Ok(None),
             Err(error) => {
@@ -160,8 +179,11 @@ impl Stopped {
                 return Err(Error::refused(self, format_args!("it cannot be traced: {error}"), help));
             }
         };
-        match halt(tracee).and_then(|()| StoppedThread::examine(tracee)) {
+        match stopper.stop(self.pid, tracee, Instant::now() + STOP_TIMEOUT) {
             Ok(thread) => Ok(Some(thread)),
+            Err(error) if error.kind() == io::ErrorKind::TimedOut => {
+                Err(Error::Stuck { why: format!("{self} cannot be stopped while it waits in the kernel") })
+            }
             Err(_) if tracee.detach().is_err() => {
                 self.bury(tracee);
                 Ok(None)
@@ -191,10 +213,17 @@ impl fmt::Display for Stopped {
 }
 
 impl StoppedThread {
-    fn examine(tracee: Tracee) -> io::Result<Self> {
+    /// `known` and `slept` are for [`Timeout::find`].
+    pub fn examine(
+        process: Pid,
+        tracee: Tracee,
+        known: Option<Timeout>,
+        slept: impl FnOnce() -> Option<Duration>,
+    ) -> io::Result<Self> {
         let mut registers = Registers::read(tracee)?;
+        let timeout = Timeout::find(process, &mut registers, known, slept);
         interrupted::hide_stop(tracee, &mut registers)?;
-        Ok(Self { tracee, registers, signal_mask: tracee.signal_mask()? })
+        Ok(Self { tracee, registers, signal_mask: tracee.signal_mask()?, timeout })
     }
 
     /// Undoes what making the thread run system calls did to it.
@@ -204,33 +233,28 @@ impl StoppedThread {
     }
 }
 
-fn halt(tracee: Tracee) -> io::Result<()> {
-    tracee.interrupt()?;
+/// Waits for a thread to stop or die. A blocking wait would miss the death of a leader for as long as any of
+/// its threads is unreaped, and those that we trace would stay so for ever.
+pub(crate) fn next_stop(tracee: Tracee) -> io::Result<Stop> {
     loop {
-        match next_stop(tracee)? {
-            Stop::Signal(signal) => {
-                tracee.interrupt()?;
-                tracee.resume(signal)?;
-            }
-            Stop::Exited => return Err(io::Error::from_raw_os_error(libc::ESRCH)),
-            _ => return Ok(()),
+        if let Some(stop) = next_stop_before(tracee, Instant::now() + STOP_TIMEOUT)? {
+            return Ok(stop);
         }
     }
 }
 
-/// Waits for a thread to stop or die. A blocking wait would miss the death of a leader for as long as any of
-/// its threads is unreaped, and those that we trace would stay so for ever.
-pub(crate) fn next_stop(tracee: Tracee) -> io::Result<Stop> {
+pub(crate) fn next_stop_before(tracee: Tracee, deadline: Instant) -> io::Result<Option<Stop>> {
     const EAGER: Duration = Duration::from_micros(100);
     const PATIENT: Duration = Duration::from_millis(5);
     let start = Instant::now();
     loop {
-        if let Some(stop) = tracee.poll()? {
+        if let stop @ Some(_) = tracee.poll()? {
             return Ok(stop);
         }
         match start.elapsed() {
             waited if waited < EAGER => std::hint::spin_loop(),
-            waited if waited > PATIENT && is_dead(tracee.id()) => return Ok(Stop::Exited),
+            waited if waited > PATIENT && is_dead(tracee.id()) => return Ok(Some(Stop::Exited)),
+            waited if start + waited > deadline => return Ok(None),
             waited => thread::sleep((waited / 8).min(PATIENT)),
         }
     }

@@ -156,6 +156,13 @@ impl Journal {
         Ok(self.intervals()?.into_iter().map(measure).collect())
     }
 
+    /// The length of the newest log.
+    pub fn newest_length(&self) -> u64 {
+        let log =
+            self.newest().ok().flatten().and_then(|newest| File::open(self.path_of(newest).join(LOG)).ok());
+        log.and_then(|log| log.metadata().ok()).map_or(0, |log| log.len())
+    }
+
     /// Waits up to `limit` for a daemon that has lost its launcher to end its ranks, and finish the newest log.
     pub fn await_writer(&self, limit: Duration) {
         let log = self.newest().ok().flatten().map(|newest| File::open(self.path_of(newest).join(LOG)));

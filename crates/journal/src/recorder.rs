@@ -6,7 +6,7 @@ mod contents;
 mod names;
 mod places;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -21,6 +21,9 @@ pub use self::contents::{Open, Write};
 pub use self::names::Rename;
 use crate::error::{At, Error, Result};
 use crate::{Batch, Journal};
+
+/// The most names in shared memory that are remembered.
+const MAX_SHARED: usize = 1 << 16;
 
 /// The way to the log, which may be on another host.
 pub trait Sink: Send + Sync {
@@ -57,14 +60,16 @@ pub struct Recorder {
     blindness: OnceLock<String>,
     /// A directory on each file system that was changed in an interval which has ended.
     unsynced: Mutex<BTreeMap<PathBuf, File>>,
+    /// The names that the job has made in shared memory, in any interval.
+    shared_memory: Mutex<BTreeSet<PathBuf>>,
 }
 
 impl Recorder {
     /// Its entries go to `sink`.
     pub fn new(sink: Arc<dyn Sink>) -> Self {
         let closings = inotify::init(inotify::CreateFlags::CLOEXEC | inotify::CreateFlags::NONBLOCK);
-        let (changes, blindness, unsynced) = Default::default();
-        Self { sink, changes, closings: closings.ok().map(Arc::new), blindness, unsynced }
+        let (changes, blindness, unsynced, shared_memory) = Default::default();
+        Self { sink, changes, closings: closings.ok().map(Arc::new), blindness, unsynced, shared_memory }
     }
 
     /// Ends the present interval, and begins `next`. The job must be stopped, or gone.
@@ -82,7 +87,16 @@ impl Recorder {
         let mut current = self.changes.lock();
         let changes = current.as_mut()?;
         changes.limit();
-        match note(changes).and_then(|value| changes.flush().map(|()| value)) {
+        let noted = note(changes).and_then(|value| changes.flush().map(|()| value));
+        for name in changes.new_in_shared_memory.drain(..) {
+            let mut names = self.shared_memory.lock();
+            if names.len() == MAX_SHARED {
+                names.retain(|name| name.exists());
+            }
+            let has_room = names.len() < MAX_SHARED;
+            names.extend(has_room.then_some(name));
+        }
+        match noted {
             Ok(value) => return Some(value),
             Err(Error::Incomplete { .. }) => {}
             Err(error) => self.sink.abandon(changes.interval.number, error.to_string()),
@@ -106,6 +120,13 @@ impl Recorder {
     fn retire(&self, ended: Option<Changes>) {
         let roots = ended.into_iter().flat_map(|ended| ended.places.into_roots());
         self.unsynced.lock().extend(roots);
+    }
+
+    /// What the job has made in `/dev/shm` and left there, which no other host has. The job must be stopped.
+    pub fn shared_memory(&self) -> Vec<PathBuf> {
+        let mut names = self.shared_memory.lock();
+        names.retain(|name| name.exists());
+        names.iter().cloned().collect()
     }
 
     /// Call this before the job makes its own changes durable.

@@ -136,6 +136,8 @@ pub(crate) struct OpenFiles {
     pub grown: Vec<OsString>,
 }
 
+/// The most connections to the outside that are named.
+pub(crate) const MAX_OUTSIDE: usize = 16;
 /// The most differences or conflicts that one host lists.
 pub(crate) const MAX_LISTED: usize = 100_000;
 
@@ -150,6 +152,8 @@ pub(crate) enum Answer {
     Saved {
         summary: PartSummary,
         is_kept: bool,
+        /// Who is connected to what outside the job.
+        outside: Vec<String>,
     },
     Piece(Bytes),
     Thawed,
@@ -177,6 +181,8 @@ pub(crate) enum Answer {
 pub(crate) enum Setback {
     /// It may work in a moment.
     NotNow(Problem),
+    /// A rank does not stop, and may do so later.
+    Stuck(Problem),
     /// It may work with an earlier snapshot.
     Damaged(String),
     /// A file of the job's is gone or shorter.
@@ -286,12 +292,13 @@ impl Setback {
     pub fn of(what: &str, error: impl Into<freeze::Error>) -> Self {
         match error.into() {
             freeze::Error::NotNow { why } => Self::NotNow(problem(what, why, "try again later")),
-            freeze::Error::Damaged(error) => Self::Damaged(error.to_string()),
-            freeze::Error::Outdated { why } => Self::Outdated(problem(
+            freeze::Error::Stuck { why } => Self::Stuck(problem(
                 what,
                 why,
-                "put back the file that the job was using, or name an earlier snapshot with `rankrun restart --seq`",
+                "see whether a file system hangs, or allow more with --checkpoint-timeout",
             )),
+            freeze::Error::Damaged(error) => Self::Damaged(error.to_string()),
+            error @ freeze::Error::Outdated { .. } => Self::Outdated(explain(what, error)),
             error => Self::Failed(explain(what, error)),
         }
     }
@@ -301,6 +308,7 @@ pub(crate) fn explain(what: &str, error: freeze::Error) -> Problem {
     match error {
         freeze::Error::Refused { holder, what, help } => problem(format!("cannot save {holder}"), what, help),
         freeze::Error::Unfit { why, help } => problem(what, why, help),
+        freeze::Error::Outdated { why } => problem(what, why, "put back the file that the job was using"),
         error => Problem { what: what.into(), ..crate::failure::from_message(&error.to_string()) },
     }
 }

@@ -120,6 +120,9 @@ pub struct Survival {
     /// Whether files go back although others have changed them too. Holds for one launcher.
     #[serde(skip)]
     pub overwrites: bool,
+    /// The scripts that the job began with.
+    #[serde(default)]
+    pub scripts: Vec<crate::launcher::Script>,
 }
 
 /// A job with every rank placed. Part of the snapshot format.

@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "each message documents its variant")]
 pub enum Error {
-    #[error("{} is damaged: {why}\n  help: restart from an earlier snapshot with --seq", path.display())]
+    #[error("{} is damaged: {why}\n  help: `rankrun inspect --verify` on its directory shows which are good", path.display())]
     Damaged { path: PathBuf, why: String },
 
-    #[error("{} was never completed\n  help: restart from an earlier snapshot with --seq", path.display())]
+    #[error("{} was never completed\n  help: `rankrun inspect --verify` on its directory shows which are good", path.display())]
     Incomplete { path: PathBuf },
 
     #[error("{} does not exist\n  help: `rankrun inspect DIR` lists the snapshots in a directory", path.display())]

@@ -6,10 +6,10 @@ use std::ffi::OsString;
 use std::fs;
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStringExt;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use journal::Recorder;
-use rustix::fs::{FileType, Mode, OFlags};
+use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags};
 use rustix::process::Pid;
 use sys::descriptor::Descriptor;
 use sys::seccomp::{Call, Trap};
@@ -85,6 +85,8 @@ impl Caller<'_> {
         };
         let mut real = if path.is_relative() && name.is_some_and(|name| name == path) {
             fs::read_link(base).ok()?
+        } else if let Some(real) = name.and_then(|_| without_links(&base, rest.parent()?)) {
+            real
         } else {
             let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
             let parent = rustix::fs::open(&parent, flags, Mode::empty()).ok()?;
@@ -118,4 +120,15 @@ impl Caller<'_> {
         }
         None
     }
+}
+
+/// The real path of a `directory` below `base`, if it has no symbolic link in it. This spares a look-up in `/proc`.
+fn without_links(base: &Path, directory: &Path) -> Option<PathBuf> {
+    let mut real = if base == Path::new("/") { base.to_owned() } else { fs::read_link(base).ok()? };
+    for component in directory.components().filter(|component| *component != Component::CurDir) {
+        let Component::Normal(name) = component else { return None };
+        real.push(name);
+    }
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    rustix::fs::openat2(CWD, &real, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS).ok().map(|_| real)
 }

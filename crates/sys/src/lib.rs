@@ -4,6 +4,7 @@ pub mod descriptor;
 pub mod family;
 pub mod file;
 pub mod interface;
+pub mod ipc;
 pub mod maps;
 pub mod memory;
 pub mod namespace;

@@ -32,6 +32,12 @@ impl Status {
         u32::from_str_radix(self.words("Umask").next()?, 8).ok()
     }
 
+    /// Whether it has a handler for a signal.
+    pub fn catches(&self, signal: i32) -> bool {
+        let caught = self.words("SigCgt").next().and_then(|digits| u64::from_str_radix(digits, 16).ok());
+        caught.is_some_and(|caught| caught >> (signal - 1) & 1 != 0)
+    }
+
     /// The effective user and group.
     pub fn owner(&self) -> [Option<&str>; 2] {
         ["Uid", "Gid"].map(|key| self.words(key).nth(1))

@@ -35,6 +35,17 @@ pub enum Stop {
     Exited,
 }
 
+impl Stop {
+    /// The stop, other than for a birth, that `waitid` has given this `si_status` for.
+    pub fn of(status: c_int) -> Self {
+        match status >> 8 {
+            0 if status == libc::SIGTRAP | 0x80 => Self::Syscall,
+            0 => Self::Signal(status),
+            _ => Self::Halted,
+        }
+    }
+}
+
 /// A thread's registration for restartable sequences.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
@@ -94,7 +105,12 @@ impl Tracee {
 
     /// Lets it go. On its way out the kernel looks for signals, and restarts an interrupted call.
     pub fn detach(self) -> io::Result<()> {
-        self.command(libc::PTRACE_DETACH as _, 0)
+        self.detach_with(0)
+    }
+
+    /// The same, and delivers `signal` unless that is 0.
+    pub fn detach_with(self, signal: c_int) -> io::Result<()> {
+        self.command(libc::PTRACE_DETACH as _, signal)
     }
 
     /// Waits for its next stop. Blocks forever on a dead leader whose other threads are not yet reaped.
@@ -191,15 +207,13 @@ impl Tracee {
             Ok(None) | Err(_) => return Ok(None),
         };
         Ok(Some(match status >> 8 {
-            0 if status == libc::SIGTRAP | 0x80 => Stop::Syscall,
-            0 => Stop::Signal(status),
             libc::PTRACE_EVENT_CLONE | libc::PTRACE_EVENT_FORK => {
                 let mut child: libc::c_ulong = 0;
                 // SAFETY: the kernel writes one unsigned long to `child`.
                 unsafe { self.request(libc::PTRACE_GETEVENTMSG as _, 0, &raw mut child as usize) }?;
                 Stop::Spawned(Pid::from_raw(child as i32).ok_or(io::ErrorKind::InvalidData)?)
             }
-            _ => Stop::Halted,
+            _ => Stop::of(status),
         }))
     }
 

@@ -1,17 +1,21 @@
 //! Architectures without a port: every way in is refused, and the types have no values.
 
 use std::io;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 use sys::trace::Tracee;
 
 use super::SocketCall;
-use crate::address::Address;
+use crate::address::{Address, Memory};
 use crate::error::{Error, Result};
 use crate::remote::Remote;
 
 pub const SYSCALL_INSTRUCTION: &[u8] = &[];
 pub const SOCKET_CALLS: &[(libc::c_long, SocketCall)] = &[];
+
+pub const POLL: Option<libc::c_long> = None;
+pub const EPOLL_WAIT: Option<libc::c_long> = None;
 
 fn refusal() -> Error {
     let why = format!("memory images work on x86-64 only, and this host is {}", std::env::consts::ARCH);
@@ -50,6 +54,18 @@ impl Registers {
         match *self {}
     }
 
+    pub fn arguments(&self) -> [u64; 6] {
+        match *self {}
+    }
+
+    pub fn mark_call(&mut self) {
+        match *self {}
+    }
+
+    pub fn is_call_marked(&self) -> bool {
+        match *self {}
+    }
+
     pub fn set_call(&mut self, _: libc::c_long) {
         match *self {}
     }
@@ -74,6 +90,14 @@ impl ExtendedState {
     pub fn write(&self, _: Tracee) -> Result<()> {
         match *self {}
     }
+}
+
+pub fn widen_trampolines(_: Memory, _: Range<Address>, _: &[Address]) -> Result<()> {
+    Err(refusal())
+}
+
+pub fn signal_frame_size() -> u64 {
+    0
 }
 
 pub fn enabled_features(_: &Remote) -> Result<u64> {

@@ -1,5 +1,8 @@
 //! The x86-64 part: registers, the system call convention, XSAVE state and instruction sets.
 
+#[path = "trampolines.rs"]
+mod trampolines;
+
 use std::arch::x86_64::__cpuid_count;
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -9,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use sys::trace::{RegisterSet, Tracee};
 
+pub use self::trampolines::widen as widen_trampolines;
 use super::SocketCall;
 use crate::address::Address;
 use crate::error::{Error, Result};
@@ -25,6 +29,10 @@ pub const SOCKET_CALLS: &[(libc::c_long, SocketCall)] = &[
     (libc::SYS_getsockname, SocketCall::OwnName),
     (libc::SYS_getpeername, SocketCall::PeerName),
 ];
+
+/// Calls that newer architectures lack.
+pub const POLL: Option<libc::c_long> = Some(libc::SYS_poll);
+pub const EPOLL_WAIT: Option<libc::c_long> = Some(libc::SYS_epoll_wait);
 
 pub fn require_support() -> Result<()> {
     Ok(())
@@ -74,7 +82,20 @@ impl Registers {
 
     /// The system call that the thread is on its way out of, if any.
     pub fn call(&self) -> Option<libc::c_long> {
-        Some(self.0[ORIG_RAX] as libc::c_long).filter(|&number| number >= 0)
+        Some((self.0[ORIG_RAX] as i32).into()).filter(|&number| number >= 0)
+    }
+
+    pub fn arguments(&self) -> [u64; 6] {
+        ARGUMENTS.map(|register| self.0[register as usize])
+    }
+
+    /// Makes that call, when it is repeated, tell from any later one. The kernel ignores a number's upper half.
+    pub fn mark_call(&mut self) {
+        self.0[ORIG_RAX] |= 1 << 32;
+    }
+
+    pub fn is_call_marked(&self) -> bool {
+        self.0[ORIG_RAX] >> 32 == 1
     }
 
     pub fn set_call(&mut self, number: libc::c_long) {
@@ -149,6 +170,21 @@ fn place_of(component: u32) -> Range<usize> {
     // SAFETY: every x86-64 CPU has CPUID.
     let leaf = unsafe { __cpuid_count(0xd, component) };
     leaf.ebx as usize..(leaf.ebx + leaf.eax) as usize
+}
+
+/// The most that `xsave` writes on this CPU, when asked for these components.
+fn xsave_size(components: u64) -> u64 {
+    const HEADER_END: usize = 576;
+    (2..64)
+        .filter(|index| components & 1 << index != 0)
+        .map(|index| place_of(index).end)
+        .fold(HEADER_END, usize::max) as u64
+}
+
+/// The stack that a signal takes on this CPU, in a process that uses no tiles.
+pub fn signal_frame_size() -> u64 {
+    const CONTEXT: u64 = 576;
+    xsave_size(!(1 << TILE_DATA)) + CONTEXT
 }
 
 /// The CPU features that a process has had to ask the kernel for.

@@ -1,21 +1,23 @@
 //! Finds every open file description of a job, tells which descriptors share one, and sorts them by kind.
 
+use std::cmp::Ordering;
 use std::collections::HashMap;
 use std::fmt::Display;
 use std::fs::{self, File, Metadata};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
-use std::os::unix::fs::FileTypeExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::PathBuf;
 
 use rustix::fs::OFlags;
 use rustix::net::{AddressFamily, SocketType, ipproto, sockopt};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
-use sys::trace::descriptor::same_description;
+use sys::trace::descriptor::compare_descriptions;
 
 use super::{Descriptions, Id, Slot, Table, epoll, event, file, lock, pipe, tcp, terminal, udp, unix};
 use crate::capture::Shared;
 use crate::error::{CLOSE_IT, During, Error, Result, SAVE_IT_YOURSELF};
 use crate::files::Identity;
+use crate::ipc::posix_queue::{self, Queue};
 use crate::network::Alias;
 use crate::network::aliases::Cookie;
 use crate::network::cut::{Ends, Pairing};
@@ -24,6 +26,7 @@ use crate::stop::Stopped;
 #[derive(Default)]
 pub struct Census {
     held: Vec<Held>,
+    /// In the kernel's order, since all eventfds and their like are one file.
     by_file: HashMap<Identity, Vec<Id>>,
     ours: Vec<(u64, Id)>,
 }
@@ -86,6 +89,10 @@ impl Census {
         Ok(())
     }
 
+    pub fn count(&self) -> usize {
+        self.held.len()
+    }
+
     pub fn settle(&self, aliases: &HashMap<Cookie, Alias>) -> Result<Ends> {
         tcp::live::settle(&self.tcp_sockets(aliases)?).during("empty the job's TCP send queues")
     }
@@ -98,6 +105,7 @@ impl Census {
     ) -> Result<Descriptions> {
         let mut all = Descriptions { ours: self.ours.clone(), ..Descriptions::default() };
         let [mut pipes, mut terminals, mut unix] = [const { Vec::new() }; 3];
+        let mut queues = HashMap::new();
         for held in &self.held {
             all.flags.insert(held.id, held.flags.bits());
             let (kind, name) = (held.metadata.file_type(), held.shown_as.to_string_lossy());
@@ -126,6 +134,15 @@ impl Census {
                             return Err(held.refused(what, SAVE_IT_YOURSELF));
                         }
                     },
+                    None if kind.is_file() && posix_queue::is_queue(held.as_fd()) => {
+                        let index = *queues.entry(held.metadata.ino()).or_insert(all.queues.len());
+                        if index == all.queues.len() {
+                            let refused = || held.refused("a message queue with mq_notify", SAVE_IT_YOURSELF);
+                            all.queues
+                                .push(Queue::capture(held.as_fd(), &held.shown_as)?.ok_or_else(refused)?);
+                        }
+                        all.queue_ends.insert(held.id, index);
+                    }
                     None => match file::ProcessFile::capture(held) {
                         Some(file) => drop(all.process_files.insert(held.id, file)),
                         None => all.files.push(file::OpenFile::capture(held, shared)?),
@@ -136,8 +153,9 @@ impl Census {
             sort().during(format_args!("save {name}, held by {}", held.holder))?;
         }
         all.pipes = pipe::capture(&pipes).during("save a pipe")?;
-        all.unix = unix::Sockets::capture(&unix).during("save a Unix socket")?;
-        all.tcp = tcp::Sockets::capture(&self.tcp_sockets(aliases)?, pairing).during("save a TCP socket")?;
+        all.unix = unix::Sockets::capture(&unix, &mut shared.outside).during("save a Unix socket")?;
+        all.tcp = tcp::Sockets::capture(&self.tcp_sockets(aliases)?, pairing, &mut shared.outside)
+            .during("save a TCP socket")?;
         all.terminals = terminal::capture(&terminals).during("save a terminal")?;
         Ok(all)
     }
@@ -152,13 +170,18 @@ impl Census {
         let file = File::from(descriptor);
         let metadata = file.metadata()?;
         let candidates = self.by_file.entry(Identity::from(&metadata)).or_default();
-        for &Id(index) in &*candidates {
-            if same_description(self.held[index].as_fd(), file.as_fd()).during("compare descriptors")? {
-                return Ok(&mut self.held[index]);
-            }
-        }
+        let mut failure = Ok(());
+        let position = candidates.binary_search_by(|&Id(index)| {
+            compare_descriptions(self.held[index].as_fd(), file.as_fd()).unwrap_or_else(|error| {
+                failure = Err(error);
+                Ordering::Equal
+            })
+        });
         let id = Id(self.held.len());
-        candidates.push(id);
+        match failure.during("compare descriptors").map(|()| position)? {
+            Ok(known) => return Ok(&mut self.held[candidates[known].0]),
+            Err(position) => candidates.insert(position, id),
+        }
         let flags = rustix::fs::fcntl_getfl(&file)?;
         let shown_as = fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
         self.held.push(Held {
@@ -217,6 +240,11 @@ impl Held {
         self.refused(&name, way_out(&name))
     }
 
+    /// Describes it as a connection to `peer`, which is no part of the job.
+    pub fn outside(&self, peer: impl Display) -> Option<String> {
+        self.is_the_jobs().then(|| format!("{} to {peer}", self.holder))
+    }
+
     pub fn refused_as_outside(&self, what: impl Display) -> Error {
         self.refused(format_args!("{what}, outside the job"), CLOSE_IT)
     }
@@ -248,7 +276,7 @@ impl Info {
 pub fn way_out(name: &str) -> &'static str {
     let mentions = |words: &[&str]| words.iter().any(|word| name.contains(word));
     if mentions(&["nvidia", "/dev/kfd", "/dev/dri"]) {
-        "a GPU's state cannot be saved from outside; have the program save itself, with --checkpoint-mode app"
+        "a GPU's state cannot be saved from outside; have the program save itself, with rankrun's library and --checkpoint-mode app"
     } else if mentions(&["infiniband", "/dev/hfi", "/dev/cxi", "/dev/xpmem", "/dev/knem"]) {
         "have the MPI library use only shared memory and TCP"
     } else if mentions(&["io_uring"]) {

@@ -11,7 +11,7 @@ use super::census::Held;
 use super::{Descriptions, Id, Opened, Slot};
 use crate::capture::Shared;
 use crate::error::{During, Result};
-use crate::files::kept::Use;
+use crate::files::kept::{Use, can_open};
 use crate::files::stored::StoredId;
 use crate::files::{Files, reopen};
 use crate::proc_links;
@@ -43,7 +43,14 @@ impl OpenFile {
                         (true, true) => Use::Appended,
                         (true, false) => Use::Written,
                     };
-                    shared.kept.note(path, used)?;
+                    if !can_open(path, &held.metadata, held.is_writable()) {
+                        let what = format!("{}, which this user may not open again", path.display());
+                        return Err(held.refused(what, "give the user access to it"));
+                    }
+                    held.places
+                        .iter()
+                        .take(1)
+                        .try_for_each(|place| shared.keep(place.process, path, used))?;
                     Target::Kept(path.clone())
                 }
             }
@@ -62,7 +69,7 @@ impl OpenFile {
         let flags = all.flags(self.id) - OFlags::TMPFILE - OFlags::NOFOLLOW;
         let file = match &self.target {
             Target::Stored(id) => reopen(files.stored.get(*id)?, flags).during("reopen a stored file")?,
-            Target::Kept(path) => files.kept.open(path, flags)?.into(),
+            Target::Kept(path) => files.open(path, flags)?,
         };
         if self.offset != 0 {
             rustix::fs::seek(&file, SeekFrom::Start(self.offset))?;
@@ -94,7 +101,6 @@ impl ProcessFile {
     }
 
     pub(super) fn restore(&self, process: &Remote, flags: OFlags, number: RawFd, slot: &Slot) -> Result<()> {
-        let flags = if slot.close_on_exec { flags | OFlags::CLOEXEC } else { flags };
         let path = process.stage_path(&proc_links::local(&self.path, process.pid()))?;
         let arguments = [libc::AT_FDCWD as u64, path, flags.bits().into()];
         let file = process
@@ -103,10 +109,6 @@ impl ProcessFile {
         if self.offset != 0 {
             process.call(libc::SYS_lseek, &[file, self.offset, libc::SEEK_SET as u64])?;
         }
-        if file != number as u64 {
-            slot.place(process, file, number)?;
-            process.call(libc::SYS_close, &[file])?;
-        }
-        Ok(())
+        slot.adopt(process, file, number)
     }
 }

@@ -7,6 +7,7 @@ pub mod live;
 use std::collections::HashMap;
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
 
 use rustix::net::{self, Shutdown, SocketType};
 use serde::{Deserialize, Serialize};
@@ -19,7 +20,7 @@ use super::{Id, Opened, address_taken};
 use crate::error::{Error, Result};
 use crate::network::aliases::Aliases;
 use crate::network::cut::{Link, Pairing};
-use crate::network::{Alias, family_of};
+use crate::network::{Alias, canonical, family_of};
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Sockets {
@@ -52,11 +53,13 @@ enum Far {
     Here(End),
     Elsewhere(Link),
     Closed,
+    /// Something that is no part of the job. The connection comes back reset.
+    Outside,
 }
 
 impl Sockets {
-    /// The sockets of all hosts must have settled.
-    pub fn capture(all: &[Live], pairing: &Pairing) -> Result<Self> {
+    /// The sockets of all hosts must have settled. Adds the connections that leave the job to `outside`.
+    pub fn capture(all: &[Live], pairing: &Pairing, outside: &mut Vec<String>) -> Result<Self> {
         let mut sockets = Self::default();
         for (index, socket) in all.iter().enumerate() {
             let backlog = match socket.role {
@@ -71,6 +74,12 @@ impl Sockets {
                         (None, Some(&link)) => Far::Elsewhere(link),
                         (None, None) if socket.peer_has_closed()? || !socket.held.is_the_jobs() => {
                             Far::Closed
+                        }
+                        (None, None) if pairing.outside.contains(&socket.cookie) => {
+                            outside.extend(
+                                socket.alias.peer.and_then(|peer| socket.held.outside(canonical(peer))),
+                            );
+                            Far::Outside
                         }
                         (None, None) => return Err(socket.not_now("has only just been opened")),
                     };
@@ -89,7 +98,7 @@ impl Sockets {
     pub fn links(&self) -> Vec<(Link, &[u8])> {
         let links = self.connections.iter().filter_map(|(near, far)| match far {
             Far::Elsewhere(link) => Some((*link, &near.unread[..])),
-            Far::Here(_) | Far::Closed => None,
+            Far::Here(_) | Far::Closed | Far::Outside => None,
         });
         links.collect()
     }
@@ -119,6 +128,10 @@ impl Sockets {
                 if let Far::Here(far) = far {
                     refill(socket.as_fd(), peer.as_fd(), &far.unread)?;
                     far.finish(peer, aliases, opened)?;
+                } else if let Far::Outside = far {
+                    near.finish(socket, aliases, opened)?;
+                    net::sockopt::set_socket_linger(&peer, Some(Duration::ZERO))?;
+                    continue;
                 }
                 socket
             };

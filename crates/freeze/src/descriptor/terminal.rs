@@ -1,7 +1,9 @@
 //! Pseudo-terminals whose master is the caller's or the job's, with their settings and unread output.
 
+use std::ffi::OsStr;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::time::{Duration, Instant};
 
@@ -14,11 +16,12 @@ use rustix::termios::{
 };
 use serde::{Deserialize, Serialize};
 use serde_bytes::{ByteArray, ByteBuf};
-use sys::trace::descriptor::{set_terminal_settings, terminal_settings};
+use sys::trace::descriptor::{set_terminal_settings, terminal_device, terminal_settings};
 
 use super::census::Held;
 use super::{Descriptions, Id, Opened, await_readiness, readiness};
-use crate::error::{Error, Result};
+use crate::error::{During, Error, Result};
+use crate::remote::Remote;
 
 /// How long the kernel gets to make room for output that we put back.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -32,6 +35,9 @@ pub struct Terminal {
     /// Absent once the terminal has been hung up.
     master: Option<Master>,
     slaves: Vec<Id>,
+    /// The slave's device, during a capture.
+    #[serde(skip)]
+    device: u64,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -42,28 +48,31 @@ struct Master {
     output: ByteBuf,
 }
 
-pub fn is_pseudo_terminal(held: &Held) -> bool {
-    held.metadata.file_type().is_char_device() && (is_master(held) || major(held.metadata.rdev()) == 136)
+pub(super) fn is_pseudo_terminal(held: &Held) -> bool {
+    // `/dev/tty` stands for the controlling terminal of whoever opened it.
+    let is_alias = (major(held.metadata.rdev()), minor(held.metadata.rdev())) == (5, 0);
+    held.metadata.file_type().is_char_device()
+        && (is_master(held) || is_alias || major(held.metadata.rdev()) == 136)
 }
 
 fn is_master(held: &Held) -> bool {
     (major(held.metadata.rdev()), minor(held.metadata.rdev())) == (5, 2)
 }
 
-pub fn capture(ends: &[&Held]) -> Result<Vec<Terminal>> {
+pub(super) fn capture(ends: &[&Held]) -> Result<Vec<Terminal>> {
     let (masters, mut slaves): (Vec<&Held>, Vec<&Held>) = ends.iter().partition(|end| is_master(end));
     let mut terminals = Vec::new();
     for master in masters {
-        let name = ptsname(master, Vec::new())?;
-        let is_its = |slave: &mut &Held| slave.shown_as.as_os_str().as_encoded_bytes() == name.as_bytes();
+        let device = terminal_device(master.as_fd())?;
+        let is_its = |slave: &mut &Held| terminal_device(slave.as_fd()).is_ok_and(|its| its == device);
         let slaves = slaves.extract_if(.., is_its).map(|slave| slave.id).collect();
-        terminals.push(Terminal { master: Some(Master::capture(master)?), slaves });
+        terminals.push(Terminal { master: Some(Master::capture(master)?), slaves, device });
     }
     for slave in slaves {
         if !readiness(slave)?.contains(PollFlags::HUP) {
             return Err(slave.refused_as_outside(format_args!("the terminal {}", slave.shown_as.display())));
         }
-        terminals.push(Terminal { master: None, slaves: vec![slave.id] });
+        terminals.push(Terminal { master: None, slaves: vec![slave.id], device: 0 });
     }
     Ok(terminals)
 }
@@ -98,7 +107,27 @@ impl Master {
     }
 }
 
+/// Makes the terminal of this `master` the controlling one of a new session's leader.
+pub fn control(leader: &Remote, master: Id, opened: &Opened) -> Result<()> {
+    let name = ptsname(opened.get(master)?, Vec::new())?;
+    let path = leader.stage_path(OsStr::from_bytes(name.as_bytes()).as_ref())?;
+    // The descriptor goes with all the others that the process is not meant to have.
+    leader.call(libc::SYS_openat, &[0, path, libc::O_RDONLY as u64]).map(drop).during("open its terminal")
+}
+
+/// Puts a process group in the foreground of a session leader's controlling terminal, if the group is still there.
+pub fn set_foreground(leader: &Remote, group: i32) -> Result<()> {
+    let terminal = leader
+        .call(libc::SYS_openat, &[0, leader.stage_path("/dev/tty".as_ref())?, libc::O_RDONLY as u64])?;
+    let _ = leader.call(libc::SYS_ioctl, &[terminal, libc::TIOCSPGRP as _, leader.stage(&[group as u64])?]);
+    Ok(())
+}
+
 impl Terminal {
+    pub fn master_if(&self, device: u64) -> Option<Id> {
+        Some(self.master.as_ref().filter(|_| self.device == device)?.id)
+    }
+
     pub fn restore(&self, all: &Descriptions, opened: &mut Opened) -> Result<()> {
         let master = openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?;
         unlockpt(&master)?;

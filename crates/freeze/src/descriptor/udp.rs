@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 
+use rustix::io::Errno;
 use rustix::net::{SocketType, bind, connect, getpeername, getsockname};
 use serde::{Deserialize, Serialize};
 
@@ -10,7 +11,7 @@ use super::census::Held;
 use super::socket_options::{Options, new_socket};
 use super::{Id, Opened, address_taken};
 use crate::error::Result;
-use crate::network::family_of;
+use crate::network::{family_of, wildcard_like};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Socket {
@@ -34,7 +35,13 @@ impl Socket {
         let socket = new_socket(family_of(self.local), SocketType::DGRAM)?;
         self.options.restore(socket.as_fd())?;
         if self.local.port() != 0 {
+            // On another host the address is gone. The port of a connected socket is seldom of the program's choice.
+            let any = |port| bind(&socket, &SocketAddr::new(wildcard_like(self.local), port));
             bind(&socket, &self.local)
+                .or_else(
+                    |error| if error == Errno::ADDRNOTAVAIL { any(self.local.port()) } else { Err(error) },
+                )
+                .or_else(|error| if self.peer.is_some() { any(0) } else { Err(error) })
                 .map_err(|error| address_taken(format_args!("UDP {}", self.local), error))?;
         }
         if let Some(peer) = self.peer {

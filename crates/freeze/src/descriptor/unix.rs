@@ -28,8 +28,8 @@ use snapshot::path::{As, Raw};
 
 /// More than the kernel lets one datagram have.
 const MAX_MESSAGE: usize = 8 << 20;
-/// On many clusters, looking a user up leaves a connection to SSSD open. It comes back closed, as it would be
-/// after SSSD's own idle timeout.
+/// On many clusters, looking a user up leaves a connection to SSSD open. That it comes back closed is no news, since
+/// SSSD's own idle timeout does the same.
 const NAME_SERVICE: &str = "sss/pipes/nss";
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -67,10 +67,11 @@ enum Name {
 }
 
 impl Sockets {
-    pub fn capture(held: &[&Held]) -> Result<Self> {
+    /// Adds the connections that leave the job to `outside`. They come back closed.
+    pub fn capture(held: &[&Held], outside: &mut Vec<String>) -> Result<Self> {
         let by_inode = held.iter().map(|socket| (socket.metadata.ino(), socket.id)).collect();
         held.iter()
-            .map(|held| Ok((held.id, Socket::capture(held, &by_inode)?)))
+            .map(|held| Ok((held.id, Socket::capture(held, &by_inode, outside)?)))
             .collect::<Result<_>>()
             .map(Self)
     }
@@ -112,7 +113,7 @@ impl Sockets {
 }
 
 impl Socket {
-    fn capture(held: &Held, by_inode: &HashMap<u64, Id>) -> Result<Self> {
+    fn capture(held: &Held, by_inode: &HashMap<u64, Id>, outside: &mut Vec<String>) -> Result<Self> {
         let not_now = |what| Error::not_now(format_args!("a Unix socket of {} {what}", held.holder));
         let kind = sockopt::socket_type(held)?;
         let report = unix_diag::ask(held.metadata.ino())?;
@@ -132,8 +133,10 @@ impl Socket {
                     Role::Paired(None)
                 }
                 None => {
-                    let whom = name.map_or("a process".to_owned(), |name| name.to_string());
-                    return Err(held.refused_as_outside(format_args!("a Unix connection to {whom}")));
+                    outside.extend(
+                        held.outside(name.map_or("a Unix socket".to_owned(), |name| name.to_string())),
+                    );
+                    Role::Paired(None)
                 }
             },
         };
@@ -181,7 +184,8 @@ impl Socket {
     /// Does what would have stood in the way of refilling the queues.
     fn finish(&self, socket: BorrowedFd) -> Result<()> {
         if let Role::SendingTo(name) = &self.role {
-            net::connect(socket, &name.address()?).map_err(|error| address_taken(name, error))?;
+            // A receiver outside the job, such as syslog, may be missing here. Sending then fails, as it would have.
+            let _ = net::connect(socket, &name.address()?);
         }
         // The kernel doubles what it is given.
         sockopt::set_socket_send_buffer_size(socket, self.send_buffer / 2)?;

@@ -9,7 +9,7 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{Access, Mode, OFlags};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteArray;
@@ -48,6 +48,9 @@ struct Kept {
     /// Its mode, if that denies its owner, this user, a right that the job may have had when it opened the file.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     locked_as: Option<u32>,
+    /// Whether the image has a copy, for a host that lacks the file.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    has_copy: bool,
 }
 
 /// The end of a file, written after the snapshot and removed by a restart.
@@ -62,6 +65,19 @@ pub struct Cut {
 }
 
 impl KeptFiles {
+    pub fn contains(&self, path: &Path) -> bool {
+        self.0.contains_key(path)
+    }
+
+    /// How many the job has mapped, or may have.
+    pub fn count_mapped(&self) -> usize {
+        self.0.values().filter(|kept| kept.used == Use::Mapped).count()
+    }
+
+    pub fn note_copy(&mut self, path: &Path) {
+        self.0.entry(path.to_owned()).and_modify(|kept| kept.has_copy = true);
+    }
+
     pub fn note(&mut self, path: &Path, used: Use) -> Result<()> {
         // What the kernel makes up on each read has no size or date worth comparing.
         if path.starts_with("/proc") || path.starts_with("/sys") {
@@ -69,7 +85,8 @@ impl KeptFiles {
         }
         if self.0.get(path).is_none_or(|kept| kept.used < used) {
             let kept = Kept::examine(path, used).during(format_args!("examine {}", path.display()))?;
-            self.0.insert(path.to_owned(), kept);
+            let has_copy = self.0.get(path).is_some_and(|earlier| earlier.has_copy);
+            self.0.insert(path.to_owned(), Kept { has_copy, ..kept });
         }
         Ok(())
     }
@@ -110,7 +127,10 @@ impl KeptFiles {
 impl Kept {
     /// An error says what is wrong with the file.
     fn check(&self, path: &Path, findings: &mut Findings) -> Result<(), String> {
-        let now = Stat::fresh(path).map_err(|error| format!("cannot be found: {error}"))?;
+        let now = match Stat::fresh(path) {
+            Err(error) if self.has_copy && error.kind() == io::ErrorKind::NotFound => return Ok(()),
+            now => now.map_err(|error| format!("cannot be found: {error}"))?,
+        };
         if now.size == self.size && (now.modified.0, now.modified.1.into()) == self.modified {
             return Ok(());
         }
@@ -143,8 +163,21 @@ impl Kept {
         let metadata = fs::metadata(path)?;
         let size = metadata.len();
         let hash = (size <= MAX_HASHED).then(|| hash_of(path, size).ok()).flatten();
-        Ok(Self { used, size, modified: (metadata.mtime(), metadata.mtime_nsec()), hash, locked_as })
+        Ok(Self {
+            used,
+            size,
+            modified: (metadata.mtime(), metadata.mtime_nsec()),
+            hash,
+            locked_as,
+            has_copy: false,
+        })
     }
+}
+
+/// Whether a restore could open a file.
+pub fn can_open(path: &Path, metadata: &fs::Metadata, to_write: bool) -> bool {
+    let access = if to_write { Access::WRITE_OK } else { Access::READ_OK };
+    metadata.uid() == rustix::process::geteuid().as_raw() || rustix::fs::access(path, access).is_ok()
 }
 
 /// A file that is still `locked_as` it was at the snapshot is unlocked for the moment of opening.

@@ -68,6 +68,27 @@ impl Store {
         Ok(id)
     }
 
+    /// Stores a file that stays where it is, to be made again only where it is gone. Returns whether it can be read.
+    pub fn add_copy(&mut self, path: &Path) -> bool {
+        let Ok((metadata, open)) = File::open(path).and_then(|open| Ok((open.metadata()?, open))) else {
+            return false;
+        };
+        let (names, size, mode) = (vec![path.to_owned()], metadata.len(), metadata.mode() & 0o777);
+        self.files.push((
+            StoredFile { names, borrowed: true, size, mode, ..StoredFile::new(path) },
+            Source::File(open),
+        ));
+        true
+    }
+
+    /// Stores a file that the job has made in shared memory, to be made again only where it is gone.
+    pub fn add_shared(&mut self, path: &Path) -> Result<()> {
+        match fs::symlink_metadata(path) {
+            Ok(found) if found.is_file() => self.by_name(Identity::from(&found), path, false).map(drop),
+            _ => Ok(()),
+        }
+    }
+
     /// Stores the regular file behind a descriptor, unless it can be kept where it is.
     pub fn offer_open(
         &mut self,
@@ -211,31 +232,50 @@ impl StoredFile {
 
 /// The stored files of an image, back in existence and open for reading and writing.
 /// One that is borrowed and still there has no description here, and is open only for reading.
-pub struct Recreated<'a>(Vec<(Option<&'a StoredFile>, File)>);
+pub struct Recreated<'a> {
+    files: Vec<(Option<&'a StoredFile>, File)>,
+    /// The borrowed ones whose names cannot be had here, as in another allocation's directory, with their indices.
+    nameless: HashMap<&'a Path, usize>,
+}
 
 impl<'a> Recreated<'a> {
     /// Adds to `created` the names that it makes.
     pub fn new(files: &'a [StoredFile], loader: &mut Loader, created: &mut Vec<PathBuf>) -> Result<Self> {
+        let mut nameless = HashMap::new();
         let recreate = |(index, stored): (usize, &'a StoredFile)| {
             if let Some(Ok(file)) = stored.names.first().filter(|_| stored.borrowed).map(File::open) {
                 return Ok((None, file));
             }
             let action = format!("recreate {}", stored.shown_as.display());
-            let file = stored.create(created).during(&action)?;
+            let file = match (stored.create(created), stored.names.first()) {
+                (Err(_), Some(name)) if stored.borrowed => {
+                    nameless.insert(name.as_path(), index);
+                    stored.create_unnamed().during(&action)?
+                }
+                (file, _) => file.during(&action)?,
+            };
             file.set_len(stored.size).during(&action)?;
             loader.fill_file(&blob_name(index), &file).during(&action)?;
             Ok((Some(stored), file))
         };
-        files.iter().enumerate().map(recreate).collect::<Result<_>>().map(Self)
+        Ok(Self { files: files.iter().enumerate().map(recreate).collect::<Result<_>>()?, nameless })
+    }
+
+    /// What stands in for the file at `path`, if that could not be made.
+    pub fn instead_of(&self, path: &Path) -> Option<&File> {
+        self.nameless.get(path).map(|&index| &self.files[index].1)
     }
 
     pub fn get(&self, id: StoredId) -> Result<&File> {
-        self.0.get(id.0).map(|(_, file)| file).ok_or_else(|| Error::failed("the image lacks a stored file"))
+        self.files
+            .get(id.0)
+            .map(|(_, file)| file)
+            .ok_or_else(|| Error::failed("the image lacks a stored file"))
     }
 
     /// Restores permissions and seals, which until now might have stood in the way of opening and mapping.
     pub fn protect(self) -> Result<()> {
-        for (stored, file) in self.0 {
+        for (stored, file) in self.files {
             let Some(stored) = stored else { continue };
             file.set_permissions(Permissions::from_mode(stored.mode))?;
             if stored.memfd_name().is_some() {
@@ -245,6 +285,11 @@ impl<'a> Recreated<'a> {
         }
         Ok(())
     }
+}
+
+/// The names in shared memory.
+pub fn shared_names(files: &[StoredFile]) -> impl Iterator<Item = &PathBuf> {
+    files.iter().flat_map(|file| &file.names).filter(|name| name.starts_with(SHARED_MEMORY))
 }
 
 /// The names under which a restore puts files, in the place of any that are there.

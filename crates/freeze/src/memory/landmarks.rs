@@ -11,7 +11,7 @@ use crate::address::Address;
 use crate::capture::Shared;
 use crate::error::Result;
 use crate::files::Identity;
-use crate::files::kept::Use;
+use crate::files::kept::{Use, can_open};
 use crate::remote::Remote;
 use snapshot::path::{As, Raw};
 
@@ -43,17 +43,27 @@ impl Landmarks {
             stat.env_end,
         ];
         let lasts = |path: &PathBuf| {
-            fs::metadata(path).is_ok_and(|found| !shared.store.is_transient(Identity::from(&found), path))
+            fs::metadata(path).is_ok_and(|found| {
+                can_open(path, &found, false) && !shared.store.is_transient(Identity::from(&found), path)
+            })
         };
         let program = Some(fs::read_link(format!("/proc/{pid}/exe"))?).filter(lasts);
         if let Some(program) = &program {
-            shared.kept.note(program, Use::Mapped)?;
+            shared.keep(pid, program, Use::Mapped)?;
         }
         Ok(Self {
             addresses: addresses.map(|address| Address(address.unwrap_or(0))),
             auxiliary_vector: fs::read(format!("/proc/{pid}/auxv"))?.into(),
             program,
         })
+    }
+
+    /// An address in the file of its dynamic linker, which may be the program itself.
+    pub fn linker(&self) -> Address {
+        let words =
+            Vec::from_iter(self.auxiliary_vector.as_chunks().0.iter().copied().map(u64::from_ne_bytes));
+        let base = words.as_chunks().0.iter().find(|&&[key, value]| key == libc::AT_BASE && value != 0);
+        base.map_or(self.addresses[0], |&[_, value]| Address(value))
     }
 
     pub fn open_program(&self, files: &mut MappedFiles) -> Result<()> {

@@ -10,12 +10,12 @@ use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 use sys::maps::Map;
 
-use super::pages;
+use super::{inheritance, pages};
 use crate::address::Address;
 use crate::capture::Shared;
 use crate::descriptor::way_out;
 use crate::error::{During, Error, Result};
-use crate::files::kept::Use;
+use crate::files::kept::{Use, can_open};
 use crate::files::stored::StoredId;
 use crate::files::{Files, Identity};
 use crate::remote::Remote;
@@ -50,6 +50,9 @@ pub struct Mapping {
     /// Pages that fault on any access, whatever the protection, as below a thread's stack.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub guards: Vec<Range<u64>>,
+    /// Pages that it shares with the parent's mapping at its start, and that are therefore not saved.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub inherited: Vec<Range<u64>>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -89,9 +92,9 @@ impl Mapping {
             saved = Saved::Nothing;
         }
         let kind = match map.is_shared {
-            true => libc::MAP_SHARED,
-            false if is_droppable => MAP_DROPPABLE,
-            false => libc::MAP_PRIVATE,
+            true if saved != Saved::Everything => libc::MAP_SHARED,
+            _ if is_droppable => MAP_DROPPABLE,
+            _ => libc::MAP_PRIVATE,
         };
         let if_flagged = |flag, bit| if map.has_flag(flag) { bit } else { 0 };
         let mapping = Self {
@@ -104,6 +107,7 @@ impl Mapping {
             offset: map.offset,
             loaded: saved != Saved::Nothing,
             guards: Vec::new(),
+            inherited: Vec::new(),
         };
         Ok((mapping, saved))
     }
@@ -114,6 +118,37 @@ impl Mapping {
 
     pub fn is_shared_memory(&self) -> bool {
         matches!(self.backing, Backing::Stored(_) | Backing::Segment(_))
+    }
+
+    /// How much of it a forked child would get from `parents`, a mapping of the parent's, if that is of its kind.
+    pub fn part_from(&self, parents: &Self) -> Option<Range<u64>> {
+        let is_plain = |it: &Self| matches!(it.backing, Backing::Anonymous) && it.guards.is_empty();
+        let is_alike = (self.flags, &self.advice) == (parents.flags, &parents.advice);
+        let is_copied =
+            !self.advice.iter().any(|it| [libc::MADV_DONTFORK, libc::MADV_WIPEONFORK].contains(it));
+        let fits = parents.range().contains(&self.start) && self.flags & libc::MAP_GROWSDOWN == 0;
+        (is_plain(self) && is_plain(parents) && is_alike && is_copied && fits)
+            .then(|| self.start.0..self.range().end.min(parents.range().end).0)
+    }
+
+    /// Makes it of the `part` that a forked process has kept of its parent's. Nothing may be mapped behind that.
+    pub fn create_from(&self, part: Range<u64>, process: &Remote) -> Result<()> {
+        for own in inheritance::without(std::slice::from_ref(&part), &self.inherited) {
+            process.call(libc::SYS_madvise, &[own.start, own.end - own.start, libc::MADV_DONTNEED as u64])?;
+        }
+        process.call(libc::SYS_mremap, &[self.start.0, part.end - part.start, self.length, 0])?;
+        process.call(libc::SYS_mprotect, &[self.start.0, self.length, self.first_protection() as u64])?;
+        Ok(())
+    }
+
+    /// The file whose code it holds.
+    pub fn code_of(&self) -> Option<&Path> {
+        self.file().filter(|_| self.protection & libc::PROT_EXEC != 0)
+    }
+
+    pub fn file(&self) -> Option<&Path> {
+        let Backing::Kept { path, .. } = &self.backing else { return None };
+        Some(path)
     }
 
     pub fn open_file(&self, files: &mut MappedFiles) -> Result<()> {
@@ -192,22 +227,28 @@ fn classify(process: &Stopped, map: &Map, leader: &Remote, shared: &mut Shared) 
     let listed = Identity { device: map.source.device, inode: map.source.inode };
     let identity = named.as_ref().map_or(listed, Identity::from);
 
-    if !map.is_shared {
+    let writable = map.is_shared && map.has_flag("mw");
+    // It may have come from a daemon, as the databases of nscd do.
+    if named.as_ref().is_some_and(|named| !can_open(path, named, writable)) {
+        return match map.is_shared && map.protection & libc::PROT_WRITE != 0 {
+            true => Err(refuse(&format!("{name} for writing, and this user may not open it"))),
+            false => Ok((Backing::Anonymous, Saved::Everything)),
+        };
+    } else if !map.is_shared {
         if named.is_none() || shared.store.is_transient(identity, path) {
             return Ok((Backing::Anonymous, Saved::Everything));
         }
-        shared.kept.note(path, Use::Mapped)?;
+        shared.keep(process.pid, path, Use::Mapped)?;
         return Ok((Backing::Kept { path: path.to_owned(), writable: false }, Saved::ModifiedPages));
     }
     let range = map.offset..map.offset + map.length();
-    let writable = map.has_flag("mw");
     if let Some(id) = shared
         .store
         .offer_mapped(identity, path, named.is_none(), writable, range, || pages::window(map, leader))?
     {
         return Ok((Backing::Stored(id), Saved::Nothing));
     }
-    shared.kept.note(path, if writable { Use::Written } else { Use::Read })?;
+    shared.keep(process.pid, path, if writable { Use::Written } else { Use::Read })?;
     Ok((Backing::Kept { path: path.to_owned(), writable }, Saved::Nothing))
 }
 
@@ -224,9 +265,7 @@ impl<'a> MappedFiles<'a> {
 
     pub(super) fn open(&mut self, path: &Path, writable: bool) -> Result<()> {
         if let Entry::Vacant(entry) = self.kept.entry((path.to_owned(), writable)) {
-            entry.insert(
-                self.all.kept.open(path, if writable { OFlags::RDWR } else { OFlags::RDONLY })?.into(),
-            );
+            entry.insert(self.all.open(path, if writable { OFlags::RDWR } else { OFlags::RDONLY })?);
         }
         Ok(())
     }

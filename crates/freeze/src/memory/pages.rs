@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 
 use procfs::Current;
@@ -16,6 +17,8 @@ use crate::remote::{Remote, SCRATCH_LENGTH};
 const PRESENT: u64 = 1 << 63;
 const SWAPPED: u64 = 1 << 62;
 const FROM_FILE: u64 = 1 << 61;
+/// No other process maps it.
+const EXCLUSIVE: u64 = 1 << 56;
 /// Shown since Linux 6.15, together with `SWAPPED`.
 const GUARD: u64 = 1 << 58;
 
@@ -25,34 +28,54 @@ const BATCH: u64 = 1 << 14;
 /// A process's `/proc/PID/pagemap`, which has a word for every page.
 pub struct PageMap(File);
 
+/// The pages of a mapping that are neither untouched nor a plain view of a file.
+#[derive(Default)]
+pub struct Pages {
+    pub private: Vec<Range<u64>>,
+    /// Those of them that another process may have too, since a `fork`.
+    pub forked: Vec<Range<u64>>,
+    /// Those that fault on any access.
+    pub guards: Vec<Range<u64>>,
+}
+
 impl PageMap {
     pub fn open(pid: Pid) -> io::Result<Self> {
         File::open(format!("/proc/{pid}/pagemap")).map(Self)
     }
 
-    /// Appends to `private` the pages in `range` that are neither untouched nor a plain view of a file, and to
-    /// `guards` those that fault on any access.
-    pub fn sort(
-        &self,
-        range: &Range<u64>,
-        private: &mut Vec<Range<u64>>,
-        guards: &mut Vec<Range<u64>>,
-    ) -> io::Result<()> {
-        let size = page_size();
-        let pages = range.start / size..range.end / size;
-        for first in pages.clone().step_by(BATCH as usize) {
-            let mut words = vec![[0; 8]; BATCH.min(pages.end - first) as usize];
-            self.0.read_exact_at(words.as_flattened_mut(), first * 8)?;
-            for (page, word) in (first..).zip(words.into_iter().map(u64::from_ne_bytes)) {
-                let extent = page * size..(page + 1) * size;
-                if word & GUARD != 0 {
-                    push_extent(guards, extent);
-                } else if word & (PRESENT | SWAPPED) != 0 && word & FROM_FILE == 0 {
-                    push_extent(private, extent);
+    pub fn sort(&self, range: &Range<u64>) -> io::Result<Pages> {
+        let (size, mut pages, mut batches) = (page_size(), Pages::default(), Vec::<Range<u64>>::new());
+        // A reservation may span terabytes. Older kernels give no way to pass over its holes.
+        for populated in sys::memory::populated(self.0.as_fd(), range).unwrap_or_else(|_| vec![range.clone()])
+        {
+            match batches.last_mut().filter(|last| populated.end - last.start <= BATCH * size) {
+                Some(last) => last.end = populated.end,
+                None => batches.push(populated),
+            }
+        }
+        for batch in batches {
+            for start in batch.clone().step_by((BATCH * size) as usize) {
+                let mut words = vec![[0; 8]; BATCH.min((batch.end - start) / size) as usize];
+                self.0.read_exact_at(words.as_flattened_mut(), start / size * 8)?;
+                for (page, word) in (start..).step_by(size as usize).zip(words) {
+                    pages.add(page..page + size, u64::from_ne_bytes(word));
                 }
             }
         }
-        Ok(())
+        Ok(pages)
+    }
+}
+
+impl Pages {
+    fn add(&mut self, page: Range<u64>, word: u64) {
+        if word & GUARD != 0 {
+            push_extent(&mut self.guards, page);
+        } else if word & (PRESENT | SWAPPED) != 0 && word & FROM_FILE == 0 {
+            if word & EXCLUSIVE == 0 {
+                push_extent(&mut self.forked, page.clone());
+            }
+            push_extent(&mut self.private, page);
+        }
     }
 }
 

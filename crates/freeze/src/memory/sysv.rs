@@ -13,6 +13,7 @@ use super::pages;
 use crate::address::{Address, page_size};
 use crate::bulk::{Bulk, Loader, Source, Window};
 use crate::error::{During, Error, Result, SAVE_IT_YOURSELF};
+use crate::ipc::field;
 use crate::remote::Remote;
 use crate::stop::Stopped;
 
@@ -155,10 +156,6 @@ impl Status {
                 .then(|| i32::from_ne_bytes(field(&status, offset_of!(libc::shmid_ds, shm_lpid)))),
         })
     }
-}
-
-fn field<const N: usize>(structure: &[u8], offset: usize) -> [u8; N] {
-    std::array::from_fn(|index| structure[offset + index])
 }
 
 fn blob_name(id: i32) -> String {

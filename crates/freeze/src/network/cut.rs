@@ -1,12 +1,12 @@
 //! The cut across hosts: matches the two ends of every TCP connection that leaves a host.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
 use super::aliases::Cookie;
-use crate::error::{CLOSE_IT, Error, Result};
+use crate::error::{Error, Result};
 
 /// A connection's real local and remote address. Unlike aliases, no two sockets have the same.
 pub(crate) type Route = (SocketAddr, SocketAddr);
@@ -28,8 +28,6 @@ pub(crate) struct LooseEnd {
     pub cookie: Cookie,
     pub route: Route,
     pub holder: String,
-    /// Its number, unless the caller alone holds it.
-    pub descriptor: Option<i32>,
     pub believed_peer: SocketAddr,
     pub peer_has_closed: bool,
     /// Bytes that the peer had no room for.
@@ -41,6 +39,8 @@ pub(crate) struct LooseEnd {
 pub struct Pairing {
     pub(crate) host: u32,
     pub(crate) links: BTreeMap<Cookie, Link>,
+    /// Those that leave the job.
+    pub(crate) outside: BTreeSet<Cookie>,
 }
 
 /// One end's view of a connection between two hosts.
@@ -55,16 +55,17 @@ pub(crate) struct Link {
 /// Decides whether the stopped hosts make a consistent cut, and if so returns each one's [`Pairing`].
 ///
 /// The keys are the caller's numbers for the hosts; each part's [`Nameplate`](crate::Nameplate) will carry
-/// its own. With [`Error::NotNow`], resume all hosts and try again. [`Error::Refused`] names a rank that has
-/// a connection to the outside. Does no I/O.
+/// its own. With [`Error::NotNow`], resume all hosts and try again. Does no I/O.
 pub fn pair(hosts: &BTreeMap<u32, Ends>) -> Result<BTreeMap<u32, Pairing>> {
     let all: Vec<_> =
         hosts.iter().flat_map(|(&host, ends)| ends.loose.iter().map(move |end| (host, end))).collect();
     let by_route: HashMap<_, _> =
         all.iter().enumerate().map(|(index, (_, end))| (end.route, index)).collect();
     let closing: HashSet<_> = hosts.values().flat_map(|ends| &ends.closing).collect();
-    let mut pairings: BTreeMap<_, _> =
-        hosts.keys().map(|&host| (host, Pairing { host, links: BTreeMap::new() })).collect();
+    let mut pairings: BTreeMap<_, _> = hosts
+        .keys()
+        .map(|&host| (host, Pairing { host, links: BTreeMap::new(), outside: BTreeSet::new() }))
+        .collect();
 
     let mut unsettled = None;
     for (index, &(host, end)) in all.iter().enumerate() {
@@ -73,8 +74,8 @@ pub fn pair(hosts: &BTreeMap<u32, Ends>) -> Result<BTreeMap<u32, Pairing>> {
             unsettled
                 .get_or_insert_with(|| format!("a TCP connection of {holder} to {believed_peer} {what}"));
         };
-        match (by_route.get(&(*peer, *local)), end.descriptor) {
-            (Some(&far), _) => {
+        match by_route.get(&(*peer, *local)) {
+            Some(&far) => {
                 if end.undelivered > 0 {
                     wait(&format!("holds {} bytes that the receiver has no room for", end.undelivered));
                 }
@@ -84,13 +85,7 @@ pub fn pair(hosts: &BTreeMap<u32, Ends>) -> Result<BTreeMap<u32, Pairing>> {
             _ if end.peer_has_closed => {}
             _ if closing.contains(&(*peer, *local)) => wait("is being closed"),
             _ if hosts.values().any(|ends| ends.listens_at(*peer)) => wait("has not been accepted yet"),
-            // A stranger's connection to the caller comes back closed, which the caller can cope with.
-            (None, None) => {}
-            (None, Some(number)) => {
-                let what =
-                    format!("descriptor {number} is a TCP connection to {believed_peer}, outside the job");
-                return Err(Error::refused(holder, what, CLOSE_IT));
-            }
+            None => drop(pairings.entry(host).and_modify(|pairing| _ = pairing.outside.insert(end.cookie))),
         }
     }
     unsettled.map_or(Ok(pairings), |why| Err(Error::not_now(why)))
@@ -117,16 +112,9 @@ mod tests {
     }
 
     fn holding(route: Route, change: fn(&mut LooseEnd)) -> Ends {
-        let (holder, descriptor, believed_peer) = ("rank 3".into(), Some(9), route.1);
-        let mut end = LooseEnd {
-            cookie: 1,
-            route,
-            holder,
-            descriptor,
-            believed_peer,
-            peer_has_closed: false,
-            undelivered: 0,
-        };
+        let (holder, believed_peer) = ("rank 3".into(), route.1);
+        let mut end =
+            LooseEnd { cookie: 1, route, holder, believed_peer, peer_has_closed: false, undelivered: 0 };
         change(&mut end);
         Ends { loose: vec![end], ..Ends::default() }
     }
@@ -157,10 +145,9 @@ mod tests {
     }
 
     #[test]
-    fn connection_to_the_outside_is_refused_unless_its_peer_has_closed() {
-        let error = verdict(holding(route(A, B), |_| {}), Ends::default()).unwrap_err().to_string();
-        assert!(error.starts_with("cannot save rank 3: descriptor 9 is a TCP connection to 10.0.0.2:2000"));
+    fn connection_to_the_outside_is_told_apart_unless_its_peer_has_closed() {
+        assert_eq!(verdict(holding(route(A, B), |_| {}), Ends::default()).unwrap()[&4].outside, [1].into());
         let closed = verdict(holding(route(A, B), |end| end.peer_has_closed = true), Ends::default());
-        assert!(closed.unwrap()[&4].links.is_empty());
+        assert!(closed.unwrap()[&4].outside.is_empty());
     }
 }

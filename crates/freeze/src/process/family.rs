@@ -1,10 +1,11 @@
 //! The tree of processes: pids, parents, groups, sessions, and children that died but were not yet reaped.
 
 use procfs::process::Process;
-use rustix::process::{Resource, Rlimit, Signal, kill_process, prlimit};
+use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, prlimit};
 use serde::{Deserialize, Serialize};
 use sys::trace::Stop;
 
+use crate::descriptor::{Descriptions, Id, Opened, terminal};
 use crate::error::{During, Error, Result};
 use crate::remote::Remote;
 use crate::restore::cradle::Cradle;
@@ -22,6 +23,9 @@ pub struct Kinship {
     group: i32,
     session: i32,
     exit_signal: i32,
+    /// For a session's leader: the master of its controlling terminal, and the group in the foreground.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    terminal: Option<(Id, i32)>,
 }
 
 impl Kinship {
@@ -36,30 +40,42 @@ impl Kinship {
             group: innermost("NSpgid")?,
             session: innermost("NSsid")?,
             exit_signal: Process::new(process.pid.as_raw_pid())?.stat()?.exit_signal.unwrap_or(libc::SIGCHLD),
+            terminal: None,
         })
+    }
+
+    /// Notes the controlling terminal, if that is among `descriptions`.
+    pub fn note_terminal(&mut self, process: &Stopped, descriptions: &Descriptions) -> Result<()> {
+        if self.session == self.pid {
+            let stat = Process::new(process.pid.as_raw_pid())?.stat()?;
+            let leader = Pid::from_raw(stat.tpgid.max(0)).and_then(|leader| Status::of(leader).ok());
+            let foreground = leader.and_then(|leader| leader.number("NSpid")).unwrap_or(self.pid);
+            self.terminal = descriptions.master_of(stat.tty_nr as u64).map(|master| (master, foreground));
+        }
+        Ok(())
+    }
+
+    /// Creates the process as a copy of its parent, or else an empty one.
+    pub fn create(&self, parent: Option<&Remote>, cradle: &mut Cradle, opened: &Opened) -> Result<Remote> {
+        let process = match parent {
+            None => cradle.spawn_sibling(self.pid),
+            Some(parent) => cradle.spawn(parent, self.pid, 0, self.exit_signal),
+        }
+        .during(format_args!("create process {}", self.pid))?;
+        if self.session == self.pid {
+            process.call(libc::SYS_setsid, &[])?;
+            // Before it has children, which inherit the terminal.
+            self.terminal.map_or(Ok(()), |(master, _)| terminal::control(&process, master, opened))?;
+        } else if self.group == self.pid {
+            process.call(libc::SYS_setpgid, &[0, 0])?;
+        }
+        Ok(process)
     }
 }
 
-/// Creates every process, still empty. That is cheap only while their parents are empty too.
-pub fn create(members: &[&Kinship], cradle: &mut Cradle) -> Result<Vec<Remote>> {
-    let mut created: Vec<Remote> = Vec::new();
-    for member in members {
-        let process = match member.parent {
-            None => cradle.spawn_sibling(member.pid),
-            Some(index) => {
-                let parent = created.get(index).ok_or_else(|| Error::failed("it comes before its parent"))?;
-                cradle.spawn(parent, member.pid, 0, member.exit_signal)
-            }
-        }
-        .during(format_args!("create process {}", member.pid))?;
-        if member.session == member.pid {
-            process.call(libc::SYS_setsid, &[])?;
-        } else if member.group == member.pid {
-            process.call(libc::SYS_setpgid, &[0, 0])?;
-        }
-        created.push(process);
-    }
-    for (member, process) in members.iter().zip(&created).filter(|(member, _)| member.group != member.pid) {
+/// Puts the processes into their groups, once all are there.
+pub fn join_groups(members: &[&Kinship], created: &[Remote]) -> Result<()> {
+    for (member, process) in members.iter().zip(created).filter(|(member, _)| member.group != member.pid) {
         // A group whose leader is gone cannot be joined. The process then stays in its parent's, unless that
         // is the caller's, where it would get signals that were never meant for it.
         let joined = member.group != 0 && process.call(libc::SYS_setpgid, &[0, member.group as u64]).is_ok();
@@ -67,7 +83,10 @@ pub fn create(members: &[&Kinship], cradle: &mut Cradle) -> Result<Vec<Remote>> 
             process.call(libc::SYS_setpgid, &[0, 0])?;
         }
     }
-    Ok(created)
+    for (member, process) in members.iter().zip(created) {
+        member.terminal.map_or(Ok(()), |(_, group)| terminal::set_foreground(process, group))?;
+    }
+    Ok(())
 }
 
 /// The status that the parent of a dead process will get from `wait`.

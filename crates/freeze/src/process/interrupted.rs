@@ -3,29 +3,25 @@
 //! The kernel restarts a call whose result is one of its private `ERESTART` codes when the thread is let go,
 //! and turns that into `EINTR` if a signal handler runs first. All that is done here is to choose the code.
 
-use std::cell::RefCell;
-use std::collections::HashMap;
 use std::io;
 
 use libc::c_long;
-use rustix::process::Pid;
 use sys::trace::Tracee;
 
 use crate::address::{Address, Memory};
 use crate::arch::Registers;
-use crate::stop::StoppedThread;
 
 const EINTR: i64 = -libc::EINTR as i64;
+/// `ERESTARTSYS`: make the same call again, unless a handler without `SA_RESTART` runs.
+const REPEAT_UNLESS_TOLD_NOT_TO: i64 = -512;
 /// `ERESTARTNOHAND`: make the same call again.
-const REPEAT: i64 = -514;
+pub const REPEAT: i64 = -514;
 /// `ERESTART_RESTARTBLOCK`: call `restart_syscall`, which carries on from notes that the kernel keeps.
-const CARRY_ON: i64 = -516;
+pub const CARRY_ON: i64 = -516;
 
-thread_local! {
-    /// The call that each thread was last seen sleeping in. After one stop the thread sleeps on in
-    /// `restart_syscall`, and the kernel will not say what that stands for. This outlives every `Frozen`,
-    /// and belongs to the tracing thread as the tracees do.
-    static SLEEPING_IN: RefCell<HashMap<Pid, (Address, c_long)>> = RefCell::default();
+/// Whether the thread's call has not ended, but for the stop.
+pub fn is_interrupted(registers: &Registers) -> bool {
+    [EINTR, REPEAT_UNLESS_TOLD_NOT_TO, REPEAT, CARRY_ON].contains(&registers.result())
 }
 
 /// Amends the registers that a freshly stopped thread will resume with.
@@ -34,25 +30,10 @@ pub fn hide_stop(thread: Tracee, registers: &mut Registers) -> io::Result<()> {
     if registers.result() == EINTR && registers.call().is_some_and(fails_when_stopped) {
         registers.set_result(REPEAT);
     }
-    if registers.call() == Some(libc::SYS_restart_syscall)
-        && let Some((place, call)) = SLEEPING_IN.with_borrow(|calls| calls.get(&thread.id()).copied())
-        && place == registers.instruction()
-        && registers.result() == CARRY_ON
-    {
-        registers.set_call(call);
-    }
     abort_restartable_sequence(thread, registers)
 }
 
-/// Notes what the threads of a job are sleeping in, for the next stop.
-pub fn remember<'t>(threads: impl Iterator<Item = &'t StoppedThread>) {
-    let sleeping = threads.filter(|thread| thread.registers.result() == CARRY_ON).filter_map(|thread| {
-        Some((thread.tracee.id(), (thread.registers.instruction(), thread.registers.call()?)))
-    });
-    SLEEPING_IN.set(sleeping.collect());
-}
-
-/// The registers for a new thread, for which the kernel has no notes: a relative sleep starts over.
+/// The registers for a new thread, for which the kernel has no notes: a sleep is repeated.
 pub fn for_new_thread(mut registers: Registers) -> Registers {
     match registers.call() {
         Some(libc::SYS_restart_syscall) if registers.result() == CARRY_ON => registers.set_result(EINTR),

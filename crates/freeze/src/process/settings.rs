@@ -48,6 +48,24 @@ impl Settings {
         })
     }
 
+    /// Under a lower limit, the stack would end the job with a fault at some later time.
+    pub fn check(&self) -> Result<()> {
+        let ceiling =
+            rustix::process::getrlimit(rustix::process::Resource::Stack).maximum.unwrap_or(u64::MAX);
+        let Some(&[wanted, _]) =
+            self.limits.get(libc::RLIMIT_STACK as usize).filter(|[soft, _]| *soft > ceiling)
+        else {
+            return Ok(());
+        };
+        let wanted = if wanted == u64::MAX { "no limit".into() } else { format!("{} KiB", wanted >> 10) };
+        let why =
+            format!("the hard limit on the stack is {} KiB here, and the job had {wanted}", ceiling >> 10);
+        Err(Error::unfit(
+            why,
+            "restart where `ulimit -Hs` is as high; `ulimit -s` without -S lowers that too",
+        ))
+    }
+
     /// Comes late, since the limits might not allow what a restore does.
     pub fn restore(&self, remote: &Remote) -> Result<()> {
         let directory = proc_links::local(&self.directory, remote.pid());

@@ -1,6 +1,7 @@
 //! One thread: its registers, and what it has registered with the kernel.
 
 use std::fs;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -11,6 +12,7 @@ use crate::arch::{ExtendedState, Registers};
 use crate::error::{During, Result};
 use crate::remote::Remote;
 use crate::stop::StoppedThread;
+use crate::waits::timeout::Timeout;
 
 /// `capget`'s header: version 3, for the calling thread.
 const CAPABILITY_HEADER: [u32; 2] = [0x2008_0522, 0];
@@ -37,6 +39,9 @@ pub struct Thread {
     nice: i32,
     capabilities: [u64; 3],
     no_new_privileges: bool,
+    /// What is left of the timeout of the call that it is in.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    time_left: Option<Duration>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -74,7 +79,22 @@ impl Thread {
             nice: rustix::process::getpriority_process(Some(tracee.id()))?,
             capabilities: remote.ask(libc::SYS_capget, &[capability_header(remote)?, out])?,
             no_new_privileges: remote.call(libc::SYS_prctl, &[libc::PR_GET_NO_NEW_PRIVS as u64])? != 0,
+            time_left: stopped.timeout.map(|timeout| timeout.left),
         })
+    }
+
+    pub fn instruction(&self) -> Address {
+        self.registers.instruction()
+    }
+
+    pub fn timeout(&self) -> Option<Timeout> {
+        Timeout::new(&self.registers, self.time_left?)
+    }
+
+    /// The size of its stack for signal handlers, if it has one.
+    pub fn signal_stack_size(&self) -> Option<u64> {
+        let [_, flags, size] = self.signal_stack;
+        (flags as i32 & libc::SS_DISABLE == 0).then_some(size)
     }
 
     /// Restores all but the registers. The thread loses the namespace's capabilities here.

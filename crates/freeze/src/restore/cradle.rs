@@ -15,7 +15,6 @@ use sys::trace::Tracee;
 use crate::address::{Address, Memory};
 use crate::error::{During, Error, Result};
 use crate::host::View;
-use crate::memory::sysv::Segments;
 use crate::memory::vdso::{self, Vdso};
 use crate::network::supervisor::{Control, Supervisor};
 use crate::proc_links::ProcLinks;
@@ -43,16 +42,17 @@ pub struct Brood {
 }
 
 impl Cradle {
-    /// `occupied` is every range of addresses that some process of the job will need.
+    /// `occupied` is every range of addresses that some process of the job will need. `furnish` runs within the new
+    /// IPC namespace.
     pub fn new(
         view: &View,
-        segments: &Segments,
+        furnish: &dyn Fn() -> Result<()>,
         occupied: Vec<Range<Address>>,
         supervisor: Supervisor,
         (control, files): (&Control, Option<&Enrolment>),
     ) -> Result<Self> {
         let (report, reporter) = io::pipe()?;
-        let pid = namespace::fork_sleeper(|| found(view, segments, supervisor, (control, files), &reporter))
+        let pid = namespace::fork_sleeper(|| found(view, furnish, supervisor, (control, files), &reporter))
             .during("start a process")?;
         drop(reporter);
         let mut brood = Brood { init: None, traced: vec![Tracee::spawned(pid)] };
@@ -124,12 +124,9 @@ impl Brood {
         self.init.is_some()
     }
 
-    /// Lets every thread run. One that has been killed meanwhile is left for the caller to reap.
+    /// Leaves the threads to the caller, which is to let them run.
     pub fn let_go(&mut self) {
-        self.init = None;
-        for tracee in self.traced.drain(..).rev() {
-            let _ = tracee.detach();
-        }
+        (self.init, self.traced) = (None, Vec::new());
     }
 }
 
@@ -149,7 +146,7 @@ impl Drop for Brood {
 /// Runs in the founder, and reports the init's pid and what went wrong.
 fn found(
     view: &View,
-    segments: &Segments,
+    furnish: &dyn Fn() -> Result<()>,
     mut supervisor: Supervisor,
     (control, files): (&Control, Option<&Enrolment>),
     mut reporter: &PipeWriter,
@@ -158,7 +155,7 @@ fn found(
     let set_up = || {
         namespace::enter().during("create namespaces")?;
         view.restore()?;
-        segments.create()?;
+        furnish()?;
         // Last, because `/proc/self` means nothing to us once the new `/proc` is mounted.
         let (pid, mounted) = namespace::start_init(&supervisor.descriptors(), || supervisor.run())
             .during("start a process in a pid namespace")?;

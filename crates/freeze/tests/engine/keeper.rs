@@ -1,5 +1,6 @@
 //! Plays the ranks' parent: starts one rank, talks to it, saves it, kills it and restores it.
 
+use std::cell::RefCell;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpListener};
@@ -9,7 +10,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use rankrun_freeze::{Cut, Door, Error, Frozen, Pid, Restored};
+use rankrun_freeze::{Cut, Door, Error, Frozen, LocalFiles, Pid, Restored, Waits};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{WaitOptions, waitpid};
 use snapshot::{Compression, Directory, PartReader, PartWriter, Snapshot};
 
@@ -25,6 +27,9 @@ pub struct Job {
     pub private: Vec<PathBuf>,
     pub restored: Option<Restored>,
     pub door: Option<SocketAddr>,
+    waits: Waits,
+    /// The connections to the outside, at the last snapshot.
+    pub outside: RefCell<Vec<String>>,
 }
 
 /// Builds one of `tests/programs` into the working directory.
@@ -53,7 +58,15 @@ impl Job {
         command.stdin(its_stdin).stderr(its_stdout.try_clone().unwrap()).stdout(its_stdout).process_group(0);
         let rank = Pid::from_child(&command.spawn().unwrap());
         let ours = vec![(STDIN, stdin.into()), (STDOUT, stdout.into())];
-        Self { rank, ours, private: Vec::new(), restored: None, door: None }
+        Self {
+            rank,
+            ours,
+            private: Vec::new(),
+            restored: None,
+            door: None,
+            waits: Waits::default(),
+            outside: RefCell::default(),
+        }
     }
 
     pub fn end(&self, label: u64) -> File {
@@ -62,11 +75,21 @@ impl Job {
 
     #[allow(clippy::unbuffered_bytes, reason = "what follows the line must stay in the pipe")]
     pub fn line(&mut self) -> String {
+        while !self.has_spoken_within(1) {}
         self.end(STDOUT)
             .bytes()
             .map(|byte| char::from(byte.unwrap()))
             .take_while(|&one| one != '\n')
             .collect()
+    }
+
+    /// Whether it has printed something or ended, within so many milliseconds.
+    pub fn has_spoken_within(&self, milliseconds: u32) -> bool {
+        let (stdout, tick) = (self.end(STDOUT), Timespec { tv_sec: 0, tv_nsec: 1_000_000 });
+        (0..milliseconds).any(|_| {
+            self.waits.serve();
+            poll(&mut [PollFd::new(&stdout, PollFlags::IN)], Some(&tick)) == Ok(1)
+        })
     }
 
     #[track_caller]
@@ -87,14 +110,21 @@ impl Job {
     #[track_caller]
     pub fn finish(mut self) {
         self.proceed();
-        let (_, status) = waitpid(Some(self.rank), WaitOptions::empty()).unwrap().unwrap();
+        let status = loop {
+            self.waits.serve();
+            match rustix::process::wait(WaitOptions::NOHANG).unwrap() {
+                Some((thread, status)) if status.stopped() => self.waits.hear(thread, status.as_raw()),
+                Some((process, status)) if process == self.rank => break status,
+                _ => std::thread::sleep(Duration::from_millis(1)),
+            }
+        };
         kill_all();
         assert_eq!(io::read_to_string(self.end(STDOUT)).unwrap(), "");
         assert_eq!(status.exit_status(), Some(0), "{status:?}");
     }
 
     pub fn stop(&self) -> Result<Frozen, Error> {
-        Frozen::stop(&[(0, self.rank)], self.restored.as_ref(), false)
+        Frozen::stop(&[(0, self.rank)], self.restored.as_ref(), false, &self.waits)
     }
 
     /// Takes a snapshot. The job runs on.
@@ -124,7 +154,8 @@ impl Job {
             rankrun_freeze::restore(&part, door, &nameplates, b"secret", None, &mut |_, _| {})?;
         let cuts = restored.cut_back(Path::new("cut-off"), &[])?;
         barrier();
-        restored.release();
+        let waits = Waits::default();
+        restored.release(&waits);
         let (rank, ours) = (restored.ranks[0].1, std::mem::take(&mut restored.ours));
         Ok((
             Self {
@@ -133,6 +164,8 @@ impl Job {
                 private: Vec::new(),
                 restored: Some(restored),
                 door: Some(nameplates[host() as usize].door),
+                waits,
+                outside: RefCell::default(),
             },
             cuts,
         ))
@@ -144,7 +177,8 @@ impl Job {
         let pairings = rankrun_freeze::pair(&(0..).zip(gather(frozen.settle(&ours)?)).collect())?;
         let pending = Directory::create(format!("snapshots-{}", host()).as_ref())?.lock()?.begin()?;
         let mut part = PartWriter::create(pending.path(), 0, Compression::None)?;
-        frozen.capture(&ours, &self.private, &pairings[&host()], &mut part, &mut |_, _| {})?;
+        let files = LocalFiles { private: self.private.clone(), ..LocalFiles::default() };
+        self.outside.replace(frozen.capture(&ours, &files, &pairings[&host()], &mut part, &mut |_, _| {})?);
         barrier();
         Ok(pending.commit(1, vec![part.finish()?], Vec::new())?)
     }

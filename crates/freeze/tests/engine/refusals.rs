@@ -1,6 +1,8 @@
 //! What cannot be saved is refused by name, and the job runs on.
 
-use std::net::TcpListener;
+use std::io::Read;
+use std::net::{TcpListener, TcpStream};
+use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 
 use rankrun_freeze::Error;
@@ -14,8 +16,10 @@ crate::cases![
     connection_to_the_name_service_comes_back_closed,
     unknown_kernel_objects_and_seccomp_filters_are_refused,
     netlink_socket_is_waited_out,
-    tcp_connection_to_the_outside_is_refused,
-    pipe_or_unix_socket_to_the_outside_is_refused,
+    tcp_connection_to_the_outside_runs_on_and_comes_back_reset,
+    unix_connection_to_the_outside_comes_back_closed,
+    pipe_to_the_outside_is_refused,
+    thread_that_does_not_stop_fails_the_snapshot_and_runs_on_later,
     rank_that_has_just_exited_is_left_for_its_parent,
 ];
 
@@ -48,23 +52,45 @@ fn netlink_socket_is_waited_out() {
     job.finish();
 }
 
-fn tcp_connection_to_the_outside_is_refused() {
-    let outside = TcpListener::bind("127.0.0.1:0").unwrap();
-    let address = outside.local_addr().unwrap();
-    let job = holding(&address.port().to_string());
-    let _accepted = outside.accept().unwrap();
-    is_refused(job, &format!("descriptor 3 is a TCP connection to {address}, outside the job"));
+fn holding_descriptor(end: impl Into<OwnedFd>, script: &str) -> Job {
+    let mut command = shell(script);
+    Setup { descriptor: Some((end.into(), 7)), ..Setup::default() }.apply(&mut command);
+    Job::start(command)
 }
 
-fn pipe_or_unix_socket_to_the_outside_is_refused() {
-    let ((pipe, _writer), (socket, _peer)) = (std::io::pipe().unwrap(), UnixStream::pair().unwrap());
-    for (end, why) in
-        [(pipe.into(), "descriptor 7 is a pipe"), (socket.into(), "descriptor 7 is a Unix connection")]
-    {
-        let mut command = shell("echo ready; read go");
-        Setup { descriptor: Some((end, 7)), ..Setup::default() }.apply(&mut command);
-        is_refused(Job::start(command), why);
-    }
+fn tcp_connection_to_the_outside_runs_on_and_comes_back_reset() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap();
+    let script = "echo ready; read go; echo alive >&7; echo ready; read go; LC_ALL=C cat <&7; read go";
+    let (mut job, mut outside) =
+        (holding_descriptor(TcpStream::connect(address).unwrap(), script), listener.accept().unwrap().0);
+    job.save().unwrap();
+    assert!(
+        matches!(&job.outside.borrow()[..], [it] if it.starts_with("rank 0") && it.ends_with(&address.to_string()))
+    );
+    job.proceed();
+    job.expect("ready");
+    outside.read_exact(&mut [0; 6]).unwrap();
+    let mut job = job.restart();
+    job.proceed();
+    job.expect("cat: -: Connection reset by peer");
+    job.finish();
+}
+
+fn unix_connection_to_the_outside_comes_back_closed() {
+    let (socket, _peer) = UnixStream::pair().unwrap();
+    holding_descriptor(socket, "echo ready; read go; cat <&7").restart().finish();
+}
+
+fn pipe_to_the_outside_is_refused() {
+    let (pipe, _writer) = std::io::pipe().unwrap();
+    is_refused(holding_descriptor(pipe, "echo ready; read go"), "descriptor 7 is a pipe");
+}
+
+fn thread_that_does_not_stop_fails_the_snapshot_and_runs_on_later() {
+    let job = holding("vfork");
+    assert!(matches!(job.save(), Err(Error::Stuck { why }) if why.starts_with("rank 0")));
+    job.finish();
 }
 
 fn rank_that_has_just_exited_is_left_for_its_parent() {

@@ -9,13 +9,15 @@ use rankrun_freeze::Error;
 use crate::cluster::become_root_over_own_mounts;
 use crate::keeper::{Job, compile, has_no_children};
 
-pub const PROGRAMS: [&str; 30] = [
+pub const PROGRAMS: [&str; 35] = [
     "clock",
+    "controlling_terminal",
     "epoll",
     "eventfd",
     "family",
     "file_mappings",
     "files",
+    "forked",
     "guards",
     "interrupted",
     "ipv6",
@@ -23,10 +25,12 @@ pub const PROGRAMS: [&str; 30] = [
     "memfd",
     "odd_names",
     "pipes",
+    "posix_queues",
     "private_memory",
     "registers",
     "robust_list",
     "rseq",
+    "semaphores",
     "settings",
     "shared_memory",
     "signalfd",
@@ -40,12 +44,16 @@ pub const PROGRAMS: [&str; 30] = [
     "timers",
     "udp",
     "unix_sockets",
+    "whole_transfers",
 ];
 
 crate::cases![
     probe_passes_and_leaves_no_child,
     saving_does_not_fill_sparse_shared_memory,
     droppable_memory_is_not_saved,
+    forked_pages_are_stored_once_after_a_restart_too,
+    timeouts_run_out_under_snapshots_that_come_more_often,
+    timeouts_run_out_over_restarts_that_come_more_often,
     job_runs_on_after_the_disk_has_filled,
     shell_script_is_restarted_ten_times,
     private_directory_comes_back_as_it_was,
@@ -128,6 +136,31 @@ fn saving_does_not_fill_sparse_shared_memory() {
     // With swap, a page that is not in memory has to be read.
     assert!(status.rssshmem < Some(1024) || procfs::Meminfo::current().unwrap().swap_total > 0, "{status:?}");
     job.restart().finish();
+}
+
+fn forked_pages_are_stored_once_after_a_restart_too() {
+    let job = Job::start(compile("forked")).restart();
+    let bytes = job.save().unwrap().manifest.bytes;
+    assert!((32 << 20..48 << 20).contains(&bytes), "{bytes}");
+    job.finish();
+}
+
+fn timeouts_run_out_under_snapshots_that_come_more_often() {
+    let mut job = Job::start(compile("timeouts"));
+    while !job.has_spoken_within(80) {
+        job.stop().unwrap().resume();
+    }
+    job.expect("ready");
+    job.finish();
+}
+
+fn timeouts_run_out_over_restarts_that_come_more_often() {
+    let mut job = Job::start(compile("timeouts"));
+    while !job.has_spoken_within(80) {
+        job = job.restart();
+    }
+    job.expect("ready");
+    job.finish();
 }
 
 fn droppable_memory_is_not_saved() {

@@ -1,5 +1,5 @@
 /* unsavable WHAT: holds something that cannot be saved. */
-#include "inet.h"
+#include "check.h"
 
 #include <linux/filter.h>
 #include <linux/seccomp.h>
@@ -14,6 +14,7 @@ int main(int count, char **arguments) {
         prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
         CHECK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){1, &allow}) == 0);
     }
-    if (atoi(arguments[1])) CHECK(connect_to(address("127.0.0.1", atoi(arguments[1]))) == 3);
+    /* The parent sleeps where only a fatal signal wakes it, like a thread on a file system that hangs. */
+    if (!strcmp(arguments[1], "vfork")) return vfork() ? 0 : (snapshot(), _exit(0), 0);
     snapshot();
 }

@@ -63,6 +63,10 @@ impl Authorship {
         self.obscure();
     }
 
+    pub fn is_opaque(&self) -> bool {
+        self.is_opaque
+    }
+
     pub fn is_in_use(&self) -> bool {
         self.writers > 0 || self.is_mapped || self.unwatched.is_some()
     }

@@ -47,6 +47,8 @@ pub struct Changes {
     pub(super) names: BTreeMap<OsString, Name>,
     pub(super) identities: HashMap<Identity, Key>,
     pub(super) batch: Batch,
+    /// For the recorder to take.
+    pub(super) new_in_shared_memory: Vec<PathBuf>,
     sink: Arc<dyn Sink>,
     began: Time,
     last_number: u64,
@@ -136,6 +138,7 @@ impl Changes {
             batch: Batch { interval: interval.number, ..Batch::default() },
             began: (now.tv_sec, now.tv_nsec as u32),
             last_number: 0,
+            new_in_shared_memory: Vec::new(),
             is_complete: true,
             interval,
             sink,

@@ -97,8 +97,17 @@ impl Changes {
 
     /// A descriptor is written through.
     pub fn write(&mut self, write: &Write) -> Result<()> {
-        let Some((key, stat, description)) = self.find_writable(write.descriptor) else { return Ok(()) };
         let target = Target::Descriptor(write.descriptor);
+        let Some(stat) = Stat::cached(&write.descriptor.link()).ok().filter(is_file) else { return Ok(()) };
+        let Some(key) = self.find_as(target, &stat) else { return Ok(()) };
+        // Most writes are to such a file, of which there is nothing to keep or to learn.
+        if self.file(key).is_new && self.file(key).authorship.is_opaque() {
+            self.file(key).authorship.touched();
+            return Ok(());
+        }
+        let Some(description) = write.descriptor.describe().ok().filter(Description::is_writable) else {
+            return Ok(());
+        };
         if write.length == 0 || self.declare(key, target)?.is_none() {
             return Ok(());
         }

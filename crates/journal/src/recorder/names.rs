@@ -8,7 +8,7 @@ use sys::stat::Stat;
 
 use super::changes::{Changes, Key, Name, Target, Tracked};
 use super::contents::may_write;
-use super::places::take_within;
+use super::places::{SHARED_MEMORY, take_within};
 use crate::entry::{Change, FileId, Removed};
 use crate::error::Result;
 
@@ -62,6 +62,7 @@ impl Changes {
             path.parent().is_some_and(|parent| self.places.is_known(parent) || may_write(parent));
         let volume = (is_possible && !self.places.is_exempt(path)).then(|| self.volume_of(path)).flatten();
         let Some(volume) = volume else { return Ok(None) };
+        self.new_in_shared_memory.extend(path.starts_with(SHARED_MEMORY).then(|| path.to_owned()));
         if let Some(Name { created: Some(id), file: None }) = self.names.get(path.as_os_str()) {
             return Ok(Some((*id, volume)));
         }

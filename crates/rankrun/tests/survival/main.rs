@@ -13,6 +13,7 @@ mod libraries;
 mod logs;
 mod recovery;
 mod refusals;
+mod restarts;
 mod rollback;
 mod soak;
 mod streams;

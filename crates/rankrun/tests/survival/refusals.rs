@@ -1,30 +1,7 @@
 //! What cannot be saved or restarted is refused by name, and the job is none the worse.
 
-use std::net::TcpListener;
-
 use crate::harness::Site;
-use crate::{COUNTER, Named, conclude, count, counter, snapshots};
-
-#[test]
-fn a_connection_to_the_outside_is_refused_by_rank_until_it_is_closed() {
-    let (site, outside) = (Site::local(), TcpListener::bind("127.0.0.1:0").unwrap());
-    let address = outside.local_addr().unwrap();
-    let script = format!(
-        r#"[ $RANK = 0 ] && exit; exec 3<>/dev/tcp/127.0.0.1/{}; echo open; read -r; exec 3>&-; {COUNTER}"#,
-        address.port()
-    );
-    let mut job =
-        site.named("-n 2 --stdin 1 --name JOB --checkpoint-dir snaps bash -c").args([script]).start();
-    let _connection = outside.accept().unwrap();
-    job.await_output("open");
-    site.named("checkpoint JOB --term").run().assert_fails(125, &["rank 1", &address.to_string(), "help:"]);
-    assert_eq!(snapshots(&site), [0; 0]);
-
-    job.send("\n");
-    count(&mut job, 1);
-    site.named("checkpoint JOB").run().assert_ok();
-    conclude(job).assert_ok();
-}
+use crate::{COUNTER, Named, conclude, count, counter};
 
 #[test]
 fn a_periodic_snapshot_that_is_refused_is_reported_once() {

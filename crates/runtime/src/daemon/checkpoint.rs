@@ -120,6 +120,7 @@ impl Host {
                 return self.pass_answer(Err(Setback::NotNow(problem)), mesh);
             }
             (Step::Save(..), Some(wire_up)) => {
+                self.keeper.ask(&Request::SharedMemory(self.recording.shared_memory()));
                 record = wire::encode(&State {
                     outputs: self.outputs.save(),
                     inputs: self.inputs.save(),

@@ -113,6 +113,11 @@ impl Recording {
         self.exempt.push(path);
     }
 
+    /// What the ranks have made in `/dev/shm`. They must be stopped.
+    pub fn shared_memory(&self) -> Vec<std::ffi::OsString> {
+        self.recorder.iter().flat_map(|recorder| recorder.shared_memory()).map(Into::into).collect()
+    }
+
     pub async fn next(&mut self) -> Event {
         match self.events.1.recv().await {
             Some(event) => event,

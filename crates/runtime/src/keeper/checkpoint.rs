@@ -12,14 +12,14 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use freeze::{Door, Findings, Frozen, Nameplate, Pairing, Restored};
+use freeze::{Door, Findings, Frozen, LocalFiles, Nameplate, Pairing, Restored, Waits};
 use plan::Rank;
 use serde::{Deserialize, Serialize};
 use snapshot::{PartReader, PartSummary, PartWriter};
 use wire::Problem;
 
 use super::{Keeping, Notice, number, saved_files};
-use crate::checkpoint::{Answer, Destination, OpenFiles, Setback, Step};
+use crate::checkpoint::{Answer, Destination, MAX_OUTSIDE, OpenFiles, Setback, Step, explain};
 use crate::command::Command;
 use crate::failure::problem;
 
@@ -48,6 +48,9 @@ struct Record {
 #[derive(Default)]
 pub(super) struct Checkpoints {
     frozen: Option<Frozen>,
+    pub waits: Waits,
+    /// What the ranks have made in `/dev/shm` under this keeper.
+    pub shared_memory: Vec<OsString>,
     /// Copies of the daemon's ends of the ranks' streams and sockets, by the daemon's labels.
     pub ends: Vec<(u64, OwnedFd)>,
     /// Holds a part on its way to or from a launcher whose directory is not shared.
@@ -68,6 +71,11 @@ impl Checkpoints {
     /// Whether the ranks are being traced, so that waiting for any child would take the engine's events.
     pub fn is_tracing(&self) -> bool {
         self.frozen.is_some() || self.is_held
+    }
+
+    /// When a rank's timeout has to be ended.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.waits.deadline().filter(|_| !self.is_tracing())
     }
 
     /// Kills ranks that are frozen, which must not run beyond their snapshot.
@@ -112,7 +120,9 @@ impl Keeping<'_> {
             Step::Save(to, pairing) => {
                 (saving, self.write_part(to, |this, part| this.capture(part, &pairing, record)))
             }
-            Step::Pack(to) => (saving, self.write_part(to, |this, part| this.pack(part, &record))),
+            Step::Pack(to) => {
+                (saving, self.write_part(to, |this, part| this.pack(part, &record).map(|()| Vec::new())))
+            }
             Step::Upload(length) => (saving, self.upload(length)),
             Step::Thaw | Step::Wake => {
                 self.checkpoints.ends.clear();
@@ -142,7 +152,7 @@ impl Keeping<'_> {
             },
             Step::CutBack(keep_in, exempt) => (restoring, self.cut_back(&keep_in, &exempt)),
             Step::Release => {
-                self.checkpoints.restored.iter_mut().for_each(Restored::release);
+                self.checkpoints.restored.iter_mut().for_each(|it| it.release(&self.checkpoints.waits));
                 self.checkpoints.is_held = false;
                 self.undoing.close();
                 (restoring, Ok(Answer::Released))
@@ -155,8 +165,8 @@ impl Keeping<'_> {
         self.reap();
         self.checkpoints.transfer = None;
         let ranks: Vec<_> = self.watch.ranks().map(|(rank, pid)| (rank.0, pid)).collect();
-        self.checkpoints.frozen =
-            Some(Frozen::stop(&ranks, self.checkpoints.restored.as_ref(), self.enrolment.is_some())?);
+        let Checkpoints { frozen, restored, waits, .. } = &mut self.checkpoints;
+        *frozen = Some(Frozen::stop(&ranks, restored.as_ref(), self.enrolment.is_some(), waits)?);
         Ok(Answer::Frozen)
     }
 
@@ -168,7 +178,7 @@ impl Keeping<'_> {
         self.checkpoints.ends.iter().map(|(label, end)| (*label, end.as_fd())).collect()
     }
 
-    fn capture(&mut self, part: &mut PartWriter, pairing: &Pairing, record: Bytes) -> Result<()> {
+    fn capture(&mut self, part: &mut PartWriter, pairing: &Pairing, record: Bytes) -> Result<Vec<String>> {
         let session =
             self.checkpoints.old_session.clone().unwrap_or_else(|| self.leftovers.session().to_owned());
         part.put_bytes(DAEMON_RECORD, record.into());
@@ -179,7 +189,14 @@ impl Keeping<'_> {
         )?;
         let ends: Vec<_> = self.checkpoints.ends.iter().map(|(label, end)| (*label, end.as_fd())).collect();
         let frozen = self.checkpoints.frozen.as_ref().ok_or_else(out_of_turn)?;
-        frozen.capture(&ends, &[session], pairing, part, &mut reporter(self.channel))
+        let inherited =
+            self.checkpoints.restored.iter().flat_map(|restored| restored.shared_memory.iter().cloned());
+        let files = LocalFiles {
+            private: vec![session],
+            temporary: super::leftovers::temporary_directories(&self.spec),
+            shared_memory: inherited.chain(self.checkpoints.shared_memory.iter().map(Into::into)).collect(),
+        };
+        frozen.capture(&ends, &files, pairing, part, &mut reporter(self.channel))
     }
 
     fn pack(&mut self, part: &mut PartWriter, ranks: &[u8]) -> Result<()> {
@@ -200,14 +217,15 @@ impl Keeping<'_> {
     fn write_part(
         &mut self,
         to: Destination,
-        fill: impl FnOnce(&mut Self, &mut PartWriter) -> Result<()>,
+        fill: impl FnOnce(&mut Self, &mut PartWriter) -> Result<Vec<String>>,
     ) -> Result<Answer> {
         let (is_kept, host) = (!to.snapshot.join(to.token).exists(), self.host.ok_or_else(out_of_turn)?.0);
         let directory = if is_kept { self.scratch()? } else { to.snapshot };
         let write = |this: &mut Self| {
             let mut part = PartWriter::create(&directory, host, to.compression)?;
-            fill(this, &mut part)?;
-            Ok(Answer::Saved { summary: part.finish()?, is_kept })
+            let mut outside = fill(this, &mut part)?;
+            outside.truncate(MAX_OUTSIDE);
+            Ok(Answer::Saved { summary: part.finish()?, is_kept, outside })
         };
         let outcome = write(self);
         if is_kept {
@@ -347,7 +365,7 @@ fn open_files(Findings { unusable, changed_in_place, grown, .. }: Findings) -> O
         linked: unusable.iter().map(|(path, _)| path).filter(is_linked).map(Into::into).collect(),
         unusable: unusable
             .into_iter()
-            .map(|(path, error)| (path.into(), Setback::of("cannot restart", error)))
+            .map(|(path, error)| (path.into(), Setback::Outdated(explain("cannot restart", error))))
             .collect(),
         changed_in_place: changed_in_place
             .into_iter()

@@ -37,6 +37,8 @@ const MAX_PARENT_BYTES: usize = 48;
 #[derive(Clone, Debug)]
 pub(crate) struct Leftovers {
     session: PathBuf,
+    /// Where large files go.
+    scratch_parent: PathBuf,
     /// What rankrun has made for the job besides.
     own: Vec<PathBuf>,
     registered: BTreeSet<PathBuf>,
@@ -46,13 +48,13 @@ pub(crate) struct Leftovers {
 impl Leftovers {
     /// Makes the job's private directory on this host.
     pub fn begin(spec: &Spec) -> Result<Self, Problem> {
-        let forwarded =
-            spec.environment.iter().find(|(name, _)| name == "TMPDIR").map(|(_, value)| value.clone());
-        let mut places: Vec<_> =
-            std::env::var_os("TMPDIR").or(forwarded).map(PathBuf::from).into_iter().collect();
+        let mut places = Vec::from_iter(tmpdir(spec));
         places.retain(|place| {
             place.is_absolute() && place.as_os_str().len() <= MAX_PARENT_BYTES && place.to_str().is_some()
         });
+        let roomy = places.first().filter(|place| place.is_dir()).cloned();
+        // Images know the directory by its path, and the next allocation's TMPDIR may be another.
+        places.retain(|place| !spec.takes_images() || can_be_made_again(place));
         places.extend(["/tmp", SHARED_MEMORY, "/var/tmp"].map(PathBuf::from));
         if spec.settings.ship {
             places.sort_by_key(|place| {
@@ -65,6 +67,7 @@ impl Leftovers {
                 // File times come from a coarser clock than this one.
                 Ok(session) => {
                     return Ok(Self {
+                        scratch_parent: roomy.unwrap_or(place),
                         session,
                         own: Vec::new(),
                         registered: BTreeSet::new(),
@@ -93,9 +96,10 @@ impl Leftovers {
         &self.registered
     }
 
-    /// Makes another private directory, beside the session's.
+    /// Makes another private directory, for large files.
     pub fn make_scratch(&self) -> io::Result<PathBuf> {
-        make_private(self.session.parent().unwrap_or(&self.session))
+        make_private(&self.scratch_parent)
+            .or_else(|_| make_private(self.session.parent().unwrap_or(&self.session)))
     }
 
     /// Adds a path that rankrun has made.
@@ -126,6 +130,26 @@ impl Leftovers {
             }
         }
     }
+}
+
+fn tmpdir(spec: &Spec) -> Option<PathBuf> {
+    let forwarded =
+        spec.environment.iter().find(|(name, _)| name == "TMPDIR").map(|(_, value)| value.clone());
+    std::env::var_os("TMPDIR").or(forwarded).map(PathBuf::from)
+}
+
+/// Where programs put files that only this host has.
+pub(super) fn temporary_directories(spec: &Spec) -> Vec<PathBuf> {
+    let all = tmpdir(spec).into_iter().chain(["/tmp", "/var/tmp"].map(PathBuf::from));
+    all.filter_map(|directory| directory.canonicalize().ok()).collect()
+}
+
+/// Whether this user could make a directory, and those of the user's own above it.
+fn can_be_made_again(directory: &Path) -> bool {
+    let is_own =
+        |path: &&Path| path.metadata().is_ok_and(|found| found.uid() == rustix::process::geteuid().as_raw());
+    let anothers = directory.ancestors().find(|path| !is_own(path));
+    anothers.is_none_or(|anothers| rustix::fs::access(anothers, rustix::fs::Access::WRITE_OK).is_ok())
 }
 
 fn make_private(parent: &Path) -> io::Result<PathBuf> {

@@ -12,6 +12,7 @@ mod survey;
 mod undoing;
 mod watch;
 
+use std::ffi::OsString;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
@@ -68,6 +69,8 @@ pub(crate) enum Request {
     Terminate,
     /// The labels of the daemon's descriptors that come with this, for a snapshot.
     Ends(Vec<u64>),
+    /// What the ranks have made in `/dev/shm`, for a snapshot.
+    SharedMemory(Vec<OsString>),
     /// With the daemon's state if the step is to save it, or the ranks whose files are to be packed.
     Checkpoint(Step, Bytes),
     /// Kill everything, remove the job's files, answer `Swept` and exit.
@@ -168,7 +171,8 @@ impl Keeping<'_> {
         loop {
             self.channel.flush()?;
             // With nothing waited for, requests that have been read already are served first.
-            wait(self.channel, &children, if self.channel.has_message() { Instant::now() } else { tick })?;
+            let due = self.checkpoints.deadline().map_or(tick, |deadline| deadline.min(tick));
+            wait(self.channel, &children, if self.channel.has_message() { Instant::now() } else { due })?;
             for _ in 0..SPAWNS_PER_TURN {
                 let Some((request, descriptors)) = self.channel.receive()? else { break };
                 // The lease starts with the daemon's first word: until then it may be dialling its parent.
@@ -216,7 +220,8 @@ impl Keeping<'_> {
 
     fn reap(&mut self) {
         if !self.checkpoints.is_tracing() {
-            self.watch.reap().iter().for_each(|notice| self.tell(notice));
+            self.watch.reap(&self.checkpoints.waits).iter().for_each(|notice| self.tell(notice));
+            self.checkpoints.waits.serve();
         }
     }
 
@@ -252,6 +257,7 @@ impl Keeping<'_> {
             (Request::Stacks, _) => self.tell(&Notice::Stacks(self.watch.stacks())),
             (Request::Terminate, _) => self.watch.terminate(),
             (Request::Ends(labels), _) => self.checkpoints.ends.extend(labels.into_iter().zip(descriptors)),
+            (Request::SharedMemory(names), _) => self.checkpoints.shared_memory = names,
             (Request::Checkpoint(step, record), _) => self.take_step(step, record, descriptors.pop()),
             _ => {}
         }

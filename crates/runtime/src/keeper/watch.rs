@@ -87,14 +87,18 @@ impl Watch {
             .collect()
     }
 
-    /// Reaps whatever has ended, orphans too, and returns the news.
-    pub fn reap(&mut self) -> Vec<Notice> {
+    /// Reaps whatever has ended, orphans too, and returns the news. The stops of traced threads go to `waits`.
+    pub fn reap(&mut self, waits: &freeze::Waits) -> Vec<Notice> {
         let mut notices = Vec::new();
         let vacant = loop {
             let (pid, status) = match rustix::process::wait(WaitOptions::NOHANG) {
                 Ok(Some(ended)) => ended,
                 outcome => break matches!(outcome, Err(Errno::CHILD)),
             };
+            if status.stopped() {
+                waits.hear(pid, status.as_raw());
+                continue;
+            }
             let Some(rank) = self.ranks.remove(&pid) else { continue };
             let (ending, late) =
                 (self.ending(status), self.census.as_mut().is_some_and(|exiting| !exiting.remove(&pid)));

@@ -16,7 +16,7 @@ use wire::{Spec, Stream};
 use super::console::Streams;
 use super::input::Mark;
 use crate::command::Command;
-use crate::failure::Failure;
+use crate::failure::{Failure, typed};
 use crate::job::Plan;
 
 /// Says which job the directory is for.
@@ -83,11 +83,27 @@ impl Archive {
         Journal::within(self.path())
     }
 
-    /// Leaves the newest `keep` good snapshots, and the part of the journal that they need.
-    pub fn prune(&self, keep: usize) -> Result<(), Failure> {
-        self.0.prune(keep)?;
-        let oldest = self.0.list()?.into_iter().find(|listed| listed.manifest.is_ok());
-        self.journal().prune(oldest.map_or(0, |oldest| oldest.seq)).map_err(Failure::launcher)
+    /// Leaves the newest `keep` good snapshots, the one that is `spared`, where 0 is the job's start, and the part of
+    /// the journal that they need.
+    pub fn prune(&self, keep: usize, spared: Option<u64>) -> Result<(), Failure> {
+        self.0.prune(keep, spared)?;
+        self.journal().prune(self.oldest()?.min(spared.unwrap_or(u64::MAX))).map_err(Failure::launcher)
+    }
+
+    /// The number of the oldest snapshot, or 0.
+    pub fn oldest(&self) -> Result<u64, Failure> {
+        Ok(self.0.list()?.into_iter().find(|listed| listed.manifest.is_ok()).map_or(0, |oldest| oldest.seq))
+    }
+
+    /// Says how to try the snapshot before `seq`, or that there is none.
+    pub fn advise_on_earlier(&self, seq: u64) -> String {
+        match self.newest(Some(seq), drop) {
+            Ok(Some(Origin { snapshot: Snapshot { seq, .. }, .. })) => format!(
+                "\n  help: `rankrun restart {} --seq {seq} --dry-run` tells whether snapshot {seq} would do instead",
+                typed(self.path())
+            ),
+            _ => "\n  there is no earlier snapshot to use instead".into(),
+        }
     }
 
     /// Notes that the job has run to its end. Without a snapshot there is then nothing to go back to.

@@ -44,6 +44,8 @@ pub(super) struct Attempt<'a> {
     pub stacks: Option<Stacks>,
     /// The daemons whose machines are lost, or cannot take the job.
     pub unfit: BTreeSet<DaemonId>,
+    /// Whether a file that the snapshot needs is missing, or not as it was.
+    pub lacks_file: bool,
     /// Whether every machine could restart the job.
     pub is_movable: bool,
     /// Whether the job goes on from a snapshot.
@@ -88,6 +90,7 @@ impl<'a> Attempt<'a> {
             stalls: Stalls::default(),
             stacks: None,
             unfit: BTreeSet::new(),
+            lacks_file: false,
             is_movable: true,
             has_origin: false,
             is_restoring: false,
@@ -115,10 +118,11 @@ impl<'a> Attempt<'a> {
             self.unfit.iter().filter_map(|&daemon| Some(self.spec.machine(self.spec.host_of(daemon)?))),
         );
         let (unfit, age) = (machines::distinct(&unfit), self.failed_at);
+        let (has_lost_host, lacks_file) = (self.roster.losses() > 0, self.lacks_file);
         match (started, retirement, self.dismiss().await) {
             (Err(damage), ..) => End::Damaged(damage),
             (_, Some((snapshot, sequel)), _) => End::Retired(snapshot, sequel),
-            (.., Err(failure)) => End::Failed(Mishap { failure, age, unfit }),
+            (.., Err(failure)) => End::Failed(Mishap { failure, age, unfit, has_lost_host, lacks_file }),
             (.., Ok(())) => End::Finished,
         }
     }

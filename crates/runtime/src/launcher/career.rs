@@ -5,7 +5,7 @@ use std::time::Duration;
 use plan::Host;
 use wire::{Epoch, Spec, Starter};
 
-use super::archive::{Origin, passing_over};
+use super::archive::{Archive, Origin, passing_over};
 use super::attempt::Attempt;
 use super::input::Mark;
 use super::wishes::Sequel;
@@ -33,6 +33,8 @@ pub(super) struct Mishap {
     pub age: Option<Duration>,
     /// The machines that are lost, or cannot take the job.
     pub unfit: Vec<Host>,
+    pub has_lost_host: bool,
+    pub lacks_file: bool,
 }
 
 pub(super) struct Career<'a> {
@@ -46,6 +48,10 @@ pub(super) struct Career<'a> {
     /// The job as it was, while a move is under way.
     retreat: Option<Spec>,
     has_run: bool,
+    /// What was wrong with the newest of the snapshots that have been passed over since the ranks last ran.
+    first_damage: Option<String>,
+    /// The snapshot from which the last attempt could not rebuild the ranks, with every host there.
+    unrestored: Option<u64>,
 }
 
 impl<'a> Career<'a> {
@@ -57,7 +63,22 @@ impl<'a> Career<'a> {
     ) -> Result<(), Failure> {
         let (mut spec, first_input) = (launcher.plan.spec.clone(), launcher.input.mark());
         spec.lives = origin.as_ref().map_or(0, |origin| origin.record.plan.spec.lives + 1);
-        Self { launcher, spec, origin, is_pinned, first_input, retreat: None, has_run: false }.attempt().await
+        if let (Some(archive), Some(_)) = (&launcher.archive, &origin) {
+            launcher.headway.anchor = archive.oldest()?;
+        }
+        Self {
+            launcher,
+            spec,
+            origin,
+            is_pinned,
+            first_input,
+            retreat: None,
+            has_run: false,
+            first_damage: None,
+            unrestored: None,
+        }
+        .attempt()
+        .await
     }
 
     async fn attempt(mut self) -> Result<(), Failure> {
@@ -143,28 +164,53 @@ impl<'a> Career<'a> {
         failure
     }
 
+    /// Adds to the failure of a restart whether another snapshot is worth a try.
+    fn with_earlier(&self, mut failure: Failure) -> Failure {
+        if let (Some(archive), Some(origin)) = (&self.launcher.archive, &self.origin) {
+            failure.message += &archive.advise_on_earlier(origin.snapshot.seq);
+        }
+        failure
+    }
+
+    /// Where to go after the same failure as last time, if there is anywhere: to a snapshot, or else the start.
+    fn further_back(&self, archive: &Archive) -> Result<Option<Option<Origin>>, Failure> {
+        let (Some(last), anchor) = (&self.origin, self.launcher.headway.anchor) else { return Ok(None) };
+        let can_start = || anchor == 0 && archive.journal().since(0).is_ok_and(|chain| chain.is_whole);
+        let earlier = archive.newest(Some(last.snapshot.seq.min(anchor + 1)), drop)?;
+        Ok(match earlier {
+            None if can_start() => Some(None),
+            None => archive.newest(Some(last.snapshot.seq), drop)?.map(Some),
+            earlier => Some(earlier),
+        })
+    }
+
     fn fall_back(&mut self, damage: &str) -> Result<(), Failure> {
         let (Some(archive), Some(origin), false) =
             (self.launcher.archive.clone(), &self.origin, self.is_pinned && !self.has_run)
         else {
-            return Err(Failure::launcher(damage));
+            return Err(self.with_earlier(Failure::launcher(damage)));
         };
+        let first = self.first_damage.get_or_insert_with(|| damage.to_owned()).clone();
         self.launcher.console.say(passing_over(origin.snapshot.seq, damage));
         let earlier =
             archive.newest(Some(origin.snapshot.seq), |warning| self.launcher.console.say(warning))?;
         let none_left = || {
-            let Some(help) = damage.lines().find(|line| line.contains("--force")) else {
+            let Some(help) = first.lines().find(|line| line.trim_start().starts_with("help:")) else {
                 return archive.no_good_snapshot();
             };
-            Failure::launcher(format!("{} has no exact snapshot\n{help}", archive.path().display()))
+            Failure::launcher(format!("{} has no good snapshot\n{help}", archive.path().display()))
         };
         let earlier = self.origin.insert(earlier.ok_or_else(none_left)?);
         self.launcher.console.say(format!("going on from snapshot {}", earlier.snapshot.seq));
         Ok(())
     }
 
-    fn recover(&mut self, Mishap { failure, age, unfit }: Mishap) -> Result<(), Failure> {
+    fn recover(
+        &mut self,
+        Mishap { failure, age, unfit, has_lost_host, lacks_file }: Mishap,
+    ) -> Result<(), Failure> {
         self.has_run |= age.is_some();
+        self.first_damage.take_if(|_| age.is_some());
         let retreat = self.retreat.take().filter(|_| age.is_none());
         let what = failure.message.lines().next().unwrap_or_default().trim_end_matches(':');
         if !self.may_go_on() || failure.status == 0 {
@@ -189,15 +235,34 @@ impl<'a> Career<'a> {
         };
         let machines = match machines::evacuate(&self.spec, &unfit, &mut self.launcher.spares) {
             Some(machines) if is_allowed => machines,
-            others if !unfit.is_empty() => return Err(self.with_way_on(failure, others)),
+            others if has_lost_host && !unfit.is_empty() => return Err(self.with_way_on(failure, others)),
+            _ if !self.has_run && lacks_file => {
+                return Err(self.with_earlier(failure));
+            }
             _ => return Err(failure),
         };
         self.launcher.restarts += u32::from(!is_substitution);
         self.launcher.is_recovering = self.has_run;
 
-        if let (Some(archive), Some(_)) = (self.launcher.archive.clone(), age) {
-            let newest = archive.newest(None, |warning| self.launcher.console.say(warning))?;
-            self.origin = newest.or(self.origin.take());
+        let mut again = "";
+        if let (Some(archive), Some(age)) = (self.launcher.archive.clone(), age) {
+            let ran =
+                age.saturating_sub(self.origin.as_ref().map_or(Duration::ZERO, |origin| origin.record.age));
+            let is_repeat = self.launcher.headway.is_repeat(&failure, age, ran) && self.spec.takes_images();
+            if let Some(earlier) = if is_repeat { self.further_back(&archive)? } else { None } {
+                (self.origin, again) = (earlier, ", and no later than last time");
+            } else {
+                let newest = archive.newest(None, |warning| self.launcher.console.say(warning))?;
+                self.origin = newest.or(self.origin.take());
+            }
+        }
+        let unrestored =
+            self.origin.as_ref().filter(|_| age.is_none() && unfit.is_empty()).map(|it| it.snapshot.seq);
+        if let Some(archive) = &self.launcher.archive
+            && std::mem::replace(&mut self.unrestored, unrestored)
+                .is_some_and(|before| Some(before) == unrestored)
+        {
+            self.origin = archive.newest(unrestored, drop)?.or(self.origin.take());
         }
         let names = machines::list(&machines);
         let (point, kept) = match &mut self.origin {
@@ -219,7 +284,9 @@ impl<'a> Career<'a> {
         } else {
             format!(" (restart {} of {max_restarts})", self.launcher.restarts)
         };
-        self.launcher.console.say(format!("{what}; going back to {point} on {names:.400}{lost}{count}"));
+        self.launcher
+            .console
+            .say(format!("{what}{again}; going back to {point} on {names:.400}{lost}{count}"));
         Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! Refuses a copy of a checkpoint directory whose job would go on in the original's files.
+//! Refuses a checkpoint directory that was copied or moved along with the job's files.
 //!
 //! A snapshot knows files by their absolute paths, and so do the ranks' memories. Copying a job's directory therefore
 //! gives a second checkpoint directory for the same files, with a journal that knows nothing of the first's later runs.
@@ -39,6 +39,30 @@ pub(super) fn require_original(archive: &Archive, origin: Option<&Origin>) -> Re
         original.display(),
         typed(&original),
     )))
+}
+
+/// Refuses a job whose working directory has been moved, and its checkpoint directory with it.
+pub(super) fn require_in_place(archive: &Archive, origin: &Origin) -> Result<(), Failure> {
+    let (spec, home) = (&origin.record.plan.spec, archive.journal().home().unwrap_or_default());
+    let Some(gone) =
+        spec.programs.iter().map(|it| &it.directory).find(|it| !it.exists() && !spec.saves_itself)
+    else {
+        return Ok(());
+    };
+    let has_moved = |(old, new): &(&Path, &Path)| {
+        old.parent().is_some_and(Path::exists)
+            && !old.exists()
+            && gone.strip_prefix(old).is_ok_and(|rest| new.join(rest).is_dir())
+    };
+    home.ancestors().zip(archive.path().ancestors()).find(has_moved).map_or(Ok(()), |(old, new)| {
+        Err(Failure::launcher(format!(
+            "the job ran in {}, and knows its files by their paths there\n  help: run `ln -s {} {} && rankrun restart {}`",
+            gone.display(),
+            typed(new),
+            typed(old),
+            typed(archive.path()),
+        )))
+    })
 }
 
 fn is_another(one: &Path, other: &Path) -> bool {

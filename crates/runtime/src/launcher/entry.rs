@@ -10,7 +10,7 @@ use wire::Starter;
 use super::archive::{Archive, Origin};
 use super::career::Career;
 use super::join::Followers;
-use super::{Launcher, Preview, catch_signals, copies, machines, preview};
+use super::{Launcher, Preview, catch_signals, copies, machines, preview, scripts};
 use crate::control::mailbox;
 use crate::failure::{Failure, warn};
 use crate::job::{self, Plan};
@@ -26,7 +26,8 @@ pub struct Restart {
     pub seq: Option<u64>,
     /// Where to run, in place of where the job ran.
     pub hosts: Option<HostList>,
-    /// Whether a job that ran to its end may be restarted, and a snapshot used that its files cannot go back to.
+    /// Whether a job that ran to its end may be restarted, one whose script was edited, and a snapshot used that its
+    /// files cannot go back to.
     pub force: bool,
 }
 
@@ -46,11 +47,12 @@ pub fn run(plan: Plan) -> Result<(), Failure> {
 }
 
 /// Claims the job's checkpoint directory, if it has one, and looks there for where to go on.
-pub(super) fn enter(plan: Plan) -> Result<Entry, Failure> {
+pub(super) fn enter(mut plan: Plan) -> Result<Entry, Failure> {
     let Some(directory) = &plan.survival.directory else {
         return Ok(Entry { plan, archive: None, origin: None, is_pinned: false, is_forced: false });
     };
     let archive = Archive::take(Directory::create(directory)?)?;
+    plan.survival.scripts = scripts::of(&plan.spec);
     mailbox::clear(archive.path());
     let (path, has_snapshots) = (archive.path().display(), archive.has_snapshots()?);
     if !plan.survival.resume && has_snapshots {
@@ -74,6 +76,7 @@ pub(super) fn enter(plan: Plan) -> Result<Entry, Failure> {
     }
 
     let origin = archive.newest(None, warn)?;
+    origin.iter().try_for_each(|origin| copies::require_in_place(&archive, origin))?;
     archive.require_same(&plan.spec, origin.as_ref().map(|origin| &origin.record.plan.spec))?;
     if archive.0.is_finished() {
         super::console::refill_logs(archive.path());
@@ -101,6 +104,7 @@ pub(super) fn enter(plan: Plan) -> Result<Entry, Failure> {
             "the job has had {bytes} bytes of stdin already, and the new stdin follows them\n  help: if that repeats them, start afresh with stdin from a file"
         ));
     }
+    scripts::require_unchanged(&origin.record.plan.survival.scripts, archive.path())?;
     let mut spec = origin.record.plan.spec.clone();
     let (saved, given) = (&spec.placement, &plan.spec.placement);
     let machines = if plan.spec.starter != Starter::Join {
@@ -167,12 +171,18 @@ fn reenter(request: Restart, amend: impl FnOnce(&mut Plan)) -> Result<Entry, Fai
             archive
                 .0
                 .snapshot(seq)
-                .and_then(|snapshot| snapshot.verify(Scrutiny::Metadata).map(|()| snapshot))?,
+                .and_then(|snapshot| snapshot.verify(Scrutiny::Metadata).map(|()| snapshot))
+                .map_err(|error| Failure::launcher(format!("{error}{}", archive.advise_on_earlier(seq))))?,
         )?,
         None => archive.newest(None, warn)?.ok_or_else(|| archive.no_good_snapshot())?,
     };
     copies::require_original(&archive, Some(&origin))?;
+    copies::require_in_place(&archive, &origin)?;
     let mut plan = origin.record.plan.clone();
+    if request.force || plan.spec.saves_itself {
+        plan.survival.scripts = scripts::of(&plan.spec);
+    }
+    scripts::require_unchanged(&plan.survival.scripts, archive.path())?;
     (plan.survival.directory, plan.survival.resume) = (Some(archive.path().to_owned()), false);
     amend(&mut plan);
     let (hosts, at_home) =

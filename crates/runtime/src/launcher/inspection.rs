@@ -99,7 +99,13 @@ pub fn inspect(path: &Path, verify: bool) -> Result<Inspection, Failure> {
     }
     let damage: Vec<_> = snapshots.iter().filter_map(|snapshot| snapshot.damage.as_deref()).collect();
     let damage = (!damage.is_empty()).then(|| {
-        Failure::launcher(damage.join("\nrankrun: ") + "\n  help: a restart passes over damaged snapshots")
+        let help = match snapshots.iter().rfind(|snapshot| snapshot.complete && snapshot.exact) {
+            Some(good) => {
+                format!("a restart passes over damaged snapshots, and can use snapshot {}", good.seq)
+            }
+            None => "no snapshot here is usable; start the job afresh, with another --checkpoint-dir".into(),
+        };
+        Failure::launcher(format!("{}\n  help: {help}", damage.join("\nrankrun: ")))
     });
     let journal_bytes = intervals.iter().map(|(_, bytes)| bytes).sum();
     Ok(Inspection { snapshots, job, journal_bytes, is_finished: directory.is_finished(), damage })

@@ -14,6 +14,7 @@ mod desk;
 mod doctor;
 mod ending;
 mod entry;
+mod headway;
 mod input;
 mod inspection;
 mod join;
@@ -32,6 +33,7 @@ mod rollback;
 mod root;
 mod roster;
 mod saving;
+mod scripts;
 mod spawning;
 mod stacks;
 mod stalls;
@@ -43,6 +45,7 @@ mod trials;
 mod verdict;
 mod wishes;
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use plan::Host;
@@ -58,8 +61,10 @@ use self::archive::Archive;
 use self::console::Console;
 use self::curfew::Curfew;
 use self::desk::Desk;
+use self::headway::Headway;
 use self::input::Input;
 use self::join::Followers;
+pub use self::scripts::Script;
 use self::wishes::Wishes;
 use crate::control::JobState;
 use crate::failure::Failure;
@@ -102,6 +107,9 @@ struct Launcher {
     is_forced: bool,
     /// The last interval of the journal that lacks a change.
     unrecorded: Option<u64>,
+    headway: Headway,
+    /// The connections to the outside that the user has been told of.
+    outside: BTreeSet<String>,
 }
 
 /// Takes over this process's signals. Call it before there is another thread.
@@ -135,6 +143,8 @@ impl Launcher {
             is_recovering: false,
             is_forced: false,
             unrecorded: None,
+            headway: Headway::default(),
+            outside: BTreeSet::new(),
             plan,
             archive,
             spares,

@@ -10,6 +10,8 @@ use crate::failure::{Failure, period};
 impl Attempt<'_> {
     /// Begins the interval after `snapshot`, which is being taken.
     pub(super) async fn continue_journal(&mut self, snapshot: u64) -> Result<(), Halt> {
+        let length = self.journal_length().await?;
+        self.launcher.headway.freeze(length);
         self.begin_interval(move |journal| journal.begin(snapshot, journal.newest()?)).await
     }
 
@@ -25,7 +27,14 @@ impl Attempt<'_> {
             Ok(Recording { journal: JournalAddress::of(archive.path()), interval, exempt })
         });
         let step = Step::Record(recording.await?);
-        self.take_all(&step).await.map(drop)
+        self.take_all(&step).await?;
+        self.launcher.headway.idle_journal = self.journal_length().await?;
+        Ok(())
+    }
+
+    async fn journal_length(&mut self) -> Result<u64, Halt> {
+        let journal = self.launcher.archive.as_ref().map(|archive| archive.journal());
+        self.offload(move || Ok(journal.map_or(0, |journal| journal.newest_length()))).await
     }
 
     /// The job has made a change that is not in the journal.

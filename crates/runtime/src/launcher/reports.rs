@@ -40,7 +40,10 @@ impl Attempt<'_> {
     fn note(&mut self, from: DaemonId, report: Report, payload: Bytes) -> Option<Report> {
         let console = &mut self.launcher.console;
         match report {
-            Report::Output(stream) => console.push(&self.spec, from, stream, payload),
+            Report::Output(stream) => {
+                self.launcher.headway.has_output = true;
+                console.push(&self.spec, from, stream, payload)
+            }
             Report::Closed(streams) => {
                 streams.into_iter().for_each(|it| console.push(&self.spec, from, it, Bytes::new()))
             }

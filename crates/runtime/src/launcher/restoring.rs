@@ -35,6 +35,7 @@ impl Attempt<'_> {
             Halt::Launcher(failure) | Halt::Busy(failure) => self.verdict.interrupt(failure),
             Halt::Setbacks(setbacks) => {
                 for (daemon, setback) in setbacks {
+                    self.lacks_file |= matches!(setback, Setback::Outdated(_));
                     match setback {
                         Setback::Damaged(why) if origin.is_some() => return Err(why),
                         Setback::Damaged(why) => {
@@ -43,14 +44,15 @@ impl Attempt<'_> {
                             let message = format!("cannot go back to the start: {why}\n  {help}");
                             self.interrupt(Failure::launcher(message), Haste::Asked);
                         }
-                        // On a machine that is new to the job, it may be the machine that lacks the file.
-                        Setback::Outdated(problem)
-                            if self.launcher.is_recovering
-                                && origin.is_some_and(|it| self.is_at_home(daemon, it)) =>
+                        Setback::Outdated(problem) | Setback::Failed(problem)
+                            if origin.is_some_and(|it| self.may_fall_back(daemon, it)) =>
                         {
                             return Err(Failure::of(&problem, &self.spec.host_name(daemon), "").message);
                         }
-                        Setback::NotNow(problem) | Setback::Outdated(problem) | Setback::Failed(problem) => {
+                        Setback::NotNow(problem)
+                        | Setback::Stuck(problem)
+                        | Setback::Outdated(problem)
+                        | Setback::Failed(problem) => {
                             self.unfit.extend((!self.is_restoring).then_some(daemon));
                             self.verdict.problem(daemon, problem);
                         }
@@ -59,6 +61,20 @@ impl Attempt<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Whether a snapshot that `daemon` cannot restore is passed over. `restart` leaves that to the user. And a machine that
+    /// is new to the job may be what is at fault, and is replaced first. A recovery that fails late is tried again,
+    /// since another host's death may be the cause.
+    fn may_fall_back(&self, daemon: DaemonId, origin: &Origin) -> bool {
+        match self.launcher.is_recovering {
+            true => !self.is_restoring && self.is_at_home(daemon, origin),
+            false => {
+                self.launcher.plan.survival.resume
+                    && self.launcher.spares.is_empty()
+                    && !self.launcher.wishes.is_moving
+            }
+        }
     }
 
     /// Whether `daemon` is on a machine that had a part in the snapshot.

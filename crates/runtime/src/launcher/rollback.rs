@@ -221,9 +221,8 @@ impl Attempt<'_> {
         }
         self.name_changed_files(&rollback);
         let (snapshot, previous, lock) = (rollback.snapshot, rollback.course.previous, archive.0.clone());
-        if snapshot != 0 {
-            self.offload(move || Ok(lock.go_on_from(snapshot)?)).await?;
-        }
+        self.offload(move || Ok(lock.go_on_from(snapshot)?)).await?;
+        self.launcher.headway.return_to(snapshot);
         if rollback.course.cuts_back {
             self.cut_back(archive.0.cut_tails()).await?;
         }

@@ -16,7 +16,7 @@ use super::console::Console;
 use super::steps::Halt;
 use super::wishes::{Sequel, Wish};
 use super::{Haste, READER_PATIENCE};
-use crate::checkpoint::{Answer, Destination, Setback, Step, Traffic};
+use crate::checkpoint::{Answer, Destination, MAX_OUTSIDE, Setback, Step, Traffic};
 use crate::control::{JobState, Reply, Saved};
 use crate::failure::{Failure, period};
 
@@ -85,15 +85,24 @@ impl Attempt<'_> {
                 Err(Halt::Launcher(failure)) => return Err(failure),
                 Err(Halt::Busy(failure)) => (failure, self.patience_with_ranks()),
                 Err(Halt::Setbacks(setbacks)) => {
-                    let lasting = setbacks.iter().find(|(_, setback)| !matches!(setback, Setback::NotNow(_)));
-                    let (daemon, setback) = lasting.unwrap_or(&setbacks[0]);
-                    let failure = match setback {
-                        Setback::NotNow(problem) | Setback::Outdated(problem) | Setback::Failed(problem) => {
-                            Failure::of(problem, &self.spec.host_name(*daemon), "")
+                    let limit = |setback: &Setback| match setback {
+                        Setback::NotNow(_) => STALL_LIMIT,
+                        // A stop that has been asked for meanwhile gets a try of its own.
+                        Setback::Stuck(_) if !self.launcher.wishes.is_stopping() => {
+                            self.launcher.plan.survival.patience.unwrap_or(STALL_LIMIT)
                         }
+                        _ => Duration::ZERO,
+                    };
+                    let (daemon, setback) =
+                        setbacks.iter().min_by_key(|(_, it)| limit(it)).unwrap_or(&setbacks[0]);
+                    let failure = match setback {
+                        Setback::NotNow(problem)
+                        | Setback::Stuck(problem)
+                        | Setback::Outdated(problem)
+                        | Setback::Failed(problem) => Failure::of(problem, &self.spec.host_name(*daemon), ""),
                         Setback::Damaged(why) => Failure::launcher(why),
                     };
-                    (failure, if lasting.is_some() { Duration::ZERO } else { STALL_LIMIT })
+                    (failure, limit(setback))
                 }
             };
             if began.elapsed() >= limit {
@@ -207,7 +216,8 @@ impl Attempt<'_> {
 
         let (mut parts, mut kept) = (Vec::new(), Vec::new());
         for (daemon, answer) in written.answers {
-            let Answer::Saved { summary, is_kept } = answer else { continue };
+            let Answer::Saved { summary, is_kept, outside } = answer else { continue };
+            outside.into_iter().for_each(|connection| self.name_outside(connection));
             parts.push(summary);
             kept.extend(is_kept.then_some((daemon, summary)));
         }
@@ -219,6 +229,9 @@ impl Attempt<'_> {
         let (archive, ranks) = (archive.clone(), self.spec.placement.size());
         // For their last hooks, the ranks run beyond it.
         let is_final = !goes_on && !tally.has_hooks;
+        // A job that recovers by itself must be able to get back to before a hang.
+        let may_hang = self.spec.takes_images() && policy.every.is_some() && policy.max_restarts > 0;
+        let spared = may_hang.then(|| self.launcher.headway.next_anchor());
         let commit = move || {
             let _ = std::fs::remove_file(pending.path().join(token));
             sync_output();
@@ -227,15 +240,24 @@ impl Attempt<'_> {
                 // Without the mark a restart only has more to check.
                 let _ = snapshot.mark_final();
             }
-            Ok((snapshot, archive.prune(policy.keep).err()))
+            Ok((snapshot, archive.prune(policy.keep, spared).err()))
         };
         let (snapshot, unpruned) = self.offload(commit).await?;
+        self.launcher.headway.commit(snapshot.seq);
         self.launcher.curfew.note_snapshot(asked.elapsed());
         unpruned.into_iter().for_each(|error| self.launcher.console.say(error));
         self.launcher
             .console
             .explain(|| format!("snapshot {} is durable, after {}", snapshot.seq, period(asked.elapsed())));
         Ok((snapshot, tally.has_hooks))
+    }
+
+    fn name_outside(&mut self, connection: String) {
+        if self.launcher.outside.len() < MAX_OUTSIDE && self.launcher.outside.insert(connection.clone()) {
+            self.launcher.console.say(format!(
+                "the connection of {connection} leaves the job; it stays open now, and a restart resets it"
+            ));
+        }
     }
 
     fn require_static(&self) -> Result<(), Failure> {

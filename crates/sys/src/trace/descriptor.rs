@@ -2,6 +2,7 @@
 //!
 //! Options and settings are opaque bytes here: a checkpoint only has to put back what it found.
 
+use std::cmp::Ordering;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
@@ -13,15 +14,19 @@ use crate::checked;
 /// Room for any architecture's kernel `termios`.
 pub type TerminalSettings = [u8; 64];
 
-/// Whether two descriptors share one open file description, and so one offset and one set of flags.
-pub fn same_description(a: BorrowedFd, b: BorrowedFd) -> io::Result<bool> {
+/// Orders open file descriptions. Descriptors that are equal share one, and so one offset and one set of flags.
+pub fn compare_descriptions(a: BorrowedFd, b: BorrowedFd) -> io::Result<Ordering> {
     const KCMP_FILE: c_long = 0;
     let me = getpid().as_raw_pid() as c_long;
     // SAFETY: this comparison takes only numbers.
     let order = unsafe {
         libc::syscall(libc::SYS_kcmp, me, me, KCMP_FILE, a.as_raw_fd() as c_long, b.as_raw_fd() as c_long)
     };
-    Ok(checked(order as c_int)? == 0)
+    Ok(match checked(order as c_int)? {
+        0 => Ordering::Equal,
+        1 => Ordering::Less,
+        _ => Ordering::Greater,
+    })
 }
 
 /// Whether, in `process`, `number` still means the file that was added to `epoll` under that number.
@@ -71,6 +76,14 @@ pub fn terminal_settings(terminal: BorrowedFd) -> io::Result<TerminalSettings> {
 pub fn set_terminal_settings(terminal: BorrowedFd, settings: &TerminalSettings) -> io::Result<()> {
     // SAFETY: this request reads one kernel `termios`, which is no longer than `settings`.
     checked(unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TCSETS, settings.as_ptr()) }).map(drop)
+}
+
+/// The device number of the terminal that a descriptor leads to, which for a master is its slave.
+pub fn terminal_device(terminal: BorrowedFd) -> io::Result<u64> {
+    let mut device: libc::c_uint = 0;
+    // SAFETY: this request writes one unsigned int.
+    checked(unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TIOCGDEV, &raw mut device) })?;
+    Ok(device.into())
 }
 
 /// Sets how many unread expirations a timerfd has.

@@ -185,7 +185,6 @@ impl<'a> Live<'a> {
             cookie: self.cookie,
             route,
             holder: self.held.holder.clone(),
-            descriptor: self.held.places.first().map(|place| place.number),
             believed_peer: self.alias.peer.map_or(route.1, canonical),
             peer_has_closed: self.peer_has_closed()?,
             undelivered: self.undelivered()?,

@@ -1,0 +1,43 @@
+//! A set of System V semaphores. The kernel does not show what `SEM_UNDO` has noted, so that is lost.
+
+use std::mem::offset_of;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Object, Ownership, field, list};
+use crate::error::Result;
+use crate::remote::Remote;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Semaphores {
+    set: Object,
+    values: Vec<u16>,
+}
+
+impl Semaphores {
+    pub fn capture(remote: &Remote, ownership: &Ownership) -> Result<Vec<Self>> {
+        const SEM_STAT: u64 = 18;
+        const SEM_INFO: u64 = 19;
+        let control = |index, command| (libc::SYS_semctl, vec![index, 0, command]);
+        let mut sets = Vec::new();
+        for (set, status) in list(remote, size_of::<libc::semid_ds>(), (SEM_INFO, SEM_STAT), control)? {
+            let ask = |command: i32| {
+                remote.call(libc::SYS_semctl, &[set.id as u64, 0, command as u64, remote.scratch()])
+            };
+            // Another program may have removed its own meanwhile.
+            if ask(libc::GETPID).is_ok_and(|user| ownership.covers(&[user as i32]))
+                && ask(libc::GETALL).is_ok()
+            {
+                let count = usize::from_ne_bytes(field(&status, offset_of!(libc::semid_ds, sem_nsems)));
+                let values =
+                    remote.fetch(2 * count)?.as_chunks().0.iter().copied().map(u16::from_ne_bytes).collect();
+                sets.push(Self { set, values });
+            }
+        }
+        Ok(sets)
+    }
+
+    pub fn create(&self) -> Result<()> {
+        Ok(sys::ipc::create_semaphores(self.set.id, self.set.key, self.set.mode, &self.values)?)
+    }
+}

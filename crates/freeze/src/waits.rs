@@ -1,0 +1,193 @@
+//! Sees threads through the system calls that a stop has interrupted, after they have been let go.
+//!
+//! The kernel would start some timeouts over, and end a long blocking transfer early. And a thread that was asked to
+//! stop in vain stays traced until it does.
+
+mod sleep;
+pub(crate) mod timeout;
+mod transfer;
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::io;
+use std::rc::Rc;
+use std::time::Instant;
+
+use rustix::process::Pid;
+use sys::trace::{Stop, Tracee};
+
+use self::sleep::{CpuClocks, Sleep};
+use self::timeout::Timeout;
+use self::transfer::Transfer;
+use crate::arch::Registers;
+use crate::stop::{StoppedThread, next_stop_before};
+
+/// The threads that still need their tracer. Clones share them. Keep one for as long as the job runs, and call
+/// [`serve`](Self::serve) at every `SIGCHLD` and at its [`deadline`](Self::deadline).
+#[derive(Clone, Debug, Default)]
+pub struct Waits(Rc<RefCell<HashMap<Pid, Wait>>>);
+
+#[derive(Debug)]
+struct Wait {
+    process: Pid,
+    state: State,
+    /// A stop that the caller's `wait` has taken.
+    heard: Option<Stop>,
+}
+
+#[derive(Debug)]
+enum State {
+    /// It is not traced.
+    Timed(Timeout),
+    /// It has been asked to stop.
+    Stopping(Option<Timeout>),
+    Transferring(Box<Transfer>),
+}
+
+/// Stops threads, one after the other.
+pub(crate) struct Stopper {
+    waits: Waits,
+    clocks: CpuClocks,
+}
+
+impl Waits {
+    /// When a timeout next runs out.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.0.borrow().values().filter_map(Wait::deadline).min()
+    }
+
+    /// Takes the status of a stop that the caller got while it waited for any child.
+    pub fn hear(&self, thread: Pid, wait_status: i32) {
+        self.0.borrow_mut().entry(thread).and_modify(|wait| wait.heard = Some(Stop::of(wait_status >> 8)));
+    }
+
+    /// Does what is due, without waiting. Not while the job is frozen.
+    pub fn serve(&self) {
+        let now = Instant::now();
+        let is_busy = |wait: &Wait| {
+            !matches!(wait.state, State::Timed(_)) || wait.deadline().is_some_and(|deadline| deadline <= now)
+        };
+        let busy = Vec::from_iter(self.0.borrow_mut().extract_if(|_, wait| is_busy(wait)));
+        for (thread, wait) in busy {
+            // The thread has died, or a debugger has it.
+            let _ = self.advance(Tracee::spawned(thread), wait);
+        }
+    }
+
+    fn advance(&self, thread: Tracee, Wait { process, state, heard }: Wait) -> io::Result<()> {
+        let stop = || heard.map_or_else(|| thread.poll(), |stop| Ok(Some(stop)));
+        let state = match state {
+            State::Timed(timeout) if !timeout.may_be_awaited_by(thread.id()) => return Ok(()),
+            State::Timed(timeout) => {
+                Tracee::seize(thread.id())?.interrupt()?;
+                State::Stopping(Some(timeout))
+            }
+            State::Stopping(timeout) => match stop()? {
+                None => State::Stopping(timeout),
+                Some(Stop::Exited) => return Ok(()),
+                Some(Stop::Signal(signal)) => {
+                    stop_again(thread, signal).map(|()| State::Stopping(timeout))?
+                }
+                Some(_) => {
+                    let stopped = StoppedThread::examine(process, thread, timeout, || None);
+                    let stopped = stopped.inspect_err(|_| drop(thread.detach()))?;
+                    return stopped.put_back().and_then(|()| self.release(process, thread, stopped.timeout));
+                }
+            },
+            State::Transferring(mut transfer) => match stop()?.map(|stop| transfer.advance(stop, false)) {
+                Some(outcome) => match outcome? {
+                    Some(signal) => return thread.detach_with(signal),
+                    None => State::Transferring(transfer),
+                },
+                None => State::Transferring(transfer),
+            },
+        };
+        self.add(process, thread, state);
+        Ok(())
+    }
+
+    /// Lets a stopped thread go, which has the registers that it is to run with.
+    pub(crate) fn release(&self, process: Pid, thread: Tracee, timeout: Option<Timeout>) -> io::Result<()> {
+        let registers = Registers::read(thread)?;
+        if let Some(transfer) = Transfer::cut_short(process, thread, registers) {
+            transfer.proceed()?;
+            self.add(process, thread, State::Transferring(transfer.into()));
+            return Ok(());
+        } else if let Some(timeout) = timeout {
+            self.add(process, thread, State::Timed(timeout.resume(thread, registers)?));
+        }
+        thread.detach()
+    }
+
+    fn add(&self, process: Pid, thread: Tracee, state: State) {
+        self.0.borrow_mut().insert(thread.id(), Wait { process, state, heard: None });
+    }
+
+    pub(crate) fn stopper(&self) -> Stopper {
+        self.0.borrow_mut().retain(|thread, _| !crate::stop::is_dead(*thread));
+        Stopper { waits: self.clone(), clocks: CpuClocks::default() }
+    }
+}
+
+impl Wait {
+    fn deadline(&self) -> Option<Instant> {
+        let State::Timed(timeout) = &self.state else { return None };
+        timeout.due()
+    }
+}
+
+impl Stopper {
+    /// Whether the thread is traced already.
+    pub fn holds(&self, thread: Pid) -> bool {
+        self.waits.0.borrow().get(&thread).is_some_and(|wait| !matches!(wait.state, State::Timed(_)))
+    }
+
+    /// Stops a traced thread. If that times out, the thread is let go as soon as it does stop.
+    pub fn stop(&mut self, process: Pid, thread: Tracee, deadline: Instant) -> io::Result<StoppedThread> {
+        let known = self.waits.0.borrow_mut().remove(&thread.id());
+        let (state, mut heard) = known.map_or((None, None), |wait| (Some(wait.state), wait.heard));
+        let (mut timeout, mut transfer, mut sleep) = (None, None, None);
+        match state {
+            Some(State::Stopping(known)) => timeout = known,
+            Some(State::Transferring(unfinished)) => {
+                transfer = Some(thread.interrupt().map(|()| unfinished)?)
+            }
+            state => {
+                timeout = if let Some(State::Timed(known)) = state { Some(known) } else { None };
+                sleep = Sleep::of(thread.id());
+                thread.interrupt()?;
+            }
+        }
+        loop {
+            let Some(stop) =
+                heard.take().map_or_else(|| next_stop_before(thread, deadline), |it| Ok(Some(it)))?
+            else {
+                self.waits.add(
+                    process,
+                    thread,
+                    transfer.map_or(State::Stopping(timeout), State::Transferring),
+                );
+                return Err(io::ErrorKind::TimedOut.into());
+            };
+            match (stop, &mut transfer) {
+                (Stop::Exited, _) => return Err(io::Error::from_raw_os_error(libc::ESRCH)),
+                (_, Some(unfinished)) => {
+                    if let Some(signal) = unfinished.advance(stop, true)? {
+                        transfer = stop_again(thread, signal).map(|()| None)?;
+                    }
+                }
+                (Stop::Signal(signal), None) => stop_again(thread, signal)?,
+                _ => {
+                    return StoppedThread::examine(process, thread, timeout, || {
+                        sleep?.length(&mut self.clocks)
+                    });
+                }
+            }
+        }
+    }
+}
+
+/// Any other stop cancels the request for one.
+fn stop_again(thread: Tracee, signal: i32) -> io::Result<()> {
+    thread.interrupt().and_then(|()| thread.resume(signal))
+}

@@ -1,0 +1,162 @@
+//! What is left of the timeout of an interrupted call.
+//!
+//! A call that is repeated has the program's own arguments, and so its whole timeout again. It is therefore marked, and
+//! when the time is up, the thread is stopped and given the result of a timeout if it is still in the marked call.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use libc::c_long;
+use rustix::net::sockopt::{self, socket_timeout};
+use rustix::process::Pid;
+use sys::trace::Tracee;
+
+use crate::address::{Address, Memory};
+use crate::arch::{self, Registers};
+use crate::descriptor::take_descriptor;
+use crate::process::interrupted::{CARRY_ON, REPEAT, is_interrupted};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Timeout {
+    call: c_long,
+    /// The instruction after the call.
+    place: Address,
+    /// What was left at `noted`.
+    pub left: Duration,
+    noted: Instant,
+    /// Whether the kernel has started it over.
+    is_repeated: bool,
+}
+
+impl Timeout {
+    /// For the call that `registers` are in.
+    pub fn new(registers: &Registers, left: Duration) -> Option<Self> {
+        let (call, place) = (registers.call()?, registers.instruction());
+        Some(Self { call, place, left, noted: Instant::now(), is_repeated: false })
+    }
+
+    /// That of a thread which has just stopped. `known` is from an earlier stop, and `slept` says for how long the
+    /// thread has waited. Ends the call if its time is up.
+    pub fn find(
+        process: Pid,
+        registers: &mut Registers,
+        known: Option<Self>,
+        slept: impl FnOnce() -> Option<Duration>,
+    ) -> Option<Self> {
+        let call = registers.call().filter(|_| is_interrupted(registers))?;
+        let is_same = |known: &Self| match known.is_repeated {
+            true => registers.is_call_marked(),
+            false => call == libc::SYS_restart_syscall && known.place == registers.instruction(),
+        };
+        let Some(known) = known.filter(is_same) else {
+            let left = match remainder(process, call, registers) {
+                Some(left) => left,
+                None => asked_for(process, call, registers)?.saturating_sub(slept().unwrap_or_default()),
+            };
+            return Self::new(registers, left);
+        };
+        // The kernel does not say what `restart_syscall` stands for, and a new thread will need to know.
+        registers.set_call(known.call);
+        let left = known.left.saturating_sub(known.noted.elapsed());
+        if known.is_repeated && left.is_zero() {
+            registers.set_result(expiry(known.call));
+            return None;
+        } else if known.is_repeated && registers.result() == CARRY_ON {
+            registers.set_result(REPEAT);
+        }
+        Self::new(registers, left)
+    }
+
+    /// The thread is about to run again, with `registers`.
+    pub fn resume(self, thread: Tracee, mut registers: Registers) -> io::Result<Self> {
+        if registers.result() == CARRY_ON {
+            return Ok(self);
+        }
+        registers.mark_call();
+        // The time that the job stood still does not count, since a peer could not answer then.
+        registers.write(thread).map(|()| Self { noted: Instant::now(), is_repeated: true, ..self })
+    }
+
+    /// When the call has to be ended, unless the kernel sees to that.
+    pub fn due(&self) -> Option<Instant> {
+        self.noted.checked_add(self.left).filter(|_| self.is_repeated)
+    }
+
+    /// False if a thread is seen to be elsewhere by now, and need not be disturbed.
+    pub fn may_be_awaited_by(&self, thread: Pid) -> bool {
+        let call = std::fs::read_to_string(format!("/proc/{thread}/syscall")).unwrap_or_default();
+        call.trim_end().ends_with(&format!(" {}", self.place)) || call.starts_with("running")
+    }
+}
+
+/// What an interrupted sleep has told the program.
+fn remainder(process: Pid, call: c_long, registers: &Registers) -> Option<Duration> {
+    let [_, b, _, d, ..] = registers.arguments();
+    match call {
+        libc::SYS_nanosleep if registers.result() == CARRY_ON => timespec(process, b),
+        libc::SYS_clock_nanosleep if registers.result() == CARRY_ON => timespec(process, d),
+        _ => None,
+    }
+}
+
+/// The relative timeout of a call. `select` and `ppoll` need none: the kernel leaves what is left in their arguments.
+fn asked_for(process: Pid, call: c_long, registers: &Registers) -> Option<Duration> {
+    const FUTEX_COMMAND: u64 = 0x7f;
+    let [a, b, c, d, ..] = registers.arguments();
+    let milliseconds = |count: u64| u64::try_from(count as i32).ok().map(Duration::from_millis);
+    let of_socket = |direction| socket_timeout(take_descriptor(process, a as i32).ok()?, direction).ok()?;
+    match call {
+        libc::SYS_nanosleep => timespec(process, a),
+        libc::SYS_clock_nanosleep if b as i32 & libc::TIMER_ABSTIME == 0 && is_wall_time(a) => {
+            timespec(process, c)
+        }
+        libc::SYS_futex if b & FUTEX_COMMAND == libc::FUTEX_WAIT as u64 => timespec(process, d),
+        libc::SYS_rt_sigtimedwait => timespec(process, c),
+        libc::SYS_semtimedop | libc::SYS_epoll_pwait2 => timespec(process, d),
+        libc::SYS_epoll_pwait => milliseconds(d),
+        _ if Some(call) == arch::EPOLL_WAIT => milliseconds(d),
+        _ if Some(call) == arch::POLL => milliseconds(c),
+        _ if RECEIVING.contains(&call) => of_socket(sockopt::Timeout::Recv),
+        _ if SENDING.contains(&call) => of_socket(sockopt::Timeout::Send),
+        _ => None,
+    }
+}
+
+const RECEIVING: [c_long; 7] = [
+    libc::SYS_read,
+    libc::SYS_readv,
+    libc::SYS_recvfrom,
+    libc::SYS_recvmsg,
+    libc::SYS_recvmmsg,
+    libc::SYS_accept,
+    libc::SYS_accept4,
+];
+const SENDING: [c_long; 6] = [
+    libc::SYS_write,
+    libc::SYS_writev,
+    libc::SYS_sendto,
+    libc::SYS_sendmsg,
+    libc::SYS_sendmmsg,
+    libc::SYS_connect,
+];
+
+/// What a call returns when its time is up.
+fn expiry(call: c_long) -> i64 {
+    -i64::from(match call {
+        libc::SYS_futex => libc::ETIMEDOUT,
+        libc::SYS_connect => libc::EINPROGRESS,
+        libc::SYS_rt_sigtimedwait | libc::SYS_semtimedop => libc::EAGAIN,
+        _ if RECEIVING.contains(&call) || SENDING.contains(&call) => libc::EAGAIN,
+        _ => 0,
+    })
+}
+
+fn is_wall_time(clock: u64) -> bool {
+    [libc::CLOCK_REALTIME, libc::CLOCK_MONOTONIC, libc::CLOCK_BOOTTIME, libc::CLOCK_TAI]
+        .contains(&(clock as i32))
+}
+
+fn timespec(process: Pid, pointer: u64) -> Option<Duration> {
+    let [seconds, nanoseconds] = Memory(process).read_words(Address(pointer)).ok()?;
+    Duration::from_secs(seconds).checked_add(Duration::from_nanos(nanoseconds))
+}

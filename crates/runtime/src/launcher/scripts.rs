@@ -1,0 +1,60 @@
+//! Refuses to resume a job whose script has been edited. Its ranks hold the old code, or an offset into it.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use snapshot::path::{As, Raw};
+use wire::Spec;
+
+use crate::failure::{Failure, typed};
+
+const EXTENSIONS: [&str; 11] = ["bash", "jl", "js", "lua", "m", "mjs", "pl", "py", "R", "rb", "sh"];
+/// Only so much of a script is compared.
+const MAX_BYTES: u64 = 16 << 20;
+/// Only so many words of a command line are looked at.
+const MAX_WORDS: usize = 256;
+
+/// A script on the job's command line, as it was at the start. Part of the snapshot format.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Script {
+    #[serde(with = "As::<Raw>")]
+    path: PathBuf,
+    hash: [u8; 32],
+}
+
+/// The first script of each program: later ones are its data.
+pub(super) fn of(spec: &Spec) -> Vec<Script> {
+    let first_of = |program: &wire::Program| {
+        let words = [&program.path].into_iter().chain(&program.arguments).take(MAX_WORDS);
+        let path = words.map(|word| program.directory.join(word)).find(|path| is_script(path))?;
+        Some(Script { hash: hash_of(&path)?, path })
+    };
+    spec.programs.iter().filter_map(first_of).collect()
+}
+
+/// One that has gone is needed only if a rank has it open, which the hosts check.
+pub(super) fn require_unchanged(scripts: &[Script], directory: &Path) -> Result<(), Failure> {
+    let is_edited = |script: &&Script| hash_of(&script.path).is_some_and(|now| now != script.hash);
+    scripts.iter().find(is_edited).map_or(Ok(()), |edited| {
+        Err(Failure::launcher(format!(
+            "{} has been edited since the job began, and the saved ranks would not run the new code\n  \
+             help: undo the edit, start afresh with another --checkpoint-dir, or go on with `rankrun restart {} --force`",
+            edited.path.display(),
+            typed(directory),
+        )))
+    })
+}
+
+fn is_script(path: &Path) -> bool {
+    let has_extension = || path.extension().is_some_and(|own| EXTENSIONS.iter().any(|known| own == *known));
+    let mut start = [0; 2];
+    path.is_file()
+        && (has_extension()
+            || File::open(path).and_then(|mut it| it.read_exact(&mut start)).is_ok() && start == *b"#!")
+}
+
+fn hash_of(path: &Path) -> Option<[u8; 32]> {
+    Some(blake3::Hasher::new().update_reader(File::open(path).ok()?.take(MAX_BYTES)).ok()?.finalize().into())
+}

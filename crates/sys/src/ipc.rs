@@ -1,0 +1,132 @@
+//! Creates semaphores and message queues as they once were, in a new IPC namespace of this process's making.
+
+use std::ffi::CStr;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::{fs, io, ptr};
+
+use libc::{c_int, c_long};
+
+use crate::checked;
+
+const NEW: c_int = libc::IPC_CREAT | libc::IPC_EXCL;
+
+/// Creates a set of System V semaphores. Ids must come in ascending order.
+pub fn create_semaphores(id: c_int, key: libc::key_t, mode: u16, values: &[u16]) -> io::Result<()> {
+    // SAFETY: these two calls take only numbers.
+    let create = || unsafe { libc::semget(key, values.len() as c_int, NEW | c_int::from(mode)) };
+    // SAFETY: as above.
+    create_as(id, "sem", create, |other| unsafe { libc::semctl(other, 0, libc::IPC_RMID) })?;
+    // SAFETY: the kernel reads one value for each semaphore of the set.
+    checked(unsafe { libc::semctl(id, 0, libc::SETALL, values.as_ptr()) }).map(drop)
+}
+
+/// Creates a System V message queue. Ids must come in ascending order. Each message begins with its type.
+pub fn create_queue<'a>(
+    id: c_int,
+    key: libc::key_t,
+    mode: u16,
+    messages: impl Iterator<Item = &'a [u8]>,
+) -> io::Result<()> {
+    // SAFETY: this call takes only numbers.
+    let create = || unsafe { libc::msgget(key, NEW | c_int::from(mode)) };
+    // SAFETY: removal ignores the null argument.
+    create_as(id, "msg", create, |other| unsafe { libc::msgctl(other, libc::IPC_RMID, ptr::null_mut()) })?;
+    for message in messages {
+        let length = message.len().checked_sub(size_of::<c_long>()).ok_or(io::ErrorKind::InvalidData)?;
+        // SAFETY: the kernel reads the type and `length` bytes after it, which is all of `message`.
+        checked(unsafe { libc::msgsnd(id, message.as_ptr().cast(), length, libc::IPC_NOWAIT) })?;
+    }
+    Ok(())
+}
+
+/// Where `/proc/sys` is read-only, an id can only be had by using up all before it.
+fn create_as(
+    id: c_int,
+    kind: &str,
+    create: impl Fn() -> c_int,
+    remove: impl Fn(c_int) -> c_int,
+) -> io::Result<()> {
+    let _ = fs::write(format!("/proc/sys/kernel/{kind}_next_id"), id.to_string());
+    let mut last = -1;
+    loop {
+        match checked(create())? {
+            got if got == id => return Ok(()),
+            got if got > id || got <= last => {
+                return Err(io::Error::other(format!("the kernel gave id {got} instead of {id}")));
+            }
+            got => last = checked(remove(got)).map(|_| got)?,
+        }
+    }
+}
+
+/// A POSIX message queue, opened not to block.
+#[derive(Clone, Copy, Debug)]
+pub struct PosixQueue<'a>(pub BorrowedFd<'a>);
+
+/// The kernel's `mq_attr`: flags, the most messages, the most bytes in one, and how many there are.
+type Attributes = [i64; 8];
+
+impl PosixQueue<'_> {
+    /// Makes one with these [`limits`](Self::limits). Its name has no slash.
+    pub fn create(name: &CStr, [messages, bytes]: [i64; 2]) -> io::Result<OwnedFd> {
+        let attributes: Attributes = [0, messages, bytes, 0, 0, 0, 0, 0];
+        let flags = c_long::from(libc::O_RDWR | libc::O_CREAT | libc::O_EXCL | libc::O_NONBLOCK);
+        // SAFETY: the kernel only reads the name and the attributes.
+        let number = unsafe {
+            libc::syscall(libc::SYS_mq_open, name.as_ptr(), flags, 0o600usize, &raw const attributes)
+        };
+        // SAFETY: the descriptor is new, so nothing else owns it.
+        Ok(unsafe { OwnedFd::from_raw_fd(checked(number)? as c_int) })
+    }
+
+    /// The most messages, and the most bytes in one.
+    pub fn limits(self) -> io::Result<[i64; 2]> {
+        let mut attributes: Attributes = [0; _];
+        // SAFETY: the kernel writes one `mq_attr`.
+        checked(unsafe {
+            libc::syscall(libc::SYS_mq_getsetattr, self.number(), 0usize, &raw mut attributes)
+        })?;
+        Ok([attributes[1], attributes[2]])
+    }
+
+    /// Takes the next message and its priority, if there is one. `room` is the limit on its length.
+    pub fn receive(self, room: usize) -> io::Result<Option<(u32, Vec<u8>)>> {
+        let (mut text, mut priority) = (vec![0; room], 0u32);
+        // SAFETY: the kernel writes at most `room` bytes to `text`, and one number to `priority`.
+        let length = unsafe {
+            libc::syscall(
+                libc::SYS_mq_timedreceive,
+                self.number(),
+                text.as_mut_ptr(),
+                room,
+                &raw mut priority,
+                0usize,
+            )
+        };
+        match checked(length) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
+            length => text.truncate(length? as usize),
+        }
+        Ok(Some((priority, text)))
+    }
+
+    /// Adds a message.
+    pub fn send(self, priority: u32, text: &[u8]) -> io::Result<()> {
+        // SAFETY: the kernel only reads `text`.
+        checked(unsafe {
+            libc::syscall(
+                libc::SYS_mq_timedsend,
+                self.number(),
+                text.as_ptr(),
+                text.len(),
+                priority as usize,
+                0usize,
+            )
+        })
+        .map(drop)
+    }
+
+    fn number(self) -> c_long {
+        self.0.as_raw_fd().into()
+    }
+}
