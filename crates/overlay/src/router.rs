@@ -156,13 +156,17 @@ impl Router {
         }
     }
 
-    /// Takes a frame that came on the link to `link`.
+    /// Takes a frame that came on the link to `link`. One whose sender is not behind that link is dropped, so only
+    /// the daemons above this one can speak for the root, and none can do so to the root itself.
     pub fn handle(&mut self, link: DaemonId, frame: Frame) -> Result<(), Error> {
         if frame.epoch != self.epoch {
             return Ok(());
         }
         if frame.sender.0 >= self.size {
             return Err(Error::Protocol("a frame from outside the job"));
+        }
+        if !self.is_behind(frame.sender, link) {
+            return Ok(());
         }
         if let Some(direct) = self.direct.get_mut(&link) {
             direct.received += 1;
@@ -179,6 +183,22 @@ impl Router {
 
     fn me(&self) -> DaemonId {
         self.contact.daemon()
+    }
+
+    /// Whether frames of `sender` come by the link to `link`.
+    fn is_behind(&self, sender: DaemonId, link: DaemonId) -> bool {
+        if self.parent == Some(link) {
+            return !self.subtree().contains(&sender.0);
+        }
+        match self.branches.binary_search_by_key(&link.0, |branch| branch.start) {
+            Ok(child) => self.branches[child].contains(&sender.0),
+            Err(_) => sender == link && self.direct.contains_key(&link),
+        }
+    }
+
+    /// This daemon and all below it.
+    fn subtree(&self) -> Range<u32> {
+        self.me().0..self.branches.last().map_or(self.me().0 + 1, |branch| branch.end)
     }
 
     fn signal(&self, kind: Kind, to: DaemonId, sequence: u64) -> Frame {
@@ -231,7 +251,7 @@ impl Router {
 
     /// Passes a frame along the tree, to every side that has some of its audience but the one it came from.
     fn spread(&mut self, frame: Frame, from: Option<DaemonId>) {
-        let mine = self.me().0..self.branches.last().map_or(self.me().0 + 1, |branch| branch.end);
+        let mine = self.subtree();
         let within = |listed: &[DaemonId], run: &Range<u32>| {
             listed.partition_point(|it| it.0 < run.start)..listed.partition_point(|it| it.0 < run.end)
         };
@@ -274,7 +294,7 @@ impl Router {
             }
             Kind::Receipt => self.count_receipt(Ticket(frame.sequence)),
             Kind::Solicit if may_link => self.invite(peer),
-            Kind::Invite if may_link => {
+            Kind::Invite if may_link && peer < self.me() => {
                 self.direct.entry(peer).or_default();
                 self.outputs.push_back(Output::Dial(wire::decode(&frame.message.body)?));
             }

@@ -173,3 +173,29 @@ fn frames_of_another_attempt_are_dropped_and_oversized_ones_refused() {
     let huge = Message::default().carrying(vec![0; wire::MAX_PAYLOAD + 1].into());
     assert!(network.with(DaemonId::ROOT, |router| router.send(Audience::ALL, huge)).is_err());
 }
+
+#[test]
+fn a_frame_is_taken_only_from_the_link_that_its_sender_is_behind() {
+    // 0 has the children 1 and 4, and these have 2, 3 and 5, 6. A and B, which are 2 and 6, have a direct link.
+    let behind: [(u32, u32, &[u32]); 6] = [
+        (0, 1, &[1, 2, 3]),
+        (0, 4, &[4, 5, 6]),
+        (1, 2, &[2]),
+        (1, 0, &[0, 4, 5, 6]),
+        (2, 6, &[6]),
+        (0, 6, &[]),
+    ];
+    for (me, link, senders) in behind {
+        for sender in 0..7 {
+            let mut network = linked();
+            let order = Frame::new(Epoch(1), DaemonId(sender), Audience::ALL, Message::new(Tag::ORDER, &1));
+            network.with(DaemonId(me), |router| router.handle(DaemonId(link), order)).unwrap();
+            network.settle();
+            assert_eq!(
+                !network.delivered.is_empty(),
+                senders.contains(&sender),
+                "{sender} by {link} to {me}"
+            );
+        }
+    }
+}
