@@ -25,6 +25,7 @@ mod own;
 mod patience;
 mod prefixed;
 mod redis;
+mod secret;
 mod tcp;
 mod url;
 
@@ -40,6 +41,7 @@ pub use self::memory::Memory;
 pub use self::patience::Patience;
 pub use self::prefixed::Prefixed;
 pub use self::redis::{Redis, RedisUrl};
+pub use self::secret::Secret;
 pub use self::tcp::{Serve, Tcp};
 pub use self::url::Url;
 

@@ -81,7 +81,7 @@ pub fn from_env_with(
     } else {
         let (host, port) = master(&variable)?;
         if variable("TORCHELASTIC_USE_AGENT_STORE").as_deref() == Some("True") {
-            Arc::new(in_shared_store(&call, Tcp::open_within(&host, port, Serve::No, &call.vigil)?)?)
+            Arc::new(in_shared_store(&call, Tcp::open_within(&host, port, Serve::PyTorch, &call.vigil)?)?)
         } else if rank == 0 {
             Arc::new(as_host(&call, &host, port)?)
         } else {
@@ -143,9 +143,8 @@ fn in_shared_store<S: Store>(call: &RollCall, store: S) -> Result<Prefixed<S>, E
 
 fn as_host(call: &RollCall, host: &str, port: u16) -> Result<Prefixed<Tcp>, Error> {
     let store = Tcp::open_within(host, 0, Serve::Yes, &call.vigil)?;
-    // If the port is taken, it is by PyTorch's store, which does as well.
-    let door = Tcp::try_open(host, port, Serve::Yes)
-        .or_else(|_| Tcp::open_within(host, port, Serve::IfFirst, &call.vigil))?;
+    // If the port is taken, it is by PyTorch's store, which does as well: only the number of a port passes there.
+    let door = Tcp::open_first(host, port, &[Serve::Yes, Serve::PyTorch], &call.vigil)?;
     let summoned = call.summon(&door, &store.port().to_string(), &store);
     door.close();
     summoned.and_then(|()| call.dismiss(&store))?;
@@ -153,7 +152,7 @@ fn as_host(call: &RollCall, host: &str, port: u16) -> Result<Prefixed<Tcp>, Erro
 }
 
 fn as_guest(call: &RollCall, host: &str, port: u16) -> Result<Prefixed<Tcp>, Error> {
-    let ask = || call.ask(&Tcp::open_within(host, port, Serve::No, &call.vigil)?);
+    let ask = || call.ask(&Tcp::open_within(host, port, Serve::PyTorch, &call.vigil)?);
     let word = match ask() {
         // What answered may have been a store of PyTorch's that rank 0 was about to close.
         Err(Error::Other(_)) => ask()?,

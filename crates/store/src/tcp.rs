@@ -1,6 +1,7 @@
 //! A store that one of its users serves over TCP, or that PyTorch does.
 
 mod client;
+mod proof;
 mod protocol;
 mod server;
 mod table;
@@ -10,7 +11,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddr
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use self::client::Connection;
+use self::client::{Access, Connection};
 use self::server::Server;
 use crate::own::Own;
 use crate::patience::Vigil;
@@ -28,15 +29,21 @@ pub enum Serve {
     Yes,
     /// Another does.
     No,
+    /// Another does, which may be PyTorch's `TCPStore`. **That lets in whoever reaches its port.**
+    PyTorch,
 }
 
-/// A store that one of its users serves, on a thread. The server may also be PyTorch's `TCPStore`.
+/// A store that one of its users serves, on a thread.
 ///
 /// Dropping the store that serves waits while others are using it, for at most ten seconds. The thread then goes
-/// on until the last of them has left, or the process ends. **Whoever reaches the port can read and write.**
+/// on until the last of them has left, or the process ends.
+///
+/// The server and its clients prove to each other that they have the user's [`Secret`](crate::Secret). A server that
+/// proves nothing, as PyTorch's does, has to be this user's process on this host, or be allowed by [`Serve::PyTorch`].
 pub struct Tcp {
     host: String,
     address: SocketAddr,
+    access: Access,
     idle: Mutex<Vec<Own<Connection>>>,
     /// Last, so that this store's own connections are closed before it waits for the others.
     server: Option<Server>,
@@ -52,10 +59,24 @@ impl Tcp {
     }
 
     pub(crate) fn open_within(host: &str, port: u16, serve: Serve, vigil: &Vigil) -> Result<Self, Error> {
+        Self::open_first(host, port, &[serve], vigil)
+    }
+
+    /// Opens the store in the first of these `ways` that works.
+    pub(crate) fn open_first(host: &str, port: u16, ways: &[Serve], vigil: &Vigil) -> Result<Self, Error> {
         let mut problem = io::Error::from(ErrorKind::TimedOut);
-        let opened = vigil.poll(|| match Self::try_open(host, port, serve) {
+        let attempt = || {
+            let untried = Err(ErrorKind::InvalidInput.into());
+            ways.iter().fold(untried, |so_far: io::Result<Self>, &way| {
+                so_far.or_else(|_| Self::try_open(host, port, way))
+            })
+        };
+        let opened = vigil.poll(|| match attempt() {
             Ok(store) => Ok(Some(store)),
-            Err(error) if serve == Serve::Yes => Err(Error::other(format!(
+            Err(error) if client::is_refusal(&error) => {
+                Err(Error::Invalid(format!("cannot use the store at {}: {error}", name(host, port))))
+            }
+            Err(error) if ways == [Serve::Yes] => Err(Error::other(format!(
                 "cannot serve the store at {}: {error}\n  help: choose another port",
                 name(host, port)
             ))),
@@ -91,14 +112,15 @@ impl Tcp {
         }
     }
 
-    pub(crate) fn try_open(host: &str, port: u16, serve: Serve) -> io::Result<Self> {
+    fn try_open(host: &str, port: u16, serve: Serve) -> io::Result<Self> {
+        let access = Access::new(serve == Serve::PyTorch);
         let addresses = (host, port).to_socket_addrs().map(Vec::from_iter);
         // Only an address of this host can be bound.
         let own = addresses.iter().flatten().map(SocketAddr::ip).find(|&ip| UdpSocket::bind((ip, 0)).is_ok());
         let listener = match serve {
             Serve::Yes => Some(listen(host, own, port)?),
             Serve::IfFirst => own.and_then(|_| listen(host, own, port).ok()),
-            Serve::No => None,
+            Serve::No | Serve::PyTorch => None,
         };
         let (addresses, server) = match listener {
             Some(listener) => {
@@ -106,21 +128,23 @@ impl Tcp {
                 if address.ip().is_unspecified() {
                     address.set_ip(own.unwrap_or(Ipv4Addr::LOCALHOST.into()));
                 }
-                (vec![address], Some(Server::start(listener)?))
+                (vec![address], Some(Server::start(listener, access.key()?)?))
             }
             None => (addresses?, None),
         };
         let mut problem = io::Error::other("the name has no address");
         for address in addresses {
-            match Connection::open(address) {
+            match Connection::open(address, &access) {
                 Ok(first) => {
                     return Ok(Self {
                         host: host.to_owned(),
                         address,
+                        access,
                         idle: Mutex::new(vec![Own::new(first)]),
                         server,
                     });
                 }
+                Err(_) if client::is_refusal(&problem) => {}
                 Err(error) => problem = error,
             }
         }
@@ -133,14 +157,16 @@ impl Tcp {
 
     fn ask<T>(&self, question: impl FnOnce(&mut Connection) -> io::Result<T>) -> Result<T, Error> {
         let kept = self.idle().pop().and_then(Own::take);
-        let asked = kept.map_or_else(|| Connection::open(self.address), Ok).and_then(|mut connection| {
-            let answer = question(&mut connection)?;
-            let mut idle = self.idle();
-            if idle.len() < MAX_IDLE_CONNECTIONS {
-                idle.push(Own::new(connection));
-            }
-            Ok(answer)
-        });
+        let asked = kept.map_or_else(|| Connection::open(self.address, &self.access), Ok).and_then(
+            |mut connection| {
+                let answer = question(&mut connection)?;
+                let mut idle = self.idle();
+                if idle.len() < MAX_IDLE_CONNECTIONS {
+                    idle.push(Own::new(connection));
+                }
+                Ok(answer)
+            },
+        );
         asked.map_err(|error| {
             Error::other(format!(
                 "lost the store at {}: {error}\n  \

@@ -20,7 +20,7 @@ pub enum Url {
     Memory,
     /// `file:///DIRECTORY`, or `file://./DIRECTORY`. The path is taken as it stands, without decoding.
     Directory(PathBuf),
-    /// `tcp://HOST:PORT[?serve=yes|no]`; see [`Tcp`].
+    /// `tcp://HOST:PORT[?serve=yes|no|pytorch]`; see [`Tcp`].
     Tcp {
         /// A name or an address.
         host: String,
@@ -66,9 +66,11 @@ fn parse(text: &str) -> Result<Url, &'static str> {
             Some(path) if path.starts_with(['/', '.']) => Ok(Url::Directory(path.into())),
             _ => Err("give file:///DIRECTORY, with three slashes"),
         },
-        ("tcp", _) => {
-            url::Url::parse(text).ok().as_ref().and_then(tcp).ok_or("give tcp://HOST:PORT[?serve=yes|no]")
-        }
+        ("tcp", _) => url::Url::parse(text)
+            .ok()
+            .as_ref()
+            .and_then(tcp)
+            .ok_or("give tcp://HOST:PORT[?serve=yes|no|pytorch]"),
         ("redis", _) => {
             let url = url::Url::parse(text)
                 .map_err(|_| "check the port, and write / ? # in a password as %2F %3F %23")?;
@@ -83,6 +85,7 @@ fn tcp(url: &url::Url) -> Option<Url> {
         None => Serve::IfFirst,
         Some("serve=yes") => Serve::Yes,
         Some("serve=no") => Serve::No,
+        Some("serve=pytorch") => Serve::PyTorch,
         Some(_) => return None,
     };
     let host = match url.host()? {

@@ -2,30 +2,88 @@
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpStream};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 
+use super::proof::{self, CHALLENGE, Key, MARK, Role};
 use super::protocol::{MISSING, PRESENT, Request};
-use crate::MAX_VALUE;
+use crate::{Error, MAX_VALUE, Secret};
 
 const DIAL_LIMIT: Duration = Duration::from_secs(3);
 /// How long a server may be silent when it owes an answer.
 const REPLY_LIMIT: Duration = Duration::from_secs(60);
 
+/// What a client shows a server, and what it asks of one.
+pub(super) struct Access {
+    /// PyTorch's server asks for none, so there need be no home to find it in.
+    key: LazyLock<Result<Key, Error>>,
+    takes_any_server: bool,
+}
+
+/// A reason that waiting does not change. It ends with its help.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Refusal(String);
+
+impl Access {
+    pub fn new(takes_any_server: bool) -> Self {
+        Self { key: LazyLock::new(Key::find), takes_any_server }
+    }
+
+    pub fn key(&self) -> io::Result<Key> {
+        self.key.as_ref().copied().map_err(refusal)
+    }
+}
+
+fn refusal(why: impl ToString) -> io::Error {
+    io::Error::other(Refusal(why.to_string()))
+}
+
+pub(super) fn is_refusal(error: &io::Error) -> bool {
+    error.get_ref().is_some_and(|inner| inner.is::<Refusal>())
+}
+
 /// After an error it is out of step, and must be dropped.
 pub(super) struct Connection(TcpStream);
 
 impl Connection {
-    pub fn open(address: SocketAddr) -> io::Result<Self> {
+    pub fn open(address: SocketAddr, access: &Access) -> io::Result<Self> {
         let stream = TcpStream::connect_timeout(&address, DIAL_LIMIT)?;
         stream.set_nodelay(true)?;
         stream.set_read_timeout(Some(REPLY_LIMIT))?;
         stream.set_write_timeout(Some(REPLY_LIMIT))?;
         let mut connection = Self(stream);
-        connection.confirm(Request::Hello)?;
+        connection.send(&[Request::Hello, Request::Ping(MARK)])?;
+        match connection.array()? {
+            CHALLENGE => connection.prove(&access.key()?, address.port())?,
+            MARK if access.takes_any_server || connection.is_own_process() => {}
+            MARK => {
+                return Err(refusal(
+                    "its server asks for no secret, and may be another user's\n  \
+                     help: if it is your PyTorch's TCPStore, add ?serve=pytorch to the URL; otherwise choose another port",
+                ));
+            }
+            _ => return Err(stranger()),
+        }
         Ok(connection)
+    }
+
+    fn prove(&mut self, key: &Key, port: u16) -> io::Result<()> {
+        let (servers, own) = (self.array()?, proof::nonce()?);
+        let answer = [own, key.proof(Role::Client, port, &servers, &own).into()].concat();
+        self.0.write_all(&answer).map_err(in_words)?;
+        match key.proof(Role::Server, port, &servers, &own) == self.array::<32>()? {
+            true => Ok(()),
+            false => Err(refusal(format!("its server has another secret\n  help: {}", Secret::HOW_TO_SHARE))),
+        }
+    }
+
+    /// Whether the kernel says that the server is this user's, which it can only within one host.
+    fn is_own_process(&self) -> bool {
+        sys::peer::tcp_user(&self.0).is_ok_and(|user| user == Some(rustix::process::geteuid().as_raw()))
     }
 
     pub fn set(&mut self, key: &str, value: &[u8]) -> io::Result<()> {
@@ -52,7 +110,6 @@ impl Connection {
 
     /// Sends a request that has no reply, and returns when the server has acted on it.
     fn confirm(&mut self, request: Request) -> io::Result<()> {
-        const MARK: [u8; 4] = *b"rank";
         self.send(&[request, Request::Ping(MARK)])?;
         if self.array()? == MARK { Ok(()) } else { Err(stranger()) }
     }

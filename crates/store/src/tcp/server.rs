@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 
+use super::proof::{self, CHALLENGE, Key, MARK, Nonce, REFUSAL, Role};
 use super::protocol::{Flaw, PRESENT, Request};
 use super::table::{ClientId, Refused, Table};
 
@@ -38,12 +39,14 @@ pub(super) struct Server {
 }
 
 impl Server {
-    pub fn start(listener: TcpListener) -> io::Result<Self> {
+    pub fn start(listener: TcpListener, key: Key) -> io::Result<Self> {
         let ((line, owner), epoll) = (UnixStream::pair()?, epoll::create(epoll::CreateFlags::CLOEXEC)?);
         listener.set_nonblocking(true)?;
         epoll::add(&epoll, &listener, EventData::new_u64(LISTENER), EventFlags::IN | EventFlags::ET)?;
         epoll::add(&epoll, &owner, EventData::new_u64(OWNER), EventFlags::IN | EventFlags::ONESHOT)?;
         let service = Service {
+            port: listener.local_addr()?.port(),
+            key,
             listener,
             owner,
             epoll,
@@ -81,6 +84,8 @@ impl Drop for Server {
 }
 
 struct Service {
+    port: u16,
+    key: Key,
     listener: TcpListener,
     owner: UnixStream,
     epoll: OwnedFd,
@@ -94,7 +99,17 @@ struct Client {
     stream: TcpStream,
     input: Vec<u8>,
     output: Vec<u8>,
-    has_greeted: bool,
+    stage: Stage,
+}
+
+/// How far a client has come with its [proof](super::proof).
+#[derive(Clone, Copy)]
+enum Stage {
+    New,
+    Challenged(Nonce),
+    Proven,
+    /// It is closed once it has been told.
+    Refused,
 }
 
 impl Service {
@@ -151,7 +166,7 @@ impl Service {
             let interest = EventFlags::IN | EventFlags::OUT | EventFlags::ET;
             epoll::add(&self.epoll, stream.as_fd(), EventData::new_u64(self.last_id), interest)?;
             self.clients
-                .insert(self.last_id, Client { stream, input: vec![], output: vec![], has_greeted: false });
+                .insert(self.last_id, Client { stream, input: vec![], output: vec![], stage: Stage::New });
         }
         Err(ErrorKind::QuotaExceeded.into())
     }
@@ -162,12 +177,14 @@ impl Service {
         while let Some((id, news)) = due.pop() {
             let Some(client) = self.clients.get_mut(&id) else { continue };
             client.output.extend(news);
-            self.last_request = Instant::now();
-            let outcome = client.converse(|request, out| {
+            let outcome = client.converse((&self.key, self.port), |request, out| {
                 let woken = self.table.handle(id, request, out)?;
                 due.extend(woken.into_iter().map(|waiter| (waiter, Some(PRESENT))));
                 Ok(())
             });
+            if matches!(client.stage, Stage::Proven) {
+                self.last_request = Instant::now();
+            }
             if outcome.kind() != ErrorKind::WouldBlock {
                 let _ = client.stream.shutdown(Shutdown::Both);
                 self.clients.remove(&id);
@@ -181,37 +198,72 @@ impl Client {
     /// Goes on until something stops it. A request is read only when the last reply has been written.
     fn converse(
         &mut self,
+        lock: (&Key, u16),
         mut handle: impl FnMut(Request, &mut Vec<u8>) -> Result<(), Refused>,
     ) -> io::Error {
         loop {
-            match self.step(&mut handle) {
+            match self.step(lock, &mut handle) {
                 Err(error) if error.kind() != ErrorKind::Interrupted => return error,
                 _ => {}
             }
         }
     }
 
-    fn step(&mut self, handle: impl FnOnce(Request, &mut Vec<u8>) -> Result<(), Refused>) -> io::Result<()> {
+    fn step(
+        &mut self,
+        lock: (&Key, u16),
+        handle: impl FnOnce(Request, &mut Vec<u8>) -> Result<(), Refused>,
+    ) -> io::Result<()> {
         if !self.output.is_empty() {
             let written = self.stream.write(&self.output)?;
             self.output = self.output.split_off(written);
             return Ok(());
         }
+        if !matches!(self.stage, Stage::Proven) {
+            return self.check_proof(lock);
+        }
         let mut rest = &self.input[..];
         match Request::decode(&mut rest) {
-            Ok(request) if self.has_greeted || request == Request::Hello => {
-                self.has_greeted = true;
+            Ok(request) => {
                 handle(request, &mut self.output).map_err(|Refused| ErrorKind::InvalidData)?;
                 self.input = rest.to_vec();
+                Ok(())
             }
-            Err(Flaw::Incomplete) => {
-                let mut piece = [0; 16 << 10];
-                match self.stream.read(&mut piece)? {
-                    0 => return Err(ErrorKind::UnexpectedEof.into()),
-                    length => self.input.extend_from_slice(&piece[..length]),
-                }
+            Err(Flaw::Incomplete) => self.read(),
+            Err(Flaw::Malformed) => Err(ErrorKind::InvalidData.into()),
+        }
+    }
+
+    /// Takes the next step of the proof, given the server's key and port.
+    fn check_proof(&mut self, (key, port): (&Key, u16)) -> io::Result<()> {
+        let mut greeting = Vec::new();
+        [Request::Hello, Request::Ping(MARK)].iter().for_each(|request| request.encode(&mut greeting));
+        self.stage = match (self.stage, self.input.as_chunks()) {
+            (Stage::New, _) if self.input == greeting => {
+                let nonce = proof::nonce()?;
+                self.output = [&CHALLENGE[..], &nonce].concat();
+                Stage::Challenged(nonce)
             }
-            Ok(_) | Err(Flaw::Malformed) => return Err(ErrorKind::InvalidData.into()),
+            (Stage::New, _) if greeting.starts_with(&self.input) => return self.read(),
+            (Stage::Challenged(_), ([] | [_], _)) => return self.read(),
+            (Stage::Challenged(own), ([clients, shown], [])) => {
+                let is_right = key.proof(Role::Client, port, &own, clients) == *shown;
+                let answer =
+                    if is_right { key.proof(Role::Server, port, &own, clients).into() } else { REFUSAL };
+                self.output = answer.into();
+                if is_right { Stage::Proven } else { Stage::Refused }
+            }
+            _ => return Err(ErrorKind::InvalidData.into()),
+        };
+        self.input.clear();
+        Ok(())
+    }
+
+    fn read(&mut self) -> io::Result<()> {
+        let mut piece = [0; 16 << 10];
+        match self.stream.read(&mut piece)? {
+            0 => return Err(ErrorKind::UnexpectedEof.into()),
+            length => self.input.extend_from_slice(&piece[..length]),
         }
         Ok(())
     }

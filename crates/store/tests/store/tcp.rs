@@ -95,3 +95,16 @@ fn another_kind_of_server_is_not_taken_for_a_store() {
     assert_says(Tcp::open("127.0.0.1", port, Serve::IfFirst, Patience::of(Duration::ZERO)), &["not a store"]);
     other.join().unwrap().unwrap();
 }
+
+#[test]
+fn a_client_that_skips_the_proof_changes_nothing() {
+    let server = tcp(0, Serve::Yes);
+    let mut stream = TcpStream::connect(("127.0.0.1", server.port())).unwrap();
+    // What PyTorch's client would send: its greeting, a ping, and a value for the key `k`.
+    let (magic, key, value) = (0x3C85_F7CE_u32.to_ne_bytes(), 2u64.to_ne_bytes(), 64u64.to_ne_bytes());
+    stream.write_all(&[&[0][..], &magic, b"\x0drank"].concat()).unwrap();
+    stream.read_exact(&mut [0; 36]).unwrap();
+    stream.write_all(&[&[1][..], &key, b"/k", &value, &[7; 64]].concat()).unwrap();
+    assert_eq!(stream.read(&mut [0]).unwrap_or(0), 0);
+    assert_eq!(server.get("k").unwrap(), None);
+}

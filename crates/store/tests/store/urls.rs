@@ -10,6 +10,7 @@ fn a_url_says_where_and_who_serves() {
     for (text, url) in [
         ("tcp://node_1:7/", tcp("node_1", Serve::IfFirst)),
         ("tcp://[::1]:7?serve=yes", tcp("::1", Serve::Yes)),
+        ("tcp://h:7?serve=pytorch", tcp("h", Serve::PyTorch)),
         ("tcp://10.0.0.1:7?serve=no", tcp("10.0.0.1", Serve::No)),
         ("rankrun:", Url::Launcher),
         ("file://./here", Url::Directory("./here".into())),
