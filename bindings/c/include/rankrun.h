@@ -601,7 +601,8 @@ void rankrun_sending_free(rankrun_sending *sending);
 rankrun_status rankrun_job_broadcast(const rankrun_job *job, uint32_t tag, const void *data, size_t length);
 
 // The oldest message with this tag, from one rank or RANKRUN_ANY_RANK. What a rank sent before it ended is still
-// received; after that the call gives RANKRUN_LOST. A receive from any rank does so once for each lost rank and tag.
+// received; after that the call gives RANKRUN_LOST. A receive from any rank does so once for each lost rank and tag,
+// and every time once no sender is left.
 rankrun_status rankrun_job_recv(const rankrun_job *job,
                                 uint32_t from,
                                 uint32_t tag,

@@ -109,7 +109,8 @@ pub unsafe extern "C" fn rankrun_job_broadcast(
 }
 
 /// The oldest message with this tag, from one rank or RANKRUN_ANY_RANK. What a rank sent before it ended is still
-/// received; after that the call gives RANKRUN_LOST. A receive from any rank does so once for each lost rank and tag.
+/// received; after that the call gives RANKRUN_LOST. A receive from any rank does so once for each lost rank and tag,
+/// and every time once no sender is left.
 #[unsafe(no_mangle)]
 pub extern "C" fn rankrun_job_recv(
     job: Option<&rankrun_job>,

@@ -213,7 +213,7 @@ impl Job {
     /// The oldest message with this tag, from `source` or by default from any rank.
     ///
     /// What a rank sent before it ended is still received; after that comes a `LostError`. A receive from any
-    /// rank raises that once for each lost rank and tag.
+    /// rank raises that once for each lost rank and tag, and every time once no sender is left.
     #[pyo3(signature = (tag, *, source = None, timeout = None))]
     fn recv(&self, py: Python<'_>, tag: u32, source: Option<u32>, timeout: Option<f64>) -> PyResult<Message> {
         let timeout = period(timeout)?;

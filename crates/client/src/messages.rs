@@ -116,7 +116,8 @@ impl Job {
     /// The oldest message with this tag, from one rank or, with `None`, from any.
     ///
     /// What a rank sent before it ended is still received; after that the call fails with [`Error::Dead`]. A receive
-    /// from any rank that finds no message fails so once for each rank that is lost, and for each tag.
+    /// from any rank that finds no message fails so once for each rank that is lost, and for each tag. It fails
+    /// every time once no sender is left: all other ranks have ended, and so has every tool that has written to this one.
     pub fn recv(
         &self,
         tag: u32,
@@ -171,6 +172,7 @@ impl Job {
             || sending.awaited(),
             |state| {
                 let parcel = parcel.take_if(|_| state.broken.is_none() && state.outbox.has_room(to))?;
+                state.own_messages += u64::from(to == Some(self.0.rank));
                 state.outbox.push(parcel, &mut state.ends, &mut state.unwritten);
                 Some(sending.receipt.get().cloned().unwrap_or(Ok(())))
             },
@@ -219,6 +221,8 @@ impl Sending {
         self.line.wait(timeout, || self.awaited(), |_| self.receipt.get().cloned()).or_else(|error| {
             self.line.change(|state| {
                 state.outbox.withdraw(&self.receipt);
+                let is_own = self.to == Some(self.line.rank) && self.receipt.get().is_none();
+                state.own_messages = state.own_messages.saturating_sub(is_own.into());
                 state.pump();
                 self.receipt.get().cloned().unwrap_or(Err(error))
             })
@@ -258,12 +262,11 @@ impl Receiver {
                 return state.ends.of(from).map(Err);
             }
             let told = state.inbox.losses_told.get(&tag).copied().unwrap_or(0);
-            let (rank, loss) = state
-                .ends
-                .losses
-                .iter()
-                .flat_map(|loss| loss.ranks.iter().map(move |it| (it, loss)))
-                .nth(told)?;
+            let losses = state.ends.losses.iter();
+            let untold = losses.flat_map(|loss| loss.ranks.iter().map(move |it| (it, loss))).nth(told);
+            let Some((rank, loss)) = untold else {
+                return state.no_sender_left(self.line.rank, tag).map(Err);
+            };
             state.inbox.losses_told.insert(tag, told + 1);
             Some(Err(Error::dead(rank, loss)))
         })

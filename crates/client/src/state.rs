@@ -35,6 +35,8 @@ pub(crate) struct State {
     pub replies: HashMap<u64, Option<std::result::Result<Bytes, Refusal>>>,
     pub inbox: Inbox,
     pub outbox: Outbox,
+    /// How many messages that this rank has sent to itself have yet to arrive.
+    pub own_messages: u64,
     pub ends: Ends,
     pub handlers: Handlers,
     pub part: Part,
@@ -49,6 +51,8 @@ pub(crate) struct Ends {
     watched: HashSet<Rank>,
     /// The tools, and ranks spawned later, that have sent something.
     strangers: HashSet<Rank>,
+    /// Every other rank below this one is known to have ended.
+    first_living: u32,
 }
 
 impl Ends {
@@ -88,6 +92,7 @@ impl State {
             replies: HashMap::new(),
             inbox: Inbox::default(),
             outbox: Outbox::new(welcome.rank, welcome.facts.size),
+            own_messages: 0,
             ends: Ends { losses: welcome.losses.clone(), ..Ends::default() },
             handlers: Handlers::default(),
             part: Part::default(),
@@ -117,6 +122,31 @@ impl State {
         }
     }
 
+    /// The error for a receive of `me` from any rank, if nobody is left to send to it.
+    ///
+    /// One living sender is reason enough to wait, so only that one is watched, and its end leads to the next.
+    pub fn no_sender_left(&mut self, me: Rank, tag: u32) -> Option<Error> {
+        let (ends, size) = (&mut self.ends, self.facts.size);
+        // A tool hears when the job ends. A job of one rank can only be waiting for a tool, or for its own threads.
+        let last = (0..size).rev().map(Rank).find(|&rank| rank != me).filter(|_| me.0 < FIRST_TOOL)?;
+        while ends.first_living < size
+            && (ends.first_living == me.0 || ends.of(Rank(ends.first_living)).is_some())
+        {
+            ends.first_living += 1;
+        }
+        let rank = (ends.first_living < size).then_some(Rank(ends.first_living));
+        if let Some(sender) =
+            rank.or_else(|| ends.strangers.iter().copied().find(|&it| ends.of(it).is_none()))
+        {
+            ends.watch(sender, &mut self.unwritten);
+            return None;
+        }
+        (self.own_messages == 0).then(|| Error::Dead {
+            rank: last.0,
+            message: format!("no sender is left for a message with tag {tag}: every rank but {me} has ended"),
+        })
+    }
+
     pub fn hang_up(&mut self, why: &str) {
         self.broken.get_or_insert(Error::Detached(why.into()));
         self.handlers.stop();
@@ -144,6 +174,7 @@ impl State {
                     self.ends.watched.remove(&from);
                     self.outbox.forget(from);
                 }
+                self.own_messages = self.own_messages.saturating_sub(u64::from(from == line.rank));
                 self.inbox.arrive(from, tag, payload, true, &mut self.unwritten);
             }
             Notice::Credit(receiver, cost) => {

@@ -93,3 +93,35 @@ fn a_tool_of_the_same_user_attaches_on_any_host_of_the_job_and_no_other_does() {
     job.finish().assert_ok();
     assert_eq!(tool.hear("tool recv: "), "error: the job has ended");
 }
+
+#[test]
+fn a_receive_from_any_rank_fails_once_no_sender_is_left() {
+    let Some(site) = Site::cluster(2) else { return };
+    let mut job = Puppets::start(&site, 4, "-H node[1-2]");
+    job.tell("1 exit 0\n3 exit 0");
+    assert!(job.ask("0 recv 7 1 -").contains("has exited") && job.ask("0 recv 7 3 -").contains("has exited"));
+    assert!(job.ask("0 recv 7 any 50").contains("waited"));
+    job.tell("2 send 0 7 last\n2 exit 0");
+    assert_eq!(job.ask("0 recv 7 any -"), "last from 2");
+    let failure = "error: no sender is left for a message with tag 7: every rank but 0 has ended";
+    assert_eq!(job.ask("0 recv 7 any -"), failure);
+    job.tell("0 send 0 7 own\n0 recv 7 any -");
+    assert_eq!(job.hear("0 recv: "), "own from 0");
+    assert_eq!(job.ask("0 recv 7 any -"), failure);
+    job.finish().assert_ok();
+}
+
+#[test]
+fn a_tool_that_has_written_to_a_rank_counts_as_a_sender_until_it_leaves() {
+    let site = Site::local();
+    let mut job = Puppets::start(&site, 2, "");
+    let mut tool = Puppets::of(site.shell(&format!("./puppet {}", job.ask("0 uri"))), 1);
+    tool.order("tool send 0 7 hello");
+    assert!(job.ask("0 recv 7 any -").starts_with("hello"));
+    job.tell("1 exit 0");
+    assert!(job.ask("0 recv 7 1 -").contains("has exited"));
+    assert!(job.ask("0 recv 7 any 50").contains("waited"));
+    tool.finish().assert_ok();
+    assert!(job.ask("0 recv 7 any -").contains("no sender is left"));
+    job.finish().assert_ok();
+}
