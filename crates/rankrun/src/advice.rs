@@ -14,7 +14,7 @@ const FLAGS: [(&str, &str); 10] = [
     ("N w nodelist host", "-H to name the hosts, and --ppn for the ranks on each"),
     ("nodefile machinefile", "--hostfile"),
     ("c cpus-per-task", "--cpus-per-rank"),
-    ("gpus-per-task", "--gpus-per-rank"),
+    ("gpus-per-task gres G gpus gpus-per-node", "--gpus-per-rank"),
     ("export", "-x"),
     ("D chdir", "--wdir"),
     ("t time", "--timeout"),
@@ -28,7 +28,8 @@ fn look_up(table: &[(&str, &'static str)], name: &str) -> Option<&'static str> {
 }
 
 /// Refuses a word that clap would misread as several short options, or mistake for one that is spelt alike.
-pub fn check_option(word: &str, run: &Command) -> Result<(), Failure> {
+/// `next` is the word after it.
+pub fn check_option(word: &str, next: Option<&str>, run: &Command) -> Result<(), Failure> {
     let flag = word.split('=').next().unwrap_or_default();
     let (name, is_long) = (flag.trim_start_matches('-'), flag.starts_with("--"));
     let is_own = arguments::long_option(name, run).is_some() || name == "help";
@@ -38,7 +39,8 @@ pub fn check_option(word: &str, run: &Command) -> Result<(), Failure> {
     } else if is_own {
         format!("write --{name}")
     } else if let Some(ours) = look_up(&FLAGS, name) {
-        format!("use {ours}")
+        let value = word.split_once('=').map(|(_, value)| value).or(next);
+        value.and_then(|value| translate(ours, value)).unwrap_or_else(|| format!("use {ours}"))
     } else if mpiexec::flag_names().any(|known| known == name) {
         "`rankrun mpiexec` takes the flags of mpirun".into()
     } else if arguments::long_option(&name.replace('_', "-"), &torchrun::grammar()).is_some() {
@@ -50,6 +52,42 @@ pub fn check_option(word: &str, run: &Command) -> Result<(), Failure> {
         return Ok(());
     };
     Err(Failure::usage(format!("{flag:.40} is not an option\n  help: {help}")))
+}
+
+/// The help for an option of ours that reads its value otherwise than `srun` reads `value`.
+fn translate(ours: &str, value: &str) -> Option<String> {
+    match ours {
+        "--timeout" => Some(match slurm_seconds(value)? {
+            0 => "leave it out; a job has no time limit without --timeout".into(),
+            seconds => {
+                let units = [("d", 86400), ("h", 3600), ("m", 60), ("s", 1)];
+                let (unit, scale) = units.into_iter().find(|(_, scale)| seconds % scale == 0)?;
+                format!("use --timeout {}{unit}", seconds / scale)
+            }
+        }),
+        "-x" => {
+            let quote = |it: &str| match it.split_once('=') {
+                Some((name, value)) => Some(format!("-x {name}={}", shlex::try_quote(value).ok()?)),
+                None => Some(format!("-x {it}")),
+            };
+            let variables = value.split(',').filter(|it| !["ALL", "NONE", ""].contains(it));
+            Some(match variables.map(quote).collect::<Option<Vec<_>>>()?.join(" ") {
+                none if none.is_empty() => "leave it out; ranks get your environment".into(),
+                options => format!("use {options}"),
+            })
+        }
+        _ => None,
+    }
+}
+
+/// Reads Slurm's M, M:S, H:M:S, D-H, D-H:M and D-H:M:S.
+fn slurm_seconds(time: &str) -> Option<u64> {
+    let (days, clock) = time.split_once('-').map_or((None, time), |(days, clock)| (Some(days), clock));
+    let number = |text: &str| text.parse::<u32>().ok().map(u64::from);
+    let parts = clock.split(':').map(number).collect::<Option<Vec<_>>>().filter(|parts| parts.len() <= 3)?;
+    let scales = if days.is_some() || parts.len() == 3 { &[3600, 60, 1][..] } else { &[60, 1] };
+    let seconds: u64 = parts.iter().zip(scales).map(|(part, scale)| part * scale).sum();
+    Some(seconds + days.map_or(Some(0), number)? * 86400)
 }
 
 /// Refuses a first word that is nearly a command, and no program here.

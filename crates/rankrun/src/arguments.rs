@@ -51,7 +51,7 @@ fn split(words: Vec<OsString>, options: &clap::Command) -> Result<Vec<Vec<OsStri
             let word =
                 if text == "-np" || text.starts_with("-np=") { format!("-{text}").into() } else { word };
             let text = word.to_string_lossy();
-            advice::check_option(&text, options)?;
+            advice::check_option(&text, words.as_slice().first().and_then(|next| next.to_str()), options)?;
             let has_value = awaiting_value(&text, options).is_some();
             segment.push(word);
             segment.extend(words.by_ref().take(has_value.into()));
