@@ -204,15 +204,9 @@ pub(crate) type Reply = (Result<Answer, Setback>, Traffic);
 
 impl Step {
     /// The step as a daemon may take it that trusts only its own command line: within its own checkpoint `directory`.
-    pub fn confine(self, directory: Option<&Path>) -> Result<Self, Problem> {
-        let refusal = || {
-            let why = "the hosts of a job that is joined do not hand each other files";
-            problem(
-                "cannot use a snapshot",
-                why,
-                "give every host the same --checkpoint-dir, on a file system that they share",
-            )
-        };
+    /// Only a leader with which that `is_shared` may ask about other paths.
+    pub fn confine(self, directory: Option<&Path>, is_shared: bool) -> Result<Self, Problem> {
+        let refusal = unshared_directory;
         let directory = directory.ok_or_else(refusal)?;
         let within = |path: PathBuf| {
             let name = path.file_name().filter(|name| name.as_encoded_bytes().starts_with(b"snapshot-"));
@@ -225,6 +219,7 @@ impl Step {
         let own = |journal| JournalAddress { directory: directory.to_owned(), ..journal };
         Ok(match self {
             Self::Record(it) => Self::Record(Recording { journal: own(it.journal), ..it }),
+            Self::Look(_) | Self::Recheck(_) | Self::PlanUndo(_) if !is_shared => return Err(refusal()),
             Self::PlanUndo(it) if !it.is_downloaded => {
                 Self::PlanUndo(Undo { journal: own(it.journal), ..it })
             }
@@ -259,6 +254,15 @@ impl Step {
             | Self::Release => self,
         })
     }
+}
+
+/// Why a host of a job that is joined takes no part in a snapshot.
+pub(crate) fn unshared_directory() -> Problem {
+    problem(
+        "cannot use a snapshot",
+        "the hosts of a job that is joined do not hand each other files",
+        "give every host the same --checkpoint-dir, on a file system that they share",
+    )
 }
 
 impl JournalAddress {

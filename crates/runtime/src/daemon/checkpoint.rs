@@ -9,7 +9,7 @@ use bytes::Bytes;
 use hub::protocol::{Cue, Sequel};
 use plan::Rank;
 use serde::{Deserialize, Serialize};
-use wire::{Channel, Message, Problem, Report, Stream, Tag};
+use wire::{Channel, Message, Problem, Report, Starter, Stream, Tag};
 
 use super::host::{Host, cannot_serve, cannot_wire_up, read_order};
 use super::mesh::Mesh;
@@ -58,8 +58,8 @@ struct State<W, H> {
 impl Host {
     pub(super) fn pass_step(&mut self, payload: &[u8], mesh: &mut Mesh) -> Result<(), Problem> {
         let step = read_order(payload)?;
-        let step = match self.spec.is_guest(self.me) {
-            true => Step::confine(step, self.directory.as_deref()),
+        let step = match self.spec.starter == Starter::Join {
+            true => Step::confine(step, self.directory.as_deref(), self.recording.has_token()),
             false => Ok(step),
         };
         let step = match step {

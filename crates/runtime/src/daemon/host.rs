@@ -60,7 +60,7 @@ pub(super) struct Host {
     ranks: RankSet,
     pub keeper: Keeper,
     pub recording: Recording,
-    /// The only place where a guest reads or writes snapshots.
+    /// The only place where a host of a job that is joined reads or writes snapshots.
     pub directory: Option<PathBuf>,
     stage: Stage,
     /// What the keeper found, until the launcher has been told.
@@ -179,7 +179,7 @@ impl Host {
     pub fn hear(&mut self, from: DaemonId, message: Message, mesh: &mut Mesh) -> Result<(), Problem> {
         match message.tag {
             Tag::TRIAL_PING | Tag::TRIAL_PONG | Tag::TRIAL_FENCE => self.trials.hear(from, message, mesh),
-            Tag::JOURNAL => return self.recording.hear(from, &message),
+            Tag::JOURNAL => return self.recording.hear(from, || self.spec.host_name(from), &message),
             Tag::HUB | Tag::HUB_FENCE => self.library.hear(from, message, mesh),
             _ => self.wire_up.as_mut().map_or(Ok(()), |wire_up| wire_up.hear(from, message)),
         }

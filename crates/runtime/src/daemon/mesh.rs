@@ -252,7 +252,12 @@ impl Mesh {
                 Tag::REPORT => {
                     self.links.get(&LAUNCHER)?.send(Frame::new(self.me.epoch, from, LAUNCHER.into(), message))
                 }
-                Tag::START => self.children.start(wire::decode(&message.body).ok()?),
+                Tag::START => {
+                    let request: StartRequest = wire::decode(&message.body).ok()?;
+                    if request.parent.daemon() == from {
+                        self.children.start(request);
+                    }
+                }
                 _ => return Some(Event::Message(from, message)),
             },
             Output::Completed(ticket) => {

@@ -17,6 +17,7 @@ mod poller;
 mod proxy;
 mod recording;
 mod stalls;
+mod token;
 mod trials;
 mod wire_up;
 

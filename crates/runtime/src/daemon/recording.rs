@@ -8,6 +8,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc as blocking};
 
+use bytes::Bytes;
 use journal::{Batch, Interval, Journal, Log, Recorder, Sink};
 use parking_lot::Mutex;
 use rustix::process::Pid;
@@ -18,6 +19,7 @@ use tokio::sync::mpsc;
 use wire::{Bootstrap, DaemonId, Message, Problem, Report, Tag};
 
 use super::host::read_order;
+use super::token;
 use crate::checkpoint::{self, Answer, Setback};
 
 /// For the daemon's thread. Each host has at most one note on its way, which bounds their number.
@@ -30,7 +32,7 @@ pub(super) enum Event {
     Ended,
 }
 
-/// The body of a [`Tag::JOURNAL`] message.
+/// The body of a [`Tag::JOURNAL`] message. In a job that is joined, a follower's has its [`token`] as the payload.
 #[derive(Serialize, Deserialize)]
 enum Note<B> {
     Entries(B),
@@ -50,6 +52,7 @@ pub(super) struct Recording {
     /// Any other daemon's way to the thread that waits for the root's answer.
     answers: Option<blocking::Sender<bool>>,
     events: (Events, mpsc::UnboundedReceiver<Event>),
+    token: Option<Bytes>,
     host: u32,
     is_alone: bool,
     /// What the job's images hold, and what is rankrun's own.
@@ -66,6 +69,7 @@ struct Logs {
 
 /// Any other daemon's end.
 struct Uplink {
+    token: Bytes,
     events: Events,
     answers: Mutex<blocking::Receiver<bool>>,
 }
@@ -74,7 +78,7 @@ impl Recording {
     /// Call this after the keeper has been forked.
     pub fn new(bootstrap: &Bootstrap, session: &Path, enrolments: Option<Enrolments>) -> io::Result<Self> {
         let (Bootstrap { spec, identity, directory, .. }, events) = (bootstrap, mpsc::unbounded_channel());
-        let (mut inbox, mut answers) = (None, None);
+        let (token, mut inbox, mut answers) = (token::establish(bootstrap)?, None, None);
         let sink: Arc<dyn Sink> = match directory.as_deref().filter(|_| identity.daemon == DaemonId::ROOT) {
             Some(directory) => {
                 let (journal, events) = (Journal::within(directory), events.0.clone());
@@ -89,7 +93,11 @@ impl Recording {
             None => {
                 let (sender, receiver) = blocking::channel();
                 answers = Some(sender);
-                Arc::new(Uplink { events: events.0.clone(), answers: Mutex::new(receiver) })
+                Arc::new(Uplink {
+                    token: token.clone().unwrap_or_default(),
+                    events: events.0.clone(),
+                    answers: Mutex::new(receiver),
+                })
             }
         };
         let supervise = |enrolments| {
@@ -103,6 +111,7 @@ impl Recording {
             host: spec.host_of(identity.daemon).map_or(0, |host| host.0),
             is_alone: spec.placement.hosts().len() == 1,
             exempt: [session.to_owned()].into_iter().chain(logs).collect(),
+            token,
             inbox,
             answers,
             events,
@@ -120,8 +129,28 @@ impl Recording {
         }
     }
 
-    pub fn hear(&self, from: DaemonId, message: &Message) -> Result<(), Problem> {
-        match (read_order(&message.body)?, &self.inbox, &self.answers) {
+    /// Whether this host of a job that is joined has found a token in its checkpoint directory.
+    pub fn has_token(&self) -> bool {
+        self.token.is_some()
+    }
+
+    /// `host` is the name of `from`.
+    pub fn hear(
+        &self,
+        from: DaemonId,
+        host: impl FnOnce() -> String,
+        message: &Message,
+    ) -> Result<(), Problem> {
+        let note = match read_order::<Note<Batch>>(&message.body)? {
+            // A rollback writes what the entries say, to any file of the leader's that they name.
+            Note::Entries(batch)
+                if self.token.as_ref().is_some_and(|it| !token::matches(it, &message.payload)) =>
+            {
+                Note::Abandon(batch.interval, format!("{} does not share the checkpoint directory", host()))
+            }
+            note => note,
+        };
+        match (note, &self.inbox, &self.answers) {
             (Note::Stored(is_good), _, Some(answers)) if from == DaemonId::ROOT => {
                 let _ = answers.send(is_good);
             }
@@ -254,8 +283,8 @@ impl Sink for Logs {
 impl Uplink {
     fn tell(&self, note: &Note<&Batch>) -> bool {
         let answers = self.answers.lock();
-        self.events.send(Event::Send(DaemonId::ROOT, Message::new(Tag::JOURNAL, note).bulk())).is_ok()
-            && answers.recv() == Ok(true)
+        let message = Message::new(Tag::JOURNAL, note).carrying(self.token.clone()).bulk();
+        self.events.send(Event::Send(DaemonId::ROOT, message)).is_ok() && answers.recv() == Ok(true)
     }
 }
 

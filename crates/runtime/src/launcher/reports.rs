@@ -54,7 +54,7 @@ impl Attempt<'_> {
                 self.refuse(daemon, problem);
                 self.roster.lose(daemon);
             }
-            Report::Summon(StartRequest { daemon, parent }) => {
+            Report::Summon(StartRequest { daemon, parent }) if from == DaemonId::ROOT => {
                 let identity = Identity { daemon, ..self.identity.clone() };
                 if !self
                     .launcher

@@ -13,7 +13,7 @@ use wire::DaemonId;
 
 use super::attempt::Attempt;
 use super::steps::Halt;
-use crate::checkpoint::{Answer, JournalPiece, Step};
+use crate::checkpoint::{Answer, JournalPiece, Step, unshared_directory};
 use crate::failure::Failure;
 
 /// How much of their parts all hosts together have on the way, and the least and most for one.
@@ -24,12 +24,20 @@ const PIECE_COST: u64 = 256;
 const MAX_TRANSFERS: usize = 256;
 
 impl Attempt<'_> {
+    /// A follower's own daemon would refuse the steps, but a follower need not run that daemon.
+    fn refuse_followers(&self, mut daemons: impl Iterator<Item = DaemonId>) -> Result<(), Failure> {
+        daemons.find(|&daemon| self.spec.is_guest(daemon)).map_or(Ok(()), |daemon| {
+            Err(Failure::of(&unshared_directory(), &self.spec.host_name(daemon), ""))
+        })
+    }
+
     /// Fetches the parts that `daemons` have kept, and makes them durable in `snapshot`.
     pub(super) async fn upload(
         &mut self,
         daemons: &[(DaemonId, PartSummary)],
         snapshot: &Path,
     ) -> Result<(), Halt> {
+        self.refuse_followers(daemons.iter().map(|it| it.0))?;
         let failed = move |path: &Path| Failure::cannot(format!("write a part in {}", path.display()));
         for daemons in daemons.chunks(MAX_TRANSFERS) {
             let create = |path: &Path| File::options().write(true).create_new(true).mode(0o600).open(path);
@@ -78,6 +86,7 @@ impl Attempt<'_> {
     }
 
     async fn download(&mut self, daemons: &[(DaemonId, PartSummary)], snapshot: &Path) -> Result<(), Halt> {
+        self.refuse_followers(daemons.iter().map(|it| it.0))?;
         for daemons in daemons.chunks(MAX_TRANSFERS) {
             let (mut files, length) =
                 (self.open_parts(daemons, snapshot, |path| File::open(path)).await?, piece_length(daemons));
@@ -111,6 +120,7 @@ impl Attempt<'_> {
         journal: &Journal,
         mut files: Vec<PathBuf>,
     ) -> Result<(), Halt> {
+        self.refuse_followers([daemon].into_iter())?;
         let mut open = None::<(PathBuf, File)>;
         while open.is_some() || !files.is_empty() {
             let directory = journal.path().to_owned();
