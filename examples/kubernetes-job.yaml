@@ -59,6 +59,7 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
+            # Pods share no home, so each would otherwise make a secret of its own, and be turned away.
             - name: RANKRUN_SECRET
               valueFrom:
                 secretKeyRef:

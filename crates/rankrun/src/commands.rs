@@ -4,14 +4,15 @@ use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::ops::RangeInclusive;
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::Path;
 use std::time::Duration;
 
 use plan::{Binding, HostList, ProgramRequest};
 use runtime::{Failure, Job, Join, Place, Presentation, Survival, control};
+use store::Secret;
 use wire::Settings;
 
-use crate::options::{Checkpoints, Command, Hosts, Links, Program, Restart, Run, Schedule};
+use crate::options::{Admission, Checkpoints, Command, Hosts, Links, Program, Restart, Run, Schedule};
 use crate::render::{self, print};
 
 const DEFAULT_KEEP: usize = 2;
@@ -26,7 +27,10 @@ pub fn execute(command: Command) -> Result<(), Failure> {
         Command::Torchrun { words } => crate::torchrun::translate(words)?.execute(),
         Command::Ps { job: None, json } => render::jobs(&control::list()?, json),
         Command::Ps { job: Some(job), json } => render::ranks(&control::find(&job)?.ranks()?, json),
-        Command::Kill { job, signal } => control::find(&job)?.kill(signal),
+        Command::Kill { job, signal } => match control::find(&job) {
+            Err(_) if Path::new(&job).is_dir() => control::mailbox::kill(job.as_ref(), signal),
+            found => found?.kill(signal),
+        },
         Command::Stacks { job } => print(render::stacks(&control::find(&job)?.stacks()?)),
         Command::Checkpoint { job, term } => {
             let saved = match control::find(&job.to_string_lossy()) {
@@ -100,12 +104,12 @@ impl Launch {
     }
 }
 
-/// How a host with one slot joins, with the secret that the file or the environment has.
+/// How a host with one slot joins.
 pub fn join(
     place: Place,
     nodes: RangeInclusive<u32>,
     node_rank: Option<u32>,
-    secret_file: Option<PathBuf>,
+    admission: &Admission,
 ) -> Result<Join, Failure> {
     if let Some(rank) = node_rank.filter(|rank| rank >= nodes.end()) {
         return Err(Failure::usage(format!(
@@ -113,18 +117,10 @@ pub fn join(
             nodes.end()
         )));
     }
-    let secret = match secret_file.or_else(|| std::env::var_os("RANKRUN_SECRET_FILE").map(PathBuf::from)) {
-        Some(path) => Some(runtime::read_input(&path, "secret")?),
-        None => std::env::var_os("RANKRUN_SECRET").map(OsString::into_encoded_bytes),
+    let secret = match admission.insecure {
+        true => Secret::public(),
+        false => Secret::find(admission.secret_file.as_deref()).map_err(Failure::usage)?,
     };
-    let secret = secret
-        .map(|secret| secret.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&secret).trim_ascii().to_vec());
-    if secret.as_ref().is_some_and(Vec::is_empty) {
-        return Err(Failure::usage(
-            "the secret is empty\n  help: make one with `head -c 32 /dev/urandom | base64`",
-        ));
-    }
-    let secret = secret.unwrap_or_default();
     Ok(Join {
         place,
         nodes,
@@ -132,6 +128,7 @@ pub fn join(
         ranks: None,
         slots: 1,
         secret,
+        run_id: None,
         timeout: JOIN_TIMEOUT,
         last_call: LAST_CALL,
         frees_port: false,
@@ -156,7 +153,7 @@ impl Run {
         let Some((place, nodes)) = joining.join.take().zip(joining.nodes.take()) else {
             return Ok(Launch { job: self.job()?, join: None, dry_run, json });
         };
-        let join = join(place, nodes, joining.node_rank, joining.secret_file.take())?;
+        let join = join(place, nodes, joining.node_rank, &joining.admission)?;
         let (ranks, slots) = (self.first.ranks.take(), self.placement.ppn.unwrap_or(1));
         let join = Join { ranks, slots, timeout: self.links.start_timeout.unwrap_or(join.timeout), ..join };
         Ok(Launch {

@@ -51,7 +51,7 @@ pub enum Command {
     Run(Box<Run>),
     /// List the running jobs, or one job's ranks
     Ps {
-        /// A name or an id
+        /// A name, an id, or the job's checkpoint directory
         job: Option<String>,
         /// Print JSON
         #[arg(long)]
@@ -60,7 +60,7 @@ pub enum Command {
     /// End a job without saving it, or signal its ranks
     #[command(after_help = "`rankrun checkpoint JOB --term` saves a job before it ends it.")]
     Kill {
-        /// A name or an id
+        /// A name, an id, or the job's checkpoint directory
         job: String,
         /// TERM and INT end the job after its grace period, and KILL at once; others go to the ranks
         #[arg(short, long, value_name = "SIG", default_value = "TERM", value_parser = values::signal)]
@@ -68,13 +68,13 @@ pub enum Command {
     },
     /// Show every rank's call stack, with equal ones merged
     Stacks {
-        /// A name or an id
+        /// A name, an id, or the job's checkpoint directory
         job: String,
     },
     /// Save a job; returns once the snapshot is durable
     Checkpoint {
         /// A name, an id, or the job's checkpoint directory
-        #[arg(value_name = "JOB|DIR")]
+        #[arg(value_name = "JOB|DIR", value_parser = values::checkpoint_dir())]
         job: PathBuf,
         /// Then stop the job, with status 75
         #[arg(long)]
@@ -84,7 +84,7 @@ pub enum Command {
     Restart(Box<Restart>),
     /// Move a running job's ranks off a host
     Migrate {
-        /// A name or an id
+        /// A name, an id, or the job's checkpoint directory
         job: String,
         /// The host to leave, or a list of them
         #[arg(long, value_name = "HOST", value_parser = values::hosts)]
@@ -95,7 +95,7 @@ pub enum Command {
     },
     /// List the snapshots in a checkpoint directory
     Inspect {
-        #[arg(value_name = "DIR", help = "The checkpoint directory")]
+        #[arg(value_name = "DIR", help = "The checkpoint directory", value_parser = values::checkpoint_dir())]
         directory: PathBuf,
         /// Read every byte, and exit with status 125 if a snapshot is damaged
         #[arg(long)]
@@ -214,7 +214,7 @@ pub struct Run {
 #[command(mut_arg("hosts", |hosts| hosts.help("Go on here, such as node[01-16] [default: the allocation, or where it ran]")))]
 pub struct Restart {
     /// The job's checkpoint directory, or one snapshot in it
-    #[arg(value_name = "DIR", id = "checkpoint_dir")]
+    #[arg(value_name = "DIR", id = "checkpoint_dir", value_parser = values::checkpoint_dir())]
     pub directory: PathBuf,
     /// Use this snapshot and no other
     #[arg(long, value_name = "N")]
@@ -243,7 +243,7 @@ pub struct Restart {
 #[command(next_help_heading = "Checkpoints and recovery")]
 pub struct Checkpoints {
     /// Make the job checkpointable, with its snapshots here; SIGTERM then saves and stops it
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", value_parser = values::checkpoint_dir())]
     pub checkpoint_dir: Option<PathBuf>,
     /// Memory images taken from outside, or files that the program writes [default: image]
     #[arg(long, value_name = "MODE", value_parser = ["image", "app"], requires = "checkpoint_dir")]
@@ -310,6 +310,7 @@ pub struct Placement {
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Joining, where every host starts its own rankrun")]
+#[command(group = clap::ArgGroup::new("secret").args(["secret_file", "insecure"]).requires("join"))]
 pub struct Joining {
     /// Meet the other hosts at tcp://HOST:PORT, in the shared directory file:///DIR, or through redis://HOST
     #[arg(long, value_name = "URL", value_parser = values::Place, requires = "nodes", conflicts_with_all = ["hosts", "hostfile", "ship", "spare"])]
@@ -320,9 +321,19 @@ pub struct Joining {
     /// This host's place among them, from 0 [default: by name]
     #[arg(long, value_name = "I", requires = "join")]
     pub node_rank: Option<u32>,
-    /// Holds a secret that the hosts share [default: RANKRUN_SECRET_FILE, or the value of RANKRUN_SECRET]
-    #[arg(long, value_name = "FILE", requires = "join")]
+    #[command(flatten)]
+    pub admission: Admission,
+}
+
+// Which hosts may join. `torchrun` has these options too.
+#[derive(Debug, Args)]
+pub struct Admission {
+    /// Holds the secret that the hosts share [default: RANKRUN_SECRET_FILE, the value of RANKRUN_SECRET, or ~/.config/rankrun/secret, which is made on first use]
+    #[arg(long, value_name = "FILE")]
     pub secret_file: Option<PathBuf>,
+    /// Use no secret, so that whoever reaches the port can join; give it on every host
+    #[arg(long, conflicts_with = "secret_file")]
+    pub insecure: bool,
 }
 
 #[derive(Debug, Args)]

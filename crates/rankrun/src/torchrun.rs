@@ -13,7 +13,7 @@ use runtime::{Failure, Job, Join, Logs, Place, Presentation, Program};
 use wire::{Elastic, Network, Readers, Settings};
 
 use crate::commands::{self, Launch};
-use crate::options::{Checkpoints, Links, Schedule, TIMES};
+use crate::options::{Admission, Checkpoints, Links, Schedule, TIMES};
 use crate::{arguments, values};
 
 const STATIC_PORT: u16 = 29500;
@@ -96,6 +96,8 @@ struct Torchrun {
     /// Call the job this, in place of its script's name
     #[arg(long, value_name = "JOB")]
     name: Option<String>,
+    #[command(flatten)]
+    admission: Admission,
     #[command(flatten)]
     idle: Idle,
     /// The script and its arguments
@@ -282,9 +284,10 @@ impl Torchrun {
                 Failure::usage(format!("--rdzv-conf cannot have {}={value:.40}\n  help: {help}", keys[0]))
             })
         };
-        let mut join = commands::join(place, self.nnodes.clone(), is_static.then_some(self.node_rank), None)?;
-        join.secret.extend([&[0], run_id.as_bytes()].concat());
+        let join =
+            commands::join(place, self.nnodes.clone(), is_static.then_some(self.node_rank), &self.admission)?;
         Ok(Join {
+            run_id: Some(run_id.into()),
             slots: self.nproc_per_node,
             timeout: self
                 .links

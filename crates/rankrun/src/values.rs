@@ -32,6 +32,16 @@ pub fn real_path() -> impl TypedValueParser<Value = PathBuf> {
     })
 }
 
+/// A path that is not a URL. Taken as it stands, `s3://bucket` would be a local directory called `s3:`.
+pub fn checkpoint_dir() -> impl TypedValueParser<Value = PathBuf> {
+    PathBufValueParser::new().try_map(|path| match path.to_string_lossy().split_once("://") {
+        Some((scheme, _)) if !scheme.contains('/') => Err(format!(
+            "snapshots cannot be kept at a URL such as {scheme}://\n  help: give the path of a directory"
+        )),
+        _ => Ok(path.clone()),
+    })
+}
+
 /// A command, split as a shell would.
 #[derive(Clone, Debug)]
 pub struct Words(pub Vec<String>);

@@ -181,7 +181,7 @@ impl Job {
                 .into_iter()
                 .map(|program| program.settle(settings.ship))
                 .collect::<Result<_, _>>()?,
-            environment: environment::to_forward(std::env::vars_os().collect()),
+            environment: environment::of_caller(),
             umask: umask(),
             terminals: [sys::terminal::size(io::stdout()), sys::terminal::size(io::stderr())]
                 .map(|size| size.filter(|_| shown)),

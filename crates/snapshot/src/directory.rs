@@ -63,6 +63,10 @@ impl Directory {
             resolved => resolved.at("open", path)?,
         };
         let metadata = fs::metadata(&path).at("open", &path)?;
+        // Sticky and writable by all, as /tmp is.
+        if metadata.mode() & 0o1002 == 0o1002 {
+            return Err(Error::Public { path, user: rustix::process::geteuid().as_raw() });
+        }
         seal::require_ours(&path, &metadata)?;
         // Group write access is the default under many umasks, and every file's owner is checked anyway.
         if metadata.mode() & 0o002 != 0 {

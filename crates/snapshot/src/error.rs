@@ -22,7 +22,7 @@ pub enum Error {
     #[error("{} has format version {version}, which is newer than this rankrun\n  help: upgrade rankrun", path.display())]
     TooNew { path: PathBuf, version: u32 },
 
-    #[error("{} is in use by another job, which is still running\n  help: `rankrun ps` lists your jobs; end that one first, or use another directory", path.display())]
+    #[error("{0} is in use by another job, which is still running\n  help: end it with `rankrun kill {0}`, or use another directory", path.display())]
     Busy { path: PathBuf },
 
     #[error(
@@ -38,6 +38,13 @@ pub enum Error {
         path.display()
     )]
     Exposed { path: PathBuf },
+
+    #[error(
+        "{0} is shared by all users\n  restoring a snapshot runs the code in it\n  \
+         help: use a subdirectory of your own, such as {0}/snapshots-{user}",
+        path.display()
+    )]
+    Public { path: PathBuf, user: u32 },
 
     #[error("cannot {action} {}: {source}\n  help: {}", path.display(), advice(source))]
     Io { action: &'static str, path: PathBuf, source: io::Error },
@@ -64,7 +71,8 @@ impl Error {
 fn advice(error: &io::Error) -> &'static str {
     match error.kind() {
         io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded | io::ErrorKind::FileTooLarge => {
-            "free some space there, or keep fewer snapshots with --keep"
+            "make room there for one more snapshot than --keep says, so for two with --keep 1: \
+             the oldest is removed only when a new one is complete"
         }
         _ => "check that the checkpoint directory is reachable and that you may write to it",
     }

@@ -159,3 +159,19 @@ fn a_followers_timeout_saves_the_job_too() {
     let jobs = [site.shell(&line("1h")).on("node1").start(), site.shell(&line("8s")).on("node2").start()];
     jobs.into_iter().for_each(|job| _ = job.finish().assert_fails(124, &["snapshot 1"]));
 }
+
+#[test]
+fn a_recovery_takes_back_the_files_of_the_leader_and_of_a_follower() {
+    let Some(site) = Site::cluster(2) else { return };
+    let script = "echo up; until [ -e go ]; do sleep 0.05; done; echo once >>log$RANK; \
+                  until [ -s log0 ] && [ -s log1 ]; do sleep 0.05; done; [ $RANK = 0 ] || [ -e failed ] || { touch failed; exit 1; }";
+    let line =
+        "--join tcp://node1:7000 --nodes 2 --checkpoint-dir snaps --max-restarts 1 --no-rollback failed";
+    let mut jobs = ["node1", "node2"].map(|host| site.rankrun(line).script(script).on(host).start());
+    jobs.iter_mut().for_each(|job| job.await_output("up"));
+    site.rankrun("checkpoint snaps").run().assert_ok();
+    site.write("go", "");
+    jobs.into_iter().for_each(|job| _ = job.finish().assert_status(0));
+    assert!(site.path("failed").exists());
+    assert_eq!([site.read("log0"), site.read("log1")], ["once\n"; 2]);
+}

@@ -7,6 +7,7 @@ mod dynamic;
 mod join;
 mod kubernetes;
 mod mpiexec;
+mod secrets;
 mod slurm;
 mod torchrun;
 

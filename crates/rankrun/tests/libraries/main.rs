@@ -9,6 +9,7 @@ mod c;
 mod hooks;
 mod manual;
 mod python;
+mod stores;
 mod torch;
 
 use harness::{Launch, Site, peer};

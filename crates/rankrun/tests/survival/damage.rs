@@ -47,11 +47,13 @@ fn after_a_full_disk_the_job_runs_on_and_the_last_snapshot_stands() {
         "head",
         &format!("mount -t tmpfs -o size=16m,mode=700,X-mount.mkdir tmpfs {}", site.path("snaps").display()),
     );
-    let mut job = counter(&site, "");
+    let mut job = counter(&site, "--keep 1");
     site.named("checkpoint JOB").run().assert_ok();
     site.shell("cat /dev/zero >snaps/filler; truncate -s -64K snaps/filler").run();
     for option in ["", "--term"] {
-        site.named(&format!("checkpoint JOB {option}")).run().assert_fails(125, &["No space left", "--keep"]);
+        site.named(&format!("checkpoint JOB {option}"))
+            .run()
+            .assert_fails(125, &["No space left", "make room", "for two with --keep 1"]);
     }
     count(&mut job, 1);
     assert_eq!(snapshots(&site), [1]);

@@ -7,6 +7,7 @@ mod chaos;
 mod collectives;
 mod commands;
 mod damage;
+mod directories;
 mod files;
 mod hosts;
 mod libraries;

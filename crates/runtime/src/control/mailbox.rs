@@ -1,4 +1,4 @@
-//! Asking for a snapshot through the job's checkpoint directory, from any host that shares it.
+//! Asking for a snapshot or a signal through the job's checkpoint directory, from any host that shares it.
 //!
 //! The caller leaves `rankrun.requests/ID.ask`. The launcher renames it to `ID.taken`, and answers in `ID.answer`.
 
@@ -28,7 +28,7 @@ fn folder(directory: &Path) -> PathBuf {
     directory.join("rankrun.requests")
 }
 
-fn read<T: serde::de::DeserializeOwned>(path: &Path) -> Option<T> {
+pub(super) fn read<T: serde::de::DeserializeOwned>(path: &Path) -> Option<T> {
     path.symlink_metadata()
         .ok()
         .filter(|found| found.is_file() && found.uid() == rustix::process::geteuid().as_raw())?;
@@ -37,7 +37,7 @@ fn read<T: serde::de::DeserializeOwned>(path: &Path) -> Option<T> {
     wire::decode(&bytes).ok()
 }
 
-fn post(path: &Path, value: &impl serde::Serialize) -> io::Result<()> {
+pub(super) fn post(path: &Path, value: &impl serde::Serialize) -> io::Result<()> {
     let draft = path.with_extension("draft");
     sys::file::fill(File::create(&draft)?, &wire::encode(value)).and_then(|()| fs::rename(draft, path))
 }
@@ -51,7 +51,8 @@ pub(crate) fn clear(directory: &Path) {
 pub(crate) fn collect(directory: &Path) -> Vec<(Request, Letter)> {
     let paths = fs::read_dir(folder(directory)).into_iter().flatten().flatten().map(|entry| entry.path());
     let take = |path: PathBuf| {
-        let request = read(&path).filter(|request| matches!(request, Request::Checkpoint { .. }))?;
+        let request =
+            read(&path).filter(|request| matches!(request, Request::Checkpoint { .. } | Request::Kill(_)))?;
         fs::rename(&path, path.with_extension("taken")).ok().map(|()| (request, Letter(path)))
     };
     paths
@@ -67,38 +68,54 @@ impl Letter {
     }
 }
 
+/// Whether a launcher holds the directory's lock.
+pub(super) fn is_in_use(directory: &Directory) -> bool {
+    directory.path().join("lock").exists()
+        && matches!(directory.clone().lock(), Err(snapshot::Error::Busy { .. }))
+}
+
+pub(super) fn unused(path: &Path, verb: &str) -> Failure {
+    Failure::launcher(format!(
+        "no job {verb} {0}\n  help: `rankrun inspect {0}` lists the snapshots that it has",
+        path.display()
+    ))
+}
+
 /// Has the job that writes to the checkpoint directory at `path` saved, and with `stop`, stopped.
 pub fn checkpoint(path: &Path, stop: bool) -> Result<Saved, Failure> {
+    let reply = ask(path, &Request::Checkpoint { stop }, |reply| stop && matches!(reply, Reply::Saved(_)))?;
+    Saved::from_reply(reply.ok_or_else(|| unused(path, "is running any more with the checkpoint directory"))?)
+}
+
+/// Like [`RunningJob::kill`](super::RunningJob::kill), for the job that writes to the checkpoint directory at `path`.
+pub fn kill(path: &Path, signal: i32) -> Result<(), Failure> {
+    match ask(path, &Request::Kill(signal), |_| false)? {
+        Some(Reply::Refused(why)) => Err(Failure::launcher(format!("the job cannot do that: {why}"))),
+        _ => Ok(()),
+    }
+}
+
+/// Returns the answer, or `None` if the job has ended without one. After an answer that `is_last`, it waits for that end.
+fn ask(path: &Path, request: &Request, is_last: impl Fn(&Reply) -> bool) -> Result<Option<Reply>, Failure> {
     let directory = Directory::open(path)?;
-    let is_in_use = || matches!(directory.clone().lock(), Err(snapshot::Error::Busy { .. }));
-    let unused = |verb| {
-        Failure::launcher(format!(
-            "no job {verb} {}\n  help: `rankrun inspect` lists the snapshots that it has",
-            path.display()
-        ))
-    };
-    if !directory.path().join("lock").exists() || !is_in_use() {
-        return Err(unused("is running with the checkpoint directory"));
+    if !is_in_use(&directory) {
+        return Err(unused(path, "is running with the checkpoint directory"));
     }
     let failed = || Failure::cannot(format!("leave a request in {}", path.display()));
     let ask =
         folder(directory.path()).join(crate::random_name::<8>().map_err(failed())?).with_extension("ask");
     DirBuilder::new().recursive(true).mode(0o700).create(folder(directory.path())).map_err(failed())?;
-    post(&ask, &Request::Checkpoint { stop }).map_err(failed())?;
+    post(&ask, request).map_err(failed())?;
 
-    let (began, mut outcome) = (Instant::now(), None);
+    let (began, mut reply) = (Instant::now(), None);
     let outcome = loop {
         // In this order, so that an answer given just before the job ended is seen.
-        let is_running = is_in_use();
-        outcome = outcome.or_else(|| read(&ask.with_extension("answer")).map(Saved::from_reply));
-        match outcome {
-            Some(Ok(_)) if stop && is_running => {}
-            Some(outcome) => break outcome,
-            None if !is_running => break Err(unused("is running any more with the checkpoint directory")),
-            None if began.elapsed() > PICKUP_LIMIT && ask.exists() => {
-                break Err(unused("has taken the request in"));
-            }
-            None => {}
+        let is_running = is_in_use(&directory);
+        reply = reply.or_else(|| read(&ask.with_extension("answer")));
+        if !is_running || reply.as_ref().is_some_and(|reply| !is_last(reply)) {
+            break Ok(reply);
+        } else if began.elapsed() > PICKUP_LIMIT && ask.exists() {
+            break Err(unused(path, "has taken the request in"));
         }
         std::thread::sleep(INTERVAL / 10);
     };

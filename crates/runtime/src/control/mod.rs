@@ -3,6 +3,7 @@
 //! A launcher listens on an abstract Unix socket whose name describes its job. So there is no file to leave
 //! behind, and a job whose launcher is stopped can still be listed. Each end checks the other's user.
 
+mod holder;
 pub mod mailbox;
 mod messages;
 
@@ -10,6 +11,7 @@ use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
+use std::path::Path;
 use std::time::Duration;
 
 use plan::HostList;
@@ -19,6 +21,7 @@ use serde::Serialize;
 use sys::family::Stat;
 use wire::{Settings, Spec};
 
+pub(crate) use self::holder::Holder;
 pub use self::messages::{JobState, RankState, RankStatus, Saved, StackGroup};
 pub(crate) use self::messages::{Reply, Request};
 use crate::failure::{Failure, reason, warn};
@@ -76,10 +79,13 @@ pub fn list() -> Result<Vec<RunningJob>, Failure> {
     Ok(jobs)
 }
 
-/// The one running job with this id or name.
+/// The one running job with this id, name or checkpoint directory.
 pub fn find(wanted: &str) -> Result<RunningJob, Failure> {
     let mut jobs = list()?;
     let by_id = jobs.iter().any(|job| job.id == wanted);
+    if !by_id && !jobs.iter().any(|job| job.name == wanted) && Path::new(wanted).is_dir() {
+        return find_by_directory(wanted.as_ref(), jobs);
+    }
     jobs.retain(|job| wanted == if by_id { &job.id } else { &job.name });
     match jobs.len() {
         0 => Err(Failure::usage(format!(
@@ -94,6 +100,18 @@ pub fn find(wanted: &str) -> Result<RunningJob, Failure> {
             )))
         }
     }
+}
+
+fn find_by_directory(path: &Path, jobs: Vec<RunningJob>) -> Result<RunningJob, Failure> {
+    let holder = Holder::of(&snapshot::Directory::open(path)?)
+        .ok_or_else(|| mailbox::unused(path, "is running with the checkpoint directory"))?;
+    jobs.into_iter().find(|job| job.id == holder.id).ok_or_else(|| {
+        Failure::usage(format!(
+            "{} is in use by {holder}\n  help: type this on {}",
+            path.display(),
+            holder.host
+        ))
+    })
 }
 
 /// Never waits: anyone can make a socket of any name, and leave its queue full.

@@ -14,6 +14,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use plan::Rank;
+use store::Secret;
 use wire::{Elastic, Go, Program, Spec, Variables};
 
 pub use gpus::gpus;
@@ -71,9 +72,25 @@ fn own(mut variables: Environment) -> Environment {
     variables
 }
 
+/// What this process's environment gives to the ranks on every host.
+pub(crate) fn of_caller() -> Variables {
+    let mut variables = to_forward(std::env::vars_os().collect());
+    // An empty secret matters only to a job that is joined, which refuses it.
+    if let Ok(Some(secret)) = Secret::in_variable() {
+        give_store_key(&mut variables, &secret);
+    }
+    variables
+}
+
 /// The caller's variables that are sent to every host.
-pub(crate) fn to_forward(caller: Environment) -> Variables {
+fn to_forward(caller: Environment) -> Variables {
     own(caller).into_iter().filter(|(name, _)| !listed(LOGIN, name)).collect()
+}
+
+/// Lets ranks into their user's `tcp://` stores. They do not get the secret, with which they could join other jobs.
+pub(crate) fn give_store_key(variables: &mut Variables, secret: &Secret) {
+    variables.retain(|(name, _)| name != Secret::STORE_KEY_VARIABLE);
+    variables.push((Secret::STORE_KEY_VARIABLE.into(), secret.store_key().into()));
 }
 
 /// How Open MPI leads a spawned world to its parents.
@@ -92,6 +109,11 @@ pub(crate) fn inherited(spec: &Spec, program: &Program) -> Environment {
     variables.insert("PWD".into(), program.directory.clone().into());
     variables.extend(program.environment.iter().cloned());
     variables
+}
+
+/// What a job that takes images is told on a host with RDMA.
+pub(crate) fn rdma_warning(spec: &Spec) -> Option<wire::Problem> {
+    Some(Site::read(&inherited(spec, spec.programs.first()?), None, true).rdma_warning())
 }
 
 fn merge(mut host: Environment, forwarded: &Variables) -> Environment {

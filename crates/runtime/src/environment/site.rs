@@ -9,12 +9,23 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use wire::Problem;
+
 use super::Environment;
 use super::linkage::run_paths;
+use crate::failure::problem;
 
 /// Open MPI's components that do nothing without special hardware.
 const HARDWARE_COMPONENTS: [&str; 9] =
     ["psm", "psm2", "ofi", "openib", "uct", "usnic", "ugni", "portals4", "smcuda"];
+/// What keeps MPI libraries to shared memory and TCP.
+const WITHOUT_RDMA: [(&str, &str); 4] = [
+    ("OMPI_MCA_pml", "ob1"),
+    ("OMPI_MCA_btl", "self,vader,tcp"),
+    ("UCX_TLS", "self,sm,tcp"),
+    ("FI_PROVIDER", "tcp"),
+];
+const NET_DEVICES: &str = "UCX_NET_DEVICES";
 const SITE_FILE: &str = "openmpi-mca-params.conf";
 /// No more than this is read of a configuration file.
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -112,11 +123,8 @@ impl<'a> Site<'a> {
             settings.extend(self.exclude("mtl", &["psm", "psm2", "ofi"]));
             settings.extend(self.exclude("btl", &["ofi"]));
         }
-        // UCX patches libc, slowly, to keep its cache of registered memory true. Nothing here registers memory
-        // unless one of these drivers does. The mode `reloc` is quick too, but deadlocks UCX 1.13 in `malloc`.
-        if !["/dev/xpmem", "/dev/knem"].iter().any(|driver| Path::new(driver).exists()) {
-            settings.extend(self.unless_set("UCX_MEM_MMAP_HOOK_MODE", "none"));
-        }
+        // UCX_MEM_MMAP_HOOK_MODE stays as it is, slow though that is: `none` deadlocks OpenSHMEM under Open MPI 5, and
+        // `reloc` deadlocks UCX 1.13, both in `malloc`.
         // Loading these, with their own libraries, is a good part of MPICH's start. hwloc can read XML by itself.
         settings.extend(self.unless_set("UCX_MODULES", "^ib,rdmacm"));
         settings.extend(self.unless_set("HWLOC_PLUGINS_BLACKLIST", "hwloc_gl,hwloc_opencl,hwloc_xml_libxml"));
@@ -131,7 +139,7 @@ impl<'a> Site<'a> {
             ("OMPI_MCA_btl_tcp_if_include", all && !self.mentions("btl_tcp_if_")),
             ("FI_TCP_IFACE", all),
             // These two also choose among RDMA devices.
-            ("UCX_NET_DEVICES", all && !self.accelerated),
+            (NET_DEVICES, all && !self.accelerated),
             ("NCCL_SOCKET_IFNAME", all),
         ];
         transports
@@ -145,14 +153,37 @@ impl<'a> Site<'a> {
 
     /// Keeps libraries to what can be saved from outside: no io_uring, and shared memory and TCP for RDMA.
     pub fn savable(&self, has_rdma: bool) -> Vec<(String, String)> {
-        let plain = [
-            ("OMPI_MCA_pml", "ob1"),
-            ("OMPI_MCA_btl", "self,vader,tcp"),
-            ("UCX_TLS", "self,sm,tcp"),
-            ("FI_PROVIDER", "tcp"),
-        ];
-        let wanted = plain.into_iter().filter(|_| has_rdma).chain([("USE_LIBUV", "0")]);
-        wanted.filter_map(|(name, value)| self.unless_set(name, value)).collect()
+        let wanted = WITHOUT_RDMA.into_iter().filter(|_| has_rdma).chain([("USE_LIBUV", "0")]);
+        let devices =
+            self.devices_without_tcp().filter(|_| has_rdma).map(|_| (NET_DEVICES.into(), "all".into()));
+        wanted.filter_map(|(name, value)| self.unless_set(name, value)).chain(devices).collect()
+    }
+
+    /// What [`Self::savable`] does on a host with RDMA, for the user.
+    pub fn rdma_warning(&self) -> Problem {
+        let mut why =
+            "its state cannot be saved, so MPI is told to use shared memory and TCP, which is slower"
+                .to_owned();
+        if let Some(devices) = self.devices_without_tcp() {
+            why += &format!(
+                "\n{NET_DEVICES}={devices} names no interface for TCP, so ranks get {NET_DEVICES}=all"
+            );
+        }
+        for (name, _) in WITHOUT_RDMA.iter().filter(|(name, _)| self.sets(name)) {
+            why +=
+                &format!("\n{name} stays as you set it; if it allows RDMA, every snapshot will be refused");
+        }
+        let help = "for full speed, have the program save itself with rankrun's library, and use --checkpoint-mode app";
+        problem("RDMA is turned off", why, help)
+    }
+
+    /// The user's list of UCX's devices, if UCX would find none in it once it is kept to TCP, and fail `MPI_Init`.
+    fn devices_without_tcp(&self) -> Option<&str> {
+        let chosen = self.variables.get(OsStr::new(NET_DEVICES)).and_then(|list| list.to_str());
+        let list = chosen.or(self.ucx.get(NET_DEVICES).map(String::as_str))?;
+        let addresses = sys::interface::addresses().unwrap_or_default();
+        let has_tcp = |name: &str| name == "all" || addresses.iter().any(|it| it.interface == name);
+        (!self.sets("UCX_TLS") && !list.starts_with('^') && !list.split(',').any(has_tcp)).then_some(list)
     }
 
     /// Has Open MPI 5 return an error for a dead rank, where it would wait for ever.

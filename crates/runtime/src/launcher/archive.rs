@@ -16,6 +16,7 @@ use wire::{Spec, Stream};
 use super::console::Streams;
 use super::input::Mark;
 use crate::command::Command;
+use crate::control::Holder;
 use crate::failure::Failure;
 use crate::job::Plan;
 
@@ -69,6 +70,9 @@ impl Archive {
             match directory.clone().lock() {
                 Err(snapshot::Error::Busy { .. }) if Instant::now() < deadline => {
                     std::thread::sleep(LOCK_PATIENCE / 20)
+                }
+                Err(busy @ snapshot::Error::Busy { .. }) => {
+                    return Err(Holder::of(&directory).map_or(busy.into(), |it| it.refusal(directory.path())));
                 }
                 outcome => return Ok(Self(Arc::new(outcome?))),
             }

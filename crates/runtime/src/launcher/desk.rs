@@ -74,6 +74,7 @@ impl Desk {
             )),
             _ => Failure::cannot("open the job's control socket")(error),
         })?;
+        mailbox.into_iter().for_each(|directory| control::Holder::announce(spec, directory));
         let (sender, letters) = mpsc::channel(1);
         let _collector = mailbox.map(|directory| Task::spawn(collect(directory.to_owned(), sender)));
         Ok(Self {

@@ -45,7 +45,11 @@ impl Attempt<'_> {
         }
         let target = counted.0.safe_points + 1;
         self.launcher.console.explain(|| format!("the ranks make for safe point {target}"));
-        let help = "call safe_point equally often in every rank, and outside critical sections, or raise --checkpoint-timeout";
+        let help = if self.spec.saves_itself {
+            "with --checkpoint-mode app, the program must use rankrun's library: every rank gives on_save a function, and calls safe_point equally often, outside critical sections; if it does, raise --checkpoint-timeout"
+        } else {
+            "call safe_point equally often in every rank, and outside critical sections, or raise --checkpoint-timeout"
+        };
         let deed = format!("reach safe point {target}");
         self.cue(Cue::Gather(target), limit, &deed, help).await?;
         if !self.spec.saves_itself {

@@ -129,7 +129,10 @@ impl Followers {
         self.seats = come.into_iter().map(|(link, _)| link).collect();
         let (count, names) = (hosts.len(), plan::compress_hosts(hosts.iter().map(|host| &*host.name)));
         if count < least {
-            let help = "check that the others have started with the same --join and secret, or allow more time with --start-timeout";
+            let help = format!(
+                "check that the others have started with the same --join, or allow more time with --start-timeout\n  help: {}",
+                store::Secret::HOW_TO_SHARE
+            );
             return Err(Failure::launcher(format!(
                 "only {count} of {least} hosts joined within {}: {names:.400}\n  help: {help}",
                 period(join.timeout)

@@ -4,7 +4,7 @@ use std::net::TcpListener;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use store::{Claim, Directory, Lasting, Patience, Redis};
+use store::{Claim, Directory, Lasting, Patience, Redis, Secret};
 use wire::{Contact, DaemonId, Epoch, Identity, JobKey, Spec};
 
 use super::{Join, Place};
@@ -55,7 +55,11 @@ enum Finding {
 }
 
 pub(super) async fn find_role(join: &Join, spec: &Spec) -> Result<Role, Failure> {
-    let key = JobKey(blake3::derive_key("rankrun join, version 1", &join.secret));
+    let run_id = join.run_id.as_ref().map_or(String::new(), |id| format!("\0{id}"));
+    let key = JobKey(blake3::derive_key(
+        "rankrun join, version 1",
+        &[join.secret.as_bytes(), run_id.as_bytes()].concat(),
+    ));
     let identity = |daemon| Identity { daemon, epoch: Epoch::default(), key: key.clone() };
     let interfaces = Interfaces::find(spec.settings.network.as_ref())
         .map_err(|problem| Failure::of(&problem, &spec.head, ""))?;
@@ -108,20 +112,19 @@ pub(super) async fn find_role(join: &Join, spec: &Spec) -> Result<Role, Failure>
             }
             Err(outcome) => outcome,
         };
-        // An address in a store may be left from an earlier run.
-        strangers += u32::from(outcomes.contains(link::STRANGER) && matches!(join.place, Place::Tcp(..)));
+        strangers += u32::from(outcomes.contains(link::STRANGER));
         if strangers == MAX_STRANGERS || Instant::now() > deadline {
             let (what, help) = match strangers {
                 0 => (
                     format!("found no job to join within {}", period(join.timeout)),
-                    "check that the first host has started, or allow more time with --start-timeout",
+                    "check that the first host has started, or allow more time with --start-timeout".to_owned(),
                 ),
                 _ => (
-                    "cannot join the job".to_owned(),
-                    "check that every host has the same secret, and that no other job uses the port",
+                    "cannot join the job: its leader has another secret or --rdzv-id, or another job has the port".to_owned(),
+                    Secret::HOW_TO_SHARE.to_owned(),
                 ),
             };
-            return Err(Failure::launcher(crate::failure::explained(&what, &outcomes, help)));
+            return Err(Failure::launcher(crate::failure::explained(&what, &outcomes, &help)));
         }
         tokio::time::sleep(pause).await;
         pause = (pause * 2).min(LONGEST_PAUSE);

@@ -50,8 +50,10 @@ pub struct Join {
     pub ranks: Option<u32>,
     /// How many slots this host brings.
     pub slots: u32,
-    /// What all hosts know and strangers do not. It may be empty.
-    pub secret: Vec<u8>,
+    /// What all hosts know and strangers do not.
+    pub secret: store::Secret,
+    /// Tells this job from others that meet there with the same secret.
+    pub run_id: Option<String>,
     /// How long the hosts may take to come.
     pub timeout: Duration,
     /// How long the job waits for more, once it has as many as it needs.
@@ -151,6 +153,7 @@ impl Summons {
 /// Like [`run`](super::run), for one host's share of a job. The plan is of that host alone.
 pub fn join(mut plan: Plan, join: Join) -> Result<(), Failure> {
     plan.spec.starter = Starter::Join;
+    crate::environment::give_store_key(&mut plan.spec.environment, &join.secret);
     let terms = (join.nodes.clone(), join.ranks, plan.spec.is_savable, env!("CARGO_PKG_VERSION").to_owned());
     let hello = Hello { name: plan.spec.head.clone(), slots: join.slots, node_rank: join.node_rank, terms };
     let take_part = async {
