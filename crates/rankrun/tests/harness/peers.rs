@@ -69,6 +69,23 @@ impl Site {
         Some(())
     }
 
+    /// The same for the OpenSHMEM of Open MPI 5, whose wrapper wants conda's compiler.
+    pub fn build_openshmem(&self, source: &str) -> Option<()> {
+        let flags = format!(
+            "-I{0}/include -L{0}/lib -Wl,-rpath,{0}/lib -loshmem -lmpi",
+            peer("openshmem5")?.display()
+        );
+        self.build_plain(source, &flags);
+        Some(())
+    }
+
+    /// The same for Fortran with Debian's OpenCoarrays, over `openmpi` or `mpich`.
+    pub fn build_coarrays(&self, mpi: &str, source: &str) -> Option<()> {
+        let library = installed(format!("/usr/lib/{}-linux-gnu/libcaf_{mpi}.so", std::env::consts::ARCH))?;
+        self.compile(Command::new("gfortran"), source, &format!("-fcoarray=lib {}", library.display()));
+        Some(())
+    }
+
     fn compile(&self, mut compiler: Command, source: &str, flags: &str) {
         let program = self.directory().join(Path::new(source).file_stem().unwrap());
         tool(compiler.args(["-O1", "-o"]).arg(program).arg(fixture(source)).args(words(flags)));

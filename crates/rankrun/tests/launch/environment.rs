@@ -155,9 +155,9 @@ fn dry_run_shows_the_tuning_that_ranks_get_and_no_tune_sets_none() {
 #[test]
 fn tuning_leaves_the_users_variables_alone_and_adds_to_the_exclusions_in_files() {
     let Some(site) = without_rdma_or_gpus() else { return };
-    let chosen = [("OMPI_MCA_btl", "self,tcp"), ("UCX_MEM_MMAP_HOOK_MODE", "bistro")];
-    let outcome = site.rankrun("printenv OMPI_MCA_btl UCX_MEM_MMAP_HOOK_MODE").envs(chosen).run();
-    outcome.assert_ok().assert_stdout("self,tcp\nbistro\n");
+    let chosen = [("OMPI_MCA_btl", "self,tcp"), ("UCX_MODULES", "all")];
+    let outcome = site.rankrun("printenv OMPI_MCA_btl UCX_MODULES").envs(chosen).run();
+    outcome.assert_ok().assert_stdout("self,tcp\nall\n");
     site.write(".openmpi/mca-params.conf", "btl = ^tcp\n");
     let outcome = site.rankrun("printenv OMPI_MCA_btl").env("HOME", site.directory()).run();
     outcome.assert_ok().assert_stdout("^ofi,tcp\n");

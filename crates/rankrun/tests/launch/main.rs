@@ -13,6 +13,7 @@ mod inspection;
 mod libraries;
 mod placement;
 mod remote_start;
+mod settings;
 mod shared_machines;
 mod streams;
 mod terminal;

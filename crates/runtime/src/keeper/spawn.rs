@@ -172,7 +172,13 @@ impl Spawner {
         variables.extend(identity.iter().map(|(name, value)| pair(name, value)));
         variables.extend(elastic.iter().map(|(name, value)| pair(name, value)));
         variables.extend(wire_up.iter().map(|(name, value)| pair(name, value)));
-        variables.extend(program.environment.iter().map(|(name, value)| pair(name, value)));
+        // As prepared, since turning RDMA off may have replaced one of them.
+        variables.extend(
+            program
+                .environment
+                .iter()
+                .map(|(name, value)| pair(name, prepared.variables.get(name).unwrap_or(value))),
+        );
         variables.extend(gpus.map(|(name, value)| pair(name, value)));
         let expanded = spec
             .elastic

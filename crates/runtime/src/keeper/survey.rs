@@ -141,8 +141,7 @@ fn check_snapshots(spec: &Spec, warnings: &mut Vec<Problem>) -> Result<bool, Pro
         }
     };
     if spec.takes_images() && !spec.is_restored && environment::has_rdma() {
-        let why = "its state cannot be saved, so MPI is told to use shared memory and TCP, which is slower";
-        warnings.push(problem("RDMA is turned off", why, "for full speed, use --checkpoint-mode app"));
+        warnings.extend(environment::rdma_warning(spec));
     }
     Ok(can_restore)
 }
