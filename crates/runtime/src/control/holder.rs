@@ -38,7 +38,7 @@ impl Holder {
     /// Why no other job can have `directory`.
     pub fn refusal(&self, directory: &Path) -> Failure {
         Failure::launcher(format!(
-            "{0} is in use by {self} and is still running\n  \
+            "{0} is in use by another job, which is still running: {self}\n  \
              help: save and stop it with `rankrun checkpoint {0} --term`, end it with `rankrun kill {0}`, or use another directory",
             directory.display()
         ))
@@ -47,6 +47,6 @@ impl Holder {
 
 impl fmt::Display for Holder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "job {} ({}), which was started on {}", self.name, self.id, self.host)
+        write!(f, "job {} ({}), started on {}", self.name, self.id, self.host)
     }
 }
