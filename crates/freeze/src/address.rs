@@ -62,7 +62,7 @@ impl Memory {
         if done == buffer.len() {
             return Ok(());
         }
-        let forced = File::open(format!("/proc/{}/mem", self.0))?;
+        let forced = self.as_file()?;
         let offsets = (from.0 + done as u64..).step_by(page_size() as usize);
         for (page, offset) in buffer[done..].chunks_mut(page_size() as usize).zip(offsets) {
             match forced.read_exact_at(page, offset) {
@@ -73,12 +73,14 @@ impl Memory {
         Ok(())
     }
 
+    /// The slower way, with addresses for offsets. The other reads pin pages, and so make a process copy those that it
+    /// has shared since a `fork`.
+    pub fn as_file(self) -> io::Result<File> {
+        File::open(format!("/proc/{}/mem", self.0))
+    }
+
     pub fn write(self, to: Address, bytes: &[u8]) -> io::Result<()> {
-        let local = libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
-        let remote = libc::iovec { iov_base: to.0 as _, iov_len: bytes.len() };
-        // SAFETY: the kernel only reads `bytes`, and what it writes belongs to another process.
-        let done = unsafe { libc::process_vm_writev(self.0.as_raw_pid(), &local, 1, &remote, 1, 0) };
-        whole(usize::try_from(done).map_err(|_| io::Error::last_os_error()), bytes.len())
+        sys::memory::write(self.0, to.0, bytes)
     }
 
     fn read_some(self, from: Address, buffer: &mut [u8]) -> io::Result<usize> {

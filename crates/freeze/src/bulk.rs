@@ -15,6 +15,8 @@ use crate::error::Result;
 pub enum Source {
     /// In an address space: offsets are addresses.
     Memory(Memory),
+    /// The same, but pages that it shares with its relatives must stay shared.
+    Forked(Memory),
     File(File),
     /// In a shared object that can be reached only through mappings of it.
     Windows(Vec<Window>),
@@ -67,6 +69,10 @@ impl Source {
     fn read(&self, mut offset: u64, mut buffer: &mut [u8]) -> io::Result<()> {
         let windows = match self {
             Self::Memory(memory) => return memory.read_pages(Address(offset), buffer),
+            Self::Forked(memory) => {
+                let slowly = memory.as_file()?.read_exact_at(buffer, offset);
+                return slowly.or_else(|_| memory.read_pages(Address(offset), buffer));
+            }
             Self::File(file) => return file.read_exact_at(buffer, offset),
             Self::Windows(windows) => windows,
         };

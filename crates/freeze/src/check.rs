@@ -21,6 +21,8 @@ pub struct Findings {
     pub grown: Vec<(PathBuf, u64)>,
     /// Names outside the job's private directories under which a restore puts a file from the image.
     pub in_image: Vec<PathBuf>,
+    /// Files that are gone, and that a restore makes again from its copies.
+    pub remade: Vec<PathBuf>,
 }
 
 /// Compares the CPU, the kernel, the free memory and the job's files with what they were at the snapshot.

@@ -25,6 +25,9 @@ use crate::error::{During, Result};
 use crate::remote::Remote;
 use crate::stop::Stopped;
 
+/// The most pages that a snapshot may make a process copy for the sake of speed, in bytes.
+const MAX_UNSHARED: u64 = 1 << 20;
+
 #[derive(Debug, Serialize, Deserialize)]
 pub struct AddressSpace {
     mappings: Vec<Mapping>,
@@ -44,6 +47,7 @@ impl AddressSpace {
     ) -> Result<Self> {
         let page_map = pages::PageMap::open(process.pid)?;
         let (mut mappings, mut over_zeros, mut over_files) = (Vec::new(), Vec::new(), Vec::new());
+        let mut forked_bytes = 0;
         for map in maps.iter().filter(|map| !vdso::is_kernels(map)) {
             let (mut mapping, saved) = Mapping::capture(process, map, leader, shared)?;
             match saved {
@@ -52,6 +56,7 @@ impl AddressSpace {
                 Saved::TouchedPages | Saved::ModifiedPages => {
                     let pages = page_map.sort(&map.range)?;
                     mapping.guards = pages.guards;
+                    forked_bytes += pages.forked.iter().map(|extent| extent.end - extent.start).sum::<u64>();
                     if let Some((parent, theirs)) = parent
                         && let Some(part) = parent.part_for(&mapping)
                     {
@@ -66,7 +71,11 @@ impl AddressSpace {
             mappings.push(mapping);
         }
         let [anonymous, modified] = blob_names(known_as);
-        shared.bulk.add(anonymous, Source::Memory(leader.memory()), over_zeros, Zeros::Omit);
+        let source = match forked_bytes > MAX_UNSHARED {
+            true => Source::Forked(leader.memory()),
+            false => Source::Memory(leader.memory()),
+        };
+        shared.bulk.add(anonymous, source, over_zeros, Zeros::Omit);
         shared.bulk.add(modified, Source::Memory(leader.memory()), over_files, Zeros::Keep);
         Ok(Self { mappings, vdso: Vdso::find(maps)?, landmarks: Landmarks::capture(leader, shared)? })
     }

@@ -90,7 +90,7 @@ pub enum Data {
 }
 
 /// Its number, and its time of birth where that is known. Both are the same on all hosts, but not in a copy.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Inode(u64, Option<Time>);
 
 /// Changes with any write.

@@ -19,6 +19,7 @@ use rustix::fs::inotify;
 pub use self::changes::{Changes, Target};
 pub use self::contents::{Open, Write};
 pub use self::names::Rename;
+pub(crate) use self::places::{SHARED_MEMORY, take_within};
 use crate::error::{At, Error, Result};
 use crate::{Batch, Journal};
 

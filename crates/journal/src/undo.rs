@@ -57,3 +57,8 @@ pub struct Conflict {
     /// What has happened to it.
     pub why: String,
 }
+
+impl Conflict {
+    /// The reason for a file that is gone.
+    pub const REMOVED: &str = "the job has changed it, and another program has removed or renamed it";
+}

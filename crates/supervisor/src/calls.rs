@@ -17,7 +17,6 @@ const NO_FOLLOW: u64 = libc::AT_SYMLINK_NOFOLLOW as u64;
 
 pub enum Outcome {
     Answer(Answer),
-    Answered,
     /// It is about a socket's address.
     NotOurs,
 }
@@ -39,6 +38,8 @@ pub fn handle(caller: &Caller) -> Outcome {
         libc::SYS_fcntl => {
             watched::duplicate(caller, caller.descriptor(a), c, b as i32 == libc::F_DUPFD_CLOEXEC)
         }
+        #[cfg(target_arch = "x86_64")]
+        libc::SYS_rt_sigreturn => crate::interruption::undo(caller).and(None),
         libc::SYS_bind => {
             caller.bind(b, c);
             Some(Outcome::NotOurs)

@@ -10,6 +10,8 @@
 
 mod caller;
 mod calls;
+#[cfg(target_arch = "x86_64")]
+mod interruption;
 mod listener;
 mod mappings;
 mod relay;

@@ -1,6 +1,6 @@
 //! The threads that answer one filter's calls.
 //!
-//! A signal can interrupt a call until it has been received, and no program expects that of a regular file. So one
+//! A signal can interrupt a call until it has been received, and a call that is repeated costs time. So one
 //! thread is always ready to receive, however long the others take.
 
 use std::io;
@@ -72,7 +72,6 @@ impl Listener {
             self.idle.fetch_add(1, Ordering::Relaxed);
             match (outcome, &self.relay) {
                 (Outcome::Answer(answer), _) => self.trap.answer(&call, answer),
-                (Outcome::Answered, _) => {}
                 (Outcome::NotOurs, Some(relay)) => relay.pass_on(call),
                 (Outcome::NotOurs, None) => self.trap.answer(&call, Answer::Proceed),
             }

@@ -116,6 +116,7 @@ pub fn all() -> Vec<Rule> {
     rules.extend(ALWAYS.iter().chain(&CONFINING).map(|&call| Rule::trap(call, &[])));
     #[cfg(target_arch = "x86_64")]
     {
+        rules.push(Rule::trap(libc::SYS_rt_sigreturn, &[]));
         rules.push(Rule::trap(libc::SYS_open, &[HasAny(1, WRITING)]));
         rules.push(Rule::trap(libc::SYS_dup2, &[low, high]));
         rules.extend(OLD_FORMS.iter().map(|&call| Rule::trap(call, &[])));

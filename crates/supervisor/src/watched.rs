@@ -63,7 +63,7 @@ pub fn open(
         // The call may come again, and must not then find the file there.
         let _ = rustix::fs::unlink(&path);
     }
-    Some(outcome.map_or_else(|error| Outcome::Answer(Answer::Fail(error)), |()| Outcome::Answered))
+    Some(Outcome::Answer(outcome.unwrap_or_else(Answer::Fail)))
 }
 
 /// For a call that asks for any number from `least` on.
@@ -82,8 +82,8 @@ pub fn duplicate(caller: &Caller, original: Descriptor, least: u64, close_on_exe
         .ok()
     };
     let given = take().filter(|_| caller.trap.is_waiting(&caller.call));
-    if given.is_some_and(|file| hand_over(caller, &file, least as u32, close_on_exec).is_ok()) {
-        return Some(Outcome::Answered);
+    if let Some(Ok(answer)) = given.map(|file| hand_over(caller, &file, least as u32, close_on_exec)) {
+        return Some(Outcome::Answer(answer));
     }
     caller.recorder.record(|changes| changes.hold(original, None, |offset, _| offset)).and(None)
 }
@@ -107,16 +107,19 @@ fn open_with(path: &Path, flags: OFlags, mode: u64, mask: u32) -> Result<OwnedFd
     file
 }
 
-/// Answers the call with a watched number if one can be had, and else with the lowest, unless `least` forbids that.
-fn hand_over(caller: &Caller, file: &OwnedFd, least: u32, close_on_exec: bool) -> Result<(), Errno> {
-    let give = |number| caller.trap.answer_with(&caller.call, file.as_fd(), number, close_on_exec);
+/// Gives the caller a watched number if one can be had, and else the lowest, unless `least` forbids that. `file` must be
+/// closed before the answer is sent, or a lock on it could outlive the caller's own `close`.
+fn hand_over(caller: &Caller, file: &OwnedFd, least: u32, close_on_exec: bool) -> Result<Answer, Errno> {
+    let give = |number| {
+        caller.trap.give(&caller.call, file.as_fd(), number, close_on_exec).map(|it| Answer::Value(it.into()))
+    };
     let is_free = |number: &u32| !caller.descriptor((*number).into()).is_open();
     // A program that has closed a standard stream counts on getting its number.
     if !(least..3).any(|number| is_free(&number)) {
         let _turn = NUMBERS.lock();
         let number = (WATCHED.start.max(least)..WATCHED.end).find(is_free);
-        if number.is_some_and(|number| give(Some(number)).is_ok()) {
-            return Ok(());
+        if let Some(given @ Ok(_)) = number.map(|number| give(Some(number))) {
+            return given;
         }
     }
     if least > 0 {

@@ -1,4 +1,4 @@
-//! Reads the memory of a process that this one may trace.
+//! Reads and writes the memory of a process that this one may trace.
 
 use std::io;
 use std::ops::Range;
@@ -13,6 +13,16 @@ pub fn read(thread: Pid, address: u64, buffer: &mut [u8]) -> io::Result<usize> {
     // SAFETY: the kernel writes only within `buffer`, and checks the remote range itself.
     let done = unsafe { libc::process_vm_readv(thread.as_raw_pid(), &local, 1, &remote, 1, 0) };
     usize::try_from(done).map_err(|_| io::Error::last_os_error())
+}
+
+/// Writes all of `bytes` at `address`.
+pub fn write(thread: Pid, address: u64, bytes: &[u8]) -> io::Result<()> {
+    let local = libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
+    let remote = libc::iovec { iov_base: address as _, iov_len: bytes.len() };
+    // SAFETY: the kernel only reads `bytes`, and what it writes belongs to another process.
+    let done =
+        crate::checked(unsafe { libc::process_vm_writev(thread.as_raw_pid(), &local, 1, &remote, 1, 0) })?;
+    if done as usize == bytes.len() { Ok(()) } else { Err(io::Error::from_raw_os_error(libc::EFAULT)) }
 }
 
 /// The parts of `range` that have pages, in memory or not, by a process's `/proc/PID/pagemap`. Takes time in proportion

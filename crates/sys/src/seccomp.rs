@@ -46,6 +46,8 @@ pub enum Answer {
     Proceed,
     /// It returns 0.
     Done,
+    /// It returns this.
+    Value(i64),
     /// It fails.
     Fail(Errno),
     /// It is interrupted, as a blocking call is. Only for a thread that has a signal or a stop pending.
@@ -83,7 +85,7 @@ impl Trap {
     pub fn is_supported(&self) -> bool {
         // The kernel looks at the flags before it finds that there is no such call.
         let nobody = Call { id: 0, thread: None, number: 0, arguments: [0; 6] };
-        self.answer_with(&nobody, self.as_fd(), None, true) != Err(Errno::INVAL)
+        self.answer_with(&nobody, self.as_fd(), true) != Err(Errno::INVAL)
     }
 
     /// Has a caller hand its CPU straight to the supervisor, and get it back. Ignored before Linux 6.6.
@@ -114,30 +116,49 @@ impl Trap {
         const ERESTARTSYS: i32 = 512;
         let (error, flags) = match answer {
             Answer::Proceed => (0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
-            Answer::Done => (0, 0),
+            Answer::Done | Answer::Value(_) => (0, 0),
             Answer::Fail(error) => (-error.raw_os_error(), 0),
             Answer::Interrupted => (-ERESTARTSYS, 0),
         };
-        let mut response = libc::seccomp_notif_resp { id: call.id, val: 0, error, flags };
+        let val = if let Answer::Value(value) = answer { value } else { 0 };
+        let mut response = libc::seccomp_notif_resp { id: call.id, val, error, flags };
         // SAFETY: this request reads one `seccomp_notif_resp`.
         let _ = unsafe { self.control(libc::SECCOMP_IOCTL_NOTIF_SEND, &mut response) };
     }
 
-    /// Makes a call return a new descriptor for `file`: `number`, or else the lowest that is free. Either both
-    /// happen or, with an error, neither.
-    pub fn answer_with(
+    /// Makes a call return a new descriptor for `file`. Either both happen or, with an error, neither.
+    pub fn answer_with(&self, call: &Call, file: BorrowedFd, close_on_exec: bool) -> Result<(), Errno> {
+        self.add(call, file, (libc::SECCOMP_ADDFD_FLAG_SEND, 0), close_on_exec).map(drop)
+    }
+
+    /// Gives a caller, which waits on, a descriptor for `file`: `number`, or else the lowest that is free. Returns which.
+    pub fn give(
         &self,
         call: &Call,
         file: BorrowedFd,
         number: Option<u32>,
         close_on_exec: bool,
-    ) -> Result<(), Errno> {
+    ) -> Result<i32, Errno> {
+        self.add(
+            call,
+            file,
+            number.map_or((0, 0), |number| (libc::SECCOMP_ADDFD_FLAG_SETFD, number)),
+            close_on_exec,
+        )
+    }
+
+    fn add(
+        &self,
+        call: &Call,
+        file: BorrowedFd,
+        (flags, number): (libc::c_ulong, u32),
+        close_on_exec: bool,
+    ) -> Result<i32, Errno> {
         let mut gift = libc::seccomp_notif_addfd {
             id: call.id,
-            flags: (libc::SECCOMP_ADDFD_FLAG_SEND | number.map_or(0, |_| libc::SECCOMP_ADDFD_FLAG_SETFD))
-                as u32,
+            flags: flags as u32,
             srcfd: file.as_raw_fd() as u32,
-            newfd: number.unwrap_or(0),
+            newfd: number,
             newfd_flags: if close_on_exec { libc::O_CLOEXEC as u32 } else { 0 },
         };
         // SAFETY: this request reads one `seccomp_notif_addfd`.
@@ -146,11 +167,11 @@ impl Trap {
 
     /// # Safety
     /// `T` must be the type that `request` reads or writes.
-    unsafe fn control<T>(&self, request: libc::Ioctl, argument: &mut T) -> Result<(), Errno> {
+    unsafe fn control<T>(&self, request: libc::Ioctl, argument: &mut T) -> Result<i32, Errno> {
         // SAFETY: the caller vouches for the type, and the reference for the memory.
         let outcome =
             checked(unsafe { libc::ioctl(self.0.as_raw_fd(), request, std::ptr::from_mut(argument)) });
-        outcome.map(drop).map_err(errno)
+        outcome.map_err(errno)
     }
 }
 

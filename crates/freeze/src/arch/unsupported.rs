@@ -19,7 +19,7 @@ pub const EPOLL_WAIT: Option<libc::c_long> = None;
 
 fn refusal() -> Error {
     let why = format!("memory images work on x86-64 only, and this host is {}", std::env::consts::ARCH);
-    Error::unfit(why, "have the program save itself, with --checkpoint-mode app")
+    Error::unfit(why, "have the program save itself, with rankrun's library and --checkpoint-mode app")
 }
 
 pub fn require_support() -> Result<()> {

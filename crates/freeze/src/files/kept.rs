@@ -128,7 +128,10 @@ impl Kept {
     /// An error says what is wrong with the file.
     fn check(&self, path: &Path, findings: &mut Findings) -> Result<(), String> {
         let now = match Stat::fresh(path) {
-            Err(error) if self.has_copy && error.kind() == io::ErrorKind::NotFound => return Ok(()),
+            Err(error) if self.has_copy && error.kind() == io::ErrorKind::NotFound => {
+                findings.remade.push(path.to_owned());
+                return Ok(());
+            }
             now => now.map_err(|error| format!("cannot be found: {error}"))?,
         };
         if now.size == self.size && (now.modified.0, now.modified.1.into()) == self.modified {

@@ -146,7 +146,7 @@ impl Store {
             let extents = match &source {
                 Source::File(open) => data_in(open, file.size)?,
                 Source::Windows(windows) => visible_through(windows),
-                Source::Memory(_) => Vec::new(),
+                Source::Memory(_) | Source::Forked(_) => Vec::new(),
             };
             bulk.add(blob_name(index), source, extents, Zeros::Omit);
             files.push(file);

@@ -3,8 +3,9 @@
 
 use std::io;
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 
-use crate::address::{Address, Memory, page_size};
+use crate::address::{Memory, page_size};
 use crate::bulk::push_extent;
 
 /// How many bytes are compared at once.
@@ -14,11 +15,12 @@ const BATCH: u64 = 1 << 20;
 /// not with whom.
 pub fn alike(candidates: &[Range<u64>], child: Memory, parent: Memory) -> io::Result<Vec<Range<u64>>> {
     let (mut alike, size, mut buffers) = (Vec::new(), page_size(), [Vec::new(), Vec::new()]);
+    let files = [child.as_file()?, parent.as_file()?];
     for extent in candidates {
         for start in extent.clone().step_by(BATCH as usize) {
-            for (buffer, memory) in buffers.iter_mut().zip([child, parent]) {
+            for (buffer, file) in buffers.iter_mut().zip(&files) {
                 buffer.resize(BATCH.min(extent.end - start) as usize, 0);
-                memory.read_pages(Address(start), buffer)?;
+                file.read_exact_at(buffer, start)?;
             }
             let pages = buffers[0].chunks(size as usize).zip(buffers[1].chunks(size as usize));
             for (page, _) in

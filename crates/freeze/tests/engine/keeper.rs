@@ -27,7 +27,7 @@ pub struct Job {
     pub private: Vec<PathBuf>,
     pub restored: Option<Restored>,
     pub door: Option<SocketAddr>,
-    waits: Waits,
+    pub waits: Waits,
     /// The connections to the outside, at the last snapshot.
     pub outside: RefCell<Vec<String>>,
 }

@@ -110,6 +110,10 @@ fn full_terminal_is_waited_out_and_loses_no_output() {
     }
     assert!(matches!(job.save(), Err(Error::NotNow { why }) if why.contains("terminal is full")));
     let mut output = String::new();
-    job.end(TERMINAL).read_to_string(&mut output).unwrap_err();
+    let mut terminal = job.end(TERMINAL);
+    rustix::io::ioctl_fionbio(&terminal, true).unwrap();
+    while terminal.read_to_string(&mut output).unwrap_err().kind() == std::io::ErrorKind::WouldBlock {
+        job.waits.serve();
+    }
     assert!(output.lines().eq((1..=10_000).map(|number| number.to_string())));
 }

@@ -88,6 +88,14 @@ impl Notes {
         self.lefts.extend(older.lefts);
     }
 
+    /// Whether the job may really have changed what the file holds, rather than only have been able to.
+    pub fn has_changed_bytes(&self) -> bool {
+        let is_idle = |left: &Left| left.appended == Some(0) && left.extents.is_empty();
+        let is_unused =
+            !self.lefts.is_empty() && self.lefts.len() >= self.ids && self.lefts.iter().all(is_idle);
+        (self.is_resized || !self.old_bytes.is_empty()) && !is_unused
+    }
+
     fn old_length(&self) -> u64 {
         self.found.filter(|_| !self.is_created).map_or(0, |found| found.size)
     }
@@ -130,9 +138,7 @@ impl Content {
             Err(_) if overwrites => None,
             foreign => foreign?,
         };
-        let (length, has_bytes) = (notes.old_length(), notes.is_resized || !notes.old_bytes.is_empty());
-        let is_idle = |left: &Left| left.appended == Some(0) && left.extents.is_empty();
-        let is_changed = has_bytes && !(notes.lefts.len() == notes.ids && notes.lefts.iter().all(is_idle));
+        let (length, is_changed) = (notes.old_length(), notes.has_changed_bytes());
         // An inode that the job made is dropped whole.
         if foreign.is_some() || is_changed && notes.found.is_some() && !notes.is_created {
             if self.lacks_bytes(&notes, length) {

@@ -106,6 +106,11 @@ impl Plan {
         self.repair.reverse();
     }
 
+    /// Drops the conflicts of files that the snapshot itself brings back.
+    pub fn excuse(&mut self, paths: &[PathBuf]) {
+        self.conflicts.retain(|conflict| !paths.contains(&conflict.path));
+    }
+
     /// While there are any, the plan must not be carried out.
     pub fn conflicts(&self) -> &[Conflict] {
         &self.conflicts

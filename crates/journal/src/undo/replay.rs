@@ -1,6 +1,7 @@
 //! Undoes entries in the model, newest first, and notes where others' changes stand in the way.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use sys::stat::Stat;
@@ -13,6 +14,7 @@ use crate::directory::LOG;
 use crate::entry::{Attributes, Change, Data, Entry, FileId, Inode, Removed};
 use crate::error::{At, Error, Result};
 use crate::history::History;
+use crate::recorder::{SHARED_MEMORY, take_within};
 
 const TAKEN: &str = "another program has put it where the job had a file";
 /// Programs share these, and replace whole entries in them. An entry that another has written stays, unremarked.
@@ -29,6 +31,8 @@ pub struct Replay<'a> {
     made: Vec<(Slot, NodeId)>,
     /// Entries of caches that others have changed.
     spared: HashSet<ContentId>,
+    /// Files that the job has changed, and that are gone though no entry says so. By their names at this point.
+    missing: BTreeMap<OsString, ()>,
 }
 
 /// Lasts for one interval.
@@ -46,13 +50,24 @@ struct Gathered {
 
 impl<'a> Replay<'a> {
     pub fn of(history: &'a History, options: &'a Options) -> Result<Self> {
-        let (stores, conflicts, made, spared) = Default::default();
-        let mut replay =
-            Self { tree: Tree::new()?, stores, conflicts, options, journal: &history.journal, made, spared };
+        let (stores, conflicts, made, spared, missing) = Default::default();
+        let mut replay = Self {
+            tree: Tree::new()?,
+            stores,
+            conflicts,
+            options,
+            journal: &history.journal,
+            made,
+            spared,
+            missing,
+        };
         for (interval, entries) in &history.intervals {
             replay.undo_interval(*interval, entries)?;
         }
         replay.keep_others_files()?;
+        for path in std::mem::take(&mut replay.missing).into_keys() {
+            replay.conflict(path.into(), Conflict::REMOVED);
+        }
         Ok(replay)
     }
 
@@ -96,7 +111,10 @@ impl<'a> Replay<'a> {
                 }
                 Change::Left(id, left) => note(id, &mut |notes| notes.lefts.push(left.clone())),
                 Change::Found(id, path, stamp) => {
-                    let (notes, remade) = self.take_notes(&mut gathered, (*host, *id), path)?;
+                    let (notes, mut remade) = self.take_notes(&mut gathered, (*host, *id), path)?;
+                    if remade.is_none() && notes.has_changed_bytes() && self.node_at(path)?.is_none() {
+                        remade = self.miss(path)?;
+                    }
                     let named = self.node_at(path)?.map(|node| self.tree.nodes[node].content);
                     for content in named.into_iter().chain(remade.filter(|&remade| Some(remade) != named)) {
                         // How the job left a file says nothing of the one that is made in its place.
@@ -106,6 +124,7 @@ impl<'a> Replay<'a> {
                     }
                 }
                 Change::Created(id, path) => {
+                    self.follow_missing(path, None);
                     let (notes, _) = self.take_notes(&mut gathered, (*host, *id), path)?;
                     let Some((slot, node)) = self.find(path)? else { continue };
                     if let Some(node) = node {
@@ -128,8 +147,14 @@ impl<'a> Replay<'a> {
                         gathered.unbound.entry((*host, *id)).or_default().1 = content;
                     }
                 }
-                Change::Renamed(from, to, inode) => self.move_back(from, to, *inode)?,
-                Change::Exchanged(one, other, inode) => self.exchange_back(one, other, *inode)?,
+                Change::Renamed(from, to, inode) => {
+                    self.follow_missing(to, Some(from));
+                    self.move_back(from, to, *inode)?
+                }
+                Change::Exchanged(one, other, inode) => {
+                    [one, other].into_iter().for_each(|path| self.follow_missing(path, None));
+                    self.exchange_back(one, other, *inode)?
+                }
             }
             let moved = match change {
                 Change::Removed(path, ..) | Change::Renamed(path, ..) => [Some(path), None],
@@ -171,19 +196,46 @@ impl<'a> Replay<'a> {
         Ok((notes, remade))
     }
 
+    /// Notes that a changed file is gone. Returns the inode to make in its place, if the user has asked for that.
+    fn miss(&mut self, path: &Path) -> Result<Option<ContentId>> {
+        // What is left in shared memory is removed when a job ends.
+        if self.is_exempt(path) || path.starts_with(SHARED_MEMORY) {
+            return Ok(None);
+        } else if self.options.overwrites && self.find(path)?.is_some() {
+            let owner = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+            let removed = Removed::File(0, Attributes { mode: 0o600, owner });
+            return self.bring_back(path, Inode::default(), &removed, Path::new(""));
+        }
+        self.missing.insert(path.into(), ());
+        Ok(None)
+    }
+
+    /// Gives the missing files at and below `path` their earlier names, or forgets them.
+    fn follow_missing(&mut self, path: &Path, earlier: Option<&Path>) {
+        let own = self.missing.remove(path.as_os_str()).map(|()| (PathBuf::new(), ()));
+        for (rest, ()) in own.into_iter().chain(take_within(&mut self.missing, path)) {
+            self.missing
+                .extend(earlier.map(|it| (it.join(rest).components().collect::<PathBuf>().into(), ())));
+        }
+    }
+
+    fn is_exempt(&self, path: &Path) -> bool {
+        self.options.exempt.iter().any(|root| path.starts_with(root))
+    }
+
     fn node_at(&mut self, path: &Path) -> Result<Option<NodeId>> {
         Ok(self.find(path)?.and_then(|(_, node)| node))
     }
 
     /// As [`Tree::find`], but `None` for what is exempt too.
     fn find(&mut self, path: &Path) -> Result<Option<(Slot, Option<NodeId>)>> {
-        let is_exempt = |path: &Path| self.options.exempt.iter().any(|root| path.starts_with(root));
-        if is_exempt(path) {
+        if self.is_exempt(path) {
             return Ok(None);
         }
         let found = self.tree.find(path)?;
-        Ok(found
-            .filter(|(_, node)| !node.and_then(|node| self.tree.present_path(node)).is_some_and(is_exempt)))
+        Ok(found.filter(|(_, node)| {
+            !node.and_then(|node| self.tree.present_path(node)).is_some_and(|it| self.is_exempt(it))
+        }))
     }
 
     fn kept(&mut self, directory: &Path, name: &str) -> Result<(usize, Stat)> {

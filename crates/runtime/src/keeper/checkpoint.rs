@@ -59,6 +59,8 @@ pub(super) struct Checkpoints {
     examined: Option<(PartReader, Door)>,
     /// The names under which the examined part puts files.
     pub in_image: Vec<PathBuf>,
+    /// Those under which it does so because the files are gone.
+    pub remade: Vec<PathBuf>,
     restored: Option<Restored>,
     is_held: bool,
     /// The session directory that restored ranks know.
@@ -299,6 +301,7 @@ impl Keeping<'_> {
         }
         let mut findings = freeze::check(&part)?;
         self.checkpoints.in_image = std::mem::take(&mut findings.in_image);
+        self.checkpoints.remade = std::mem::take(&mut findings.remade);
         let door = Door::new(&part, TcpListener::from(door.ok_or_else(out_of_turn)?))?;
         let nameplate = door.nameplate();
         self.checkpoints.examined = Some((part, door));

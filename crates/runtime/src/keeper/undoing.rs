@@ -125,8 +125,9 @@ impl Keeping<'_> {
             Some(rollback) if !undo.is_dry_run => rollback.take_back().map_err(failed)?,
             _ => {}
         }
-        let plan =
+        let mut plan =
             Plan::new(&journal, &undo.share, &undo.options, &self.checkpoints.in_image).map_err(failed)?;
+        plan.excuse(&self.checkpoints.remade);
         let (answer, cut_off) = (describe(&plan), self.free_name_in(&cut_off, undo.snapshot));
         self.undoing = Undoing::Planned { plan: plan.into(), journal, file, cut_off };
         Ok(answer)

@@ -135,8 +135,12 @@ impl Attempt<'_> {
                 || path.ancestors().any(|it| changed.contains(it))
                 || !changed.is_empty() && is_linked(path)
         };
-        rollback
-            .require_usable(|path| !rollback.conflicts.is_empty() || is_changed(path) || is_exempt(path))?;
+        // Nothing brings a removed file back, and an earlier snapshot may not need it.
+        let is_removed = |path: &Path| {
+            rollback.conflicts.contains(&Conflict { path: path.into(), why: Conflict::REMOVED.into() })
+        };
+        let is_contested = |path: &Path| !rollback.conflicts.is_empty() && !is_removed(path);
+        rollback.require_usable(|path| is_contested(path) || is_changed(path) || is_exempt(path))?;
         Ok(rollback)
     }
 
@@ -289,5 +293,5 @@ fn is_within(path: &Path, roots: &[PathBuf]) -> bool {
 fn list(items: impl ExactSizeIterator<Item = String>, more: usize) -> String {
     let more = Some(more + items.len().saturating_sub(MAX_NAMED)).filter(|&more| more > 0);
     let lines = items.take(MAX_NAMED).chain(more.map(|more| format!("and {more} more")));
-    lines.map(|line| format!("\n  {line}")).collect()
+    lines.map(|line| format!("\n  {}", line.replace('\n', "\\n"))).collect()
 }

@@ -57,6 +57,22 @@ impl Rule {
         Self { call, tests: Vec::new(), action: libc::SECCOMP_RET_ERRNO | error.raw_os_error() as u32 }
     }
 
+    /// Whether a filter of `rules` traps a call.
+    pub fn traps(rules: &[Self], call: c_long, arguments: [u64; 6]) -> bool {
+        let low = |index: usize| arguments[index] as u32;
+        let passes = |test: &Test| match *test {
+            Test::Is(index, value) => low(index) == value,
+            Test::IsNot(index, value) => low(index) != value,
+            Test::AtLeast(index, value) => low(index) >= value,
+            Test::Below(index, value) => low(index) < value,
+            Test::HasAny(index, bits) => low(index) & bits != 0,
+            Test::HasNone(index, bits) => low(index) & bits == 0,
+            Test::Negative(index) => (arguments[index] as i64) < 0,
+        };
+        let fitting = rules.iter().find(|rule| rule.call == call && rule.tests.iter().all(passes));
+        fitting.is_some_and(|rule| rule.action == libc::SECCOMP_RET_USER_NOTIF)
+    }
+
     /// Ends with the action, and jumps over that if a test fails.
     fn compile(&self) -> Vec<sock_filter> {
         let mut steps = Vec::new();

@@ -153,3 +153,12 @@ fn a_watched_file_opens_as_it_would_have() {
     restart(&site, "").assert_status(0);
     assert_eq!(site.read("files/old"), "x");
 }
+
+#[test]
+fn signals_make_no_call_on_a_file_fail_and_locks_end_with_their_descriptors() {
+    let site = Site::local().unprivileged();
+    site.build_plain("programs/harassed.c", "");
+    site.rankrun("--checkpoint-dir snaps ./harassed").run().assert_ok().assert_stdout("unharmed\n");
+    let script = "for n in $(seq 300); do sleep 0.01 & echo $n >>lines; done; wait; wc -l <lines";
+    site.rankrun("--checkpoint-dir snaps").script(script).run().assert_ok().assert_stdout("300\n");
+}

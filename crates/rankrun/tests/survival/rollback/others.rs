@@ -85,6 +85,20 @@ fn bytes_that_both_changed_are_refused_by_name_and_each_way_on_works() {
 }
 
 #[test]
+fn a_changed_file_that_another_has_removed_is_refused_by_name_unless_the_job_had_made_it() {
+    let Some(site) = site_with(&[("count", "5")]) else { return };
+    Puppet::start(&site, "")
+        .save()
+        .run("sh('echo 6 >count; mkdir d; echo 1 >d/a; mv d e; echo 2 >>e/a')")
+        .crash();
+    other(&site, "rm -r count e");
+    let refusal = restart(&site, "");
+    assert!(!refusal.assert_fails(125, &["files/count", "removed"]).stderr().contains("/a"), "{refusal}");
+    restart(&site, "--overwrite").assert_status(0);
+    assert_eq!(site.read("files/count"), "5");
+}
+
+#[test]
 fn a_database_that_both_wrote_is_refused_but_one_that_another_only_read_goes_back() {
     let insert = "db.execute('insert into t values(1)'); db.commit()";
     let ask = |sql| {
