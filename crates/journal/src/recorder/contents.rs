@@ -255,7 +255,10 @@ impl Changes {
             Target::Descriptor(descriptor) => {
                 self.find_writable(descriptor).map(|(key, stat, _)| (key, stat))
             }
-            Target::Name(path) => self.find(target).filter(|(_, stat)| is_file(stat) && may_write(path)),
+            Target::Name(path) => {
+                self.catch_up();
+                self.find(target).filter(|(_, stat)| is_file(stat) && may_write(path))
+            }
         }
     }
 

@@ -132,7 +132,7 @@ fn the_only_snapshot_is_said_to_have_no_alternative() {
         site.rankrun("--checkpoint-dir snaps").script("exec 3<input; echo ready; read -r go").start(),
     ));
     site.shell("rm input; rankrun restart snaps").run().assert_fails(125, &["no earlier snapshot"]);
-    let verify = "truncate -s 100 snaps/snapshot-*/host-*; rankrun inspect snaps --verify";
+    let verify = "truncate -s 100 snaps/snapshot-*/part-*; rankrun inspect snaps --verify";
     site.shell(verify).run().assert_fails(125, &["no snapshot here is usable"]);
 }
 
