@@ -52,6 +52,7 @@ crate::cases![
     saving_does_not_fill_sparse_shared_memory,
     droppable_memory_is_not_saved,
     forked_pages_are_stored_once_after_a_restart_too,
+    lazy_binding_gets_room_for_wider_registers,
     timeouts_run_out_under_snapshots_that_come_more_often,
     timeouts_run_out_over_restarts_that_come_more_often,
     job_runs_on_after_the_disk_has_filled,
@@ -161,6 +162,12 @@ fn timeouts_run_out_over_restarts_that_come_more_often() {
     }
     job.expect("ready");
     job.finish();
+}
+
+fn lazy_binding_gets_room_for_wider_registers() {
+    let mut program = compile("lazy_binding");
+    program.arg("pretend");
+    Job::start(program).restart().finish();
 }
 
 fn droppable_memory_is_not_saved() {
