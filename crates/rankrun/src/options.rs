@@ -219,7 +219,7 @@ pub struct Restart {
     /// Use this snapshot and no other
     #[arg(long, value_name = "N")]
     pub seq: Option<u64>,
-    /// Restart a job that ran to its end, or from a snapshot that its files cannot be taken back to
+    /// Restart although the job ran to its end, its script was edited, or its files cannot be taken back
     #[arg(long)]
     pub force: bool,
     /// Check the snapshot and the hosts, list the files that would be taken back, and change nothing

@@ -29,6 +29,8 @@ const FETCH_LIMIT: Duration = Duration::from_secs(600);
 
 /// How long ranks are given to find their neighbours, in case no fence follows to say that they have.
 const INTRODUCTIONS: Duration = Duration::from_secs(5);
+/// The same after Open MPI's first fence, which a second follows unless the user has turned that off.
+const FIRST_INTRODUCTIONS: Duration = Duration::from_secs(600);
 
 fn describe(program: &wire::Program) -> pmi::Program {
     let argv =
@@ -70,6 +72,8 @@ pub(super) struct WireUp {
     stalls: Stalls,
     /// When the ranks began to find their neighbours, unless they have joined a fence since.
     introductions: Option<Instant>,
+    /// Whether the ranks have joined their first fence, and no other.
+    is_at_first_fence: bool,
 }
 
 impl WireUp {
@@ -118,6 +122,7 @@ impl WireUp {
             traffic: Traffic::default(),
             exited: BTreeSet::new(),
             introductions: None,
+            is_at_first_fence: false,
         }
     }
 
@@ -132,7 +137,8 @@ impl WireUp {
     /// Whether neighbours may be comparing the ids of their namespaces, which a restart changes. Those that
     /// disagree take a slower path to each other, on which they can hang.
     pub fn is_introducing(&self) -> bool {
-        self.introductions.is_some_and(|start| start.elapsed() < INTRODUCTIONS)
+        let limit = if self.is_at_first_fence { FIRST_INTRODUCTIONS } else { INTRODUCTIONS };
+        self.introductions.is_some_and(|start| start.elapsed() < limit)
     }
 
     /// Notes where this host's ranks were restored. `pid` is that of any one.
@@ -288,7 +294,7 @@ impl WireUp {
                         mesh.step(format!("closed a PMIx or PMI connection: {reason}"));
                     }
                     Output::Fence { ranks, round, data } => {
-                        self.introductions = None;
+                        (self.introductions, self.is_at_first_fence) = (None, round == 0);
                         self.contribute(FenceId { ranks, round }, data)?
                     }
                     Output::Fetch { rank, timeout } => self.fetch(rank, timeout.unwrap_or(FETCH_LIMIT), mesh),
