@@ -1,8 +1,8 @@
-"""file_operations.py SEED STEPS: random operations on the files below ./tree, the same in every run with that seed.
+"""file_operations.py SEED STEPS: random operations on the files below ./tree, the same for the same seed.
 
-Each rank works in a directory of its own while the others do, and in turn in one that all share. What it does next
-depends on what it finds, so any file that is not as it left it changes the outcome. Rank 0 takes no step beyond the
-number in ./limit. With STEPS 0, the files that exist before the job are made.
+Each rank works in a directory of its own while the others do, and in turn in one that all share. What it does
+next depends on what it finds, so any file that is not as it left it changes the outcome. Rank 0 takes no step
+beyond the number in ./limit. With STEPS 0, the files that exist before the job are made.
 """
 
 import contextlib
