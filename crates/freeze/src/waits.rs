@@ -20,6 +20,7 @@ use self::sleep::{CpuClocks, Sleep};
 use self::timeout::Timeout;
 use self::transfer::Transfer;
 use crate::arch::Registers;
+use crate::process::interrupted::is_interrupted;
 use crate::stop::{StoppedThread, next_stop_before};
 
 /// The threads that still need their tracer. Clones share them. Keep one for as long as the job runs, and call
@@ -99,6 +100,9 @@ impl Waits {
                     Some(signal) => return thread.detach_with(signal),
                     None => State::Transferring(transfer),
                 },
+                None if transfer.due().is_some_and(|due| due <= Instant::now()) => {
+                    transfer.expire().map(|()| State::Transferring(transfer))?
+                }
                 None => State::Transferring(transfer),
             },
         };
@@ -108,13 +112,14 @@ impl Waits {
 
     /// Lets a stopped thread go, which has the registers that it is to run with.
     pub(crate) fn release(&self, process: Pid, thread: Tracee, timeout: Option<Timeout>) -> io::Result<()> {
-        let registers = Registers::read(thread)?;
-        if let Some(transfer) = Transfer::cut_short(process, thread, registers) {
+        let mut registers = Registers::read(thread)?;
+        if let Some(transfer) = Transfer::cut_short(process, thread, registers, timeout) {
             transfer.proceed()?;
             self.add(process, thread, State::Transferring(transfer.into()));
             return Ok(());
-        } else if let Some(timeout) = timeout {
-            self.add(process, thread, State::Timed(timeout.resume(thread, registers)?));
+        } else if let Some(timeout) = timeout.filter(|_| is_interrupted(&registers)) {
+            self.add(process, thread, State::Timed(timeout.resume(&mut registers)));
+            registers.write(thread)?;
         }
         thread.detach()
     }
@@ -131,8 +136,11 @@ impl Waits {
 
 impl Wait {
     fn deadline(&self) -> Option<Instant> {
-        let State::Timed(timeout) = &self.state else { return None };
-        timeout.due()
+        match &self.state {
+            State::Timed(timeout) => timeout.due(),
+            State::Transferring(transfer) => transfer.due(),
+            State::Stopping(_) => None,
+        }
     }
 }
 
@@ -146,11 +154,13 @@ impl Stopper {
     pub fn stop(&mut self, process: Pid, thread: Tracee, deadline: Instant) -> io::Result<StoppedThread> {
         let known = self.waits.0.borrow_mut().remove(&thread.id());
         let (state, mut heard) = known.map_or((None, None), |wait| (Some(wait.state), wait.heard));
-        let (mut timeout, mut transfer, mut sleep) = (None, None, None);
+        let (mut transfer, mut sleep) = (None, None);
+        let timeout;
         match state {
             Some(State::Stopping(known)) => timeout = known,
             Some(State::Transferring(unfinished)) => {
-                transfer = Some(thread.interrupt().map(|()| unfinished)?)
+                timeout = unfinished.timeout;
+                transfer = Some(thread.interrupt().map(|()| unfinished)?);
             }
             state => {
                 timeout = if let Some(State::Timed(known)) = state { Some(known) } else { None };

@@ -3,13 +3,12 @@
 //! A call that is repeated has the program's own arguments, and so its whole timeout again. It is therefore marked, and
 //! when the time is up, the thread is stopped and given the result of a timeout if it is still in the marked call.
 
-use std::io;
 use std::time::{Duration, Instant};
 
 use libc::c_long;
 use rustix::net::sockopt::{self, socket_timeout};
 use rustix::process::Pid;
-use sys::trace::Tracee;
+use rustix::termios::{LocalModes, SpecialCodeIndex, tcgetattr};
 
 use crate::address::{Address, Memory};
 use crate::arch::{self, Registers};
@@ -43,7 +42,8 @@ impl Timeout {
         known: Option<Self>,
         slept: impl FnOnce() -> Option<Duration>,
     ) -> Option<Self> {
-        let call = registers.call().filter(|_| is_interrupted(registers))?;
+        let may_be_halfway = |call| registers.result() > 0 && direction(call).is_some();
+        let call = registers.call().filter(|&call| is_interrupted(registers) || may_be_halfway(call))?;
         let is_same = |known: &Self| match known.is_repeated {
             true => registers.is_call_marked(),
             false => call == libc::SYS_restart_syscall && known.place == registers.instruction(),
@@ -58,8 +58,8 @@ impl Timeout {
         // The kernel does not say what `restart_syscall` stands for, and a new thread will need to know.
         registers.set_call(known.call);
         let left = known.left.saturating_sub(known.noted.elapsed());
-        if known.is_repeated && left.is_zero() {
-            registers.set_result(expiry(known.call));
+        if known.is_repeated && left.is_zero() && is_interrupted(registers) {
+            registers.set_result(expiry(process, known.call, registers));
             return None;
         } else if known.is_repeated && registers.result() == CARRY_ON {
             registers.set_result(REPEAT);
@@ -68,13 +68,13 @@ impl Timeout {
     }
 
     /// The thread is about to run again, with `registers`.
-    pub fn resume(self, thread: Tracee, mut registers: Registers) -> io::Result<Self> {
+    pub fn resume(self, registers: &mut Registers) -> Self {
         if registers.result() == CARRY_ON {
-            return Ok(self);
+            return self;
         }
         registers.mark_call();
         // The time that the job stood still does not count, since a peer could not answer then.
-        registers.write(thread).map(|()| Self { noted: Instant::now(), is_repeated: true, ..self })
+        Self { noted: Instant::now(), is_repeated: true, ..self }
     }
 
     /// When the call has to be ended, unless the kernel sees to that.
@@ -104,7 +104,7 @@ fn asked_for(process: Pid, call: c_long, registers: &Registers) -> Option<Durati
     const FUTEX_COMMAND: u64 = 0x7f;
     let [a, b, c, d, ..] = registers.arguments();
     let milliseconds = |count: u64| u64::try_from(count as i32).ok().map(Duration::from_millis);
-    let of_socket = |direction| socket_timeout(take_descriptor(process, a as i32).ok()?, direction).ok()?;
+    let of_socket = || socket_timeout(take_descriptor(process, a as i32).ok()?, direction(call)?).ok()?;
     match call {
         libc::SYS_nanosleep => timespec(process, a),
         libc::SYS_clock_nanosleep if b as i32 & libc::TIMER_ABSTIME == 0 && is_wall_time(a) => {
@@ -116,37 +116,41 @@ fn asked_for(process: Pid, call: c_long, registers: &Registers) -> Option<Durati
         libc::SYS_epoll_pwait => milliseconds(d),
         _ if Some(call) == arch::EPOLL_WAIT => milliseconds(d),
         _ if Some(call) == arch::POLL => milliseconds(c),
-        _ if RECEIVING.contains(&call) => of_socket(sockopt::Timeout::Recv),
-        _ if SENDING.contains(&call) => of_socket(sockopt::Timeout::Send),
+        libc::SYS_read | libc::SYS_readv => of_socket().or_else(|| of_terminal(process, a)),
+        _ => direction(call).and_then(|_| of_socket()),
+    }
+}
+
+/// How long a raw terminal lets a read wait for its first byte.
+fn of_terminal(process: Pid, number: u64) -> Option<Duration> {
+    let modes = tcgetattr(take_descriptor(process, number as i32).ok()?).ok()?;
+    let [least, tenths] = [SpecialCodeIndex::VMIN, SpecialCodeIndex::VTIME].map(|at| modes.special_codes[at]);
+    (!modes.local_modes.contains(LocalModes::ICANON) && least == 0 && tenths > 0)
+        .then(|| Duration::from_millis(100) * tenths.into())
+}
+
+/// Which timeout applies, if a call's first argument is a socket.
+fn direction(call: c_long) -> Option<sockopt::Timeout> {
+    match call {
+        libc::SYS_read | libc::SYS_readv | libc::SYS_preadv2 => Some(sockopt::Timeout::Recv),
+        libc::SYS_recvfrom | libc::SYS_recvmsg | libc::SYS_recvmmsg => Some(sockopt::Timeout::Recv),
+        libc::SYS_accept | libc::SYS_accept4 => Some(sockopt::Timeout::Recv),
+        libc::SYS_write | libc::SYS_writev | libc::SYS_pwritev2 => Some(sockopt::Timeout::Send),
+        libc::SYS_sendto | libc::SYS_sendmsg | libc::SYS_sendmmsg => Some(sockopt::Timeout::Send),
+        libc::SYS_sendfile | libc::SYS_connect => Some(sockopt::Timeout::Send),
         _ => None,
     }
 }
 
-const RECEIVING: [c_long; 7] = [
-    libc::SYS_read,
-    libc::SYS_readv,
-    libc::SYS_recvfrom,
-    libc::SYS_recvmsg,
-    libc::SYS_recvmmsg,
-    libc::SYS_accept,
-    libc::SYS_accept4,
-];
-const SENDING: [c_long; 6] = [
-    libc::SYS_write,
-    libc::SYS_writev,
-    libc::SYS_sendto,
-    libc::SYS_sendmsg,
-    libc::SYS_sendmmsg,
-    libc::SYS_connect,
-];
-
 /// What a call returns when its time is up.
-fn expiry(call: c_long) -> i64 {
+fn expiry(process: Pid, call: c_long, registers: &Registers) -> i64 {
     -i64::from(match call {
         libc::SYS_futex => libc::ETIMEDOUT,
         libc::SYS_connect => libc::EINPROGRESS,
         libc::SYS_rt_sigtimedwait | libc::SYS_semtimedop => libc::EAGAIN,
-        _ if RECEIVING.contains(&call) || SENDING.contains(&call) => libc::EAGAIN,
+        _ if direction(call).is_some() && of_terminal(process, registers.arguments()[0]).is_none() => {
+            libc::EAGAIN
+        }
         _ => 0,
     })
 }
