@@ -165,7 +165,16 @@ impl Frozen {
                 }
                 None => family::wait_status(process).map(|wait_status| State::Zombie { wait_status }),
             };
-            processes.push(Process { kinship, state: state.during(format_args!("save {process}"))? });
+            // A job that its user has suspended as a whole is to run again.
+            let is_running = |rank| {
+                !self.processes.iter().any(|it| it.rank == rank && it.parent.is_none() && it.is_suspended)
+            };
+            let is_suspended = process.is_suspended && is_running(process.rank);
+            processes.push(Process {
+                kinship,
+                is_suspended,
+                state: state.during(format_args!("save {process}"))?,
+            });
         }
 
         let Shared { kept, mut store, mut segments, mut bulk, outside, view, .. } = shared;
@@ -180,6 +189,14 @@ impl Frozen {
                     .during("list System V segments")?;
                 SystemV::capture(any, leader, &ownership)
             })?;
+        }
+        for (process, saved) in
+            self.processes.iter().zip(&mut processes).filter(|_| system_v.has_semaphores())
+        {
+            if let State::Living(living) = &mut saved.state {
+                let ask = |leader: &Remote| Ok(system_v.adjustments_of(leader));
+                living.adjustments = interrogate(process, &maps::list(process.pid)?, ask)?;
+            }
         }
         let stored = store.finish(&mut bulk)?;
         require_room(held + stored.len() + kept.count_mapped())?;
@@ -214,7 +231,12 @@ fn capture_living(
             shared.view = Some(View::capture(leader)?);
         }
         let memory = AddressSpace::capture(process, known_as, &maps, leader, parent, shared)?;
-        Ok(Box::new(Living { memory, descriptors, execution: Execution::capture(process, leader)? }))
+        Ok(Box::new(Living {
+            memory,
+            descriptors,
+            execution: Execution::capture(process, leader)?,
+            adjustments: Vec::new(),
+        }))
     })
 }
 

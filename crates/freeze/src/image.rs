@@ -10,6 +10,7 @@ use crate::files::private::PrivateDirectories;
 use crate::files::stored::StoredFile;
 use crate::host::Host;
 use crate::ipc::SystemV;
+use crate::ipc::adjustment::Adjustment;
 use crate::memory::AddressSpace;
 use crate::memory::sysv::Segments;
 use crate::process::Execution;
@@ -34,6 +35,9 @@ pub struct Image {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Process {
     pub kinship: Kinship,
+    /// Whether the job itself holds it stopped by a signal.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_suspended: bool,
     pub state: State,
 }
 
@@ -48,6 +52,8 @@ pub struct Living {
     pub memory: AddressSpace,
     pub descriptors: Table,
     pub execution: Execution,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub adjustments: Vec<Adjustment>,
 }
 
 impl Process {

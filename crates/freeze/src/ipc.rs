@@ -1,6 +1,7 @@
 //! The job's System V semaphores and message queues, and its POSIX message queues. A restarted job has an IPC namespace
 //! of its own, in which they come back under their old ids and names.
 
+pub mod adjustment;
 pub mod posix_queue;
 mod queue;
 mod semaphores;
@@ -11,6 +12,7 @@ use libc::c_long;
 use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 
+use self::adjustment::Adjustment;
 use self::queue::Queue;
 use self::semaphores::Semaphores;
 use crate::error::{During, Result};
@@ -46,6 +48,15 @@ impl SystemV {
             semaphores: Semaphores::capture(remote, ownership).during("save System V semaphores")?,
             queues: Queue::capture(process, remote, ownership).during("save a System V message queue")?,
         })
+    }
+
+    pub fn has_semaphores(&self) -> bool {
+        !self.semaphores.is_empty()
+    }
+
+    /// What `SEM_UNDO` has noted for a process.
+    pub fn adjustments_of(&self, process: &Remote) -> Vec<Adjustment> {
+        self.semaphores.iter().flat_map(|set| set.adjustments_of(process)).collect()
     }
 
     /// Creates them in the calling process's new IPC namespace.

@@ -152,7 +152,7 @@ fn rebuild(
     let leaders = create_processes(image, &mut cradle, &opened, &mapped, loader)?;
     family::join_groups(&Vec::from_iter(image.processes.iter().map(|process| &process.kinship)), &leaders)?;
 
-    let (mut ranks, mut filled) = (Vec::new(), Vec::new());
+    let (mut ranks, mut filled, mut suspended) = (Vec::new(), Vec::new(), Vec::new());
     for (process, leader) in image.processes.iter().zip(leaders) {
         let (kinship, action) = (&process.kinship, action(process));
         match &process.state {
@@ -166,6 +166,7 @@ fn rebuild(
                 ranks.extend(
                     kinship.rank.filter(|_| kinship.parent.is_none()).map(|rank| (rank, leader.pid())),
                 );
+                suspended.extend(process.is_suspended.then(|| leader.pid()));
                 filled.push((living, kinship.pid, leader, threads, action));
             }
         }
@@ -177,11 +178,15 @@ fn rebuild(
     let mut all_threads = Vec::new();
     for (living, pid, leader, threads, action) in filled {
         living.descriptors.install(pid, &leader, &image.descriptions, &opened).during(&action)?;
+        living.adjustments.iter().try_for_each(|noted| noted.restore(&leader)).during(&action)?;
         living.execution.restore(pid, &leader, &threads).during(&action)?;
         let saved = threads.iter().zip(&living.execution.threads);
         all_threads.extend(saved.map(|(thread, saved)| (leader.pid(), thread.tracee, saved.timeout())));
     }
     image.descriptions.queues.iter().try_for_each(|queue| queue.finish(&cradle.founder))?;
+    suspended
+        .into_iter()
+        .try_for_each(|pid| rustix::process::kill_process(pid, rustix::process::Signal::STOP))?;
     stored.protect()?;
     let ours = image.descriptions.ours(&opened)?;
     let (init, brood) = cradle.finish()?;

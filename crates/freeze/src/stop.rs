@@ -43,6 +43,8 @@ pub(crate) struct Stopped {
     /// An index into [`Frozen::processes`]. Ranks and orphans have none.
     pub parent: Option<usize>,
     pub name: String,
+    /// Whether a signal had stopped it already.
+    pub is_suspended: bool,
     /// The leader comes first. A zombie has none.
     pub threads: Vec<StoppedThread>,
 }
@@ -115,8 +117,8 @@ impl Frozen {
         let room = MAX_THREADS - self.processes.iter().map(|process| process.threads.len()).sum::<usize>();
         let name = fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
         let name = String::from_utf8_lossy(name.trim_ascii_end()).into_owned();
-        let index = self.processes.len();
-        self.processes.push(Stopped { pid, rank, parent, name, threads: Vec::new() });
+        let (index, is_suspended) = (self.processes.len(), state_of(pid) == Some('T'));
+        self.processes.push(Stopped { pid, rank, parent, name, is_suspended, threads: Vec::new() });
         let process = &mut self.processes[index];
         process.stop_threads(room, stopper).during(format_args!("stop process {pid}"))?;
         if !process.threads.is_empty() {
@@ -261,8 +263,11 @@ pub(crate) fn next_stop_before(tracee: Tracee, deadline: Instant) -> io::Result<
 }
 
 pub(crate) fn is_dead(thread: Pid) -> bool {
-    let stat = procfs::process::Process::new(thread.as_raw_pid()).and_then(|thread| thread.stat());
-    stat.map_or(true, |stat| matches!(stat.state, 'Z' | 'X'))
+    state_of(thread).is_none_or(|state| matches!(state, 'Z' | 'X'))
+}
+
+fn state_of(thread: Pid) -> Option<char> {
+    Some(procfs::process::Process::new(thread.as_raw_pid()).ok()?.stat().ok()?.state)
 }
 
 fn children_of(process: Pid) -> Result<Vec<Pid>> {

@@ -10,12 +10,23 @@ use crate::checked;
 
 const NEW: c_int = libc::IPC_CREAT | libc::IPC_EXCL;
 
-/// Creates a set of System V semaphores. Ids must come in ascending order.
-pub fn create_semaphores(id: c_int, key: libc::key_t, mode: u16, values: &[u16]) -> io::Result<()> {
+/// Creates a set of System V semaphores. Ids must come in ascending order. One that `is_used` gets a `sem_otime`.
+pub fn create_semaphores(
+    id: c_int,
+    key: libc::key_t,
+    mode: u16,
+    values: &[u16],
+    is_used: bool,
+) -> io::Result<()> {
     // SAFETY: these two calls take only numbers.
     let create = || unsafe { libc::semget(key, values.len() as c_int, NEW | c_int::from(mode)) };
     // SAFETY: as above.
     create_as(id, "sem", create, |other| unsafe { libc::semctl(other, 0, libc::IPC_RMID) })?;
+    if is_used {
+        let mut is_zero = libc::sembuf { sem_num: 0, sem_op: 0, sem_flg: libc::IPC_NOWAIT as i16 };
+        // SAFETY: the kernel reads one operation.
+        checked(unsafe { libc::semop(id, &raw mut is_zero, 1) })?;
+    }
     // SAFETY: the kernel reads one value for each semaphore of the set.
     checked(unsafe { libc::semctl(id, 0, libc::SETALL, values.as_ptr()) }).map(drop)
 }

@@ -143,6 +143,8 @@ impl Kept {
         };
         if self.used == Use::Mapped && !(intact && now.size == self.size) {
             return Err("has changed since the snapshot".into());
+        } else if self.used == Use::Read && !intact && is_shell_script(path) {
+            return Err("has been edited, and the shell that has it open would go on in mid-line".into());
         } else if now.size < self.size {
             return Err(format!("has {} bytes, but had {} at the snapshot", now.size, self.size));
         }
@@ -198,6 +200,10 @@ fn open(path: &Path, flags: OFlags, locked_as: Option<u32>) -> io::Result<File> 
         set_mode(locked)?;
     }
     Ok(outcome?.into())
+}
+
+fn is_shell_script(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension == "sh" || extension == "bash")
 }
 
 fn hash_of(path: &Path, length: u64) -> io::Result<ByteArray<32>> {

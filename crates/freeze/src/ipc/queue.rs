@@ -45,7 +45,11 @@ impl Queue {
                             format!("System V queue {} holds a message of over {MAX_TEXT} bytes", queue.id);
                         return Err(Error::refused(process, what, SAVE_IT_YOURSELF));
                     }
-                    Err(_) => break,
+                    // The last three are for another program's queue, which it has removed or closed to readers.
+                    Err(error) => match error.raw_os_error() {
+                        Some(libc::ENOMSG | libc::EINVAL | libc::EIDRM | libc::EACCES) => break,
+                        _ => return Err(error.into()),
+                    },
                 }
             }
             queues.push(Self { queue, messages });

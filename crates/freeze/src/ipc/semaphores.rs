@@ -1,9 +1,10 @@
-//! A set of System V semaphores. The kernel does not show what `SEM_UNDO` has noted, so that is lost.
+//! A set of System V semaphores.
 
 use std::mem::offset_of;
 
 use serde::{Deserialize, Serialize};
 
+use super::adjustment::Adjustment;
 use super::{Object, Ownership, field, list};
 use crate::error::Result;
 use crate::remote::Remote;
@@ -12,6 +13,9 @@ use crate::remote::Remote;
 pub struct Semaphores {
     set: Object,
     values: Vec<u16>,
+    /// Whether it has had a `semop`, by which programs tell that its creator has set it up.
+    #[serde(default)]
+    is_used: bool,
 }
 
 impl Semaphores {
@@ -31,13 +35,20 @@ impl Semaphores {
                 let count = usize::from_ne_bytes(field(&status, offset_of!(libc::semid_ds, sem_nsems)));
                 let values =
                     remote.fetch(2 * count)?.as_chunks().0.iter().copied().map(u16::from_ne_bytes).collect();
-                sets.push(Self { set, values });
+                let is_used = field::<8>(&status, offset_of!(libc::semid_ds, sem_otime)) != [0; 8];
+                sets.push(Self { set, values, is_used });
             }
         }
         Ok(sets)
     }
 
     pub fn create(&self) -> Result<()> {
-        Ok(sys::ipc::create_semaphores(self.set.id, self.set.key, self.set.mode, &self.values)?)
+        Ok(sys::ipc::create_semaphores(self.set.id, self.set.key, self.set.mode, &self.values, self.is_used)?)
+    }
+
+    /// What a process will give back to this set when it ends.
+    pub fn adjustments_of(&self, process: &Remote) -> Vec<Adjustment> {
+        let values = (0..).zip(&self.values).filter(|_| self.is_used);
+        values.filter_map(|(index, &value)| Adjustment::find(process, self.set.id, index, value)).collect()
     }
 }

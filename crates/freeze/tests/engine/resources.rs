@@ -9,7 +9,7 @@ use rankrun_freeze::Error;
 use crate::cluster::become_root_over_own_mounts;
 use crate::keeper::{Job, compile, has_no_children};
 
-pub const PROGRAMS: [&str; 35] = [
+pub const PROGRAMS: [&str; 36] = [
     "clock",
     "controlling_terminal",
     "epoll",
@@ -45,6 +45,7 @@ pub const PROGRAMS: [&str; 35] = [
     "udp",
     "unix_sockets",
     "whole_transfers",
+    "suspended",
 ];
 
 crate::cases![
@@ -183,6 +184,6 @@ fn job_runs_on_after_the_disk_has_filled() {
     assert!(shell(mount).status().unwrap().success());
     let job = Job::start(compile("threads"));
     let error = job.save().unwrap_err();
-    assert!(matches!(error, Error::Storage(_)) && error.to_string().contains("free some space"), "{error}");
+    assert!(matches!(error, Error::Storage(_)) && error.to_string().contains("make room there"), "{error}");
     job.finish();
 }

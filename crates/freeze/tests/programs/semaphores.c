@@ -1,4 +1,4 @@
-/* System V semaphores and message queues keep their ids, keys, values and messages. */
+/* System V semaphores and message queues keep their ids, keys, values, messages and what SEM_UNDO has noted. */
 #include "check.h"
 
 #include <sys/msg.h>
@@ -11,7 +11,19 @@ int main(void) {
     int set = semget(key, 2, IPC_CREAT | IPC_EXCL | 0600), queue = msgget(IPC_PRIVATE, 0600);
     CHECK(semctl(set, 0, SETALL, (unsigned short[]){5, 32000}) == 0);
     CHECK(msgsnd(queue, &first, 6, 0) == 0 && msgsnd(queue, &second, 7, 0) == 0);
+    int told[2];
+    CHECK(pipe(told) == 0);
+    pid_t holder = fork();
+    if (holder == 0) {
+        CHECK(semop(set, (struct sembuf[]){{0, -3, SEM_UNDO}, {1, 700, SEM_UNDO}}, 2) == 0);
+        for (put(told[1], "held");;) pause();
+    }
+    CHECK(gives(told[0], "held"));
     snapshot();
+    struct semid_ds status;
+    CHECK(semctl(set, 0, IPC_STAT, &status) == 0 && status.sem_otime != 0);
+    CHECK(semctl(set, 0, GETVAL) == 2 && semctl(set, 1, GETVAL) == 32700);
+    CHECK(kill(holder, SIGKILL) == 0 && wait(NULL) == holder);
     CHECK(semget(key, 0, 0) == set && semctl(set, 0, GETVAL) == 5 && semctl(set, 1, GETVAL) == 32000);
     CHECK(msgrcv(queue, &got, 8, 0, IPC_NOWAIT) == 6 && got.type == 7 && !strcmp(got.text, "first"));
     CHECK(msgrcv(queue, &got, 8, 0, IPC_NOWAIT) == 7 && got.type == 3);
