@@ -43,9 +43,7 @@ impl Places {
     }
 
     pub fn is_exempt(&self, path: &Path) -> bool {
-        let is_kernels = ["/proc", "/sys", "/dev"].iter().any(|root| path.starts_with(root));
-        is_kernels && !path.starts_with(SHARED_MEMORY)
-            || self.exempt.iter().any(|root| path.starts_with(root))
+        is_no_jobs(path) || self.exempt.iter().any(|root| path.starts_with(root))
     }
 
     pub fn is_known(&self, directory: &Path) -> bool {
@@ -130,6 +128,13 @@ impl Places {
     }
 }
 
+/// Whether a path is the kernel's, or one that every Open MPI process of a host makes and removes when it starts.
+fn is_no_jobs(path: &Path) -> bool {
+    let is_kernels = ["/proc", "/sys", "/dev"].iter().any(|root| path.starts_with(root));
+    is_kernels && !path.starts_with(SHARED_MEMORY)
+        || path.as_os_str().as_encoded_bytes().starts_with(b"/dev/shm/open_mpi.")
+}
+
 /// Removes the entries below `directory`, and returns them by their paths from there.
 pub fn take_within<T>(map: &mut BTreeMap<OsString, T>, directory: &Path) -> Vec<(PathBuf, T)> {
     let bound = |last| OsString::from_iter([directory.as_os_str(), OsStr::new(last)]);
@@ -138,4 +143,15 @@ pub fn take_within<T>(map: &mut BTreeMap<OsString, T>, directory: &Path) -> Vec<
     let take =
         |path: OsString| Some((Path::new(&path).strip_prefix(directory).ok()?.into(), map.remove(&path)?));
     paths.into_iter().filter_map(take).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn shared_memory_is_recorded_but_for_open_mpis_probe() {
+        let paths = ["/dev/null", "/dev/shm/open_mpi.0000", "/dev/shm/table", "/device"];
+        assert_eq!(paths.map(|path| is_no_jobs(path.as_ref())), [true, true, false, false]);
+    }
 }
