@@ -1,4 +1,4 @@
-//! A program with a connection that no snapshot can hold, and the hooks that make it checkpointable all the same.
+//! A program with a connection that a restart resets, and the hooks that carry it across all the same.
 //!
 //! ```text
 //! rankrun -n 4 --checkpoint-dir snaps redis_primes redis://HOST STEPS [--no-hooks]

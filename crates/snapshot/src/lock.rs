@@ -47,9 +47,9 @@ impl Lock {
     }
 
     /// Removes every snapshot older than the newest `keep` good ones, and unfinished ones that a good one
-    /// has overtaken. One that is superseded does not count as good. At least one is kept. So is the one that is
+    /// has overtaken. One that is superseded does not count as good. At least one is kept. So are those that are
     /// `spared`. Returns the numbers removed.
-    pub fn prune(&self, keep: usize, spared: Option<u64>) -> Result<Vec<u64>, Error> {
+    pub fn prune(&self, keep: usize, spared: &[u64]) -> Result<Vec<u64>, Error> {
         let (mut kept, mut removed) = (0, Vec::new());
         for seq in self.numbers()?.into_iter().rev() {
             if kept < keep.max(1) {
@@ -61,7 +61,7 @@ impl Lock {
                     }
                 }
             }
-            if Some(seq) != spared {
+            if !spared.contains(&seq) {
                 remove(&self.path_of(seq))?;
                 removed.push(seq);
             }

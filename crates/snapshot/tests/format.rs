@@ -128,7 +128,7 @@ fn pruning_counts_only_good_snapshots_and_spares_everything_else() {
     save_whole(&lock, b"5", Compression::None);
     let _in_progress = lock.begin().unwrap();
 
-    assert_eq!(lock.prune(2, None).unwrap(), [3, 1]);
+    assert_eq!(lock.prune(2, &[]).unwrap(), [3, 1]);
     let left: Vec<_> = lock.list().unwrap().iter().map(|entry| (entry.seq, entry.manifest.is_ok())).collect();
     assert_eq!(left, [(2, true), (4, true), (5, true), (6, false)]);
     assert!(lock.cut_tails().exists() && lock.path().join("snapshot-1").exists());
@@ -200,6 +200,6 @@ fn going_back_supersedes_the_later_snapshots_and_none_stays_final() {
     assert_eq!(lock.newest_good(None, Scrutiny::Metadata).unwrap().good.unwrap().seq, 1);
 
     save_whole(&lock, b"3", Compression::None);
-    assert_eq!(lock.prune(2, None).unwrap(), [0; 0]);
+    assert_eq!(lock.prune(2, &[]).unwrap(), [0; 0]);
     assert!(!lock.snapshot(2).unwrap().is_final(), "the job's files have changed since it stopped there");
 }

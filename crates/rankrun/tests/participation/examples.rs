@@ -27,7 +27,7 @@ fn the_task_farm_outlives_a_dead_worker_and_a_lost_host() {
 }
 
 #[test]
-fn a_connection_to_redis_is_refused_without_hooks_and_outlives_a_crash_with_them() {
+fn a_connection_to_redis_is_named_without_hooks_and_outlives_a_crash_with_them() {
     let Some((site, redis)) = Site::cluster(3).zip(installed("/usr/bin/redis-server")) else { return };
     site.build_example("redis_primes");
     let mut server = site.shell(&format!("exec {} --protected-mode no --save ''", redis.display())).start();
@@ -36,9 +36,11 @@ fn a_connection_to_redis_is_refused_without_hooks_and_outlives_a_crash_with_them
 
     let mut job = site.rankrun(&format!("{options} ./redis_primes redis://head 1000000 --no-hooks")).start();
     job.await_output("step 10\n");
-    site.rankrun("checkpoint snaps").run().assert_fails(125, &["cannot save", "6379"]);
+    site.rankrun("checkpoint snaps").run().assert_ok();
     job.signal(Signal::INT);
-    job.finish().assert_status(130);
+    let outcome = job.finish();
+    assert!(outcome.assert_status(130).stderr().contains(":6379 leaves the job"), "{outcome}");
+    site.shell("rm -r snaps").run().assert_ok();
 
     let mut job = site.rankrun(&format!("{options} ./redis_primes redis://head 100")).start();
     job.await_output("step 10\n");

@@ -45,10 +45,10 @@ fn an_input_that_another_has_changed_in_place_is_named_before_the_job_resumes() 
 fn a_log_that_has_shrunk_or_gone_is_refused_by_name() {
     let site = Site::local();
     overrun(&site, APPENDER);
-    for (harm, why) in [(": >log", "cannot be brought back"), ("rm log", "cannot be found")] {
+    for harm in [": >log", "rm log"] {
         site.shell(&format!("{harm}; rankrun restart snaps --overwrite"))
             .run()
-            .assert_fails(125, &[why, "work/log"]);
+            .assert_fails(125, &["cannot be brought back", "work/log"]);
     }
     site.assert_nothing_left();
 }

@@ -90,6 +90,15 @@ fn an_edited_script_is_refused_by_name_until_the_user_insists() {
 }
 
 #[test]
+fn an_edited_script_that_a_shell_has_open_is_refused_by_name() {
+    let site = Site::local();
+    site.write("inner.sh", "echo ready; read -r go\necho done\n");
+    stop(ready(site.rankrun("--checkpoint-dir snaps sh -c 'bash inner.sh; true'").start()));
+    site.write("inner.sh", "# A remark.\necho ready; read -r go\necho done\n");
+    site.rankrun("restart snaps").run().assert_fails(125, &["inner.sh has been edited", "put back"]);
+}
+
+#[test]
 fn a_job_whose_directory_was_moved_is_told_the_way_on() {
     let site = Site::local();
     site.write("a/job", "exec 3>>count; echo ready; read -r go; echo done >&3");
@@ -146,7 +155,7 @@ fn a_job_that_hung_before_its_newest_snapshots_goes_back_to_before_the_hang() {
     site.write("hang.py", program);
     let options = "--checkpoint-dir snaps --checkpoint-every 200ms --max-restarts 2 --no-rollback hung";
     let job = ready(site.rankrun(&format!("{options} {PYTHON} hang.py")).start());
-    site.rankrun("checkpoint ./snaps").run().assert_ok();
+    site.rankrun("checkpoint ./snaps").run().assert_status(0);
     site.write("go", "");
     job.finish().assert_status(0).assert_says("no later than last time").assert_prints("end");
 }

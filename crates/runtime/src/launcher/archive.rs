@@ -87,11 +87,11 @@ impl Archive {
         Journal::within(self.path())
     }
 
-    /// Leaves the newest `keep` good snapshots, the one that is `spared`, where 0 is the job's start, and the part of
+    /// Leaves the newest `keep` good snapshots, those that are `spared`, where 0 is the job's start, and the part of
     /// the journal that they need.
-    pub fn prune(&self, keep: usize, spared: Option<u64>) -> Result<(), Failure> {
+    pub fn prune(&self, keep: usize, spared: &[u64]) -> Result<(), Failure> {
         self.0.prune(keep, spared)?;
-        self.journal().prune(self.oldest()?.min(spared.unwrap_or(u64::MAX))).map_err(Failure::launcher)
+        self.journal().prune(spared.iter().copied().fold(self.oldest()?, u64::min)).map_err(Failure::launcher)
     }
 
     /// The number of the oldest snapshot, or 0.

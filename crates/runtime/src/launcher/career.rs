@@ -191,6 +191,12 @@ impl<'a> Career<'a> {
             return Err(self.with_earlier(Failure::launcher(damage)));
         };
         let first = self.first_damage.get_or_insert_with(|| damage.to_owned()).clone();
+        if first == damage
+            && damage.contains("help:")
+            && archive.newest(Some(origin.snapshot.seq), drop)?.is_none()
+        {
+            return Err(Failure::launcher(damage));
+        }
         self.launcher.console.say(passing_over(origin.snapshot.seq, damage));
         let earlier =
             archive.newest(Some(origin.snapshot.seq), |warning| self.launcher.console.say(warning))?;
@@ -250,6 +256,9 @@ impl<'a> Career<'a> {
                 age.saturating_sub(self.origin.as_ref().map_or(Duration::ZERO, |origin| origin.record.age));
             let is_repeat = self.launcher.headway.is_repeat(&failure, age, ran) && self.spec.takes_images();
             if let Some(earlier) = if is_repeat { self.further_back(&archive)? } else { None } {
+                if let Some(newest) = archive.newest(None, drop)? {
+                    self.launcher.headway.furthest.get_or_insert((newest.snapshot.seq, newest.record.age));
+                }
                 (self.origin, again) = (earlier, ", and no later than last time");
             } else {
                 let newest = archive.newest(None, |warning| self.launcher.console.say(warning))?;

@@ -26,6 +26,8 @@ pub(super) struct Headway {
     pub idle_journal: u64,
     /// The status of the last failure, and the job's age then.
     last_failure: Option<(u8, Duration)>,
+    /// The newest snapshot that the job has gone back behind, and its age in that. The failure may have been no hang.
+    pub furthest: Option<(u64, Duration)>,
 }
 
 impl Headway {
@@ -44,6 +46,12 @@ impl Headway {
     /// The anchor, once the snapshot that is being taken is committed.
     pub fn next_anchor(&self) -> u64 {
         if self.has_progressed { self.latest } else { self.anchor }
+    }
+
+    /// The snapshots that must stay beside one that is taken at this `age`.
+    pub fn spared(&mut self, age: Duration) -> Vec<u64> {
+        self.furthest.take_if(|&mut (_, reached)| reached <= age);
+        [self.next_anchor()].into_iter().chain(self.furthest.map(|(snapshot, _)| snapshot)).collect()
     }
 
     pub fn commit(&mut self, snapshot: u64) {
@@ -74,6 +82,12 @@ mod tests {
             headway.anchor
         });
         assert_eq!(Vec::from_iter(anchors), [0, 1, 2, 2, 2]);
+    }
+
+    #[test]
+    fn a_snapshot_that_was_passed_over_stays_until_the_job_has_come_as_far_again() {
+        let mut headway = Headway { furthest: Some((5, Duration::from_secs(9))), ..Headway::default() };
+        assert_eq!([8, 9].map(|age| headway.spared(Duration::from_secs(age))), [vec![0, 5], vec![0]]);
     }
 
     #[test]

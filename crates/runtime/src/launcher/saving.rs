@@ -231,7 +231,7 @@ impl Attempt<'_> {
         let is_final = !goes_on && !tally.has_hooks;
         // A job that recovers by itself must be able to get back to before a hang.
         let may_hang = self.spec.takes_images() && policy.every.is_some() && policy.max_restarts > 0;
-        let spared = may_hang.then(|| self.launcher.headway.next_anchor());
+        let spared = if may_hang { self.launcher.headway.spared(age) } else { Vec::new() };
         let commit = move || {
             let _ = std::fs::remove_file(pending.path().join(token));
             sync_output();
@@ -240,7 +240,7 @@ impl Attempt<'_> {
                 // Without the mark a restart only has more to check.
                 let _ = snapshot.mark_final();
             }
-            Ok((snapshot, archive.prune(policy.keep, spared).err()))
+            Ok((snapshot, archive.prune(policy.keep, &spared).err()))
         };
         let (snapshot, unpruned) = self.offload(commit).await?;
         self.launcher.headway.commit(snapshot.seq);

@@ -10,7 +10,8 @@ use wire::Spec;
 
 use crate::failure::{Failure, typed};
 
-const EXTENSIONS: [&str; 11] = ["bash", "jl", "js", "lua", "m", "mjs", "pl", "py", "R", "rb", "sh"];
+/// `m` is not among them, since solvers write their results under it.
+const EXTENSIONS: [&str; 10] = ["bash", "jl", "js", "lua", "mjs", "pl", "py", "R", "rb", "sh"];
 /// Only so much of a script is compared.
 const MAX_BYTES: u64 = 16 << 20;
 /// Only so many words of a command line are looked at.
