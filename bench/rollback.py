@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import mmap
 import os
 import shutil
 import signal
@@ -44,6 +45,8 @@ def clear(lab: Lab) -> None:
 def with_and_without(lab: Lab, what: str, job: Command, expected: bytes, at_most: float) -> None:
     def seconds(is_savable: bool) -> float:
         clear(lab)
+        # A virtual machine hands free memory back to its host, and then pays for each page's first use.
+        mmap.mmap(-1, (WRITTEN_MIB + 512) << 20, mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
         return lab.seconds(savable(lab, *job) if is_savable else [lab.rankrun, *job], expected)
 
     race(lab.rounds, what, "s", {"with": partial(seconds, True), "without": partial(seconds, False)}, at_most)
