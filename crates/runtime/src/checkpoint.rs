@@ -305,7 +305,7 @@ impl Setback {
                 why,
                 "see whether a file system hangs, or allow more with --checkpoint-timeout",
             )),
-            freeze::Error::Damaged(error) => Self::Damaged(error.to_string()),
+            freeze::Error::Damaged(error) => Self::Damaged(crate::Failure::from(error).message),
             error @ freeze::Error::Outdated { .. } => Self::Outdated(explain(what, error)),
             error => Self::Failed(explain(what, error)),
         }
@@ -317,6 +317,7 @@ pub(crate) fn explain(what: &str, error: freeze::Error) -> Problem {
         freeze::Error::Refused { holder, what, help } => problem(format!("cannot save {holder}"), what, help),
         freeze::Error::Unfit { why, help } => problem(what, why, help),
         freeze::Error::Outdated { why } => problem(what, why, "put back the file that the job was using"),
+        freeze::Error::Storage(error) => problem(what, &error, &error.help()),
         error => Problem { what: what.into(), ..crate::failure::from_message(&error.to_string()) },
     }
 }

@@ -119,7 +119,7 @@ impl From<plan::Error> for Failure {
 
 impl From<snapshot::Error> for Failure {
     fn from(error: snapshot::Error) -> Self {
-        Self::launcher(error)
+        Self::launcher(explained("", &error.to_string(), &error.help()))
     }
 }
 

@@ -3,7 +3,7 @@
 //! It is of one rank, `bash rank`, that had put keys through PMI-1 and the library, and was waiting with a file and
 //! a pipe open.
 
-use snapshot::{Directory, PartReader, Snapshot};
+use snapshot::{Catalog, PartReader, Snapshot};
 
 pub fn open() -> (Snapshot, PartReader) {
     // A copy, since only a snapshot of the user's own is opened.
@@ -14,7 +14,7 @@ pub fn open() -> (Snapshot, PartReader) {
         let stored = std::fs::read(format!("{}/tests/sample-v1/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap();
         std::fs::write(copy.join(name), stored).unwrap();
     }
-    let snapshot = Directory::open(directory.path()).unwrap().snapshot(1).unwrap();
-    let part = PartReader::open(&snapshot.path, &snapshot.manifest.parts[0]).unwrap();
+    let snapshot = Catalog::open(directory.path()).unwrap().snapshot(1).unwrap();
+    let part = snapshot.part(&snapshot.manifest.parts[0]).unwrap();
     (snapshot, part)
 }

@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use rmpv::Value;
-use snapshot::{Directory, PartReader, Snapshot};
+use snapshot::{Catalog, PartReader, Snapshot};
 use tempfile::TempDir;
 
 use crate::parse;
@@ -40,16 +40,18 @@ impl Sample {
         for file in fs::read_dir(stored).unwrap().map(Result::unwrap) {
             fs::copy(file.path(), path.join(file.file_name())).unwrap();
         }
-        let snapshot = Directory::open(copy.path()).unwrap().snapshot(1).unwrap();
+        let snapshot = Catalog::open(copy.path()).unwrap().snapshot(1).unwrap();
         Self { name: name.into(), snapshot, _copy: copy }
     }
 
     /// Each host's part, and the encoded index of that part.
     pub fn parts(&self) -> impl Iterator<Item = (PartReader, Vec<u8>)> {
-        let path = &self.snapshot.path;
-        self.snapshot.manifest.parts.iter().map(|summary| {
-            (PartReader::open(path, summary).unwrap(), body(&snapshot::part_path(path, summary.host)))
-        })
+        let path = |host| self.snapshot.path.join(format!("part-{host}"));
+        self.snapshot
+            .manifest
+            .parts
+            .iter()
+            .map(move |summary| (self.snapshot.part(summary).unwrap(), body(&path(summary.host))))
     }
 
     /// All the MessagePack in it, by name. The names come from the files, so that no record is overlooked.

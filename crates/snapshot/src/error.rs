@@ -3,50 +3,40 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-/// Why a snapshot could not be written or read.
+const RUNS_CODE: &str = "restoring a snapshot runs the code in it";
+
+/// Why a snapshot could not be written or read. [`Error::help`] says what to do about it.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "each message documents its variant")]
 pub enum Error {
-    #[error("{} is damaged: {why}\n  help: `rankrun inspect --verify` on its directory shows which are good", path.display())]
+    #[error("{} is damaged: {why}", path.display())]
     Damaged { path: PathBuf, why: String },
 
-    #[error("{} was never completed\n  help: `rankrun inspect --verify` on its directory shows which are good", path.display())]
+    #[error("{} was never completed", path.display())]
     Incomplete { path: PathBuf },
 
-    #[error("{} does not exist\n  help: `rankrun inspect DIR` lists the snapshots in a directory", path.display())]
+    #[error("{} does not exist", path.display())]
     Missing { path: PathBuf },
 
-    #[error("{} is not a directory\n  help: give the job's directory, as --checkpoint-dir names it", path.display())]
+    #[error("{} is not a directory", path.display())]
     NoDirectory { path: PathBuf },
 
-    #[error("{} has format version {version}, which is newer than this rankrun\n  help: upgrade rankrun", path.display())]
+    #[error("{} has format version {version}, which is newer than this rankrun", path.display())]
     TooNew { path: PathBuf, version: u32 },
 
-    #[error("{0} is in use by another job, which is still running\n  help: end it with `rankrun kill {0}`, or use another directory", path.display())]
+    #[error("{} is in use by another job, which is still running", path.display())]
     Busy { path: PathBuf },
 
-    #[error(
-        "{} belongs to another user (uid {owner})\n  restoring a snapshot runs the code in it\n  \
-         help: run as that user, or choose a directory of your own",
-        path.display()
-    )]
+    #[error("{} belongs to another user (uid {owner})\n{RUNS_CODE}", path.display())]
     Foreign { path: PathBuf, owner: u32 },
 
-    #[error(
-        "{0} can be written by other users\n  restoring a snapshot runs the code in it\n  \
-         help: choose a directory that is not shared, or run `chmod go-w {0}`",
-        path.display()
-    )]
+    #[error("{} can be written by other users\n{RUNS_CODE}", path.display())]
     Exposed { path: PathBuf },
 
-    #[error(
-        "{0} is shared by all users\n  restoring a snapshot runs the code in it\n  \
-         help: use a subdirectory of your own, such as {0}/snapshots-{user}",
-        path.display()
-    )]
+    #[error("{} is shared by all users\n{RUNS_CODE}", path.display())]
     Public { path: PathBuf, user: u32 },
 
-    #[error("cannot {action} {}: {source}\n  help: {}", path.display(), advice(source))]
+    #[error("cannot {action} {}: {source}", path.display())]
     Io { action: &'static str, path: PathBuf, source: io::Error },
 
     /// The caller's source or sink of a blob failed; the snapshot's own files are not at fault.
@@ -58,6 +48,30 @@ pub enum Error {
 }
 
 impl Error {
+    /// What the user can do about it; may be empty.
+    pub fn help(&self) -> String {
+        match self {
+            Self::Damaged { .. } | Self::Incomplete { .. } => {
+                "`rankrun inspect --verify` on its directory shows which are good".into()
+            }
+            Self::Missing { .. } => "`rankrun inspect DIR` lists the snapshots in a directory".into(),
+            Self::NoDirectory { .. } => "give the job's directory, as --checkpoint-dir names it".into(),
+            Self::TooNew { .. } => "upgrade rankrun".into(),
+            Self::Busy { path } => {
+                format!("end it with `rankrun kill {}`, or use another directory", path.display())
+            }
+            Self::Foreign { .. } => "run as that user, or choose a directory of your own".into(),
+            Self::Exposed { path } => {
+                format!("choose a directory that is not shared, or run `chmod go-w {}`", path.display())
+            }
+            Self::Public { path, user } => {
+                format!("use a subdirectory of your own, such as {}/snapshots-{user}", path.display())
+            }
+            Self::Io { source, .. } => advice(source).into(),
+            Self::Copy { .. } | Self::Encode { .. } => String::new(),
+        }
+    }
+
     /// Whether the fault lies in this one snapshot, so that an earlier one is worth trying.
     pub fn is_damage(&self) -> bool {
         matches!(self, Self::Damaged { .. } | Self::Incomplete { .. })

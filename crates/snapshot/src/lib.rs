@@ -1,23 +1,26 @@
-//! The snapshot format on disk: write, commit, verify, list, prune.
+//! The snapshot format: write, commit, verify, list, prune.
 //!
-//! A checkpoint [`Directory`] holds numbered snapshots. Each host writes one part of a snapshot with a
-//! [`PartWriter`]; the holder of the directory's [`Lock`] then commits a [`Manifest`] that names the
-//! parts, and only from then on does the snapshot count. `docs/snapshot-format.md` has the bytes.
+//! A [`Catalog`] is one job's numbered snapshots in a [`Storage`]. Each host writes one part of a snapshot with a
+//! [`PartWriter`]. The holder of the catalog's [`Lock`] then commits a [`Manifest`] that names the parts, and only
+//! from then on does the snapshot count. `docs/snapshot-format.md` has the bytes.
 
 #![forbid(unsafe_code)]
 
-mod directory;
+mod catalog;
+pub mod cut_off;
 mod error;
-mod lineage;
+pub mod key;
 mod lock;
 mod manifest;
 mod part;
 pub mod path;
 mod seal;
+pub mod storage;
 
-pub use directory::{Directory, Listed, Newest, Scrutiny, Snapshot};
+pub use catalog::{Catalog, Listed, Newest, Snapshot, Verify};
 pub use error::Error;
 pub use lock::{Lock, Pending};
 pub use manifest::Manifest;
-pub use part::{Compression, PartReader, PartSummary, PartWriter, Zeros, path_of as part_path};
+pub use part::{Compression, PartReader, PartSummary, PartWriter, Zeros};
 pub use seal::{Digest, FORMAT_VERSION};
+pub use storage::Storage;

@@ -1,68 +1,68 @@
-//! Changing a checkpoint directory, which one job at a time may do: begin, commit, prune.
+//! Changing a job's snapshots, which one launcher at a time may do: begin, commit, go back, prune.
 
-use std::fs::{self, DirBuilder, File, TryLockError};
-use std::io;
 use std::ops::Deref;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use crate::error::{At, Error};
-use crate::{Directory, FORMAT_VERSION, Manifest, PartSummary, Scrutiny, Snapshot, lineage, manifest, seal};
+use crate::storage::{Lease, Storage};
+use crate::{Catalog, FORMAT_VERSION, Manifest, PartSummary, Snapshot, Verify, key};
 
-/// The right to write to a [`Directory`]. The kernel takes it back when its holder dies.
+/// The right to change a [`Catalog`].
 #[derive(Debug)]
 pub struct Lock {
-    directory: Directory,
-    _file: File,
+    catalog: Catalog,
+    _lease: Lease,
 }
 
 /// A snapshot whose parts are being written. Dropping it abandons it, and removes what was written.
 #[derive(Debug)]
 pub struct Pending {
+    catalog: Catalog,
     seq: u64,
-    path: PathBuf,
-    committed: bool,
+    token: u64,
+    is_committed: bool,
 }
 
 impl Lock {
-    pub(crate) fn take(directory: Directory) -> Result<Self, Error> {
-        let path = directory.path().join("lock");
-        let file = touch(&path)?;
-        match file.try_lock() {
-            Ok(()) => Ok(Self { directory, _file: file }),
-            Err(TryLockError::WouldBlock) => Err(Error::Busy { path: directory.path().to_owned() }),
-            Err(TryLockError::Error(error)) => Err(error).at("lock", &path),
-        }
+    /// Claims `catalog` for one job, or fails with [`Error::Busy`].
+    pub fn take(catalog: &Catalog) -> Result<Self, Error> {
+        Ok(Self { _lease: catalog.storage().lock()?, catalog: catalog.clone() })
     }
 
     /// Starts the next snapshot.
     pub fn begin(&self) -> Result<Pending, Error> {
         let seq = self.numbers()?.last().map_or(1, |last| last.saturating_add(1));
-        let path = self.path_of(seq);
-        DirBuilder::new().mode(0o700).create(&path).at("create", &path)?;
-        let pending = Pending { seq, path, committed: false };
-        seal::sync_directory(self.path())?;
-        Ok(pending)
+        let token = getrandom::u64().at("make a token for", self.path())?;
+        let pending = Pending { catalog: self.catalog.clone(), seq, token, is_committed: false };
+        self.storage().put(&key::token(seq, token), &[]).map(|()| pending)
+    }
+
+    /// Makes snapshot `seq` the job's newest, and the job unfinished. The later ones no longer fit its files.
+    pub fn go_on_from(&self, seq: u64) -> Result<(), Error> {
+        for later in self.numbers()?.into_iter().filter(|&later| later >= seq) {
+            self.storage().delete(&key::final_mark(later))?;
+            self.set_mark(&key::superseded_mark(later), later > seq)?;
+        }
+        self.set_finished(false)
     }
 
     /// Removes every snapshot older than the newest `keep` good ones, and unfinished ones that a good one
-    /// has overtaken. One that is superseded does not count as good. At least one is kept. So are those that are
-    /// `spared`. Returns the numbers removed.
+    /// has overtaken. A superseded snapshot does not count as good. At least one is kept, and so are the `spared`.
+    /// Returns the numbers removed.
     pub fn prune(&self, keep: usize, spared: &[u64]) -> Result<Vec<u64>, Error> {
         let (mut kept, mut removed) = (0, Vec::new());
         for seq in self.numbers()?.into_iter().rev() {
             if kept < keep.max(1) {
-                match self.snapshot(seq).and_then(|snapshot| snapshot.verify(Scrutiny::Metadata)) {
+                match self.snapshot(seq).and_then(|it| it.verify(Verify::Metadata).map(|()| it)) {
                     Err(Error::Incomplete { .. }) if kept > 0 => {}
-                    verdict => {
-                        kept += usize::from(verdict.is_ok() && !lineage::is_superseded(&self.path_of(seq)));
+                    verified => {
+                        kept += usize::from(verified.is_ok_and(|snapshot| !snapshot.is_superseded()));
                         continue;
                     }
                 }
             }
             if !spared.contains(&seq) {
-                remove(&self.path_of(seq))?;
+                remove(self.storage(), seq)?;
                 removed.push(seq);
             }
         }
@@ -71,21 +71,19 @@ impl Lock {
 
     /// Records whether the job ran to its end.
     pub fn set_finished(&self, finished: bool) -> Result<(), Error> {
-        let marker = self.finished_marker();
-        if finished {
-            touch(&marker)?;
-        } else {
-            remove_if_present(&marker)?;
-        }
-        seal::sync_directory(self.path())
+        self.set_mark(key::FINISHED, finished)
+    }
+
+    fn set_mark(&self, key: &str, is_set: bool) -> Result<(), Error> {
+        if is_set { self.storage().put(key, &[]) } else { self.storage().delete(key) }
     }
 }
 
 impl Deref for Lock {
-    type Target = Directory;
+    type Target = Catalog;
 
-    fn deref(&self) -> &Directory {
-        &self.directory
+    fn deref(&self) -> &Catalog {
+        &self.catalog
     }
 }
 
@@ -95,9 +93,9 @@ impl Pending {
         self.seq
     }
 
-    /// The directory in which hosts create their parts.
-    pub fn path(&self) -> &Path {
-        &self.path
+    /// The number that names its [`key::token`].
+    pub fn token(&self) -> u64 {
+        self.token
     }
 
     /// Completes the snapshot, atomically and durably. Every part must have been finished.
@@ -107,37 +105,27 @@ impl Pending {
         parts: Vec<PartSummary>,
         launcher: Vec<u8>,
     ) -> Result<Snapshot, Error> {
-        let bytes = parts.iter().map(|part| part.bytes).sum();
-        let created = SystemTime::now();
+        let (bytes, created) = (parts.iter().map(|part| part.bytes).sum(), SystemTime::now());
         let manifest = Manifest { version: FORMAT_VERSION, created, ranks, bytes, parts, launcher };
-        manifest.write(&self.path)?;
-        self.committed = true;
-        Ok(Snapshot { seq: self.seq, path: self.path.clone(), manifest })
+        manifest.write(self.catalog.storage(), self.seq)?;
+        self.is_committed = true;
+        // A token that stays does no harm, and goes with its snapshot.
+        let _ = self.catalog.storage().delete(&key::token(self.seq, self.token));
+        Ok(self.catalog.with_manifest(self.seq, manifest))
     }
 }
 
 impl Drop for Pending {
     fn drop(&mut self) {
-        if !self.committed {
+        if !self.is_committed {
             // What cannot be removed now has no manifest, so a later prune takes it.
-            let _ = remove(&self.path);
+            let _ = remove(self.catalog.storage(), self.seq);
         }
     }
 }
 
 /// The manifest goes first, so that a half-removed snapshot reads as incomplete and not as damaged.
-fn remove(snapshot: &Path) -> Result<(), Error> {
-    remove_if_present(&snapshot.join(manifest::NAME))?;
-    fs::remove_dir_all(snapshot).at("remove", snapshot)
-}
-
-pub(crate) fn remove_if_present(path: &Path) -> Result<(), Error> {
-    match fs::remove_file(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-        outcome => outcome.at("remove", path),
-    }
-}
-
-pub(crate) fn touch(path: &Path) -> Result<File, Error> {
-    File::options().write(true).create(true).truncate(false).mode(0o600).open(path).at("create", path)
+fn remove(storage: &dyn Storage, seq: u64) -> Result<(), Error> {
+    storage.delete(&key::manifest(seq))?;
+    storage.delete(&key::snapshot(seq))
 }

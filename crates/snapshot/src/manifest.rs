@@ -1,17 +1,11 @@
 //! The manifest: the one file whose presence makes a snapshot complete.
 
-use std::fs::{self, File};
-use std::io;
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use crate::error::{At, Error};
-use crate::{PartSummary, seal};
-
-pub(crate) const NAME: &str = "manifest";
+use crate::error::Error;
+use crate::{PartSummary, Storage, key, seal};
 
 /// What a snapshot consists of.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -32,24 +26,18 @@ pub struct Manifest {
 }
 
 impl Manifest {
-    pub(crate) fn read(snapshot: &Path) -> Result<Self, Error> {
-        let path = snapshot.join(NAME);
-        match File::open(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                let path = snapshot.to_owned();
-                Err(if snapshot.exists() { Error::Incomplete { path } } else { Error::Missing { path } })
-            }
-            file => Ok(seal::read(&file.at("open", &path)?, &path)?.0),
+    pub(crate) fn read(storage: &dyn Storage, seq: u64) -> Result<Self, Error> {
+        let (prefix, key) = (key::snapshot(seq), key::manifest(seq));
+        match storage.open(&key)? {
+            Some(object) => Ok(seal::read(&*object, &storage.name(&key))?.0),
+            None if storage.has(&prefix) => Err(Error::Incomplete { path: storage.name(&prefix) }),
+            None => Err(Error::Missing { path: storage.name(&prefix) }),
         }
     }
 
-    pub(crate) fn write(&self, snapshot: &Path) -> Result<(), Error> {
-        let draft = snapshot.join("manifest.draft");
-        let file =
-            File::options().write(true).create_new(true).mode(0o600).open(&draft).at("create", &draft)?;
-        seal::write(&file, &draft, 0, self)?;
-        fs::rename(&draft, snapshot.join(NAME)).at("rename", &draft)?;
-        seal::sync_directory(snapshot)
+    pub(crate) fn write(&self, storage: &dyn Storage, seq: u64) -> Result<(), Error> {
+        let key = key::manifest(seq);
+        storage.put(&key, &seal::seal(&storage.name(&key), self)?.0)
     }
 }
 

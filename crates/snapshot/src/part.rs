@@ -4,23 +4,21 @@
 //! address space or a file, and is cut into chunks that can be written and verified independently.
 
 mod reader;
-mod transfer;
+mod workers;
 mod writer;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use crate::Digest;
+use crate::storage::BLOCK;
 
 pub use reader::PartReader;
 pub use writer::{PartWriter, Zeros};
 
-/// Chunks start at multiples of this, as direct I/O demands, and zeros are left out in units of it.
-const BLOCK: usize = 4096;
 /// The most bytes of a blob that one chunk holds.
 const MAX_CHUNK: usize = 4 << 20;
 
@@ -55,7 +53,7 @@ struct Index {
 struct Chunk {
     /// The ranges of the blob whose bytes it holds, back to back.
     extents: Vec<Range<u64>>,
-    place: Place,
+    place: ChunkPlace,
     /// Its length on disk, without the padding to a whole block.
     stored: u32,
     compression: Compression,
@@ -65,17 +63,12 @@ struct Chunk {
 
 /// Where a chunk's bytes are. Chunks that live in an earlier snapshot would be another variant.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-enum Place {
+enum ChunkPlace {
     Here(u64),
 }
 
 fn length_of(extents: &[Range<u64>]) -> u64 {
     extents.iter().fold(0, |sum, extent| sum.saturating_add(extent.end.saturating_sub(extent.start)))
-}
-
-/// The file that holds the part of `host`, for those who copy it whole.
-pub fn path_of(snapshot: &Path, host: u32) -> PathBuf {
-    snapshot.join(format!("part-{host}"))
 }
 
 #[cfg(test)]

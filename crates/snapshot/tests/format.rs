@@ -8,11 +8,12 @@ use std::sync::Mutex;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use rankrun_snapshot::storage::Directory;
 use rankrun_snapshot::*;
 
 fn save(lock: &Lock, data: &[u8], extents: &[Range<u64>], zeros: Zeros, packing: Compression) -> Snapshot {
     let pending = lock.begin().unwrap();
-    let mut part = PartWriter::create(pending.path(), 0, packing).unwrap();
+    let mut part = PartWriter::create(lock.storage(), &key::part(pending.seq(), 0), 0, packing).unwrap();
     part.put("greeting", &"hello").unwrap();
     let source = |offset: u64, buffer: &mut [u8]| {
         buffer.copy_from_slice(&data[offset as usize..][..buffer.len()]);
@@ -27,7 +28,7 @@ fn save_whole(lock: &Lock, data: &[u8], packing: Compression) -> Snapshot {
 }
 
 fn load_over(snapshot: &Snapshot, background: Vec<u8>) -> Vec<u8> {
-    let part = PartReader::open(&snapshot.path, &snapshot.manifest.parts[0]).unwrap();
+    let part = snapshot.part(&snapshot.manifest.parts[0]).unwrap();
     assert_eq!(part.get::<String>("greeting").unwrap(), "hello");
     let loaded = Mutex::new(background);
     let sink = |offset: u64, bytes: &[u8]| {
@@ -42,7 +43,7 @@ fn load_over(snapshot: &Snapshot, background: Vec<u8>) -> Vec<u8> {
 
 fn fresh() -> (tempfile::TempDir, Lock) {
     let root = tempfile::tempdir().unwrap();
-    let lock = Directory::create(&root.path().join("snaps")).unwrap().lock().unwrap();
+    let lock = Lock::take(&Catalog::new(Directory::create(&root.path().join("snaps")).unwrap())).unwrap();
     (root, lock)
 }
 
@@ -97,15 +98,15 @@ fn flipped_bit_or_cut_anywhere_falls_back_to_the_snapshot_before() {
             flipped[at] ^= 1 << (at % 8);
             for damaged in [&flipped[..], &intact[..at]] {
                 fs::write(&path, damaged).unwrap();
-                let newest = lock.newest_good(None, Scrutiny::Data).unwrap();
+                let newest = lock.newest_good(None, Verify::Data).unwrap();
                 assert_eq!(newest.good.unwrap().seq, 1, "{path:?} at {at}");
                 assert!(matches!(newest.skipped[..], [(2, Error::Damaged { .. })]));
             }
         }
         fs::write(&path, intact).unwrap();
     }
-    assert_eq!(lock.newest_good(None, Scrutiny::Data).unwrap().good.unwrap().seq, 2);
-    assert_eq!(lock.newest_good(Some(2), Scrutiny::Data).unwrap().good.unwrap().seq, 1);
+    assert_eq!(lock.newest_good(None, Verify::Data).unwrap().good.unwrap().seq, 2);
+    assert_eq!(lock.newest_good(Some(2), Verify::Data).unwrap().good.unwrap().seq, 1);
 }
 
 #[test]
@@ -113,13 +114,13 @@ fn part_of_another_snapshot_is_damage() {
     let (_root, lock) = fresh();
     let [first, second] = [b"one", b"two"].map(|data| save_whole(&lock, data, Compression::None));
     fs::copy(first.path.join("part-0"), second.path.join("part-0")).unwrap();
-    assert!(second.verify(Scrutiny::Metadata).unwrap_err().is_damage());
+    assert!(second.verify(Verify::Metadata).unwrap_err().is_damage());
 }
 
 #[test]
 fn pruning_counts_only_good_snapshots_and_spares_everything_else() {
     let (_root, lock) = fresh();
-    fs::create_dir(lock.cut_tails()).unwrap();
+    fs::create_dir(cut_off::within(lock.path())).unwrap();
     fs::create_dir(lock.path().join("snapshot-1")).unwrap();
     save_whole(&lock, b"1", Compression::None);
     save_whole(&lock, b"2", Compression::None);
@@ -131,14 +132,17 @@ fn pruning_counts_only_good_snapshots_and_spares_everything_else() {
     assert_eq!(lock.prune(2, &[]).unwrap(), [3, 1]);
     let left: Vec<_> = lock.list().unwrap().iter().map(|entry| (entry.seq, entry.manifest.is_ok())).collect();
     assert_eq!(left, [(2, true), (4, true), (5, true), (6, false)]);
-    assert!(lock.cut_tails().exists() && lock.path().join("snapshot-1").exists());
+    assert!(cut_off::within(lock.path()).exists() && lock.path().join("snapshot-1").exists());
 }
 
 #[test]
 fn abandoned_snapshot_leaves_nothing() {
     let (_root, lock) = fresh();
     let pending = lock.begin().unwrap();
-    PartWriter::create(pending.path(), 0, Compression::None).unwrap().finish().unwrap();
+    PartWriter::create(lock.storage(), &key::part(pending.seq(), 0), 0, Compression::None)
+        .unwrap()
+        .finish()
+        .unwrap();
     drop(pending);
     assert!(lock.list().unwrap().is_empty());
 }
@@ -146,11 +150,11 @@ fn abandoned_snapshot_leaves_nothing() {
 #[test]
 fn second_job_is_refused_until_the_first_lets_go() {
     let (_root, lock) = fresh();
-    let directory = Directory::open(lock.path()).unwrap();
-    assert!(matches!(directory.clone().lock(), Err(Error::Busy { .. })));
+    let catalog = Catalog::open(lock.path()).unwrap();
+    assert!(matches!(Lock::take(&catalog), Err(Error::Busy { .. })));
     lock.set_finished(true).unwrap();
     drop(lock);
-    let lock = directory.lock().unwrap();
+    let lock = Lock::take(&catalog).unwrap();
     assert!(lock.is_finished());
     lock.set_finished(false).unwrap();
     assert!(!lock.is_finished());
@@ -197,7 +201,7 @@ fn going_back_supersedes_the_later_snapshots_and_none_stays_final() {
     save_whole(&lock, b"2", Compression::None).mark_final().unwrap();
     assert!(!lock.snapshot(1).unwrap().is_final());
     lock.go_on_from(1).unwrap();
-    assert_eq!(lock.newest_good(None, Scrutiny::Metadata).unwrap().good.unwrap().seq, 1);
+    assert_eq!(lock.newest_good(None, Verify::Metadata).unwrap().good.unwrap().seq, 1);
 
     save_whole(&lock, b"3", Compression::None);
     assert_eq!(lock.prune(2, &[]).unwrap(), [0; 0]);

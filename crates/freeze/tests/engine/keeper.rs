@@ -13,7 +13,8 @@ use std::time::Duration;
 use rankrun_freeze::{Cut, Door, Error, Frozen, LocalFiles, Pid, Restored, Waits};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{WaitOptions, waitpid};
-use snapshot::{Compression, Directory, PartReader, PartWriter, Snapshot};
+use snapshot::storage::Directory;
+use snapshot::{Catalog, Compression, Lock, PartReader, PartWriter, Snapshot, key};
 
 use crate::cluster::{self, barrier, gather, host};
 
@@ -175,8 +176,10 @@ impl Job {
         let ours: Vec<_> = self.ours.iter().map(|(label, end)| (*label, end.as_fd())).collect();
         barrier();
         let pairings = rankrun_freeze::pair(&(0..).zip(gather(frozen.settle(&ours)?)).collect())?;
-        let pending = Directory::create(format!("snapshots-{}", host()).as_ref())?.lock()?.begin()?;
-        let mut part = PartWriter::create(pending.path(), 0, Compression::None)?;
+        let catalog = Catalog::new(Directory::create(format!("snapshots-{}", host()).as_ref())?);
+        let pending = Lock::take(&catalog)?.begin()?;
+        let mut part =
+            PartWriter::create(catalog.storage(), &key::part(pending.seq(), 0), 0, Compression::None)?;
         let files = LocalFiles { private: self.private.clone(), ..LocalFiles::default() };
         self.outside.replace(frozen.capture(&ours, &files, &pairings[&host()], &mut part, &mut |_, _| {})?);
         barrier();
@@ -185,7 +188,7 @@ impl Job {
 }
 
 pub fn part_of(snapshot: &Snapshot) -> PartReader {
-    PartReader::open(&snapshot.path, &snapshot.manifest.parts[0]).unwrap()
+    snapshot.part(&snapshot.manifest.parts[0]).unwrap()
 }
 
 pub fn kill_frozen(frozen: Frozen) {

@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
-use snapshot::Directory;
+use snapshot::Catalog;
 use wire::Spec;
 
 use super::mailbox;
@@ -31,7 +31,7 @@ impl Holder {
     }
 
     /// The job that has `directory` now.
-    pub fn of(directory: &Directory) -> Option<Self> {
+    pub fn of(directory: &Catalog) -> Option<Self> {
         mailbox::read(&directory.path().join(FILE)).filter(|_| mailbox::is_in_use(directory))
     }
 

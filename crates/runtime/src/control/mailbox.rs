@@ -8,7 +8,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use snapshot::Directory;
+use snapshot::Catalog;
 
 use super::{Reply, Request, Saved};
 use crate::failure::Failure;
@@ -69,9 +69,9 @@ impl Letter {
 }
 
 /// Whether a launcher holds the directory's lock.
-pub(super) fn is_in_use(directory: &Directory) -> bool {
+pub(super) fn is_in_use(directory: &Catalog) -> bool {
     directory.path().join("lock").exists()
-        && matches!(directory.clone().lock(), Err(snapshot::Error::Busy { .. }))
+        && matches!(snapshot::Lock::take(directory), Err(snapshot::Error::Busy { .. }))
 }
 
 pub(super) fn unused(path: &Path, verb: &str) -> Failure {
@@ -97,7 +97,7 @@ pub fn kill(path: &Path, signal: i32) -> Result<(), Failure> {
 
 /// Returns the answer, or `None` if the job has ended without one. After an answer that `is_last`, it waits for that end.
 fn ask(path: &Path, request: &Request, is_last: impl Fn(&Reply) -> bool) -> Result<Option<Reply>, Failure> {
-    let directory = Directory::open(path)?;
+    let directory = Catalog::open(path)?;
     if !is_in_use(&directory) {
         return Err(unused(path, "is running with the checkpoint directory"));
     }

@@ -103,7 +103,7 @@ pub fn find(wanted: &str) -> Result<RunningJob, Failure> {
 }
 
 fn find_by_directory(path: &Path, jobs: Vec<RunningJob>) -> Result<RunningJob, Failure> {
-    let holder = Holder::of(&snapshot::Directory::open(path)?)
+    let holder = Holder::of(&snapshot::Catalog::open(path)?)
         .ok_or_else(|| mailbox::unused(path, "is running with the checkpoint directory"))?;
     jobs.into_iter().find(|job| job.id == holder.id).ok_or_else(|| {
         Failure::usage(format!(

@@ -15,6 +15,7 @@ use bytes::Bytes;
 use freeze::{Door, Findings, Frozen, LocalFiles, Nameplate, Pairing, Restored, Waits};
 use plan::Rank;
 use serde::{Deserialize, Serialize};
+use snapshot::storage::Directory;
 use snapshot::{PartReader, PartSummary, PartWriter};
 use wire::Problem;
 
@@ -224,7 +225,12 @@ impl Keeping<'_> {
         let (is_kept, host) = (!to.snapshot.join(to.token).exists(), self.host.ok_or_else(out_of_turn)?.0);
         let directory = if is_kept { self.scratch()? } else { to.snapshot };
         let write = |this: &mut Self| {
-            let mut part = PartWriter::create(&directory, host, to.compression)?;
+            let mut part = PartWriter::create(
+                &Directory::at(&directory),
+                &format!("part-{host}"),
+                host,
+                to.compression,
+            )?;
             let mut outside = fill(this, &mut part)?;
             outside.truncate(MAX_OUTSIDE);
             Ok(Answer::Saved { summary: part.finish()?, is_kept, outside })
@@ -232,7 +238,7 @@ impl Keeping<'_> {
         let outcome = write(self);
         if is_kept {
             // From here on it lasts only as long as it is open.
-            let path = snapshot::part_path(&directory, host);
+            let path = directory.join(format!("part-{host}"));
             self.checkpoints.transfer = File::open(&path).ok().filter(|_| outcome.is_ok());
             let _ = fs::remove_file(path);
         }
@@ -276,13 +282,16 @@ impl Keeping<'_> {
     fn open_part(&mut self, snapshot: Option<PathBuf>, summary: &PartSummary) -> Result<Option<PartReader>> {
         if let Some(snapshot) = snapshot {
             // The launcher has opened it, so a failure is not the part's.
-            return Ok(PartReader::open(&snapshot, summary).ok());
+            return Ok(PartReader::open(
+                &Directory::at(&snapshot),
+                &format!("part-{}", summary.host),
+                summary,
+            )
+            .ok());
         }
         let (scratch, _) = (self.scratch()?, self.checkpoints.transfer.take());
-        let path = snapshot::part_path(&scratch, summary.host);
-        fs::rename(scratch.join(DOWNLOAD), &path)?;
-        let part = PartReader::open(&scratch, summary)?;
-        fs::remove_file(path)?;
+        let part = PartReader::open(&Directory::at(&scratch), DOWNLOAD, summary)?;
+        fs::remove_file(scratch.join(DOWNLOAD))?;
         Ok(Some(part))
     }
 

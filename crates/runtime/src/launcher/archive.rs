@@ -10,7 +10,7 @@ use bytes::Bytes;
 use journal::Journal;
 use plan::RankSet;
 use serde::{Deserialize, Serialize};
-use snapshot::{Directory, Lock, Scrutiny, Snapshot};
+use snapshot::{Catalog, Lock, Snapshot, Verify};
 use wire::{Spec, Stream};
 
 use super::console::Streams;
@@ -64,10 +64,10 @@ impl Origin {
 }
 
 impl Archive {
-    pub fn take(directory: Directory) -> Result<Self, Failure> {
+    pub fn take(directory: Catalog) -> Result<Self, Failure> {
         let deadline = Instant::now() + LOCK_PATIENCE;
         loop {
-            match directory.clone().lock() {
+            match Lock::take(&directory) {
                 Err(snapshot::Error::Busy { .. }) if Instant::now() < deadline => {
                     std::thread::sleep(LOCK_PATIENCE / 20)
                 }
@@ -135,7 +135,7 @@ impl Archive {
         before: Option<u64>,
         mut warn: impl FnMut(String),
     ) -> Result<Option<Origin>, Failure> {
-        let newest = self.0.newest_good(before, Scrutiny::Metadata)?;
+        let newest = self.0.newest_good(before, Verify::Metadata)?;
         for (seq, error) in newest.skipped {
             if !matches!(error, snapshot::Error::Incomplete { .. }) {
                 warn(passing_over(seq, &error.to_string()));

@@ -76,7 +76,7 @@ fn is_same_job(original: &Path, archive: &Archive, origin: Option<&Origin>) -> b
         return Journal::within(original).id() == id;
     }
     let newest =
-        snapshot::Directory::open(original).and_then(|it| it.newest_good(None, snapshot::Scrutiny::Metadata));
+        snapshot::Catalog::open(original).and_then(|it| it.newest_good(None, snapshot::Verify::Metadata));
     let theirs = newest.ok().and_then(|newest| Origin::of(newest.good?).ok());
     theirs.zip(origin).is_some_and(|(theirs, ours)| theirs.record.plan.spec.id == ours.record.plan.spec.id)
 }

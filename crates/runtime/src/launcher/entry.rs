@@ -4,7 +4,7 @@ use std::io::IsTerminal;
 use std::path::PathBuf;
 
 use plan::{Host, HostId, HostList};
-use snapshot::{Directory, Scrutiny};
+use snapshot::{Catalog, Verify};
 use wire::Starter;
 
 use super::archive::{Archive, Origin};
@@ -51,7 +51,7 @@ pub(super) fn enter(mut plan: Plan) -> Result<Entry, Failure> {
     let Some(directory) = &plan.survival.directory else {
         return Ok(Entry { plan, archive: None, origin: None, is_pinned: false, is_forced: false });
     };
-    let archive = Archive::take(Directory::create(directory)?)?;
+    let archive = Archive::take(Catalog::new(snapshot::storage::Directory::create(directory)?))?;
     plan.survival.scripts = scripts::of(&plan.spec);
     mailbox::clear(archive.path());
     let (path, has_snapshots) = (archive.path().display(), archive.has_snapshots()?);
@@ -147,7 +147,7 @@ pub fn preview_restart(request: Restart, amend: impl FnOnce(&mut Plan)) -> Resul
 }
 
 fn reenter(request: Restart, amend: impl FnOnce(&mut Plan)) -> Result<Entry, Failure> {
-    let (directory, named) = Directory::open_around(&request.directory)?;
+    let (directory, named) = Catalog::open_around(&request.directory)?;
     if let Some((named, seq)) = named.zip(request.seq).filter(|(named, seq)| named != seq) {
         return Err(Failure::usage(format!(
             "the path names snapshot {named}, and --seq names {seq}\n  help: leave --seq out, or give the checkpoint directory"
@@ -171,7 +171,7 @@ fn reenter(request: Restart, amend: impl FnOnce(&mut Plan)) -> Result<Entry, Fai
             archive
                 .0
                 .snapshot(seq)
-                .and_then(|snapshot| snapshot.verify(Scrutiny::Metadata).map(|()| snapshot))
+                .and_then(|snapshot| snapshot.verify(Verify::Metadata).map(|()| snapshot))
                 .map_err(|error| Failure::launcher(format!("{error}{}", archive.advise_on_earlier(seq))))?,
         )?,
         None => archive.newest(None, warn)?.ok_or_else(|| archive.no_good_snapshot())?,

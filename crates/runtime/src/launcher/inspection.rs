@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use serde::Serialize;
-use snapshot::{Directory, Scrutiny};
+use snapshot::{Catalog, Verify};
 
 use super::archive::{Origin, describe_job};
 use super::course::Course;
@@ -49,13 +49,13 @@ pub struct Inspection {
 
 /// Looks at every snapshot's metadata, and with `verify`, at every byte.
 pub fn inspect(path: &Path, verify: bool) -> Result<Inspection, Failure> {
-    let (directory, mut snapshots, mut job) = (Directory::open_around(path)?.0, Vec::new(), None);
+    let (directory, mut snapshots, mut job) = (Catalog::open_around(path)?.0, Vec::new(), None);
     let journal = journal::Journal::within(directory.path());
     let intervals = journal.sizes().map_err(Failure::launcher)?;
     for listed in directory.list()? {
         let mut exact = false;
         let scrutinize = |snapshot: snapshot::Snapshot| {
-            snapshot.verify(if verify { Scrutiny::Data } else { Scrutiny::Metadata }).map(|()| snapshot)
+            snapshot.verify(if verify { Verify::Data } else { Verify::Metadata }).map(|()| snapshot)
         };
         let (complete, damage) = match directory.snapshot(listed.seq).and_then(scrutinize) {
             Ok(snapshot) => {

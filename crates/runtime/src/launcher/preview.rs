@@ -79,7 +79,7 @@ impl Attempt<'_> {
         }
         // A real restart verifies the data as it loads it.
         let snapshot = origin.snapshot.clone();
-        let verified = self.offload(move || Ok(snapshot.verify(snapshot::Scrutiny::Data))).await;
+        let verified = self.offload(move || Ok(snapshot.verify(snapshot::Verify::Data))).await;
         verified.unwrap_or(Ok(())).map_err(|damage| damage.to_string())?;
         if self.spec.saves_itself {
             return Ok(preview);

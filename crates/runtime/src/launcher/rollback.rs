@@ -228,7 +228,7 @@ impl Attempt<'_> {
         self.offload(move || Ok(lock.go_on_from(snapshot)?)).await?;
         self.launcher.headway.return_to(snapshot);
         if rollback.course.cuts_back {
-            self.cut_back(archive.0.cut_tails()).await?;
+            self.cut_back(snapshot::cut_off::within(archive.path())).await?;
         }
         self.begin_interval(move |journal| {
             let interval = journal.begin(snapshot, previous)?;

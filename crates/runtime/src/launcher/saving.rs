@@ -4,7 +4,6 @@
 //! Whatever goes wrong, the job is thawed and runs on, and the snapshots before this one stand.
 
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::time::{Duration, Instant};
 
 use snapshot::{Compression, Pending, Snapshot};
@@ -140,12 +139,10 @@ impl Attempt<'_> {
     /// Makes the snapshot's directory, with a file in it by which a host sees that it shares that. Gives its name too.
     async fn begin_snapshot(&mut self, archive: &Archive) -> Result<(Pending, String), Halt> {
         self.require_static()?;
-        let (lock, token) =
-            (archive.0.clone(), crate::random_name::<8>().map_err(Failure::cannot("make a token"))?);
+        let lock = archive.0.clone();
         self.offload(move || {
             let pending = lock.begin()?;
-            File::create(pending.path().join(&token))
-                .map_err(Failure::cannot(format!("write in {}", pending.path().display())))?;
+            let token = format!("{:016x}", pending.token());
             Ok((pending, token))
         })
         .await
@@ -161,7 +158,7 @@ impl Attempt<'_> {
         let (pending, token) = begun?;
         let (policy, asked) = (self.launcher.plan.survival.clone(), Instant::now());
         let compression = if policy.compress { Compression::Lz4 } else { Compression::None };
-        let to = Destination { snapshot: pending.path().to_owned(), token: token.clone(), compression };
+        let to = Destination { snapshot: archive.0.path_of(pending.seq()), token, compression };
 
         // Stdin still flows meanwhile, since a rank may need it to get to its safe point.
         let (tally, traffic) = self.rehearse().await?;
@@ -222,7 +219,7 @@ impl Attempt<'_> {
             kept.extend(is_kept.then_some((daemon, summary)));
         }
         parts.sort_by_key(|part| part.host);
-        self.upload(&kept, pending.path()).await?;
+        self.upload(&kept, &archive.0.path_of(pending.seq())).await?;
         if self.spec.takes_images() {
             self.take_all(&Step::SyncFiles).await?;
         }
@@ -233,7 +230,6 @@ impl Attempt<'_> {
         let may_hang = self.spec.takes_images() && policy.every.is_some() && policy.max_restarts > 0;
         let spared = if may_hang { self.launcher.headway.spared(age) } else { Vec::new() };
         let commit = move || {
-            let _ = std::fs::remove_file(pending.path().join(token));
             sync_output();
             let snapshot = pending.commit(ranks, parts, record.into())?;
             if is_final {

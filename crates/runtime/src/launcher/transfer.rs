@@ -162,7 +162,7 @@ impl Attempt<'_> {
     ) -> Result<BTreeMap<DaemonId, File>, Halt> {
         let paths: Vec<_> = daemons
             .iter()
-            .map(|(daemon, part)| (*daemon, snapshot::part_path(snapshot, part.host)))
+            .map(|(daemon, part)| (*daemon, snapshot.join(format!("part-{}", part.host))))
             .collect();
         let open = move |(daemon, path): (_, PathBuf)| {
             Ok((daemon, open(&path).map_err(Failure::cannot(format!("open {}", path.display())))?))

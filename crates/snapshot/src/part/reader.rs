@@ -1,44 +1,38 @@
 //! Reads one host's part, handing out no byte that has not passed its checksum.
 
-use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde::de::DeserializeOwned;
 
-use super::transfer::{Buffer, DataFile, in_parallel};
-use super::{BLOCK, Chunk, Compression, Index, MAX_CHUNK, PartSummary, Place, length_of, path_of};
-use crate::error::{At, Error};
+use super::workers::{Buffer, in_parallel};
+use super::{BLOCK, Chunk, ChunkPlace, Compression, Index, MAX_CHUNK, PartSummary, length_of};
+use crate::error::Error;
 use crate::seal;
+use crate::storage::{Object, Storage};
 
 /// A part whose index and records have been verified. Blobs are verified as they are read.
 #[derive(Debug)]
 pub struct PartReader {
     path: PathBuf,
-    file: DataFile,
+    object: Box<dyn Object>,
     index: Index,
 }
 
 impl PartReader {
-    /// Opens the part that the manifest of the snapshot in this directory describes as `summary`.
-    pub fn open(snapshot: &Path, summary: &PartSummary) -> Result<Self, Error> {
-        let path = path_of(snapshot, summary.host);
-        let file = match File::open(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                Err(Error::damaged(&path, "it is missing"))
-            }
-            file => file.at("open", &path),
-        }?;
-        let bytes = file.metadata().at("read", &path)?.len();
+    /// Opens the part that is stored as `key`, and that its snapshot's manifest describes as `summary`.
+    pub fn open(storage: &dyn Storage, key: &str, summary: &PartSummary) -> Result<Self, Error> {
+        let path = storage.name(key);
+        let object = storage.open(key)?.ok_or_else(|| Error::damaged(&path, "it is missing"))?;
+        let bytes = object.length();
         if bytes != summary.bytes {
             return Err(Error::damaged(&path, format!("it has {bytes} bytes instead of {}", summary.bytes)));
         }
-        let (index, digest) = seal::read(&file, &path)?;
+        let (index, digest) = seal::read(&*object, &path)?;
         if digest != summary.digest {
             return Err(Error::damaged(&path, "it belongs to another snapshot"));
         }
-        Ok(Self { file: DataFile::new(file, &path, File::options().read(true)), path, index })
+        Ok(Self { object, path, index })
     }
 
     /// A record stored by [`put_bytes`](crate::PartWriter::put_bytes).
@@ -86,7 +80,7 @@ impl PartReader {
 
     /// Returns exactly as many bytes as the chunk's extents cover.
     fn load<'b>(&self, blob: &str, chunk: &Chunk, buffers: &'b mut [Buffer; 2]) -> Result<&'b [u8], Error> {
-        let Place::Here(offset) = chunk.place;
+        let ChunkPlace::Here(offset) = chunk.place;
         let damaged = |why| Error::damaged(&self.path, format!("the chunk of {blob} at byte {offset} {why}"));
         let (stored, length) = (chunk.stored as usize, length_of(&chunk.extents));
         if stored > MAX_CHUNK || length > MAX_CHUNK as u64 {
@@ -95,7 +89,7 @@ impl PartReader {
 
         let [padded, plain] = buffers.each_mut().map(Buffer::aligned);
         let padded = &mut padded[..stored.next_multiple_of(BLOCK)];
-        self.file.transfer(|file| file.read_exact_at(padded, offset)).at("read", &self.path)?;
+        self.object.read_at(offset, padded)?;
         if crc32fast::hash(padded) != chunk.crc32 {
             return Err(damaged("does not match its checksum"));
         }

@@ -1,19 +1,16 @@
 //! Writes one host's part.
 
-use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::path::PathBuf;
 
-use rustix::fs::FallocateFlags;
 use serde::Serialize;
 
-use super::transfer::{Buffer, DataFile, in_parallel};
-use super::{BLOCK, Chunk, Compression, Index, MAX_CHUNK, PartSummary, Place, length_of, path_of};
-use crate::error::{At, Error};
+use super::workers::{Buffer, in_parallel};
+use super::{BLOCK, Chunk, ChunkPlace, Compression, Index, MAX_CHUNK, PartSummary, length_of};
+use crate::error::Error;
 use crate::seal;
+use crate::storage::{Storage, Upload};
 
 /// What to do with a blob's blocks of zeros.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,24 +24,28 @@ pub enum Zeros {
 /// A part that is being written. It is worth nothing until [`finish`](Self::finish) returns.
 #[derive(Debug)]
 pub struct PartWriter {
-    snapshot: PathBuf,
     path: PathBuf,
     host: u32,
-    file: DataFile,
+    upload: Box<dyn Upload>,
     compression: Compression,
-    end: AtomicU64,
     index: Index,
 }
 
 impl PartWriter {
-    /// Creates the part of `host` in the directory of a [`Pending`](crate::Pending) snapshot.
-    pub fn create(snapshot: &Path, host: u32, compression: Compression) -> Result<Self, Error> {
-        let path = path_of(snapshot, host);
-        let file =
-            File::options().write(true).create_new(true).mode(0o600).open(&path).at("create", &path)?;
-        let file = DataFile::new(file, &path, File::options().write(true));
-        let (end, index) = Default::default();
-        Ok(Self { snapshot: snapshot.to_owned(), path, host, file, compression, end, index })
+    /// Begins the part of `host` as `key`, which in a snapshot is [`key::part`](crate::key::part).
+    pub fn create(
+        storage: &dyn Storage,
+        key: &str,
+        host: u32,
+        compression: Compression,
+    ) -> Result<Self, Error> {
+        Ok(Self {
+            path: storage.name(key),
+            host,
+            upload: storage.create(key)?,
+            compression,
+            index: Index::default(),
+        })
     }
 
     /// Stores a record as it is. A part's records may total 1 GiB.
@@ -73,7 +74,9 @@ impl PartWriter {
                 .map_err(|source| Error::Copy { blob: name.to_owned(), source })?;
             if extents.is_empty() { Ok(None) } else { self.store(extents, buffers).map(Some) }
         };
-        self.reserve(length_of(extents));
+        if length_of(extents) > MAX_CHUNK as u64 {
+            self.upload.reserve(length_of(extents));
+        }
         let mut chunks = Vec::new();
         in_parallel(&batches(extents), fill, |batch, chunk| {
             chunks.extend(chunk);
@@ -85,19 +88,9 @@ impl PartWriter {
 
     /// Writes the index and makes the part durable.
     pub fn finish(self) -> Result<PartSummary, Error> {
-        let digest = seal::write(&self.file.buffered, &self.path, self.end.into_inner(), &self.index)?;
-        seal::sync_directory(&self.snapshot)?;
-        let bytes = self.file.buffered.metadata().at("write", &self.path)?.len();
-        Ok(PartSummary { host: self.host, bytes, digest })
-    }
-
-    /// Direct writes that extend a file take turns; into allocated space they run side by side. A failure
-    /// means little, since the blob may shrink to fit, and sealing gives back whatever was not used.
-    fn reserve(&self, bytes: u64) {
-        if bytes > MAX_CHUNK as u64 {
-            let end = self.end.load(Ordering::Relaxed);
-            let _ = rustix::fs::fallocate(&self.file.buffered, FallocateFlags::empty(), end, bytes);
-        }
+        let (index, digest) = seal::seal(&self.path, &self.index)?;
+        self.upload.append(&index)?;
+        Ok(PartSummary { host: self.host, bytes: self.upload.finish()?, digest })
     }
 
     fn store(&self, extents: Vec<Range<u64>>, [plain, packed]: &mut [Buffer; 2]) -> Result<Chunk, Error> {
@@ -116,9 +109,8 @@ impl PartWriter {
         let padded = &mut buffer[..stored.next_multiple_of(BLOCK)];
         padded[stored..].fill(0);
         let crc32 = crc32fast::hash(padded);
-        let offset = self.end.fetch_add(padded.len() as u64, Ordering::Relaxed);
-        self.file.transfer(|file| file.write_all_at(padded, offset)).at("write", &self.path)?;
-        Ok(Chunk { extents, place: Place::Here(offset), stored: stored as u32, compression, crc32 })
+        let place = ChunkPlace::Here(self.upload.append(padded)?);
+        Ok(Chunk { extents, place, stored: stored as u32, compression, crc32 })
     }
 }
 

@@ -1,10 +1,9 @@
-//! A place in a file that only grows, and the keeping of what lies beyond it.
+//! A place in a file that only grows.
 
-use std::fs::{DirBuilder, File};
+use std::fs::File;
 use std::io::{self, Read};
 use std::ops::Range;
-use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::FileExt;
 
 use serde::{Deserialize, Serialize};
 
@@ -58,21 +57,4 @@ impl Read for Slice<'_> {
 pub(super) fn read(file: &File, range: Range<u64>) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::with_capacity(range.end.saturating_sub(range.start) as usize);
     Slice(file, range).read_to_end(&mut bytes).map(|_| bytes)
-}
-
-/// Copies what `file` has from offset `from` on to a new, durable file in `cut_off`, which is named after `path`.
-pub(super) fn keep_tail(file: &File, from: u64, path: &Path, cut_off: &Path) -> io::Result<PathBuf> {
-    DirBuilder::new().recursive(true).mode(0o700).create(cut_off)?;
-    let name: String = path.file_name().unwrap_or_default().to_string_lossy().chars().take(50).collect();
-    let mut number = 1u64;
-    let (mut tail, kept_as) = loop {
-        let candidate = cut_off.join(format!("{name}.from-{from}.{number}"));
-        match File::options().write(true).create_new(true).mode(0o600).open(&candidate) {
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => number += 1,
-            created => break (created?, candidate),
-        }
-    };
-    io::copy(&mut Slice(file, from..file.metadata()?.len()), &mut tail)?;
-    tail.sync_data()?;
-    File::open(cut_off)?.sync_all().map(|()| kept_as)
 }

@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use snapshot::cut_off::{self, keep_tail};
 use wire::{Channel, Stream};
 
 use super::excision;
@@ -54,7 +55,7 @@ pub(super) struct FileRollback {
 impl Rollback {
     pub(super) fn new(logs: Vec<LogRollback>, files: Vec<FileRollback>, checkpoints: &Path) -> Self {
         let (expired, kept, warnings) = Default::default();
-        Self { logs, files, expired, cut_off: checkpoints.join("cut-off"), kept, warnings }
+        Self { logs, files, expired, cut_off: cut_off::within(checkpoints), kept, warnings }
     }
 
     /// The files that [`Self::cut`] and [`Self::refill`] would change.
@@ -144,7 +145,7 @@ impl LogRollback {
         let has_tail =
             !matches!(&mark::read(&copy, mark.length..length.min(mark.length + 2))?[..], b"" | b"\n");
         if has_tail {
-            let tail = mark::keep_tail(&copy, mark.length, &log.path, cut_off)?;
+            let (tail, _) = keep_tail(&copy, mark.length, &log.path, cut_off)?;
             kept.extend(self.has_stderr.then_some(tail));
         }
         excision::excise(log, &survey.surplus)?;
@@ -178,7 +179,7 @@ impl FileRollback {
                 return Err(io::Error::other("it no longer has what it had at the snapshot"));
             } else if file.metadata()?.len() > mark.length {
                 let writable = self.open(true)?;
-                let tail = mark::keep_tail(&file, mark.length, &self.path, cut_off)?;
+                let (tail, _) = keep_tail(&file, mark.length, &self.path, cut_off)?;
                 kept.extend((self.stream.1 == Channel::Stderr).then_some(tail));
                 writable.map_or(Ok(()), |file| file.set_len(mark.length))?;
             }

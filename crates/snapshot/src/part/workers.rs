@@ -1,49 +1,17 @@
-//! Moves chunks at the disk's speed: past the page cache, and several at a time.
+//! Moves chunks at the disk's speed, several at a time.
 //!
 //! Each worker takes a chunk through all its stages. While one waits for the disk the others copy and
 //! checksum, which overlaps the stages without any queue between them.
 
-use std::fs::{File, OpenOptions};
-use std::io;
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc;
 use std::thread;
-
-use rustix::fs::OFlags;
-use rustix::io::Errno;
 
 use super::{BLOCK, MAX_CHUNK};
 use crate::error::Error;
 
 /// With two buffers each, the workers use 32 MiB with compression and 16 MiB without.
 const WORKERS: usize = 4;
-
-/// A file with a second descriptor for direct I/O, where the file system has it.
-#[derive(Debug)]
-pub(super) struct DataFile {
-    pub buffered: File,
-    direct: Option<File>,
-}
-
-impl DataFile {
-    pub fn new(buffered: File, path: &Path, access: &mut OpenOptions) -> Self {
-        let direct = access.custom_flags(OFlags::DIRECT.bits() as i32).open(path).ok();
-        Self { buffered, direct }
-    }
-
-    /// Some file systems accept `O_DIRECT` and then reject the transfer, or want a coarser alignment.
-    pub fn transfer(&self, mut operation: impl FnMut(&File) -> io::Result<()>) -> io::Result<()> {
-        match self.direct.as_ref().map(&mut operation) {
-            Some(Err(error)) if Errno::from_io_error(&error) == Some(Errno::INVAL) => {
-                operation(&self.buffered)
-            }
-            Some(outcome) => outcome,
-            None => operation(&self.buffered),
-        }
-    }
-}
 
 /// Room for one chunk, aligned for direct I/O. Pages that are never touched cost nothing.
 pub(super) struct Buffer(Vec<u8>);

@@ -1,0 +1,69 @@
+//! Where snapshots are kept: named objects that are written once.
+//!
+//! A *key* is a relative name such as `snapshot-000003/part-0`. Every call blocks. To add a kind of store, implement
+//! [`Storage`] in a module below this one, and add it to the contract test in `tests/storage.rs`.
+
+mod directory;
+mod memory;
+
+use std::fmt::Debug;
+use std::path::PathBuf;
+
+pub use directory::Directory;
+pub use memory::Memory;
+
+use crate::error::Error;
+
+/// Buffers, lengths and offsets that are multiples of this may bypass the page cache.
+pub(crate) const BLOCK: usize = 4096;
+
+/// A place that holds one job's snapshots.
+pub trait Storage: Debug + Send + Sync {
+    /// What messages call `key`. The empty key stands for the whole store.
+    fn name(&self, key: &str) -> PathBuf;
+
+    /// Begins a large object, which must be new. [`put`](Self::put) must have stored another with the same prefix.
+    fn create(&self, key: &str) -> Result<Box<dyn Upload>, Error>;
+
+    /// Stores a small object, durably. After a crash it is either whole or absent.
+    fn put(&self, key: &str, bytes: &[u8]) -> Result<(), Error>;
+
+    /// Opens an object, if it exists. It stays readable after it has been deleted.
+    fn open(&self, key: &str) -> Result<Option<Box<dyn Object>>, Error>;
+
+    /// Whether `key` is known to name an object, or the prefix of one.
+    fn has(&self, key: &str) -> bool;
+
+    /// The distinct first components of all keys, in any order.
+    fn list(&self) -> Result<Vec<String>, Error>;
+
+    /// Durably removes the object `key`, or all objects with that prefix. It is no error if there are none.
+    fn delete(&self, key: &str) -> Result<(), Error>;
+
+    /// Claims the store for one job, or fails with [`Error::Busy`].
+    fn lock(&self) -> Result<Lease, Error>;
+}
+
+/// The claim on a store. It ends when this is dropped, or its process dies.
+pub type Lease = Box<dyn Debug + Send + Sync>;
+
+/// An object that is being written. Until it is finished, a crash may lose any of it.
+pub trait Upload: Debug + Send + Sync {
+    /// Hints that about so many more bytes will follow.
+    fn reserve(&self, _bytes: u64) {}
+
+    /// Adds a chunk, and returns its offset. Several threads may call this at once.
+    fn append(&self, chunk: &[u8]) -> Result<u64, Error>;
+
+    /// Makes the object durable, and returns its length.
+    fn finish(self: Box<Self>) -> Result<u64, Error>;
+}
+
+/// An object that is open for reading.
+pub trait Object: Debug + Send + Sync {
+    /// Its length in bytes.
+    fn length(&self) -> u64;
+
+    /// Fills `into` from `offset` on. Several threads may call this at once.
+    fn read_at(&self, offset: u64, into: &mut [u8]) -> Result<(), Error>;
+}
