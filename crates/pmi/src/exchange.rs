@@ -1,19 +1,25 @@
 //! What servers tell each other, in fences and in answer to fetches.
+//!
+//! Part of the snapshot format: a daemon saves its encoded contributions to open fences, and sends them again after
+//! a restart.
 
 use bytes::Bytes;
 use plan::Rank;
 use serde::{Deserialize, Serialize};
 
-use crate::limits::MAX_STORE;
-use crate::output::Output;
-use crate::server::Server;
-use crate::store::Entry;
+/// One value that a rank has committed.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Entry {
+    /// The clock of the rank's host when the value last changed.
+    pub tick: u64,
+    pub key: Bytes,
+    /// As the client packed it.
+    pub value: Bytes,
+}
 
-/// The exit status of a job that rankrun itself could not carry on.
-const LAUNCHER_FAILED: i32 = 125;
-
-/// News from one host. With no ranks, it says only that copies from before `clock` may be out of date. It does not
-/// name its host, so that hosts whose ranks have done alike say the same.
+/// The changes on one host. With no ranks, it says only that copies from before `clock` may be out of date.
+///
+/// It does not name its host, so that equal updates of several hosts have the same bytes and travel once.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Update {
     pub clock: u64,
@@ -39,45 +45,18 @@ impl Update {
     }
 }
 
-impl Server {
-    /// Whether [`Self::rank_data`] has any for a local rank.
-    pub fn has_committed(&self, rank: Rank) -> bool {
-        self.store.table(rank).is_some()
-    }
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-    /// All of a local rank's data for other hosts, or `None` until it has committed.
-    pub fn rank_data(&self, rank: Rank) -> Option<Bytes> {
-        let ranks = vec![(rank, self.store.export(rank, 0)?)];
-        Some(Update { clock: self.store.clock(), ranks, pairs: Vec::new() }.encode())
-    }
-
-    /// Takes in an encoded [`Update`], and returns its clock.
-    ///
-    /// Ranks would read wrong data if one were lost, so failing to take it in ends the job.
-    pub(crate) fn absorb(&mut self, bytes: &[u8]) -> Option<u64> {
-        let outcome = self.try_absorb(bytes);
-        if let (Err(message), Some(&rank)) = (outcome.clone(), self.local.keys().next()) {
-            self.outbox.push(Output::Abort { rank, code: LAUNCHER_FAILED, message });
-        }
-        outcome.ok()
-    }
-
-    fn try_absorb(&mut self, bytes: &[u8]) -> Result<u64, String> {
-        let damaged = || "rankrun received damaged wire-up data from another host".to_owned();
-        let full = |_| format!("the job's wire-up data passed rankrun's limit of {} MiB", MAX_STORE >> 20);
-        let Update { clock, ranks, pairs } = rmp_serde::from_slice(bytes).map_err(|_| damaged())?;
-        for (rank, entries) in ranks {
-            if rank.0 >= self.job.size() {
-                return Err(damaged());
-            }
-            if !self.local.contains_key(&rank) {
-                self.store.import(rank, clock, entries).map_err(full)?;
-            }
-        }
-        // Our own are put again in their turn, so that all hosts agree on a key that two of them set.
-        for (key, value) in pairs {
-            self.keyspace.import(key, value, &mut self.store.budget).map_err(full)?;
-        }
-        Ok(clock)
+    #[test]
+    fn an_update_is_encoded_as_in_format_1() {
+        let entry = Entry { tick: 2, key: "k".into(), value: "v".into() };
+        let update =
+            Update { clock: 3, ranks: vec![(Rank(1), vec![entry])], pairs: vec![("a".into(), "b".into())] };
+        assert_eq!(
+            rmpv::decode::read_value(&mut &update.encode()[..]).unwrap().to_string(),
+            r#"{"clock": 3, "ranks": [[1, [{"tick": 2, "key": [107], "value": [118]}]]], "pairs": [[[97], [98]]]}"#
+        );
     }
 }

@@ -2,13 +2,18 @@
 //!
 //! One [`Server`] serves the ranks of one host. It owns no socket and reads no clock: bytes and events
 //! go in through its methods, and what must be done comes out of [`Server::poll`]. All of it, half-read
-//! messages included, is one value that serde can save and load.
+//! messages included, can be [saved](Server::save) and [restored](Server::restore).
+//!
+//! There are three layers. `server` has the connections, and hands each one's bytes to a front end: `pmix`, `pmi1`
+//! or `pmi2`. A front end parses requests and packs replies. `service` carries the requests out, and knows no protocol.
 
+mod client;
+mod environment;
+mod error;
 mod exchange;
-mod fence;
-mod get;
+mod fields;
 mod job;
-mod keyspace;
+mod job_request;
 pub mod limits;
 mod mapping;
 mod names;
@@ -16,15 +21,32 @@ mod output;
 mod pmi1;
 mod pmi2;
 mod pmix;
-mod question;
+pub mod saved;
 mod server;
+mod service;
 mod store;
 mod world;
 
-pub use get::FetchError;
-pub use job::{Binding, Job, Program};
+pub use client::{ClientId, Stage};
+pub use error::{FetchError, Refusal};
+pub use job::{Binding, Job, Program, Spawned};
+pub use job_request::{App, Event, JobReply, JobRequest};
 pub use names::Names;
-pub use output::{ClientId, Output};
-pub use question::{Answer, App, Event, Question};
-pub use server::{Refusal, Server, Stage};
-pub use world::Spawned;
+pub use output::Output;
+pub use server::Server;
+
+// TEMPORARY: delete from here to the end, once the daemon uses the new names and stores `saved::Server`.
+#[doc(hidden)]
+pub use job_request::{JobReply as Answer, JobRequest as Question};
+
+impl serde::Serialize for Server {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.save().serialize(serializer)
+    }
+}
+
+impl<'de> serde::Deserialize<'de> for Server {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        saved::Server::deserialize(deserializer).map(Self::restore)
+    }
+}

@@ -6,9 +6,9 @@ use std::time::Instant;
 use bytes::Bytes;
 use plan::Rank;
 
+use crate::error::Refusal;
+use crate::job_request::JobReply;
 use crate::limits::{MAX_NAME_BYTES, MAX_NAMES};
-use crate::question::Answer;
-use crate::server::Refusal;
 
 #[derive(Debug)]
 struct Published {
@@ -34,32 +34,32 @@ impl<A> Default for Names<A> {
 
 impl<A> Names<A> {
     /// Publishes all of `names` or none. [`Self::poll`] may then have answers.
-    pub fn publish(&mut self, owner: Rank, names: Vec<(Bytes, Bytes)>, once: bool) -> Answer {
+    pub fn publish(&mut self, owner: Rank, names: Vec<(Bytes, Bytes)>, once: bool) -> JobReply {
         let bytes: usize = names.iter().map(|(name, value)| name.len() + value.len()).sum();
         if self.published.len() + names.len() > MAX_NAMES || self.bytes + bytes > MAX_NAME_BYTES {
-            return Answer::Refused(Refusal::Exhausted);
+            return JobReply::Refused(Refusal::Exhausted);
         } else if names.iter().any(|(name, _)| self.published.contains_key(name)) {
-            return Answer::Refused(Refusal::Duplicate);
+            return JobReply::Refused(Refusal::Duplicate);
         }
         for (name, value) in BTreeMap::from_iter(names) {
             self.bytes += name.len() + value.len();
             self.published.insert(name, Published { owner, value, once });
         }
-        Answer::Done
+        JobReply::Done
     }
 
     /// Withdraws those of `names` that are `owner`'s, or all of its own if there are none.
-    pub fn unpublish(&mut self, owner: Rank, names: &[Bytes]) -> Answer {
+    pub fn unpublish(&mut self, owner: Rank, names: &[Bytes]) -> JobReply {
         let is_meant = |(name, published): &(&Bytes, &Published)| {
             published.owner == owner && (names.is_empty() || names.contains(name))
         };
         let meant: Vec<_> = self.published.iter().filter(is_meant).map(|(name, _)| name.clone()).collect();
         meant.iter().for_each(|name| self.remove(name));
-        if meant.len() < names.len() { Answer::Refused(Refusal::NotFound) } else { Answer::Done }
+        if meant.len() < names.len() { JobReply::Refused(Refusal::NotFound) } else { JobReply::Done }
     }
 
     /// Reads whichever of `names` are there.
-    pub fn read(&mut self, names: &[Bytes]) -> Answer {
+    pub fn read(&mut self, names: &[Bytes]) -> JobReply {
         let mut found = Vec::new();
         for name in names {
             let Some(Published { owner, value, once }) = self.published.get(name) else { continue };
@@ -68,7 +68,7 @@ impl<A> Names<A> {
                 self.remove(name);
             }
         }
-        if found.is_empty() { Answer::Refused(Refusal::NotFound) } else { Answer::Found(found) }
+        if found.is_empty() { JobReply::Refused(Refusal::NotFound) } else { JobReply::Found(found) }
     }
 
     /// Has [`Self::poll`] answer `asker` once `count` of `names` are there, or at `deadline`.
@@ -82,7 +82,7 @@ impl<A> Names<A> {
     }
 
     /// The next look-up that need wait no longer.
-    pub fn poll(&mut self, now: Instant) -> Option<(A, Answer)> {
+    pub fn poll(&mut self, now: Instant) -> Option<(A, JobReply)> {
         let are_there = |(_, names, count, _): &(A, Vec<Bytes>, usize, _)| {
             names.iter().filter(|&name| self.published.contains_key(name)).count() >= *count
         };
@@ -92,7 +92,7 @@ impl<A> Names<A> {
             .position(|wait| are_there(wait) || wait.3.is_some_and(|deadline| deadline <= now))?;
         let is_found = are_there(&self.waiting[at]);
         let (asker, names, ..) = self.waiting.remove(at);
-        Some((asker, if is_found { self.read(&names) } else { Answer::Refused(Refusal::TimedOut) }))
+        Some((asker, if is_found { self.read(&names) } else { JobReply::Refused(Refusal::TimedOut) }))
     }
 
     fn remove(&mut self, name: &Bytes) {
@@ -112,12 +112,15 @@ mod tests {
         let deadline = now + std::time::Duration::from_secs(1);
         "ab".chars().for_each(|asker| names.wait(asker, vec![PORT], 1, Some(deadline)));
         assert_eq!(names.poll(now), None);
-        assert_eq!(names.publish(Rank(3), vec![(PORT, "7".into())], true), Answer::Done);
+        assert_eq!(names.publish(Rank(3), vec![(PORT, "7".into())], true), JobReply::Done);
         assert_eq!(
             (names.poll(now), names.poll(now)),
-            (Some(('a', Answer::Found(vec![(PORT, Rank(3), "7".into())]))), None)
+            (Some(('a', JobReply::Found(vec![(PORT, Rank(3), "7".into())]))), None)
         );
-        assert_eq!((names.poll(deadline), names.bytes), (Some(('b', Answer::Refused(Refusal::TimedOut))), 0));
+        assert_eq!(
+            (names.poll(deadline), names.bytes),
+            (Some(('b', JobReply::Refused(Refusal::TimedOut))), 0)
+        );
     }
 
     #[test]
@@ -131,15 +134,15 @@ mod tests {
     #[test]
     fn a_name_has_one_owner_who_alone_can_withdraw_it() {
         let mut names = Names::<()>::default();
-        assert_eq!(names.publish(Rank(0), vec![(PORT, "1".into())], false), Answer::Done);
+        assert_eq!(names.publish(Rank(0), vec![(PORT, "1".into())], false), JobReply::Done);
         assert_eq!(
             names.publish(Rank(1), vec![(PORT, "2".into())], false),
-            Answer::Refused(Refusal::Duplicate)
+            JobReply::Refused(Refusal::Duplicate)
         );
         assert_eq!(
             [1, 0].map(|rank| names.unpublish(Rank(rank), &[PORT])),
-            [Answer::Refused(Refusal::NotFound), Answer::Done]
+            [JobReply::Refused(Refusal::NotFound), JobReply::Done]
         );
-        assert_eq!(names.read(&[PORT]), Answer::Refused(Refusal::NotFound));
+        assert_eq!(names.read(&[PORT]), JobReply::Refused(Refusal::NotFound));
     }
 }

@@ -7,11 +7,12 @@ use bytes::Bytes;
 use plan::{Rank, RankSet};
 use serde::{Deserialize, Serialize};
 
-/// One connection to a server. Ids are never reused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct ClientId(pub u64);
+use crate::client::ClientId;
+use crate::job_request::JobRequest;
 
 /// Something for the server's owner to do, in the order given.
+///
+/// Snapshots store the outputs that have not been polled, as they are.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Output {
     /// Write to a connection. One reply may take several of these.
@@ -49,13 +50,15 @@ pub enum Output {
     /// A local rank has committed, so fetches that wait for it can be answered.
     Committed(Rank),
     /// Have the launcher answer, and call [`Server::answered`](crate::Server::answered).
+    #[serde(rename = "Ask")]
     Ask {
-        /// Names the question.
+        /// Identifies the request.
         ticket: u64,
         /// Who asks.
         rank: Rank,
-        /// What.
-        question: crate::Question,
+        /// The request.
+        #[serde(rename = "question")]
+        question: JobRequest,
     },
     /// End the job.
     Abort {
@@ -75,7 +78,7 @@ pub enum Output {
     },
 }
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default)]
 pub(crate) struct Outbox {
     queue: VecDeque<Output>,
     bytes: usize,
@@ -98,9 +101,20 @@ impl Outbox {
     pub fn bytes(&self) -> usize {
         self.bytes
     }
+
+    pub fn queued(&self) -> impl Iterator<Item = &Output> {
+        self.queue.iter()
+    }
 }
 
-/// Not `size_of`, which could differ between the build that saves a server and the one that loads it.
+impl FromIterator<Output> for Outbox {
+    fn from_iter<I: IntoIterator<Item = Output>>(outputs: I) -> Self {
+        let queue = VecDeque::from_iter(outputs);
+        Self { bytes: queue.iter().map(weight).sum(), queue }
+    }
+}
+
+/// Roughly the memory that `output` takes.
 fn weight(output: &Output) -> usize {
     64 + if let Output::Send { bytes, .. } = output { bytes.len() } else { 0 }
 }

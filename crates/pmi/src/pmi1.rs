@@ -4,50 +4,32 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use plan::Rank;
-use serde::{Deserialize, Serialize};
 
+use crate::client::{Caller, ClientId, ReplyTo, Stage};
+use crate::error::{Refusal, Violation};
+use crate::fields::{Fields, Served, field};
+use crate::job_request::{App, JobReply, JobRequest};
 use crate::limits::{MAX_HANDSHAKE, MAX_PMI_MESSAGE, MAX_SPAWN};
 use crate::mapping::MAX_VALUE;
-use crate::output::ClientId;
-use crate::question::{App, Question};
-use crate::server::{Caller, Protocol, Refusal, ReplyTo, Server, Stage, Violation};
+use crate::output::Outbox;
+use crate::saved;
+use crate::service::{Completion, Service};
 
-/// The fields of a successful reply, in PMI-1 or PMI-2.
-pub(crate) type Fields = Vec<(&'static str, Bytes)>;
-
-pub(crate) fn field(name: &'static str, value: impl ToString) -> (&'static str, Bytes) {
-    (name, value.to_string().into())
-}
-
-impl Refusal {
-    /// With no spaces, which would end a PMI-1 field.
-    pub(crate) fn pmi_message(self) -> &'static str {
-        match self {
-            Self::NotFound => "key_not_found",
-            Self::TimedOut => "timed_out",
-            Self::Unsupported => "not_supported_by_rankrun",
-            Self::Invalid => "invalid_request",
-            Self::Duplicate => "name_is_taken",
-            Self::Dead => "a_rank_has_died",
-            Self::Exhausted => "limit_exceeded",
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Debug)]
 pub(crate) struct Session {
     rank: Rank,
     initialized: bool,
-    /// Whether it is inside a spawn request, the only one that has a line for each field.
+    /// Whether the client is inside a spawn request, the only request that has a line for each field.
     is_spawning: bool,
+    spawn: Spawn,
 }
 
 /// A spawn of several programs is one request for each, with one reply after the last.
-#[derive(Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Spawn {
+#[derive(Debug, Default)]
+struct Spawn {
     apps: Vec<App>,
     keys: Vec<(Bytes, Bytes)>,
-    /// Those of the request that is being read.
+    /// The fields of the request that is being read.
     fields: BTreeMap<String, Bytes>,
     bytes: usize,
 }
@@ -80,12 +62,7 @@ impl Spawn {
     }
 }
 
-impl Session {
-    pub fn new(rank: Rank) -> Self {
-        Self { rank, initialized: false, is_spawning: false }
-    }
-}
-
+/// One request, without its newline.
 struct Line<'a>(&'a [u8]);
 
 impl<'a> Line<'a> {
@@ -104,152 +81,190 @@ impl<'a> Line<'a> {
     }
 }
 
-impl Server {
-    /// Serves the line at the start of `input`, if it is whole, and returns its length.
-    pub(crate) fn serve_pmi1(
+impl Session {
+    pub fn new(rank: Rank) -> Self {
+        Self { rank, initialized: false, is_spawning: false, spawn: Spawn::default() }
+    }
+
+    pub fn rank(&self) -> Rank {
+        self.rank
+    }
+
+    /// Serves the line at the start of `input`, if it is whole.
+    pub fn serve(
         &mut self,
+        service: &mut Service,
         client: ClientId,
-        mut session: Session,
         input: &[u8],
-    ) -> Result<Option<usize>, Violation> {
-        let limit = if session.initialized { MAX_PMI_MESSAGE } else { MAX_HANDSHAKE };
+    ) -> Result<Option<Served>, Violation> {
+        let limit = if self.initialized { MAX_PMI_MESSAGE } else { MAX_HANDSHAKE };
         let Some(end) = input.iter().take(limit).position(|&byte| byte == b'\n') else {
             return if input.len() < limit { Ok(None) } else { Err(Violation::TooLong(limit)) };
         };
         let line = Line(input[..end].trim_ascii_end());
-        if session.is_spawning || line.0.starts_with(b"mcmd=") {
-            session.is_spawning = self.spawn_line(client, session.rank, line.0)?;
-            self.set_protocol(client, Protocol::Pmi1(session));
+        let caller = Caller { client, rank: self.rank, reply_to: ReplyTo::Pmi1 };
+        let mut changes_version = false;
+        if self.is_spawning || line.0.starts_with(b"mcmd=") {
+            self.spawn_line(service, caller, line.0)?;
         } else {
-            let command = line.word("cmd").ok_or(Violation::Malformed("a PMI-1 line has no cmd"))?;
-            self.pmi1_command(client, session, command, &line)?;
+            match line.word("cmd").ok_or(Violation::Malformed("a PMI-1 line has no cmd"))? {
+                b"init" => changes_version = self.init(service, client, line.number("pmi_version")),
+                command => self.command(service, caller, command, &line)?,
+            }
         }
-        Ok(Some(end + 1))
+        Ok(Some(Served { length: end + 1, changes_version }))
     }
 
-    /// Returns whether the request goes on.
-    fn spawn_line(&mut self, client: ClientId, rank: Rank, line: &[u8]) -> Result<bool, Violation> {
-        let Some(spawn) = self.clients.get_mut(&client).map(|client| &mut client.spawn) else {
-            return Ok(false);
-        };
-        spawn.bytes += line.len() + 64;
-        if spawn.bytes > MAX_SPAWN {
+    fn spawn_line(&mut self, service: &mut Service, caller: Caller, line: &[u8]) -> Result<(), Violation> {
+        self.spawn.bytes += line.len() + 64;
+        if self.spawn.bytes > MAX_SPAWN {
             return Err(Violation::TooLong(MAX_SPAWN));
-        } else if line != b"endcmd" {
-            let (name, value) = line.split_at(line.iter().position(|&byte| byte == b'=').unwrap_or(0));
-            spawn.fields.insert(
-                String::from_utf8_lossy(name).into(),
-                Bytes::copy_from_slice(value.get(1..).unwrap_or_default()),
-            );
-            return Ok(true);
-        } else if spawn.add_program() {
-            let Spawn { apps, keys, .. } = std::mem::take(spawn);
-            self.ask(
-                Caller { client, rank, reply_to: ReplyTo::Pmi1 },
-                Question::Spawn { apps, keys },
-                "spawn_result",
-            );
         }
-        Ok(false)
+        self.is_spawning = line != b"endcmd";
+        if self.is_spawning {
+            let (name, value) = line.split_at(line.iter().position(|&byte| byte == b'=').unwrap_or(0));
+            let value = Bytes::copy_from_slice(value.get(1..).unwrap_or_default());
+            self.spawn.fields.insert(String::from_utf8_lossy(name).into(), value);
+        } else if self.spawn.add_program() {
+            let Spawn { apps, keys, .. } = std::mem::take(&mut self.spawn);
+            service.ask_launcher(caller, JobRequest::Spawn { apps, keys }, "spawn_result");
+        }
+        Ok(())
     }
 
-    fn pmi1_command(
+    /// Returns whether the client has chosen PMI-2, which also opens with this line.
+    fn init(&mut self, service: &mut Service, client: ClientId, version: Option<i32>) -> bool {
+        let outcome = match version {
+            Some(1) => Ok(vec![field("pmi_version", 1), field("pmi_subversion", 1)]),
+            Some(2) => Ok(vec![field("pmi_version", 2), field("pmi_subversion", 0)]),
+            _ => Err(Refusal::Unsupported),
+        };
+        if outcome.is_ok() {
+            self.initialized = true;
+            service.set_stage(self.rank, Stage::Initialized);
+        }
+        reply(service.outbox(), client, "response_to_init", outcome);
+        version == Some(2)
+    }
+
+    fn command(
         &mut self,
-        client: ClientId,
-        session: Session,
+        service: &mut Service,
+        caller: Caller,
         command: &[u8],
         line: &Line<'_>,
     ) -> Result<(), Violation> {
-        let (rank, world) = (session.rank, self.job.world_of(session.rank));
-        let (reply, outcome) = match command {
-            b"init" => ("response_to_init", self.pmi_init(client, rank, line.number("pmi_version"))),
+        let (rank, job) = (self.rank, service.job());
+        let world = job.world_of(rank);
+        let (name, outcome) = match command {
             b"abort" => {
                 let words = line.tail("message").or(line.tail("error_msg")).unwrap_or_default();
-                self.abort(rank, line.number("exitcode").unwrap_or(1), words);
+                service.abort(rank, line.number("exitcode").unwrap_or(1), words);
                 return Ok(());
             }
-            _ if !session.initialized => {
+            _ if !self.initialized => {
                 return Err(Violation::Malformed("a PMI-1 request came before init"));
             }
             b"get_maxes" => {
                 let names = [field("kvsname_max", 256), field("keylen_max", 64)];
                 ("maxes", Ok(names.into_iter().chain([field("vallen_max", MAX_VALUE)]).collect()))
             }
-            b"get_appnum" => (
-                "appnum",
-                Ok(vec![field("appnum", self.job.placement.program_of(rank) - world.programs.start)]),
-            ),
+            b"get_appnum" => {
+                ("appnum", Ok(vec![field("appnum", job.placement.program_of(rank) - world.programs.start)]))
+            }
             b"get_my_kvsname" => ("my_kvsname", Ok(vec![field("kvsname", &world.namespace)])),
-            b"get_universe_size" => ("universe_size", Ok(vec![field("size", self.job.universe)])),
-            b"put" => ("put_result", self.pmi1_put(rank, line)),
-            b"get" => ("get_result", self.pmi1_get(rank, line)),
+            b"get_universe_size" => ("universe_size", Ok(vec![field("size", job.universe)])),
+            b"put" => ("put_result", put(service, rank, line)),
+            b"get" => ("get_result", get(service, rank, line)),
             b"barrier_in" => {
-                self.barrier(Caller { client, rank, reply_to: ReplyTo::Pmi1 });
+                service.barrier(caller);
                 return Ok(());
             }
             b"finalize" => {
-                self.pmi_finalize(client, rank);
+                // The connection stays, since a script may start another program on the same descriptor.
+                self.initialized = false;
+                service.set_stage(rank, Stage::Finalized);
                 ("finalize_ack", Ok(Vec::new()))
             }
             b"publish_name" | b"unpublish_name" | b"lookup_name" => {
                 let [name, port] = [line.word("service"), line.tail("port")]
                     .map(|text| Bytes::copy_from_slice(text.unwrap_or_default()));
-                let (question, reply) = match command {
+                let (request, reply) = match command {
                     b"publish_name" => {
-                        (Question::Publish { names: vec![(name, port)], once: false }, "publish_result")
+                        (JobRequest::Publish { names: vec![(name, port)], once: false }, "publish_result")
                     }
-                    b"unpublish_name" => (Question::Unpublish(vec![name]), "unpublish_result"),
-                    _ => (Question::Lookup { names: vec![name], awaited: 0, timeout: None }, "lookup_result"),
+                    b"unpublish_name" => (JobRequest::Unpublish(vec![name]), "unpublish_result"),
+                    _ => {
+                        (JobRequest::Lookup { names: vec![name], awaited: 0, timeout: None }, "lookup_result")
+                    }
                 };
-                self.ask(Caller { client, rank, reply_to: ReplyTo::Pmi1 }, question, reply);
+                service.ask_launcher(caller, request, reply);
                 return Ok(());
             }
             _ => ("error", Err(Refusal::Unsupported)),
         };
-        self.answer_pmi1(client, reply, outcome);
+        reply(service.outbox(), caller.client, name, outcome);
         Ok(())
     }
 
-    /// PMI-2 also opens with this line, and changes its framing after the reply.
-    fn pmi_init(&mut self, client: ClientId, rank: Rank, version: Option<i32>) -> Result<Fields, Refusal> {
-        let (protocol, version, subversion) = match version {
-            Some(1) => (Protocol::Pmi1(Session { initialized: true, ..Session::new(rank) }), 1, 1),
-            Some(2) => (Protocol::Pmi2(rank), 2, 0),
-            _ => return Err(Refusal::Unsupported),
-        };
-        self.set_protocol(client, protocol);
-        self.set_stage(rank, Stage::Initialized);
-        Ok(vec![field("pmi_version", version), field("pmi_subversion", subversion)])
+    pub fn save(&self) -> (saved::Pmi1Session, saved::Spawn) {
+        let &Self { rank, initialized, is_spawning, spawn: Spawn { ref apps, ref keys, ref fields, bytes } } =
+            self;
+        let spawn = saved::Spawn { apps: apps.clone(), keys: keys.clone(), fields: fields.clone(), bytes };
+        (saved::Pmi1Session { rank, initialized, is_spawning }, spawn)
     }
 
-    /// The connection stays, since a script may start another program on the same descriptor.
-    pub(crate) fn pmi_finalize(&mut self, client: ClientId, rank: Rank) {
-        self.set_protocol(client, Protocol::Pmi1(Session::new(rank)));
-        self.set_stage(rank, Stage::Finalized);
+    pub fn restore(session: saved::Pmi1Session, spawn: saved::Spawn) -> Self {
+        let saved::Pmi1Session { rank, initialized, is_spawning } = session;
+        let saved::Spawn { apps, keys, fields, bytes } = spawn;
+        Self { rank, initialized, is_spawning, spawn: Spawn { apps, keys, fields, bytes } }
     }
+}
 
-    fn pmi1_key<'a>(&self, rank: Rank, line: &Line<'a>) -> Result<&'a [u8], Refusal> {
-        let is_ours = line.word("kvsname") == Some(self.job.world_of(rank).namespace.as_bytes());
-        line.word("key").filter(|_| is_ours).ok_or(Refusal::Invalid)
-    }
+fn key<'a>(service: &Service, rank: Rank, line: &Line<'a>) -> Result<&'a [u8], Refusal> {
+    let is_ours = line.word("kvsname") == Some(service.job().world_of(rank).namespace.as_bytes());
+    line.word("key").filter(|_| is_ours).ok_or(Refusal::Invalid)
+}
 
-    fn pmi1_put(&mut self, rank: Rank, line: &Line<'_>) -> Result<Fields, Refusal> {
-        self.put_pair(rank, self.pmi1_key(rank, line)?, line.tail("value").ok_or(Refusal::Invalid)?)?;
-        Ok(Vec::new())
-    }
+fn put(service: &mut Service, rank: Rank, line: &Line<'_>) -> Result<Fields, Refusal> {
+    service.put_pair(rank, key(service, rank, line)?, line.tail("value").ok_or(Refusal::Invalid)?)?;
+    Ok(Vec::new())
+}
 
-    fn pmi1_get(&mut self, rank: Rank, line: &Line<'_>) -> Result<Fields, Refusal> {
-        let value = self.pair(rank, self.pmi1_key(rank, line)?).ok_or(Refusal::NotFound)?;
-        // A PMI-2 client can put a value that no line can carry.
-        if value.contains(&b'\n') { Err(Refusal::Invalid) } else { Ok(vec![("value", value)]) }
-    }
+fn get(service: &mut Service, rank: Rank, line: &Line<'_>) -> Result<Fields, Refusal> {
+    let value = service.pair(rank, key(service, rank, line)?).ok_or(Refusal::NotFound)?;
+    // A PMI-2 client can put a value that no line can carry.
+    if value.contains(&b'\n') { Err(Refusal::Invalid) } else { Ok(vec![("value", value)]) }
+}
 
-    pub(crate) fn answer_pmi1(&mut self, client: ClientId, command: &str, outcome: Result<Fields, Refusal>) {
-        let mut line = format!("cmd={command} rc={}", if outcome.is_ok() { 0 } else { -1 }).into_bytes();
-        for (name, value) in outcome.unwrap_or_else(|refusal| vec![field("msg", refusal.pmi_message())]) {
-            line.extend([b" ", name.as_bytes(), b"=", &value].concat());
+pub(crate) fn complete(outbox: &mut Outbox, client: ClientId, completion: Completion) {
+    match completion {
+        Completion::Fence(outcome) => reply(outbox, client, "barrier_out", outcome.map(|_| Vec::new())),
+        Completion::Job { reply: job_reply, pmi1_reply } => {
+            reply(outbox, client, &pmi1_reply, job_fields(job_reply))
         }
-        line.push(b'\n');
-        self.send(client, line);
+        // PMI-1 has no such requests.
+        Completion::Get(_) | Completion::Attribute(_) => {}
     }
+}
+
+fn job_fields(reply: JobReply) -> Result<Fields, Refusal> {
+    match reply {
+        JobReply::Refused(refusal) => Err(refusal),
+        // A PMIx client can publish a value that no line can carry.
+        JobReply::Found(found) if found.iter().any(|(.., value)| value.contains(&b'\n')) => {
+            Err(Refusal::Invalid)
+        }
+        JobReply::Found(found) => Ok(found.into_iter().map(|(.., value)| ("port", value)).collect()),
+        JobReply::Done | JobReply::Spawned(_) => Ok(Vec::new()),
+    }
+}
+
+fn reply(outbox: &mut Outbox, client: ClientId, command: &str, outcome: Result<Fields, Refusal>) {
+    let mut line = format!("cmd={command} rc={}", if outcome.is_ok() { 0 } else { -1 }).into_bytes();
+    for (name, value) in outcome.unwrap_or_else(|refusal| vec![field("msg", refusal.pmi_message())]) {
+        line.extend([b" ", name.as_bytes(), b"=", &value].concat());
+    }
+    line.push(b'\n');
+    outbox.send(client, line);
 }

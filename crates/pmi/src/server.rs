@@ -1,20 +1,21 @@
-//! The server as its owner sees it: connections, the bytes that arrive on them, and each rank's stage.
+//! The server as its owner sees it: connections, each served by the front end for its protocol.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
 
 use bytes::{Buf, Bytes, BytesMut};
-use plan::{Rank, RankSet};
-use serde::{Deserialize, Serialize};
+use plan::{HostSet, Placement, Rank, RankSet};
 
-use crate::fence::Fences;
-use crate::get::Wanted;
-use crate::job::Job;
-use crate::keyspace::Keyspace;
-use crate::limits::{MAX_CLIENTS_PER_RANK, MAX_PENDING, MAX_QUEUED};
-use crate::output::{ClientId, Outbox, Output};
-use crate::question::Questions;
-use crate::store::Store;
-use crate::{pmi1, pmix};
+use crate::client::{ClientId, ReplyTo, Stage};
+use crate::error::{FetchError, Violation};
+use crate::exchange::Update;
+use crate::fields::Served;
+use crate::job::{Job, Program, Spawned, Topology};
+use crate::job_request::{Event, JobReply};
+use crate::limits::{MAX_CLIENTS_PER_RANK, MAX_QUEUED};
+use crate::output::Output;
+use crate::service::Service;
+use crate::{environment, pmi1, pmi2, pmix, saved};
 
 /// Room for connections that have yet to say who they are, beyond what the ranks may have.
 const SPARE_CLIENTS: usize = 64;
@@ -24,155 +25,94 @@ const KEPT_BUFFER: usize = 4 << 20;
 /// The PMIx, PMI-1 and PMI-2 server for one host's ranks.
 ///
 /// Drain [`Self::poll`] after every call that changes it.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug)]
 pub struct Server {
-    pub(crate) job: Job,
-    pub(crate) topology: Option<Topology>,
-    /// What every PMIx client of a world is told first, packed when the first one asks.
-    #[serde(skip)]
-    pub(crate) job_data: Option<(usize, Bytes)>,
-    #[serde(skip)]
-    pub(crate) user_namespace: pmix::UserNamespace,
-    pub(crate) questions: Questions,
-    /// The ranks that have died in a job that goes on.
-    pub(crate) dead: BTreeSet<Rank>,
-    pub(crate) local: BTreeMap<Rank, LocalRank>,
-    pub(crate) clients: BTreeMap<ClientId, Client>,
+    service: Service,
+    pmix: pmix::FrontEnd,
+    connections: BTreeMap<ClientId, Connection>,
     next_client: u64,
-    pub(crate) store: Store,
-    pub(crate) keyspace: Keyspace,
-    pub(crate) fences: Fences,
-    /// The ranks whose data is being fetched.
-    pub(crate) wanted: BTreeMap<Rank, Wanted>,
-    pub(crate) cleanups: u32,
-    pub(crate) outbox: Outbox,
 }
 
-/// How far a rank has come, as far as the server knows. It may initialize again after finalizing.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Stage {
-    /// It has not spoken yet, and may be no MPI program at all.
-    #[default]
-    Unconnected,
-    /// It has introduced itself, so others may count on it.
-    Initialized,
-    /// It has taken its leave.
-    Finalized,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Topology {
-    pub xml: String,
-    pub path: String,
-}
-
-#[derive(Debug, Default, Serialize, Deserialize)]
-pub(crate) struct LocalRank {
-    pub stage: Stage,
-    pub exited: bool,
-    /// Requests that have no answer yet. They count against the rank, since they outlive a connection.
-    pub pending: u32,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Client {
+#[derive(Debug)]
+struct Connection {
     /// The start of a message whose end has not come.
     unread: BytesMut,
-    pub protocol: Protocol,
-    /// The PMI-1 request to spawn that is being read.
-    pub spawn: pmi1::Spawn,
+    protocol: Protocol,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Protocol {
+#[derive(Debug)]
+enum Protocol {
     PmixHandshake,
     Pmix(pmix::Session),
     Pmi1(pmi1::Session),
     Pmi2(Rank),
 }
 
-/// Who waits for an answer, and what their protocol needs to give it.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Caller {
-    pub client: ClientId,
-    pub rank: Rank,
-    pub reply_to: ReplyTo,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) enum ReplyTo {
-    Pmix {
-        tag: u32,
-    },
-    /// A fence whose reply has more than a status.
-    Meeting {
-        tag: u32,
-        meeting: pmix::Meeting,
-    },
-    Pmi1,
-    Pmi2 {
-        thread: Option<Bytes>,
-    },
-}
-
-/// Input after which a connection cannot go on.
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum Violation {
-    #[error("malformed message: {0}")]
-    Malformed(&'static str),
-    #[error("a message is longer than the limit of {0} bytes")]
-    TooLong(usize),
-    #[error("handshake refused: {0}")]
-    Refused(&'static str),
-    #[error("too many {0}")]
-    TooMany(&'static str),
-}
-
-/// A well-formed request that is turned down, after which the connection goes on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Refusal {
-    /// What it names is not there.
-    NotFound,
-    /// Its time has run out.
-    TimedOut,
-    /// It is of a kind that is not served.
-    Unsupported,
-    /// It makes no sense.
-    Invalid,
-    /// The name that it would publish is taken.
-    Duplicate,
-    /// It involves a rank that has died.
-    Dead,
-    /// It would pass one of the [`limits`](crate::limits).
-    Exhausted,
-}
-
 impl Server {
     /// A server with no clients yet.
     pub fn new(job: Job) -> Self {
         Self {
-            local: job.placement.ranks_on(job.host).iter().map(|rank| (rank, LocalRank::default())).collect(),
-            job,
-            topology: None,
-            job_data: None,
-            user_namespace: pmix::UserNamespace::default(),
-            questions: Questions::default(),
-            dead: BTreeSet::new(),
-            clients: BTreeMap::new(),
+            service: Service::new(job),
+            pmix: pmix::FrontEnd::default(),
+            connections: BTreeMap::new(),
             next_client: 0,
-            store: Store::default(),
-            keyspace: Keyspace::default(),
-            fences: Fences::default(),
-            wanted: BTreeMap::new(),
-            cleanups: 0,
-            outbox: Outbox::default(),
         }
+    }
+
+    /// The server's state, for a snapshot. Values are shared with the server, not copied.
+    pub fn save(&self) -> saved::Server {
+        let Self { service, pmix: _, connections, next_client } = self;
+        service.save(
+            connections.iter().map(|(&client, connection)| (client, connection.save())).collect(),
+            *next_client,
+        )
+    }
+
+    /// The server that was [saved](Self::save). Its clients keep their ids.
+    pub fn restore(saved: saved::Server) -> Self {
+        let (service, connections, next_client) = Service::restore(saved);
+        let connections =
+            connections.into_iter().map(|(client, saved)| (client, Connection::restore(saved))).collect();
+        Self { service, pmix: pmix::FrontEnd::default(), connections, next_client }
     }
 
     /// Hands clients this host's hwloc XML, which is also in the file `xml_path`, to spare them discovering it.
     pub fn set_topology(&mut self, xml: String, xml_path: String) {
-        self.topology = Some(Topology { xml, path: xml_path });
-        self.job_data = None;
+        self.service.set_topology(Topology { xml, path: xml_path });
+        self.pmix.forget_job_data();
+    }
+
+    /// Names the user namespace that this host's ranks were restored in.
+    pub fn set_user_namespace(&mut self, id: u64) {
+        self.pmix.user_namespace().set_id(id);
+    }
+
+    /// Whether a client has been sent the id of a user namespace since the last call. A restart cannot correct that copy.
+    pub fn has_sent_user_namespace(&mut self) -> bool {
+        self.pmix.user_namespace().take_was_sent()
+    }
+
+    /// Whether the ranks have begun to wire up as MPICH 4 does, with a broadcast through the store.
+    pub fn has_mpich_broadcast(&self) -> bool {
+        self.service.has_mpich_broadcast()
+    }
+
+    /// The variables that lead a local rank's MPI, whichever it is, to this server, and those that scripts read.
+    ///
+    /// Inherited `PMIX_SERVER_URI*` variables must be removed: a client takes the newest that it finds.
+    pub fn environment(&self, rank: Rank, pmix: SocketAddr, pmi_fd: i32) -> Vec<(String, String)> {
+        environment::variables(&self.service, rank, pmix, pmi_fd)
+    }
+
+    /// Adds a world, whose `programs` are the last of the new `placement`. Call it on every host before the world starts.
+    pub fn grow(
+        &mut self,
+        placement: Placement,
+        programs: Vec<Program>,
+        world: Spawned,
+        oversubscribed: bool,
+    ) {
+        self.service.grow(placement, programs, world, oversubscribed);
     }
 
     /// Adds a PMIx connection. The caller must have checked the peer's uid: PMIx's credential is a mere claim.
@@ -182,16 +122,16 @@ impl Server {
 
     /// Adds the connection that a local rank has as `PMI_FD`, for PMI-1 or PMI-2.
     pub fn connect_pmi(&mut self, rank: Rank) -> ClientId {
-        assert!(self.local.contains_key(&rank), "rank {rank} is not on this host");
+        assert!(self.service.ranks().is_local(rank), "rank {rank} is not on this host");
         self.connect(Protocol::Pmi1(pmi1::Session::new(rank)))
     }
 
     fn connect(&mut self, protocol: Protocol) -> ClientId {
         let client = ClientId(self.next_client);
         self.next_client += 1;
-        if self.clients.len() < self.local.len() * MAX_CLIENTS_PER_RANK + SPARE_CLIENTS {
-            self.clients
-                .insert(client, Client { unread: BytesMut::new(), protocol, spawn: Default::default() });
+        if self.connections.len() < self.service.ranks().local().len() * MAX_CLIENTS_PER_RANK + SPARE_CLIENTS
+        {
+            self.connections.insert(client, Connection { unread: BytesMut::new(), protocol });
         } else {
             self.close(client, &Violation::TooMany("connections"));
         }
@@ -200,8 +140,8 @@ impl Server {
 
     /// Takes bytes from a connection, cut anywhere. Those of a closed connection are ignored.
     pub fn receive(&mut self, client: ClientId, bytes: &[u8]) {
-        let Some(state) = self.clients.get_mut(&client) else { return };
-        let mut unread = std::mem::take(&mut state.unread);
+        let Some(connection) = self.connections.get_mut(&client) else { return };
+        let mut unread = std::mem::take(&mut connection.unread);
         // Most reads hold whole messages, which need not be copied.
         let outcome = if unread.is_empty() {
             self.serve(client, bytes).map(|used| unread.extend_from_slice(&bytes[used..]))
@@ -214,9 +154,9 @@ impl Server {
                 _ => unread = BytesMut::new(),
             })
         };
-        match (outcome, self.clients.get_mut(&client)) {
+        match (outcome, self.connections.get_mut(&client)) {
             (Err(violation), _) => self.close(client, &violation),
-            (Ok(()), Some(state)) => state.unread = unread,
+            (Ok(()), Some(connection)) => connection.unread = unread,
             (Ok(()), None) => {}
         }
     }
@@ -224,90 +164,189 @@ impl Server {
     /// Serves every whole message in `input`, and says how many bytes those were.
     fn serve(&mut self, client: ClientId, input: &[u8]) -> Result<usize, Violation> {
         let mut used = 0;
-        while let Some(state) = self.clients.get(&client).filter(|_| used < input.len()) {
-            if self.outbox.bytes() > MAX_QUEUED {
+        while used < input.len() {
+            if self.service.outbox().bytes() > MAX_QUEUED {
                 return Err(Violation::TooMany("replies are waiting to be sent"));
             }
-            let rest = &input[used..];
-            let length = match &state.protocol {
-                Protocol::PmixHandshake => self.serve_pmix_handshake(client, rest),
-                Protocol::Pmix(session) => self.serve_pmix(client, session.rank, rest),
-                Protocol::Pmi1(session) => self.serve_pmi1(client, *session, rest),
-                Protocol::Pmi2(rank) => self.serve_pmi2(client, *rank, rest),
-            };
+            let length = self.serve_one(client, &input[used..]);
+            self.send_completions();
             let Some(length) = length? else { break };
             used += length;
         }
         Ok(used)
     }
 
+    /// Serves the message at the start of `input`, if it is whole, and returns its length.
+    fn serve_one(&mut self, client: ClientId, input: &[u8]) -> Result<Option<usize>, Violation> {
+        let Some(Connection { protocol, .. }) = self.connections.get_mut(&client) else { return Ok(None) };
+        let service = &mut self.service;
+        let (length, next) = match protocol {
+            Protocol::Pmix(session) => return self.pmix.serve(service, client, session, input),
+            Protocol::PmixHandshake => {
+                let Some((length, session)) = pmix::handshake(service, client, input)? else {
+                    return Ok(None);
+                };
+                (length, Some(Protocol::Pmix(session)))
+            }
+            Protocol::Pmi1(session) => {
+                let Some(Served { length, changes_version }) = session.serve(service, client, input)? else {
+                    return Ok(None);
+                };
+                (length, changes_version.then(|| Protocol::Pmi2(session.rank())))
+            }
+            &mut Protocol::Pmi2(rank) => {
+                let Some(Served { length, changes_version }) = pmi2::serve(service, client, rank, input)?
+                else {
+                    return Ok(None);
+                };
+                (length, changes_version.then(|| Protocol::Pmi1(pmi1::Session::new(rank))))
+            }
+        };
+        if let Some(next) = next {
+            *protocol = next;
+        }
+        Ok(Some(length))
+    }
+
+    /// Replies to the requests that the service has completed, unless their client has gone meanwhile.
+    fn send_completions(&mut self) {
+        let service = &mut self.service;
+        while let Some((caller, completion)) = service.next_completion() {
+            let Some(connection) = self.connections.get_mut(&caller.client) else { continue };
+            match (&caller.reply_to, &mut connection.protocol) {
+                (ReplyTo::Pmi1, _) => pmi1::complete(service.outbox(), caller.client, completion),
+                (ReplyTo::Pmi2 { .. }, _) => pmi2::complete(service.outbox(), &caller, completion),
+                (_, Protocol::Pmix(session)) => self.pmix.complete(service, session, &caller, completion),
+                _ => {}
+            }
+        }
+    }
+
     fn close(&mut self, client: ClientId, violation: &Violation) {
         self.disconnected(client);
-        self.outbox.push(Output::Close { client, reason: violation.to_string() });
+        self.service.outbox().push(Output::Close { client, reason: violation.to_string() });
     }
 
     /// Forgets a connection. What its rank committed stays, and so does its place in fences.
     /// Returns the rank if that was its last PMIx connection, and it had not finalized.
     pub fn disconnected(&mut self, client: ClientId) -> Option<Rank> {
-        let rank_of = |client: &Client| {
-            if let Protocol::Pmix(session) = &client.protocol { Some(session.rank) } else { None }
-        };
-        let rank =
-            rank_of(&self.clients.remove(&client)?).filter(|&rank| self.stage(rank) == Stage::Initialized)?;
-        self.clients.values().all(|other| rank_of(other) != Some(rank)).then_some(rank)
+        let Protocol::Pmix(session) = self.connections.remove(&client)?.protocol else { return None };
+        let rank = Some(session.rank()).filter(|&rank| self.stage(rank) == Stage::Initialized)?;
+        self.pmix_sessions().all(|(_, other)| other.rank() != rank).then_some(rank)
     }
 
-    /// Notes that a local rank is gone, so that nobody waits for data that it will never give.
-    pub fn rank_exited(&mut self, rank: Rank) {
-        let Some(state) = self.local.get_mut(&rank) else { return };
-        state.exited = true;
-        self.retry_gets(rank);
-        self.answer_attribute_waiters();
+    fn pmix_sessions(&self) -> impl Iterator<Item = (ClientId, &pmix::Session)> {
+        self.connections.iter().filter_map(|(&client, connection)| match &connection.protocol {
+            Protocol::Pmix(session) => Some((client, session)),
+            _ => None,
+        })
+    }
+
+    /// The clients that have registered for PMIx events, each with its rank.
+    fn listeners(&self) -> Vec<(ClientId, Rank)> {
+        let listening = self.pmix_sessions().filter(|(_, session)| session.listens());
+        listening.map(|(client, session)| (client, session.rank())).collect()
     }
 
     /// The next thing to do, if any.
     pub fn poll(&mut self) -> Option<Output> {
-        self.outbox.pop()
+        self.service.outbox().pop()
     }
 
     /// How far a local rank has come.
     pub fn stage(&self, rank: Rank) -> Stage {
-        self.local.get(&rank).map_or(Stage::Unconnected, |state| state.stage)
+        self.service.ranks().stage(rank)
     }
 
-    pub(crate) fn set_stage(&mut self, rank: Rank, stage: Stage) {
-        self.local.entry(rank).and_modify(|state| state.stage = stage);
+    /// Notes that a local rank is gone, so that nobody waits for data that it will never give.
+    pub fn rank_exited(&mut self, rank: Rank) {
+        self.service.rank_exited(rank);
+        self.send_completions();
     }
 
-    pub(crate) fn set_protocol(&mut self, client: ClientId, protocol: Protocol) {
-        self.clients.entry(client).and_modify(|state| state.protocol = protocol);
-    }
-
-    pub(crate) fn local_among(&self, ranks: &RankSet) -> RankSet {
-        self.local.keys().copied().filter(|&rank| ranks.contains(rank)).collect()
-    }
-
-    /// Counts a request that must wait. Every success is matched by one [`Self::release`].
-    pub(crate) fn hold(&mut self, caller: &Caller) -> Result<(), Refusal> {
-        let state = self.local.get_mut(&caller.rank).filter(|state| state.pending < MAX_PENDING);
-        state.map(|state| state.pending += 1).ok_or(Refusal::Exhausted)
-    }
-
-    pub(crate) fn release(&mut self, caller: &Caller) {
-        self.local.entry(caller.rank).and_modify(|state| state.pending -= 1);
-    }
-
-    /// Sends unless the client has gone, as it may have while its request waited.
-    pub(crate) fn send(&mut self, client: ClientId, bytes: impl Into<Bytes>) {
-        if self.clients.contains_key(&client) {
-            self.outbox.send(client, bytes);
+    /// Tells the ranks here that `rank` has died and that they are to go on. Fences with it fail from now on.
+    pub fn rank_died(&mut self, rank: Rank) {
+        if self.service.rank_died(rank) {
+            let listeners = self.listeners();
+            pmix::announce_death(&mut self.service, &listeners, rank);
+            self.send_completions();
         }
     }
 
-    /// Asks for the job to end, in a rank's words, which are made safe to print.
-    pub(crate) fn abort(&mut self, rank: Rank, code: i32, words: &[u8]) {
-        let words = String::from_utf8_lossy(&words[..words.len().min(1024)]);
-        let message = words.trim().replace(char::is_control, " ");
-        self.outbox.push(Output::Abort { rank, code, message });
+    /// Passes an event to the clients here that have registered for events and are in its range.
+    pub fn raise(&mut self, event: &Event) {
+        let listeners = self.listeners();
+        pmix::raise(&mut self.service, &listeners, event);
+    }
+
+    /// Answers an [`Output::Ask`].
+    pub fn answered(&mut self, ticket: u64, reply: JobReply) {
+        self.service.launcher_replied(ticket, reply);
+        self.send_completions();
+    }
+
+    /// Whether [`Self::rank_data`] has any for a local rank.
+    pub fn has_committed(&self, rank: Rank) -> bool {
+        self.service.store().table(rank).is_some()
+    }
+
+    /// All of a local rank's data for other hosts, or `None` until it has committed.
+    pub fn rank_data(&self, rank: Rank) -> Option<Bytes> {
+        let store = self.service.store();
+        let ranks = vec![(rank, store.export(rank, 0)?)];
+        Some(Update { clock: store.clock(), ranks, pairs: Vec::new() }.encode())
+    }
+
+    /// Answers an [`Output::Fetch`].
+    pub fn fetched(&mut self, rank: Rank, result: Result<Bytes, FetchError>) {
+        self.service.fetched(rank, result);
+        self.send_completions();
+    }
+
+    /// Ends a round that [`Output::Fence`] began. `data` has the contributions, each with the hosts that
+    /// made it, in the same order everywhere. The rounds of one set must end in order.
+    pub fn fence_done(&mut self, ranks: &RankSet, round: u64, data: Vec<(HostSet, Bytes)>) {
+        self.service.fence_done(ranks, round, &data);
+        self.send_completions();
+    }
+
+    /// The fences that some local rank has joined and that are not done, each as its set and round.
+    pub fn waiting(&self) -> Vec<(RankSet, u64)> {
+        self.service.open_fences()
+    }
+
+    /// The local members of `ranks` that have not joined `round`.
+    pub fn missing(&self, ranks: &RankSet, round: u64) -> RankSet {
+        self.service.missing(ranks, round)
+    }
+}
+
+impl Connection {
+    fn save(&self) -> saved::Connection {
+        let Self { unread, protocol } = self;
+        let (protocol, spawn) = match protocol {
+            Protocol::PmixHandshake => (saved::Protocol::PmixHandshake, None),
+            Protocol::Pmix(session) => (saved::Protocol::Pmix(session.save()), None),
+            Protocol::Pmi1(session) => {
+                let (session, spawn) = session.save();
+                (saved::Protocol::Pmi1(session), Some(spawn))
+            }
+            Protocol::Pmi2(rank) => (saved::Protocol::Pmi2(*rank), None),
+        };
+        saved::Connection {
+            unread: Bytes::copy_from_slice(unread),
+            protocol,
+            spawn: spawn.unwrap_or_default(),
+        }
+    }
+
+    fn restore(saved::Connection { unread, protocol, spawn }: saved::Connection) -> Self {
+        let protocol = match protocol {
+            saved::Protocol::PmixHandshake => Protocol::PmixHandshake,
+            saved::Protocol::Pmix(session) => Protocol::Pmix(pmix::Session::restore(session)),
+            saved::Protocol::Pmi1(session) => Protocol::Pmi1(pmi1::Session::restore(session, spawn)),
+            saved::Protocol::Pmi2(rank) => Protocol::Pmi2(rank),
+        };
+        Self { unread: unread.into(), protocol }
     }
 }

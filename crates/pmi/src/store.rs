@@ -8,22 +8,23 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use plan::{HostId, Rank};
-use serde::{Deserialize, Serialize};
 
+use crate::error::Refusal;
+use crate::exchange::Entry;
 use crate::limits::MAX_STORE;
-use crate::server::Refusal;
+use crate::saved;
 
 /// What a key costs to keep, beyond its bytes and its value's.
 const ENTRY_OVERHEAD: usize = 192;
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default)]
 pub(crate) struct Store {
     clock: u64,
     own: BTreeMap<Rank, Committed>,
     copies: BTreeMap<Rank, Replica>,
-    /// Other hosts' clocks, as of the last fence with them, where there are copies to doubt.
+    /// Other hosts' clocks at the last fence with them. A copy that is older may be out of date.
     fenced_at: BTreeMap<HostId, u64>,
-    pub budget: Budget,
+    budget: Budget,
 }
 
 /// Who may read a value. One that everybody may read is committed once for each.
@@ -33,13 +34,13 @@ pub(crate) enum Scope {
     OtherHosts,
 }
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default)]
 struct Committed {
     same_host: Table,
     other_hosts: Table,
 }
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default)]
 struct Replica {
     table: Table,
     /// It has all that its rank had committed at this tick.
@@ -47,22 +48,14 @@ struct Replica {
 }
 
 /// One rank's values, by key and by age.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default)]
 pub(crate) struct Table {
     ticks: BTreeMap<Bytes, u64>,
     entries: BTreeMap<u64, Entry>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Entry {
-    pub tick: u64,
-    pub key: Bytes,
-    /// As the client packed it.
-    pub value: Bytes,
-}
-
 /// How much of [`MAX_STORE`] is taken.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default)]
 pub(crate) struct Budget(usize);
 
 impl Budget {
@@ -98,11 +91,25 @@ impl Table {
         }
         self.entries.insert(entry.tick, entry);
     }
+
+    fn save(&self) -> saved::Table {
+        let Self { ticks, entries } = self;
+        saved::Table { ticks: ticks.clone(), entries: entries.clone() }
+    }
+
+    fn restore(saved::Table { ticks, entries }: saved::Table) -> Self {
+        Self { ticks, entries }
+    }
 }
 
 impl Store {
     pub fn clock(&self) -> u64 {
         self.clock
+    }
+
+    /// The limit that these values share with PMI's keys.
+    pub fn budget(&mut self) -> &mut Budget {
+        &mut self.budget
     }
 
     /// Stores a local rank's values. libpmix sends all of them again with every commit, so those that
@@ -171,6 +178,36 @@ impl Store {
     pub fn fenced(&mut self, host: HostId, clock: u64) {
         let known = self.fenced_at.entry(host).or_default();
         *known = clock.max(*known);
+    }
+
+    pub fn save(&self) -> saved::Store {
+        let Self { clock, own, copies, fenced_at, budget: Budget(budget) } = self;
+        let own = own.iter().map(|(&rank, Committed { same_host, other_hosts })| {
+            (rank, saved::Committed { same_host: same_host.save(), other_hosts: other_hosts.save() })
+        });
+        let copies = copies.iter().map(|(&rank, Replica { table, complete_at })| {
+            (rank, saved::Replica { table: table.save(), complete_at: *complete_at })
+        });
+        saved::Store {
+            clock: *clock,
+            own: own.collect(),
+            copies: copies.collect(),
+            fenced_at: fenced_at.clone(),
+            budget: *budget,
+        }
+    }
+
+    pub fn restore(saved::Store { clock, own, copies, fenced_at, budget }: saved::Store) -> Self {
+        let own = own.into_iter().map(|(rank, saved::Committed { same_host, other_hosts })| {
+            (
+                rank,
+                Committed { same_host: Table::restore(same_host), other_hosts: Table::restore(other_hosts) },
+            )
+        });
+        let copies = copies.into_iter().map(|(rank, saved::Replica { table, complete_at })| {
+            (rank, Replica { table: Table::restore(table), complete_at })
+        });
+        Self { clock, own: own.collect(), copies: copies.collect(), fenced_at, budget: Budget(budget) }
     }
 }
 

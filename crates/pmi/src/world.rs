@@ -5,23 +5,9 @@
 
 use std::ops::Range;
 
-use bytes::Bytes;
-use plan::{Placement, Rank, RankSet};
-use serde::{Deserialize, Serialize};
+use plan::{Rank, RankSet};
 
-use crate::job::{Job, Program};
-use crate::server::Server;
-
-/// A world that was spawned.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Spawned {
-    /// The index of its first program.
-    pub first_program: usize,
-    /// Who asked for it.
-    pub parent: Rank,
-    /// The PMI keys that it starts with.
-    pub keys: Vec<(Bytes, Bytes)>,
-}
+use crate::job::Job;
 
 #[derive(Clone, Debug)]
 pub(crate) struct World {
@@ -81,39 +67,16 @@ impl Job {
         (2..self.spawned.len() + 2).contains(&number).then(|| self.world(number - 1))
     }
 
-    fn family(&self) -> &str {
-        self.namespace.split('@').next().unwrap_or_default()
-    }
-}
-
-impl Server {
-    /// Adds a world, whose `programs` are the last of the new `placement`. Every host must have, before it starts.
-    pub fn grow(
-        &mut self,
-        placement: Placement,
-        programs: Vec<Program>,
-        world: Spawned,
-        oversubscribed: bool,
-    ) {
-        for rank in placement.ranks_on(self.job.host).iter() {
-            self.local.entry(rank).or_default();
-        }
-        (self.job.placement, self.job.oversubscribed) = (placement, oversubscribed);
-        self.job.programs.extend(programs);
-        self.job.spawned.push(world);
-    }
-
-    /// The ranks of `world` that run here.
-    pub(crate) fn local_in(&self, world: &World) -> impl Iterator<Item = Rank> + use<'_> {
-        self.local.range(Rank(world.ranks.start)..Rank(world.ranks.end)).map(|(&rank, _)| rank)
-    }
-
     /// How many lower ranks of its own world share the host of `rank`.
     pub(crate) fn local_rank(&self, rank: Rank) -> u32 {
-        let (placement, first) = (&self.job.placement, self.job.world_of(rank).ranks.start);
+        let (placement, first) = (&self.placement, self.world_of(rank).ranks.start);
         let earlier = |host| {
             placement.ranks_on(host).runs().map(|run| run.end.min(first).saturating_sub(run.start)).sum()
         };
         placement.local_rank(rank) - if first == 0 { 0 } else { earlier(placement.host_of(rank)) }
+    }
+
+    fn family(&self) -> &str {
+        self.namespace.split('@').next().unwrap_or_default()
     }
 }

@@ -1,6 +1,6 @@
 //! The numbers that PMIx gives to commands, data types, statuses and special ranks.
 
-use crate::server::Refusal;
+use crate::error::Refusal;
 
 pub const RANK_UNDEFINED: u32 = u32::MAX;
 pub const RANK_WILDCARD: u32 = u32::MAX - 1;

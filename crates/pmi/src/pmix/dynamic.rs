@@ -3,37 +3,31 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use plan::RankSet;
-use serde::{Deserialize, Serialize};
+use plan::{Rank, RankSet};
 
 use super::code::kind;
+use super::job_data;
 use super::pack::Packer;
 use super::unpack::{Error, Info, Result, Unpacker};
+use crate::client::Collective;
+use crate::error::Refusal;
+use crate::job_request::{App, JobReply, JobRequest};
 use crate::limits::MAX_DIRECTIVES;
-use crate::question::{Answer, App, Question};
-use crate::server::{Caller, Protocol, Refusal, Server};
+use crate::service::Service;
 
 const FIRST_READ: u64 = 1;
-
-/// What a fence stands for, where its reply has more than a status.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) enum Meeting {
-    Connect,
-    /// With the group's name.
-    Group(Bytes),
-}
 
 fn find<'a>(infos: &'a [Info<'a>], key: &str) -> Option<&'a Info<'a>> {
     infos.iter().find(|info| info.key == key.as_bytes())
 }
 
-pub fn publish(body: &mut Unpacker<'_>) -> Result<Question> {
+pub fn publish(body: &mut Unpacker<'_>) -> Result<JobRequest> {
     let (_user, infos) = (body.item()?.word()?, body.infos()?);
     // Directives and data share the list.
     let data = infos.iter().filter(|info| !info.key.starts_with(b"pmix."));
     let names =
         data.map(|info| (Bytes::copy_from_slice(info.key), Bytes::copy_from_slice(info.value))).collect();
-    Ok(Question::Publish {
+    Ok(JobRequest::Publish {
         names,
         once: find(&infos, "pmix.persist").and_then(Info::number) == Some(FIRST_READ),
     })
@@ -47,7 +41,7 @@ fn names(body: &mut Unpacker<'_>) -> Result<Vec<Bytes>> {
     (0..count).map(|_| Ok(Bytes::copy_from_slice(body.item()?.key()?))).collect()
 }
 
-pub fn lookup(body: &mut Unpacker<'_>) -> Result<Question> {
+pub fn lookup(body: &mut Unpacker<'_>) -> Result<JobRequest> {
     let (names, infos) = (names(body)?, body.infos()?);
     let seconds = find(&infos, "pmix.timeout")
         .and_then(Info::number)
@@ -58,14 +52,14 @@ pub fn lookup(body: &mut Unpacker<'_>) -> Result<Question> {
         Some(count @ 1..) if !wait.is_flag() => count.min(names.len() as u64) as usize,
         _ => names.len(),
     });
-    Ok(Question::Lookup { names, awaited, timeout: seconds.map(Duration::from_secs) })
+    Ok(JobRequest::Lookup { names, awaited, timeout: seconds.map(Duration::from_secs) })
 }
 
-pub fn unpublish(body: &mut Unpacker<'_>) -> Result<Question> {
-    names(body).map(Question::Unpublish)
+pub fn unpublish(body: &mut Unpacker<'_>) -> Result<JobRequest> {
+    names(body).map(JobRequest::Unpublish)
 }
 
-pub fn spawn(body: &mut Unpacker<'_>) -> Result<Question> {
+pub fn spawn(body: &mut Unpacker<'_>) -> Result<JobRequest> {
     let shared = body.infos()?;
     let strings = |body: &mut Unpacker<'_>, count| {
         (0..count).map(|_| body.string().map(Bytes::copy_from_slice)).collect::<Result<Vec<_>>>()
@@ -85,60 +79,64 @@ pub fn spawn(body: &mut Unpacker<'_>) -> Result<Question> {
             ranks: ranks.try_into().unwrap_or(u32::MAX),
         })
     })?;
-    Ok(Question::Spawn { apps, keys: Vec::new() })
+    Ok(JobRequest::Spawn { apps, keys: Vec::new() })
 }
 
-impl Server {
-    pub(crate) fn relay_pmix(&mut self, caller: &Caller, answer: Answer) {
-        let mut reply = Packer::reply();
-        match answer {
-            Answer::Done => {}
-            Answer::Refused(refusal) => return self.answer_pmix(caller, Err(refusal)),
-            Answer::Spawned(first) => drop(reply.raw(&self.pack_job_data(&self.job.world_of(first)))),
-            Answer::Found(found) => {
-                reply.list(found.len());
-                for (name, owner, value) in found {
-                    let world = self.job.world_of(owner);
-                    reply.string(&world.namespace).word(world.own(owner)).string(name).raw(&value);
-                }
+pub fn pack_job_reply(service: &Service, job_reply: JobReply) -> Packer {
+    let (job, mut reply) = (service.job(), Packer::reply());
+    match job_reply {
+        JobReply::Done => {}
+        JobReply::Refused(refusal) => return Packer::with_status(Err(refusal)),
+        JobReply::Spawned(first) => drop(reply.raw(&job_data::pack(service, &job.world_of(first)))),
+        JobReply::Found(found) => {
+            reply.list(found.len());
+            for (name, owner, value) in found {
+                let world = job.world_of(owner);
+                reply.string(&world.namespace).word(world.own(owner)).string(name).raw(&value);
             }
         }
-        self.reply_pmix(caller, reply.finish());
     }
+    reply
+}
 
-    /// Replies to a member of round `round` of the fences over `ranks`, which is done.
-    pub(crate) fn conclude(&mut self, caller: &Caller, meeting: &Meeting, ranks: &RankSet, round: u64) {
-        let mut reply = Packer::reply();
-        match meeting {
-            Meeting::Connect => {
-                let (own, worlds) = (self.job.world_of(caller.rank).index, 0..=self.job.spawned.len());
-                let worlds = worlds.filter(|&index| index != own).map(|index| self.job.world(index));
-                for world in worlds.filter(|world| {
-                    ranks.runs().any(|run| run.start < world.ranks.end && world.ranks.start < run.end)
-                }) {
-                    let data = self.pack_job_data(&world);
-                    reply.item().size(data.len() as u64).raw(&data);
-                }
-            }
-            Meeting::Group(name) => {
-                reply.list(ranks.len() as usize);
-                for rank in ranks.iter() {
-                    let world = self.job.world_of(rank);
-                    reply.string(&world.namespace).word(world.own(rank));
-                }
-                let protocol = self.clients.get(&caller.client).map(|client| &client.protocol);
-                let is_recent = matches!(protocol, Some(Protocol::Pmix(session)) if session.release >= 6);
-                if is_recent {
-                    reply.item().raw(&[true.into()]);
-                }
-                reply.item().size(context_id(name, ranks, round));
-                if is_recent {
-                    reply.list(0);
-                }
+/// The reply to `rank`, whose libpmix has the major version `release`, once round `round` over `ranks` is done.
+pub fn pack_collective_reply(
+    service: &Service,
+    rank: Rank,
+    release: u8,
+    collective: &Collective,
+    ranks: &RankSet,
+    round: u64,
+) -> Packer {
+    let (job, mut reply) = (service.job(), Packer::reply());
+    match collective {
+        Collective::Connect => {
+            let (own, worlds) = (job.world_of(rank).index, 0..=job.spawned.len());
+            let worlds = worlds.filter(|&index| index != own).map(|index| job.world(index));
+            for world in worlds.filter(|world| {
+                ranks.runs().any(|run| run.start < world.ranks.end && world.ranks.start < run.end)
+            }) {
+                let data = job_data::pack(service, &world);
+                reply.item().size(data.len() as u64).raw(&data);
             }
         }
-        self.reply_pmix(caller, reply.finish());
+        Collective::Group(name) => {
+            reply.list(ranks.len() as usize);
+            for rank in ranks.iter() {
+                let world = job.world_of(rank);
+                reply.string(&world.namespace).word(world.own(rank));
+            }
+            let is_recent = release >= 6;
+            if is_recent {
+                reply.item().raw(&[true.into()]);
+            }
+            reply.item().size(context_id(name, ranks, round));
+            if is_recent {
+                reply.list(0);
+            }
+        }
     }
+    reply
 }
 
 /// A number that all members work out alike and no other group has, but by chance: FNV-1a, kept clear of the

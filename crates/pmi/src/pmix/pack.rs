@@ -4,8 +4,8 @@ use bytes::{BufMut, Bytes};
 use plan::Rank;
 
 use super::code::{self, kind};
-use crate::server::Refusal;
-use crate::store::Entry;
+use crate::error::Refusal;
+use crate::exchange::Entry;
 use crate::world::World;
 
 /// The values that the server itself makes.

@@ -6,12 +6,12 @@ use bytes::Bytes;
 use plan::{MAX_RANKS, Rank};
 
 use super::code::{self, command};
-use super::dynamic::{self, Meeting};
+use super::dynamic;
 use super::unpack::{Error, Info, Result, Unpacker};
-use crate::get::Mode;
+use crate::client::{Collective, GetMode};
+use crate::error::{Refusal, Violation};
+use crate::job_request::JobRequest;
 use crate::limits::{MAX_CLEANUPS, MAX_DIRECTIVES};
-use crate::question::Question;
-use crate::server::{Refusal, Violation};
 use crate::store::Scope;
 
 const PATH_MAX: usize = 4096;
@@ -65,7 +65,7 @@ pub struct GetRequest<'a> {
     pub of: Member<'a>,
     pub key: Option<&'a [u8]>,
     pub timeout: Option<Duration>,
-    pub mode: Mode,
+    pub mode: GetMode,
 }
 
 pub enum Request<'a> {
@@ -79,9 +79,9 @@ pub enum Request<'a> {
     Fence {
         members: Vec<Member<'a>>,
         collect: bool,
-        meeting: Option<Meeting>,
+        collective: Option<Collective>,
     },
-    Ask(Question),
+    Job(JobRequest),
     Notify {
         status: i32,
         range: u8,
@@ -108,24 +108,24 @@ impl<'a> Request<'a> {
             command::FENCE => Self::Fence {
                 members: members(body)?,
                 collect: flag(&body.infos()?, "pmix.collect"),
-                meeting: None,
+                collective: None,
             },
             command::CONNECT => {
-                Self::Fence { members: members(body)?, collect: false, meeting: Some(Meeting::Connect) }
+                Self::Fence { members: members(body)?, collect: false, collective: Some(Collective::Connect) }
             }
-            command::DISCONNECT => Self::Fence { members: members(body)?, collect: false, meeting: None },
+            command::DISCONNECT => Self::Fence { members: members(body)?, collect: false, collective: None },
             number @ (command::GROUP_CONSTRUCT | command::GROUP_DESTRUCT) => {
-                let meeting = Meeting::Group(Bytes::copy_from_slice(body.item()?.key()?));
+                let collective = Collective::Group(Bytes::copy_from_slice(body.item()?.key()?));
                 Self::Fence {
                     members: members(body)?,
                     collect: false,
-                    meeting: (number == command::GROUP_CONSTRUCT).then_some(meeting),
+                    collective: (number == command::GROUP_CONSTRUCT).then_some(collective),
                 }
             }
-            command::PUBLISH => Self::Ask(dynamic::publish(body)?),
-            command::LOOKUP => Self::Ask(dynamic::lookup(body)?),
-            command::UNPUBLISH => Self::Ask(dynamic::unpublish(body)?),
-            command::SPAWN => Self::Ask(dynamic::spawn(body)?),
+            command::PUBLISH => Self::Job(dynamic::publish(body)?),
+            command::LOOKUP => Self::Job(dynamic::lookup(body)?),
+            command::UNPUBLISH => Self::Job(dynamic::unpublish(body)?),
+            command::SPAWN => Self::Job(dynamic::spawn(body)?),
             command::NOTIFY => {
                 let (status, range, details) = (body.item()?.word()? as i32, body.item()?.byte()?, body.0);
                 body.infos().map(|_| Self::Notify { status, range, details })?
@@ -135,7 +135,7 @@ impl<'a> Request<'a> {
                 of: target(body)?,
                 key: None,
                 timeout: None,
-                mode: Mode::RefreshCommand,
+                mode: GetMode::RefreshCommand,
             }),
             command::FINALIZE => Self::Finalize,
             command::REGISTER_EVENTS => Self::RegisterEvents,
@@ -186,11 +186,11 @@ fn get<'a>(body: &mut Unpacker<'a>) -> Result<Request<'a>> {
     let timeout = seconds.filter(|seconds| (1..=i32::MAX as u64).contains(seconds)).map(Duration::from_secs);
     // Reserved keys come from the launcher, so there is no use in waiting for one.
     let mode = if flag(&infos, "pmix.immediate") || key.is_some_and(|key| key.starts_with(b"pmix.")) {
-        Mode::Immediate
+        GetMode::Immediate
     } else if flag(&infos, "pmix.get.refresh") {
-        Mode::Refresh
+        GetMode::Refresh
     } else {
-        Mode::Wait
+        GetMode::Wait
     };
     Ok(Request::Get(GetRequest { of, key, timeout, mode }))
 }

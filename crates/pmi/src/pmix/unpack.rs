@@ -4,8 +4,8 @@
 //! Types whose width depends on the platform, such as `size_t`, begin with the code of a fixed one.
 
 use super::code::kind;
+use crate::error::Refusal;
 use crate::limits::{MAX_DIRECTIVES, MAX_KEY, MAX_NESTING};
-use crate::server::Refusal;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Error {

@@ -1,7 +1,7 @@
 //! The one value that the server reads: the id of a rank's user namespace, which a restart changes.
 //!
-//! In `MPI_Init`, Open MPI publishes that id, joins a fence, and compares its neighbours' with the one that it has
-//! then. Where they differ it gives up CMA, and version 4's substitute deadlocks on large messages. So restored ranks
+//! In `MPI_Init`, Open MPI publishes that id, joins a fence, and compares its neighbours' ids with its own, which it
+//! reads again. Where they differ it gives up CMA, and version 4's substitute deadlocks on large messages. So restored ranks
 //! are sent the id that they all have now.
 
 use std::borrow::Cow;
@@ -9,11 +9,10 @@ use std::cell::Cell;
 
 use super::code::kind;
 use super::unpack::Unpacker;
-use crate::server::Server;
-use crate::store::Entry;
+use crate::exchange::Entry;
 
 /// How the keys of versions 4 and 5 begin, and where the id stands in the structure that each names.
-const PLACES: [(&[u8], usize); 2] = [(b"btl.vader.", 0), (b"smsc.cma.", 8)];
+const OFFSETS: [(&[u8], usize); 2] = [(b"btl.vader.", 0), (b"smsc.cma.", 8)];
 
 /// The inode numbers of namespaces. A pid stands in that place with XPMEM, and in versions that have no id.
 const IDS: std::ops::RangeInclusive<u64> = 0xefff_fff0..=0xffff_ffff;
@@ -26,32 +25,29 @@ pub(crate) struct UserNamespace {
 }
 
 impl UserNamespace {
+    pub fn set_id(&mut self, id: u64) {
+        self.id = Some(id);
+    }
+
+    /// Whether a client has been sent an id since the last call.
+    pub fn take_was_sent(&mut self) -> bool {
+        self.was_sent.take()
+    }
+
     /// `entry` as a client is to have it.
     pub(super) fn for_sending<'a>(&self, entry: &'a Entry) -> Cow<'a, Entry> {
-        let Some(place) = place(entry) else { return Cow::Borrowed(entry) };
+        let Some(offset) = id_offset(entry) else { return Cow::Borrowed(entry) };
         self.was_sent.set(true);
         let Some(id) = self.id else { return Cow::Borrowed(entry) };
         let mut value = entry.value.to_vec();
-        value[place..][..size_of::<u64>()].copy_from_slice(&id.to_ne_bytes());
+        value[offset..][..size_of::<u64>()].copy_from_slice(&id.to_ne_bytes());
         Cow::Owned(Entry { value: value.into(), ..entry.clone() })
     }
 }
 
-impl Server {
-    /// Names the user namespace that this host's ranks were restored in.
-    pub fn set_user_namespace(&mut self, id: u64) {
-        self.user_namespace.id = Some(id);
-    }
-
-    /// Whether a client has been sent such an id since the last call. A restart cannot correct that copy.
-    pub fn has_sent_user_namespace(&mut self) -> bool {
-        self.user_namespace.was_sent.take()
-    }
-}
-
 /// Where an id stands in the packed value, if it has one.
-fn place(entry: &Entry) -> Option<usize> {
-    let (_, offset) = PLACES.iter().find(|(start, _)| entry.key.starts_with(start))?;
+fn id_offset(entry: &Entry) -> Option<usize> {
+    let (_, offset) = OFFSETS.iter().find(|(start, _)| entry.key.starts_with(start))?;
     let structure = Unpacker(entry.value.strip_prefix(&kind::BYTES.to_be_bytes())?).bytes().ok()?;
     let id = u64::from_ne_bytes(*structure.get(*offset..)?.first_chunk()?);
     IDS.contains(&id).then_some(entry.value.len() - structure.len() + offset)

@@ -98,7 +98,8 @@ impl Cluster {
     /// Replaces every server by one that was loaded from its saved state.
     pub fn save_and_load(&mut self) {
         for server in &mut self.servers {
-            *server = rmp_serde::from_slice(&rmp_serde::to_vec_named(server).unwrap()).unwrap();
+            let stored = rmp_serde::to_vec_named(&server.save()).unwrap();
+            *server = Server::restore(rmp_serde::from_slice(&stored).unwrap());
         }
     }
 

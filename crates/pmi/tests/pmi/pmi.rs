@@ -2,7 +2,7 @@
 
 use plan::{HostId, MapBy, Rank};
 use proptest::prelude::*;
-use rankrun_pmi::{Answer, Output, Program, Question, Refusal, Spawned, Stage};
+use rankrun_pmi::{JobReply, JobRequest, Output, Program, Refusal, Spawned, Stage};
 
 use crate::cluster::{Cluster, Connection};
 use crate::seeded;
@@ -92,7 +92,7 @@ fn a_spawns_arguments_may_count_from_0_or_from_1() {
     let rank = cluster.init_pmi(0, 1);
     for first in [0, 1] {
         cluster.line(rank, &format!("mcmd=spawn\nexecname=x\narg{first}=y\narg{}=z\nendcmd", first + 1));
-        let Some(Output::Ask { question: Question::Spawn { apps, .. }, .. }) = cluster.log.pop() else {
+        let Some(Output::Ask { question: JobRequest::Spawn { apps, .. }, .. }) = cluster.log.pop() else {
             panic!()
         };
         assert_eq!(apps[0].words, ["x", "y", "z"]);
@@ -120,11 +120,11 @@ fn a_spawn_is_asked_for_once_after_its_last_part() {
         |number| format!("mcmd=spawn\nexecname=x\ntotspawns=2\nspawnssofar={number}\narg1=cmd=abort\nendcmd");
     assert_eq!(cluster.line(one, &part(1)), "");
     assert_eq!(cluster.line(one, &part(2)), "");
-    let Some(Output::Ask { ticket, question: Question::Spawn { apps, .. }, .. }) = cluster.log.pop() else {
+    let Some(Output::Ask { ticket, question: JobRequest::Spawn { apps, .. }, .. }) = cluster.log.pop() else {
         panic!("nothing was asked")
     };
     assert_eq!(Vec::from_iter(apps.into_iter().map(|app| app.words)), [["x", "cmd=abort"]; 2]);
-    cluster.servers[0].answered(ticket, Answer::Refused(Refusal::Invalid));
+    cluster.servers[0].answered(ticket, JobReply::Refused(Refusal::Invalid));
     assert_eq!(
         cluster.line(one, "cmd=get_appnum"),
         "cmd=spawn_result rc=-1 msg=invalid_request\ncmd=appnum rc=0 appnum=0\n"

@@ -1,5 +1,7 @@
 //! Servers that are saved and loaded in mid-conversation.
 
+use rankrun_pmi::Server;
+
 use crate::cluster::Cluster;
 use crate::pmi::framed;
 use crate::pmix_client::*;
@@ -44,4 +46,19 @@ fn pmi_goes_on_from_inside_a_message_and_a_barrier() {
     assert_eq!(cluster.read(ranks[0]), b"cmd=barrier_out rc=0\n");
     assert_eq!(cluster.next_message(ranks[2]), "cmd=kvs-fence-response;thrid=5;rc=0;");
     assert!(cluster.message(ranks[2], "cmd=kvs-get;key=k;").ends_with("value=v;"));
+}
+
+#[test]
+fn every_stored_server_is_saved_again_as_it_was() {
+    let decode = |mut bytes: &[u8]| rmpv::decode::read_value(&mut bytes).unwrap();
+    let records = samples::Sample::all().into_iter().flat_map(|sample| sample.records());
+    let daemons = Vec::from_iter(records.filter(|(name, _)| name == "daemon"));
+    assert!(!daemons.is_empty());
+    for (_, daemon) in daemons {
+        let mut stored = Vec::new();
+        rmpv::encode::write_value(&mut stored, &decode(&daemon)["wire_up"]["server"]).unwrap();
+        let again = rmp_serde::to_vec_named(&Server::restore(rmp_serde::from_slice(&stored).unwrap()).save())
+            .unwrap();
+        assert_eq!(decode(&again), decode(&stored));
+    }
 }
