@@ -1,20 +1,35 @@
-//! Finding the job, and what is known of it.
+//! Finding the job, and what is known of it. The child modules have the job's other methods.
+
+mod hooks;
+mod losses;
+mod messages;
+mod values;
 
 use std::io;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use hub::protocol::{Mode, VARIABLE, socket_prefix};
 use plan::Rank;
 
-use crate::line::Line;
-use crate::{Error, Result, alone};
+pub use self::hooks::Stall;
+pub use self::messages::{Receiver, Sending};
+use crate::connection::Connection;
+use crate::error::{Error, Result};
+use crate::state::SafePoints;
+use crate::{hook_runner, standalone};
 
 const SCHEME: &str = "rankrun://";
 
 /// A process's part in a job, as one of its ranks or as a tool.
-pub struct Job(pub(crate) Arc<Line>);
+pub struct Job {
+    connection: Arc<Connection>,
+    safe_points: Arc<SafePoints>,
+    /// Whether the program has taken a URI, and so may be waiting for a tool that has yet to attach.
+    expects_tools: Arc<AtomicBool>,
+}
 
 /// What a job's snapshots hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,7 +55,7 @@ impl Job {
         if let Some(job) = CURRENT.get() {
             return Ok(job);
         }
-        let line = match std::env::var(VARIABLE) {
+        let job = match std::env::var(VARIABLE) {
             Ok(name) => {
                 let rank = std::env::var("RANKRUN_RANK").ok().and_then(|rank| rank.parse().ok());
                 let rank = rank.ok_or_else(|| {
@@ -51,11 +66,11 @@ impl Job {
                         "cannot reach the job's daemon: {error}\n  help: a rank in a container needs its host's network; to run as a job of one rank, unset {VARIABLE}"
                     ))
                 })?;
-                Line::open(socket, Some(Rank(rank)))?
+                Self::open(socket, Some(Rank(rank)))?
             }
-            Err(_) => Line::open(alone::serve()?, Some(Rank(0)))?,
+            Err(_) => Self::open(standalone::serve()?, Some(Rank(0)))?,
         };
-        Ok(CURRENT.get_or_init(|| Self(line)))
+        Ok(CURRENT.get_or_init(|| job))
     }
 
     /// Attaches to a running job as a tool, by the [URI](Self::uri) of one of its ranks. Gives that rank too.
@@ -76,34 +91,40 @@ impl Job {
         let socket = hubs.find_map(|hub| connect(&format!("{prefix}{hub}")).ok()).ok_or_else(|| {
             Error::Detached(format!("no job {id:?} of yours runs on this host\n  help: run the tool on {host:?}, or where the job was started"))
         })?;
-        let job = Self(Line::open(socket, None)?);
-        let rank = job.0.lock().peer(rank)?.0;
+        let job = Self::open(socket, None)?;
+        let rank = job.connection.with(|state| state.peers().check(rank))?.0;
         Ok((job, rank))
+    }
+
+    fn open(socket: UnixStream, rank: Option<Rank>) -> Result<Self> {
+        let connection = Connection::open(socket, rank, hook_runner::on_thread)?;
+        let safe_points = connection.with(|state| state.hooks(|hooks| hooks.safe_points()));
+        Ok(Self { connection, safe_points, expects_tools: Arc::default() })
     }
 
     /// This process's rank, from 0. A tool has a number of 2<sup>31</sup> or more.
     pub fn rank(&self) -> u32 {
-        self.0.rank.0
+        self.connection.rank().0
     }
 
     /// How many ranks the job has.
     pub fn size(&self) -> u32 {
-        self.0.size
+        self.connection.size()
     }
 
     /// Whether rankrun started the job, so that it is not this program by itself.
     pub fn is_launched(&self) -> bool {
-        self.id() != alone::ID
+        self.id() != standalone::ID
     }
 
     /// The job's id, as `rankrun ps` shows it.
     pub fn id(&self) -> String {
-        self.0.lock().facts.id.clone()
+        self.connection.with(|state| state.job().id.clone())
     }
 
     /// The hosts that the job runs on now.
     pub fn hosts(&self) -> Vec<String> {
-        self.0.lock().facts.hosts.iter().map(|(name, _)| name.clone()).collect()
+        self.connection.with(|state| state.job().hosts.iter().map(|(name, _)| name.clone()).collect())
     }
 
     /// The host that a rank runs on now.
@@ -114,40 +135,38 @@ impl Job {
     /// # Ok::<(), rankrun_client::Error>(())
     /// ```
     pub fn host_of(&self, rank: u32) -> Result<String> {
-        let host = self.0.lock().facts.host_of(Rank(rank)).map(str::to_owned);
+        let host = self.connection.with(|state| state.job().host_of(Rank(rank)).map(str::to_owned));
         host.ok_or_else(|| Error::Invalid(format!("there is no rank {rank} in a job of {}", self.size())))
     }
 
     /// How often the job has been restarted, resumed, moved or recovered.
     pub fn restarts(&self) -> u32 {
-        self.0.lock().facts.restarts
+        self.connection.with(|state| state.job().restarts)
     }
 
     /// How the job is saved; `None` without `--checkpoint-dir`.
     pub fn checkpoint_mode(&self) -> Option<CheckpointMode> {
-        self.0
-            .lock()
-            .facts
-            .mode
+        self.connection
+            .with(|state| state.job().mode)
             .map(|mode| if mode == Mode::App { CheckpointMode::App } else { CheckpointMode::Image })
     }
 
     /// The contact URI of a rank, for [`Self::attach`]: `rankrun://HOST/JOB/RANK`. It holds no secret.
     pub fn uri(&self, rank: u32) -> Result<String> {
+        self.expects_tools.store(self.is_launched(), Ordering::Relaxed);
         Ok(format!("{SCHEME}{}/{}/{rank}", self.host_of(rank)?, self.id()))
     }
 
     /// Has `check` asked every 50 ms of a wait, on the thread that waits. If it says true, the call fails with
     /// [`Error::Interrupted`].
     pub fn set_interrupt(&self, check: impl Fn() -> bool + Send + Sync + 'static) {
-        let earlier = self.0.lock().interrupt.replace(Arc::new(check));
-        drop(earlier);
+        self.connection.set_interrupt(Arc::new(check));
     }
 }
 
 impl Drop for Job {
     fn drop(&mut self) {
-        self.0.close();
+        self.connection.close();
     }
 }
 

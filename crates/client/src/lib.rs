@@ -15,24 +15,26 @@
 //!
 //! A timeout of `None` waits for ever. Time that the job spends frozen or stopped does not count against one.
 
-mod alone;
-mod attendance;
+// From the top down: `job` is the API, `hook_runner` runs the program's hooks, `connection` shares the socket between
+// threads, and `state` is what the process knows of its job, with no I/O.
+mod app_snapshot;
+mod connection;
 mod error;
-mod hooks;
-mod inbox;
+mod hook_runner;
 mod job;
-mod line;
-mod losses;
-mod messages;
-mod outbox;
+mod loss;
+mod message;
+mod saved;
+mod sequel;
+mod standalone;
 mod state;
-mod stowage;
-mod values;
+mod threads;
 
 pub use bytes::Bytes;
 pub use error::{Error, HookError, Result};
-pub use hooks::{HooksId, Restart, Sequel, Stall};
 pub use hub::limits::{MAX_KEY, MAX_PAYLOAD};
-pub use job::{CheckpointMode, Job};
-pub use losses::{HandlerId, Loss};
-pub use messages::{Message, Receiver, Sending};
+pub use job::{CheckpointMode, Job, Receiver, Sending, Stall};
+pub use loss::{HandlerId, Loss};
+pub use message::Message;
+pub use sequel::{Restart, Sequel};
+pub use state::HooksId;

@@ -1,107 +1,123 @@
-//! All that a process knows of its job, and how the hub's notices change it.
+//! All that a process knows of its job, and how the hub's notices change it. It does no I/O: what it has for the hub
+//! comes out of [`State::next_frame`].
 
-use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
-use std::sync::Arc;
+mod handlers;
+mod hooks;
+mod inbox;
+mod mailbox;
+mod outbox;
+mod peers;
+mod safe_points;
+mod send_queue;
+
+use std::collections::HashMap;
 
 use bytes::Bytes;
 use hub::frame;
-use hub::protocol::{Ending, FIRST_TOOL, Facts, Fate, Notice, Refusal, Request, Welcome};
+use hub::protocol::{JobInfo, Notice, Refusal, Request, Welcome};
 use plan::Rank;
 
-use crate::attendance::Part;
-use crate::inbox::Inbox;
-use crate::line::{Interrupt, Line};
-use crate::losses::Handlers;
-use crate::outbox::Outbox;
-use crate::{Error, Result, stowage};
+use self::handlers::{Handler, Handlers};
+pub use self::hooks::HooksId;
+pub(crate) use self::hooks::{Hooks, Layer, Saver, Settings, SharedLayer, in_section};
+pub(crate) use self::inbox::PostId;
+use self::mailbox::Mailbox;
+pub(crate) use self::outbox::{Outgoing, Receipt};
+use self::peers::Peers;
+pub(crate) use self::safe_points::SafePoints;
+use self::send_queue::SendQueue;
+use crate::error::{Error, Result};
+use crate::loss::Loss;
+use crate::message::Message;
+use crate::saved;
 
-const READ_BYTES: usize = 256 << 10;
+type Reply = std::result::Result<Bytes, Refusal>;
 
 pub(crate) struct State {
-    pub reader: frame::Reader,
-    pub buffer: Vec<u8>,
-    /// Frames for the hub.
-    pub unwritten: VecDeque<Vec<u8>>,
-    pub is_writing: bool,
-    /// Whether one of the program's threads is waiting on the socket.
-    pub is_watched: bool,
-    pub sleepers: usize,
-    pub broken: Option<Error>,
-    pub interrupt: Option<Interrupt>,
-
-    pub facts: Facts,
+    job: JobInfo,
+    queue: SendQueue,
+    /// Why the connection has ended.
+    broken: Option<Error>,
     last_id: u64,
-    /// An entry for each request that is waited for.
-    pub replies: HashMap<u64, Option<std::result::Result<Bytes, Refusal>>>,
-    pub inbox: Inbox,
-    pub outbox: Outbox,
-    /// How many messages that this rank has sent to itself have yet to arrive.
-    pub own_messages: u64,
-    pub ends: Ends,
-    pub handlers: Handlers,
-    pub part: Part,
+    /// An entry for each request whose reply is waited for.
+    replies: HashMap<u64, Option<Reply>>,
+    mailbox: Mailbox,
+    handlers: Handlers,
+    hooks: Hooks,
 }
 
-/// Who is known to have ended.
-#[derive(Default)]
-pub(crate) struct Ends {
-    pub losses: Vec<Ending>,
-    finished: BTreeMap<Rank, Ending>,
-    /// Those whose end the hub has been asked to report.
-    watched: HashSet<Rank>,
-    /// The tools, and ranks spawned later, that have sent something.
-    strangers: HashSet<Rank>,
-    /// Every other rank below this one is known to have ended.
-    first_living: u32,
-}
-
-impl Ends {
-    /// The error for a call that involves `rank`, if that has ended.
-    pub fn of(&self, rank: Rank) -> Option<Error> {
-        let ending = self.losses.iter().find(|loss| loss.ranks.contains(rank)).or(self.finished.get(&rank));
-        ending.map(|ending| Error::dead(rank, ending))
-    }
-
-    /// Notes that a tool has not come along to this life of the job.
-    pub fn lose_tool(&mut self, tool: Rank) {
-        self.strangers.insert(tool);
-        self.finished.insert(tool, Ending::of_tool(tool, ""));
-    }
-
-    /// Asks to hear of the end of `rank`. An exit with status 0 is told to nobody else.
-    pub fn watch(&mut self, rank: Rank, unwritten: &mut VecDeque<Vec<u8>>) {
-        if self.watched.insert(rank) {
-            unwritten.push_back(frame::start(&Request::Watch(rank), 0));
-        }
-    }
-}
-
+/// The connection's side.
 impl State {
-    pub fn new(welcome: &Welcome, reader: frame::Reader) -> Result<Self> {
-        let mut state = Self {
-            reader,
-            buffer: Vec::with_capacity(READ_BYTES),
-            unwritten: VecDeque::new(),
-            is_writing: false,
-            is_watched: false,
-            sleepers: 0,
+    /// `messages` are those of the snapshot that the program was started from.
+    pub fn new(welcome: &Welcome, messages: Option<saved::Messages>) -> Self {
+        let (job, mut queue) = (welcome.job.clone(), SendQueue::default());
+        let mut mailbox = Mailbox::new(welcome.rank, job.size, welcome.losses.clone());
+        messages.into_iter().for_each(|messages| mailbox.restore(messages, &mut queue));
+        Self {
+            hooks: Hooks::new(job.mode),
+            job,
+            queue,
             broken: None,
-            interrupt: None,
-            facts: welcome.facts.clone(),
             last_id: 0,
             replies: HashMap::new(),
-            inbox: Inbox::default(),
-            outbox: Outbox::new(welcome.rank, welcome.facts.size),
-            own_messages: 0,
-            ends: Ends { losses: welcome.losses.clone(), ..Ends::default() },
+            mailbox,
             handlers: Handlers::default(),
-            part: Part::default(),
-        };
-        if let Some(saved) = welcome.restored_from.as_ref().filter(|_| welcome.takes_messages) {
-            stowage::unstow(&mut state, saved.as_ref())
-                .map_err(Error::detached("read the messages in the snapshot"))?;
         }
-        Ok(state)
+    }
+
+    /// Takes a notice from the hub. `start_runner` starts a thread that runs the hooks, for the request with this number.
+    pub fn handle(&mut self, notice: Notice, payload: Bytes, start_runner: impl FnOnce(u64) -> Result<()>) {
+        match notice {
+            Notice::Welcome(_) => {}
+            Notice::Message { from, tag } => self.mailbox.arrive(from, tag, payload, &mut self.queue),
+            Notice::Credit(receiver, cost) => self.mailbox.credit(receiver, cost, &mut self.queue),
+            Notice::Ended(ending) => {
+                if self.mailbox.ended(ending, &mut self.queue) {
+                    self.handlers.wake_thread();
+                }
+            }
+            Notice::Reply(id, outcome) => {
+                self.replies.entry(id).and_modify(|reply| *reply = Some(outcome.map(|()| payload)));
+            }
+            Notice::Ping => self.request(&Request::Pong),
+            Notice::Hook(serial, request) => {
+                self.hooks(|hooks| hooks.handle(serial, request, || start_runner(serial)))
+            }
+            Notice::Restored(job) => {
+                self.job = JobInfo { size: self.job.size, ..job };
+                self.hooks.restored(self.job.mode);
+                self.mailbox.lose_all_tools(&mut self.queue);
+            }
+        }
+    }
+
+    pub fn has_frames(&self) -> bool {
+        !self.queue.is_empty()
+    }
+
+    pub fn next_frame(&mut self) -> Option<Vec<u8>> {
+        self.queue.pop()
+    }
+
+    pub fn hang_up(&mut self, why: &str) {
+        self.broken.get_or_insert(Error::Detached(why.into()));
+        self.handlers.stop_thread();
+    }
+
+    /// Why the connection has ended, if it has.
+    pub fn broken(&self) -> Option<&Error> {
+        self.broken.as_ref()
+    }
+}
+
+/// The program's side.
+impl State {
+    pub fn job(&self) -> &JobInfo {
+        &self.job
+    }
+
+    pub fn peers(&self) -> &Peers {
+        self.mailbox.peers()
     }
 
     pub fn new_id(&mut self) -> u64 {
@@ -109,107 +125,81 @@ impl State {
         self.last_id
     }
 
+    /// Sends a request that has no reply.
     pub fn request(&mut self, request: &Request) {
-        self.unwritten.push_back(frame::start(request, 0));
+        self.queue.request(request);
     }
 
-    /// `rank`, if that is someone to send to or receive from.
-    pub fn peer(&self, rank: u32) -> Result<Rank> {
-        let size = self.facts.size;
-        match rank < size || self.ends.strangers.contains(&Rank(rank)) {
-            true => Ok(Rank(rank)),
-            false => Err(Error::Invalid(format!("there is no rank {rank} in a job of {size}"))),
-        }
+    /// Sends the request that `with_id` makes, and returns its id. Its reply is kept until [`Self::end_call`].
+    pub fn begin_call(&mut self, with_id: impl FnOnce(u64) -> Request, payload: &[u8]) -> u64 {
+        let id = self.new_id();
+        self.replies.insert(id, None);
+        self.queue.push(frame::whole(&with_id(id), &[payload]));
+        id
     }
 
-    /// The error for a receive of `me` from any rank, if nobody is left to send to it.
+    pub fn take_reply(&mut self, id: u64) -> Option<Reply> {
+        self.replies.get_mut(&id)?.take()
+    }
+
+    pub fn end_call(&mut self, id: u64) {
+        self.replies.remove(&id);
+    }
+
+    /// Whether [`Self::send`] can accept a message for `to` now.
+    pub fn can_send(&self, to: Option<Rank>) -> bool {
+        self.broken.is_none() && self.mailbox.has_room(to)
+    }
+
+    pub fn send(&mut self, message: Outgoing) {
+        self.mailbox.send(message, &mut self.queue);
+    }
+
+    /// Takes back a message for `to`, unless it has left.
+    pub fn withdraw(&mut self, to: Option<Rank>, receipt: &Receipt) {
+        self.mailbox.withdraw(to, receipt, &mut self.queue);
+    }
+
+    pub fn post(&mut self, tag: u32, from: Option<Rank>, persists: bool) -> Result<PostId> {
+        let id = (tag, self.new_id());
+        self.mailbox.post(id, from, persists, &mut self.queue).map(|()| id)
+    }
+
+    /// The outcome of a posted receive, or `None` if it has to wait.
     ///
-    /// One living sender is reason enough to wait, so only that one is watched, and its end leads to the next.
-    pub fn no_sender_left(&mut self, me: Rank, tag: u32) -> Option<Error> {
-        let (ends, size) = (&mut self.ends, self.facts.size);
-        // A tool hears when the job ends. A job of one rank can only be waiting for a tool, or for its own threads.
-        let last = (0..size).rev().map(Rank).find(|&rank| rank != me).filter(|_| me.0 < FIRST_TOOL)?;
-        while ends.first_living < size
-            && (ends.first_living == me.0 || ends.of(Rank(ends.first_living)).is_some())
-        {
-            ends.first_living += 1;
-        }
-        let rank = (ends.first_living < size).then_some(Rank(ends.first_living));
-        if let Some(sender) =
-            rank.or_else(|| ends.strangers.iter().copied().find(|&it| ends.of(it).is_none()))
-        {
-            ends.watch(sender, &mut self.unwritten);
-            return None;
-        }
-        (self.own_messages == 0).then(|| Error::Dead {
-            rank: last.0,
-            message: format!("no sender is left for a message with tag {tag}: every rank but {me} has ended"),
-        })
+    /// `is_stuck` is asked only in a job of one rank. It says whether the program's threads cannot send any more.
+    pub fn receive(
+        &mut self,
+        id: PostId,
+        from: Option<Rank>,
+        is_stuck: impl FnOnce() -> bool,
+    ) -> Option<Result<Message>> {
+        // Hooks on the library's thread may send at any snapshot.
+        self.mailbox.receive(id, from, || !self.hooks.is_on_thread() && is_stuck(), &mut self.queue)
     }
 
-    pub fn hang_up(&mut self, why: &str) {
-        self.broken.get_or_insert(Error::Detached(why.into()));
-        self.handlers.stop();
+    pub fn cancel(&mut self, id: PostId) {
+        self.mailbox.cancel(id, &mut self.queue);
     }
 
-    /// Takes in every whole notice that has been read.
-    pub fn digest(&mut self, line: &Arc<Line>) {
-        loop {
-            match self.reader.next_frame() {
-                Ok(Some((notice, payload))) => self.take(line, notice, payload),
-                Ok(None) => return,
-                Err(error) => return self.hang_up(&format!("cannot understand the job's daemon: {error}")),
-            }
-        }
+    pub fn save_messages(&self) -> saved::Messages {
+        self.mailbox.save()
     }
 
-    fn take(&mut self, line: &Arc<Line>, notice: Notice, payload: Bytes) {
-        match notice {
-            Notice::Welcome(_) => {}
-            Notice::Message { from, tag } => {
-                // A tool may have the number of one that has left.
-                if from.0 >= self.facts.size
-                    && (self.ends.strangers.insert(from) | self.ends.finished.remove(&from).is_some())
-                {
-                    self.ends.watched.remove(&from);
-                    self.outbox.forget(from);
-                }
-                self.own_messages = self.own_messages.saturating_sub(u64::from(from == line.rank));
-                self.inbox.arrive(from, tag, payload, true, &mut self.unwritten);
-            }
-            Notice::Credit(receiver, cost) => {
-                self.outbox.credit(receiver, cost);
-                self.pump();
-            }
-            Notice::Ended(ending) => self.ended(ending),
-            Notice::Reply(id, outcome) => {
-                self.replies.entry(id).and_modify(|reply| *reply = Some(outcome.map(|()| payload)));
-            }
-            Notice::Ping => self.request(&Request::Pong),
-            Notice::Cue(serial, cue) => line.take_cue(self, serial, cue),
-            Notice::Restored(facts) => {
-                self.facts = Facts { size: self.facts.size, ..facts };
-                self.part.rounds += 1;
-                let tools: Vec<_> =
-                    self.ends.strangers.iter().copied().filter(|it| it.0 >= FIRST_TOOL).collect();
-                tools.into_iter().for_each(|tool| self.ends.lose_tool(tool));
-                self.pump();
-            }
-        }
+    pub fn handlers(&mut self) -> &mut Handlers {
+        &mut self.handlers
     }
 
-    fn ended(&mut self, ending: Ending) {
-        if ending.fate == Fate::Finished {
-            self.ends.finished.extend(ending.ranks.iter().map(|rank| (rank, ending.clone())));
-        } else if !self.ends.losses.contains(&ending) {
-            self.ends.losses.push(ending);
-            self.handlers.rouse();
-        }
-        self.pump();
+    /// A handler, and a loss that it is now to be told of.
+    pub fn next_handler_call(&mut self) -> Option<(Handler, Loss)> {
+        self.handlers.next_call(self.mailbox.peers().losses())
     }
 
-    /// Sends the waiting messages that may go now.
-    pub fn pump(&mut self) {
-        self.outbox.pump(&mut self.ends, &mut self.unwritten);
+    /// Changes the hooks' state, and applies what follows from that to the messages and the hub.
+    pub fn hooks<T>(&mut self, change: impl FnOnce(&mut Hooks) -> T) -> T {
+        let outcome = change(&mut self.hooks);
+        self.mailbox.set_flow(self.hooks.flow(), &mut self.queue);
+        self.hooks.take_requests().for_each(|request| self.queue.request(&request));
+        outcome
     }
 }

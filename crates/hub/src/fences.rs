@@ -1,207 +1,204 @@
-//! Fences: gathering a set's members on this host round by round, and failing those that can never end.
+//! Fences: what a hub contributes to each, what it keeps of the result, and which fences can never end.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::BTreeSet;
 
 use bytes::Bytes;
 use plan::{Rank, RankSet};
-use serde::{Deserialize, Serialize};
+use rounds::{Round, Rounds, Series};
 
+use crate::endpoints::Endpoints;
 use crate::limits::{MAX_FENCE_SETS, MAX_OPEN_FENCES};
-use crate::mail::{Addressees, Caller, Letter};
+use crate::mail::Caller;
+use crate::output::Output;
 use crate::protocol::{Ending, Refusal};
-use crate::values::News;
-use crate::{Hub, Output};
+use crate::saved;
+use crate::values::{Changes, Values};
 
-/// A set is kept for good once used, since its round numbers must go on from where they were.
-#[derive(Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Fences {
-    series: BTreeMap<RankSet, Series>,
-    open: usize,
-}
+#[derive(Debug, Default)]
+pub(crate) struct Fences(Rounds<Caller, SetState, RoundState>);
 
-/// The fences over one set of ranks.
-#[derive(Debug, Default, Serialize, Deserialize)]
-struct Series {
-    /// Those on this host.
-    members: Vec<Rank>,
-    /// How many rounds are done, which is the number of the first open one.
-    done: u64,
-    open: VecDeque<Round>,
-    /// The set's other hosts have heard of the members' values up to this tick.
-    told: u64,
+#[derive(Clone, Debug, Default)]
+struct SetState {
+    /// The set's other hosts have been told of the members' puts up to this tick.
+    sent_until: u64,
     /// The first round that can never end, and why.
     broken: Option<(u64, Refusal)>,
-    /// A rank on each host that wants to hear of a member's end.
-    inquirers: BTreeSet<Rank>,
-    has_inquired: bool,
+    /// A rank on each host that wants to be told when the set breaks.
+    watchers: BTreeSet<Rank>,
+    /// Whether this host has asked the others for that.
+    is_watching: bool,
 }
 
-#[derive(Debug, Default, Serialize, Deserialize)]
-struct Round {
-    joined: BTreeMap<Rank, Caller>,
-    collect: bool,
-    /// Whether what it collects may be older than a fence that has overtaken it.
+#[derive(Clone, Debug, Default)]
+struct RoundState {
+    /// Whether another fence, which dropped stale copies, has ended while this round was open. What this round collects
+    /// may then be stale too.
     is_overtaken: bool,
     /// This host's contribution, once all its members have joined.
     data: Option<Bytes>,
 }
 
-impl Series {
-    /// The number of the first round that `rank` has not joined.
-    fn next_round(&self, rank: Rank) -> u64 {
-        self.done + self.open.partition_point(|round| round.joined.contains_key(&rank)) as u64
-    }
-}
-
-impl Hub {
-    /// Ends a round that [`Output::Fence`] began, with the hosts' contributions. A set's rounds end in order.
-    pub fn fence_done(&mut self, ranks: &RankSet, round: u64, data: &[Bytes]) {
-        let Some(series) = self.fences.series.get_mut(ranks).filter(|series| series.done == round) else {
-            return;
-        };
-        let Some(Round { joined, is_overtaken, .. }) = series.open.pop_front() else { return };
-        (series.done, self.fences.open) = (round + 1, self.fences.open - 1);
-        let news: Vec<News> = data.iter().filter_map(|data| rmp_serde::from_slice(data).ok()).collect();
-        if news.iter().any(|news| matches!(news, News::Withheld)) {
-            self.values.drop_copies(ranks);
-            if self.fences.open > 0 {
-                self.fences
-                    .series
-                    .values_mut()
-                    .flat_map(|series| &mut series.open)
-                    .for_each(|round| round.is_overtaken = true);
-            }
+impl Fences {
+    /// Checks that `rank` may join the next fence over `ranks`, and makes room for the set.
+    pub fn admit(
+        &mut self,
+        rank: Rank,
+        ranks: &RankSet,
+        endpoints: &Endpoints,
+        losses: &[Ending],
+    ) -> Result<(), Refusal> {
+        let host = endpoints.host();
+        if self.0.open_rounds() >= MAX_OPEN_FENCES {
+            return Err(Refusal::Invalid(format!("{MAX_OPEN_FENCES} fences are open on {host} already")));
         }
-        for news in news {
-            let News::Collected(until, values) = news else { continue };
-            if is_overtaken {
-                self.values.drop_copies(&values.into_keys().collect());
-                continue;
-            }
-            let foreign = values.into_iter().filter(|(rank, _)| !self.residents.contains_key(rank));
-            foreign.for_each(|(rank, values)| self.values.copy(rank, until, values));
-        }
-        joined.into_values().for_each(|caller| self.reply(caller, Ok(Bytes::new())));
-    }
-
-    /// Gives an [`Output::Fence`] again for each round that is not done, as is needed after a restart.
-    pub fn repeat_fences(&mut self) {
-        for (ranks, series) in &self.fences.series {
-            let begun = (series.done..)
-                .zip(&series.open)
-                .map_while(|(number, round)| Some((number, round.data.clone()?)));
-            self.outputs.extend(begun.map(|(number, data)| Output::Fence(ranks.clone(), number, data)));
-        }
-    }
-
-    pub(crate) fn fence(&mut self, caller: Caller, ranks: RankSet, collect: bool) {
-        if let Err(refusal) = self.admit_to_fence(caller.rank, &ranks) {
-            return self.reply(caller, Err(refusal));
-        }
-        let Some(series) = self.fences.series.get_mut(&ranks) else { return };
-        let number = series.next_round(caller.rank);
-        let index = (number - series.done) as usize;
-        if index == series.open.len() {
-            series.open.push_back(Round::default());
-            self.fences.open += 1;
-        }
-        let round = &mut series.open[index];
-        round.joined.insert(caller.rank, caller);
-        round.collect |= collect;
-        if round.joined.len() == series.members.len() {
-            let is_shared = series.members.len() < ranks.len() as usize;
-            let since = std::mem::replace(&mut series.told, self.values.clock);
-            let news =
-                self.values.news(series.members.iter().copied().filter(|_| is_shared), since, round.collect);
-            let data = round
-                .data
-                .insert(news.and_then(|news| rmp_serde::to_vec_named(&news).ok()).unwrap_or_default().into());
-            self.outputs.push_back(Output::Fence(ranks, number, data.clone()));
-        }
-    }
-
-    fn admit_to_fence(&mut self, rank: Rank, ranks: &RankSet) -> Result<(), Refusal> {
-        let invalid = |why: String| Err(Refusal::Invalid(why));
-        if !ranks.contains(rank) || ranks.runs().any(|run| run.end > self.facts.size) {
-            return invalid(format!(
-                "a fence must have this rank among its ranks, and only those of the job, not {ranks}"
-            ));
-        } else if self.fences.open >= MAX_OPEN_FENCES {
-            return invalid(format!("{MAX_OPEN_FENCES} fences are open on {} already", self.host));
-        }
-        let Some(series) = self.series(ranks) else {
-            return invalid(format!(
-                "the ranks on {} have fenced over {MAX_FENCE_SETS} sets already",
-                self.host
-            ));
-        };
-        match &series.broken {
+        self.add_set(ranks, endpoints, losses);
+        let series = self.0.get(ranks).ok_or_else(|| {
+            Refusal::Invalid(format!("the ranks on {host} have fenced over {MAX_FENCE_SETS} sets already"))
+        })?;
+        match &series.state.broken {
             Some((first, refusal)) if series.next_round(rank) >= *first => Err(refusal.clone()),
             _ => Ok(()),
         }
     }
 
-    fn series(&mut self, ranks: &RankSet) -> Option<&mut Series> {
-        if !self.fences.series.contains_key(ranks) && self.fences.series.len() < MAX_FENCE_SETS {
-            let members: Vec<_> =
-                self.residents.keys().copied().filter(|&rank| ranks.contains(rank)).collect();
-            let lost = self.losses.iter().find_map(|loss| victim(loss, ranks));
-            let ended = || members.iter().find_map(|&rank| Some(Refusal::Ended(rank, self.ending_of(rank)?)));
-            let broken = lost.or_else(ended).map(|refusal| (0, refusal));
-            self.fences.series.insert(ranks.clone(), Series { members, broken, ..Series::default() });
-        }
-        self.fences.series.get_mut(ranks)
-    }
-
-    /// Asks the set's hosts, once for good, to say when a member ends. Quick fences are spared that.
-    pub(crate) fn inquire(&mut self, by: Rank, ranks: RankSet) {
-        if self.fences.series.get_mut(&ranks).is_some_and(|it| !std::mem::replace(&mut it.has_inquired, true))
-        {
-            self.mail(Addressees::HubsOf(ranks.clone()), Letter::Inquire { ranks, by }, Bytes::new());
+    /// Adds a set that is new, if there is room. It is broken from the start if one of its ranks has ended.
+    fn add_set(&mut self, ranks: &RankSet, endpoints: &Endpoints, losses: &[Ending]) {
+        if self.0.get(ranks).is_none() && self.0.sets().len() < MAX_FENCE_SETS {
+            let members = Vec::from_iter(endpoints.ranks_and_tools().filter(|&rank| ranks.contains(rank)));
+            let lost = losses.iter().find_map(|loss| refusal_for(loss, ranks));
+            let refusal = lost.or_else(|| members.iter().find_map(|&rank| endpoints.refusal_if_ended(rank)));
+            let state = SetState { broken: refusal.map(|refusal| (0, refusal)), ..SetState::default() };
+            self.0.add_set(ranks.clone(), members, state);
         }
     }
 
-    pub(crate) fn inquiry(&mut self, ranks: RankSet, by: Rank) {
-        let Some(series) = self.series(&ranks) else { return };
-        match series.broken.clone() {
-            Some((round, refusal)) => self.write_to(by, Letter::Broken { ranks, round, refusal }),
-            None => _ = series.inquirers.insert(by),
-        }
+    /// Adds a caller that was [admitted](Self::admit). If that fills the round, returns the host's contribution.
+    pub fn join(&mut self, caller: Caller, ranks: RankSet, collect: bool, values: &Values) -> Option<Output> {
+        let full = self.0.join(&ranks, caller.rank, caller, collect)?;
+        let has_other_hosts = full.members.len() < ranks.len() as usize;
+        let since = std::mem::replace(&mut full.set_state.sent_until, values.clock());
+        let changes =
+            values.changes(full.members.iter().copied().filter(|_| has_other_hosts), since, full.collect);
+        let data = changes.and_then(|changes| rmp_serde::to_vec_named(&changes).ok()).unwrap_or_default();
+        Some(Output::Fence(ranks, full.number, full.round_state.data.insert(data.into()).clone()))
     }
 
-    /// Fails the rounds that `rank`, of this host, has ended without joining. Those that it has joined still end.
-    pub(crate) fn desert_fences(&mut self, rank: Rank, ending: &Ending) {
-        let its = self.fences.series.iter().filter(|(ranks, _)| ranks.contains(rank));
-        for (ranks, round) in its.map(|(ranks, it)| (ranks.clone(), it.next_round(rank))).collect::<Vec<_>>()
-        {
-            self.break_fences(&ranks, round, Refusal::Ended(rank, ending.clone()));
-        }
+    /// The contribution to each round that is full and not done.
+    pub fn contributions(&self) -> impl Iterator<Item = Output> {
+        self.0.sets().flat_map(|(ranks, series)| {
+            series.numbered().map_while(|(number, round)| {
+                Some(Output::Fence(ranks.clone(), number, round.state.data.clone()?))
+            })
+        })
     }
 
-    /// Fails every round with a rank that is lost.
-    pub(crate) fn lose_fences(&mut self, loss: &Ending) {
-        let hit = self.fences.series.keys().filter_map(|ranks| Some((ranks.clone(), victim(loss, ranks)?)));
-        hit.collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|(ranks, refusal)| self.break_fences(&ranks, 0, refusal));
+    /// Ends a round, and brings the copies in `values` up to date with the hosts' `data`. Returns the round's callers.
+    pub fn finish(
+        &mut self,
+        ranks: &RankSet,
+        round: u64,
+        data: &[Bytes],
+        endpoints: &Endpoints,
+        values: &mut Values,
+    ) -> Vec<Caller> {
+        let Some(Round { joined, state, .. }) = self.0.finish(ranks, round) else { return Vec::new() };
+        let all: Vec<Changes> = data.iter().filter_map(|data| rmp_serde::from_slice(data).ok()).collect();
+        if all.iter().any(|changes| matches!(changes, Changes::Withheld)) {
+            values.drop_copies(ranks);
+            self.0.round_states_mut().for_each(|round| round.is_overtaken = true);
+        }
+        for changes in all {
+            let Changes::Collected(until, by_rank) = changes else { continue };
+            if state.is_overtaken {
+                values.drop_copies(&by_rank.into_keys().collect());
+                continue;
+            }
+            let remote = by_rank.into_iter().filter(|&(rank, _)| !endpoints.is_local(rank));
+            remote.for_each(|(rank, changed)| values.add_copies(rank, until, changed));
+        }
+        joined.into_values().collect()
     }
 
-    pub(crate) fn break_fences(&mut self, ranks: &RankSet, round: u64, refusal: Refusal) {
-        let is_news = |series: &&mut Series| series.broken.as_ref().is_none_or(|(first, _)| round < *first);
-        let Some(series) = self.fences.series.get_mut(ranks).filter(is_news) else { return };
-        series.broken = Some((round, refusal.clone()));
-        let failed =
-            series.open.split_off((round.saturating_sub(series.done) as usize).min(series.open.len()));
-        self.fences.open -= failed.len();
-        for by in series.inquirers.clone() {
-            self.write_to(by, Letter::Broken { ranks: ranks.clone(), round, refusal: refusal.clone() });
+    /// Returns whether the hosts of `ranks` are yet to be asked to report a break. Asking once is enough for good.
+    pub fn begin_watching(&mut self, ranks: &RankSet) -> bool {
+        self.0.set_state_mut(ranks).is_some_and(|state| !std::mem::replace(&mut state.is_watching, true))
+    }
+
+    /// Returns the first broken round over `ranks`, and why. If there is none, notes that `by` wants to be told.
+    pub fn watch(
+        &mut self,
+        ranks: &RankSet,
+        by: Rank,
+        endpoints: &Endpoints,
+        losses: &[Ending],
+    ) -> Option<(u64, Refusal)> {
+        self.add_set(ranks, endpoints, losses);
+        let state = self.0.set_state_mut(ranks)?;
+        if state.broken.is_none() {
+            state.watchers.insert(by);
         }
-        for caller in failed.into_iter().flat_map(|round| round.joined.into_values()) {
-            self.reply(caller, Err(refusal.clone()));
+        state.broken.clone()
+    }
+
+    /// Each set with the local `rank`, and the first round over it that `rank` has not joined.
+    pub fn next_rounds(&self, rank: Rank) -> Vec<(RankSet, u64)> {
+        let sets = self.0.sets().filter(|(ranks, _)| ranks.contains(rank));
+        sets.map(|(ranks, series)| (ranks.clone(), series.next_round(rank))).collect()
+    }
+
+    /// Each set with a rank of `loss`, and the refusal for its fences.
+    pub fn hit_by(&self, loss: &Ending) -> Vec<(RankSet, Refusal)> {
+        self.0
+            .sets()
+            .filter_map(|(ranks, _)| refusal_for(loss, ranks).map(|refusal| (ranks.clone(), refusal)))
+            .collect()
+    }
+
+    /// Fails the rounds over `ranks` from `round` on. Returns the set's watchers and the callers in those rounds, or
+    /// `None` if they had failed before.
+    pub fn break_from(
+        &mut self,
+        ranks: &RankSet,
+        round: u64,
+        refusal: &Refusal,
+    ) -> Option<(BTreeSet<Rank>, Vec<Caller>)> {
+        let state = self.0.set_state_mut(ranks)?;
+        if state.broken.as_ref().is_some_and(|(first, _)| *first <= round) {
+            return None;
         }
+        state.broken = Some((round, refusal.clone()));
+        Some((state.watchers.clone(), self.0.fail_from(ranks, round)))
+    }
+
+    pub fn save(&self) -> saved::Fences {
+        let round = |Round { joined, collect, state }: &Round<Caller, RoundState>| {
+            let RoundState { is_overtaken, data } = state.clone();
+            saved::Round { joined: joined.clone(), collect: *collect, is_overtaken, data }
+        };
+        let series = self.0.sets().map(|(ranks, Series { members, done, open, state })| {
+            let SetState { sent_until, broken, watchers, is_watching } = state.clone();
+            let (members, done, open) = (members.clone(), *done, open.iter().map(round).collect());
+            (ranks.clone(), saved::Series { members, done, open, sent_until, broken, watchers, is_watching })
+        });
+        saved::Fences { series: series.collect(), open: self.0.open_rounds() }
+    }
+
+    pub fn restore(saved::Fences { series, open: _ }: saved::Fences) -> Self {
+        let round = |saved::Round { joined, collect, is_overtaken, data }| Round {
+            joined,
+            collect,
+            state: RoundState { is_overtaken, data },
+        };
+        let series = series.into_iter().map(|(ranks, series)| {
+            let saved::Series { members, done, open, sent_until, broken, watchers, is_watching } = series;
+            let state = SetState { sent_until, broken, watchers, is_watching };
+            (ranks, Series { members, done, open: open.into_iter().map(round).collect(), state })
+        });
+        Self(series.collect())
     }
 }
 
-fn victim(loss: &Ending, ranks: &RankSet) -> Option<Refusal> {
+/// The refusal for fences over `ranks`, if `loss` has one of them.
+fn refusal_for(loss: &Ending, ranks: &RankSet) -> Option<Refusal> {
     loss.ranks.iter().find(|&rank| ranks.contains(rank)).map(|rank| Refusal::Ended(rank, loss.clone()))
 }

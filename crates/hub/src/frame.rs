@@ -3,8 +3,8 @@
 //! A frame is two little-endian `u32` lengths, a head in MessagePack with its fields named, and a raw payload.
 
 use bytes::{Buf, Bytes, BytesMut};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
 use crate::limits::{MAX_HEAD, MAX_PAYLOAD};
 
@@ -44,13 +44,18 @@ pub fn whole(head: &impl Serialize, pieces: &[&[u8]]) -> Vec<u8> {
 }
 
 /// Cuts a stream into frames.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default)]
 pub struct Reader(BytesMut);
 
 impl Reader {
     /// Takes the next bytes of the stream, cut anywhere.
     pub fn push(&mut self, bytes: &[u8]) {
         self.0.extend_from_slice(bytes);
+    }
+
+    /// The bytes that no frame has taken yet.
+    pub(crate) fn unread(&self) -> &[u8] {
+        &self.0
     }
 
     /// The next frame's head and payload, if all of it has come.

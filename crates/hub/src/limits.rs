@@ -22,7 +22,7 @@ pub const MAX_PROCESSES: usize = 8;
 pub const MAX_TOOLS: usize = 64;
 /// A sender waits while one receiver has this much of its messages unread.
 pub const WINDOW: u64 = 1 << 20;
-/// The same while ranks make for a safe point, since those that are there read nothing.
+/// The same while ranks are on their way to a safe point, since a rank that has arrived reads nothing.
 pub const GATHERING_WINDOW: u64 = 64 << 20;
 
 /// What a message with a payload of `length` counts against a window.

@@ -2,6 +2,7 @@
 //!
 //! A program may be built against one release and run, or be restored, under a later one. So fields and variants
 //! are only ever added, and a hub sends nothing that the version in a client's greeting does not know.
+//! Their encoded names never change: `tests/protocol.rs` pins them. Snapshots store some of these types too.
 
 use std::ffi::OsString;
 use std::fmt;
@@ -38,15 +39,19 @@ pub enum Request {
     /// Join the next fence over these ranks, and answer with a [`Notice::Reply`].
     Fence { id: u64, ranks: RankSet, collect: bool },
     /// The fence over these ranks is slow: find out whether one of them has ended.
-    Inquire(RankSet),
+    #[serde(rename = "Inquire")]
+    CheckFence(RankSet),
     /// The answer to a [`Notice::Ping`].
     Pong,
-    /// The program has a new say in snapshots, so one that is under way has not heard it.
-    Engage,
+    /// The rank takes part in snapshots from now on, or has changed how. A snapshot that is under way may have missed it.
+    #[serde(rename = "Engage")]
+    HooksChanged,
     /// The program wants a snapshot.
-    Wish,
-    /// The answer to the cue with this number.
-    Heed(u64, Result<Heeded, Hindrance>),
+    #[serde(rename = "Wish")]
+    Checkpoint,
+    /// Answers the [`Notice::Hook`] with this number.
+    #[serde(rename = "Heed")]
+    HookReply(u64, Result<HookReply, HookFailure>),
 }
 
 /// A question that the host of one rank can answer.
@@ -89,9 +94,10 @@ pub enum Notice {
     /// Answer with [`Request::Pong`].
     Ping,
     /// The next step of a snapshot, with its number.
-    Cue(u64, Cue),
+    #[serde(rename = "Cue")]
+    Hook(u64, HookRequest),
     /// The job has been restored from memory images. Its tools are gone.
-    Restored(Facts),
+    Restored(JobInfo),
 }
 
 /// What a client is told first.
@@ -100,22 +106,25 @@ pub struct Welcome {
     /// Its rank, or its number as a tool.
     pub rank: Rank,
     /// The job.
-    pub facts: Facts,
-    /// Whether it gets that rank's messages and cues, as the first of its processes to attach does.
-    pub is_principal: bool,
+    #[serde(rename = "facts")]
+    pub job: JobInfo,
+    /// Whether it gets that rank's messages and hook requests, as the first of its processes to attach does.
+    #[serde(rename = "is_principal")]
+    pub is_primary: bool,
     /// The ranks that have been lost so far.
     pub losses: Vec<Ending>,
-    /// The cue of the snapshot that is under way.
-    pub cue: Option<(u64, Cue)>,
-    /// The directory that its rank's [`Cue::Prepare`] had filled, in the snapshot that the job was started from.
+    /// The current step of the snapshot that is under way, with its number.
+    #[serde(rename = "cue")]
+    pub hook_request: Option<(u64, HookRequest)>,
+    /// The directory that its rank's [`HookRequest::Prepare`] had filled, in the snapshot that the job was started from.
     pub restored_from: Option<OsString>,
-    /// Whether it is the first to come for the messages there.
+    /// Whether it is to load the messages in that directory, as only the rank's first process does.
     pub takes_messages: bool,
 }
 
 /// What a program may want to know of its job.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Facts {
+pub struct JobInfo {
     /// The job's id.
     pub id: String,
     /// How many ranks it has.
@@ -140,19 +149,20 @@ pub enum Mode {
 /// The end of some ranks, or of a tool.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ending {
-    /// Whose.
+    /// The ranks, or the tool.
     pub ranks: RankSet,
     /// Where they ran.
     pub host: String,
-    /// Of what kind.
-    pub fate: Fate,
+    /// Whether they finished, failed or were lost.
+    #[serde(rename = "fate")]
+    pub fate: EndingKind,
     /// What happened, to follow a rank's name: `was killed by SIGSEGV`.
     pub how: String,
 }
 
 /// The kinds of [`Ending`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Fate {
+pub enum EndingKind {
     /// It exited with status 0, or was a tool.
     Finished,
     /// It failed.
@@ -172,9 +182,9 @@ pub enum Refusal {
     Invalid(String),
 }
 
-/// A step of a snapshot. Each but [`Cue::Resume`] is given once every rank has heeded the one before.
+/// A step of a snapshot. Each but [`HookRequest::Resume`] is sent once every rank has answered the step before.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Cue {
+pub enum HookRequest {
     /// Say how many safe points have been reached, and pass no other for now.
     Count,
     /// Go on to the safe point with this number, and stay there.
@@ -182,14 +192,15 @@ pub enum Cue {
     /// Run the hooks that come before a snapshot. A program that saves itself does so below this directory.
     Prepare(Option<OsString>),
     /// Write down, below that directory, the messages that are unread or unsent.
+    #[serde(rename = "Stow")]
     Stow,
     /// The snapshot is over, whether or not it was taken.
-    Resume(Sequel),
+    Resume(Resumption),
 }
 
 /// What becomes of a rank after a snapshot.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Sequel {
+pub enum Resumption {
     /// It goes on.
     Continue,
     /// It is about to be killed.
@@ -198,21 +209,21 @@ pub enum Sequel {
     Restart(Vec<(OsString, OsString)>),
 }
 
-/// A rank has done what a cue asked.
+/// A rank has done what a [`HookRequest`] asked.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Heeded {
-    /// After [`Cue::Count`], how many safe points it has reached, if it is saved at those.
+pub struct HookReply {
+    /// After [`HookRequest::Count`], how many safe points it has reached, if it is saved at those.
     pub safe_points: Option<u64>,
-    /// After [`Cue::Prepare`], whether it has hooks that are to hear what follows.
+    /// After [`HookRequest::Prepare`], whether it has hooks that are to hear what follows.
     pub has_hooks: bool,
     /// Likewise, whether it has asked for the snapshot, and so waits until that is durable.
     pub awaits_commit: bool,
 }
 
-/// Why a rank has not done what a cue asked.
+/// Why a rank has not done what a [`HookRequest`] asked.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Hindrance {
-    /// It may in a moment. The words follow the rank's name.
+pub enum HookFailure {
+    /// It may succeed in a moment. The words follow the rank's name.
     Busy(String),
     /// Its program has turned snapshots off.
     Disabled,
@@ -224,11 +235,11 @@ impl Ending {
     /// The end of a tool.
     pub fn of_tool(tool: Rank, host: &str) -> Self {
         let ranks = [tool].into_iter().collect();
-        Self { ranks, host: host.into(), fate: Fate::Finished, how: "has left the job".into() }
+        Self { ranks, host: host.into(), fate: EndingKind::Finished, how: "has left the job".into() }
     }
 }
 
-impl Facts {
+impl JobInfo {
     /// The machine that runs `rank`.
     pub fn host_of(&self, rank: Rank) -> Option<&str> {
         self.hosts.iter().find(|(_, ranks)| ranks.contains(rank)).map(|(name, _)| &**name)
@@ -246,3 +257,9 @@ impl fmt::Display for Ending {
         }
     }
 }
+
+// TEMPORARY: see the end of lib.rs.
+#[doc(hidden)]
+pub use self::{
+    EndingKind as Fate, HookFailure as Hindrance, HookRequest as Cue, JobInfo as Facts, Resumption as Sequel,
+};

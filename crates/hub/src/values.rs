@@ -1,7 +1,8 @@
 //! The values that ranks put and get.
 //!
-//! A value lives at the hub of its owner, or, where it has none, of a rank that its name picks. A get goes there,
-//! unless a fence has brought a copy. Every fence drops the copies that it does not renew.
+//! A value lives at the hub of its owner, or if it has no owner, at the hub of a rank that its name picks. A get
+//! goes there, unless a fence has brought a copy. A fence drops the copies that have gone stale and
+//! that it does not renew.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,17 +10,17 @@ use bytes::Bytes;
 use plan::{Rank, RankSet};
 use serde::{Deserialize, Serialize};
 
-use crate::Hub;
-use crate::limits::{MAX_CONTRIBUTION, MAX_KEY, MAX_VALUES, MAX_WAITING};
-use crate::mail::{Addressees, Caller, Letter};
-use crate::protocol::{Fate, Key, Query, Refusal};
+use crate::limits::{MAX_CONTRIBUTION, MAX_VALUES, MAX_WAITING};
+use crate::mail::Caller;
+use crate::protocol::{Key, Query, Refusal};
+use crate::saved;
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug)]
 pub(crate) struct Values {
     /// How many ranks share out the keys that have no owner.
-    keepers: u32,
+    homes: u32,
     /// Ticks at each put.
-    pub clock: u64,
+    clock: u64,
     /// Each with the tick at which it was put.
     own: BTreeMap<Key, (u64, Bytes)>,
     copies: BTreeMap<Rank, Copies>,
@@ -27,19 +28,21 @@ pub(crate) struct Values {
     waiting: BTreeSet<(Key, Caller)>,
 }
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default)]
 struct Copies {
     /// The tick of their owner's hub at which they were right.
     clock: u64,
     values: BTreeMap<String, Bytes>,
 }
 
-/// What a fence tells of the values that one hub's members have put since the last one.
+/// A hub's contribution to a fence: the values that its members have put since the last fence over the set.
+///
+/// Part of the snapshot format, since an open round keeps its encoded contribution.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum News {
+pub(crate) enum Changes {
     /// Some have changed, and are not collected. Every hub says this in the same bytes.
     Withheld,
-    /// These are the ones, up to this tick.
+    /// The changed values, up to this tick.
     Collected(u64, BTreeMap<Rank, Vec<(String, Bytes)>>),
 }
 
@@ -48,34 +51,38 @@ fn weight(name: &str, value: &Bytes) -> usize {
 }
 
 impl Values {
-    pub fn new(keepers: u32) -> Self {
+    pub fn new(homes: u32) -> Self {
         let (own, copies, waiting) = Default::default();
-        Self { keepers: keepers.max(1), clock: 0, own, copies, bytes: 0, waiting }
+        Self { homes: homes.max(1), clock: 0, own, copies, bytes: 0, waiting }
+    }
+
+    pub fn clock(&self) -> u64 {
+        self.clock
     }
 
     /// The rank whose hub can answer.
-    fn home(&self, query: &Query) -> Rank {
+    pub fn home(&self, query: &Query) -> Rank {
         match query {
             Query::Ping(rank) => *rank,
             Query::Forget(query) => self.home(query),
             Query::Put(key) | Query::Get { key, .. } => key.owner.unwrap_or_else(|| {
                 let hash =
                     key.name.bytes().fold(0u32, |hash, byte| hash.wrapping_mul(31).wrapping_add(byte.into()));
-                Rank(hash % self.keepers)
+                Rank(hash % self.homes)
             }),
         }
     }
 
-    /// Those who wait in vain, now that `rank` has ended.
-    pub fn abandon(&mut self, rank: Rank) -> Vec<Caller> {
-        let (vain, others) =
+    /// Takes out the gets that wait for a value of `rank`, which has ended.
+    pub fn take_waiting_for(&mut self, rank: Rank) -> Vec<Caller> {
+        let (failed, others) =
             std::mem::take(&mut self.waiting).into_iter().partition(|(key, _)| key.owner == Some(rank));
         self.waiting = others;
-        BTreeSet::into_iter(vain).map(|(_, caller)| caller).collect()
+        BTreeSet::into_iter(failed).map(|(_, caller)| caller).collect()
     }
 
     /// What `ranks` have put after the tick `since`, if anything.
-    pub fn news(&self, ranks: impl Iterator<Item = Rank>, since: u64, collect: bool) -> Option<News> {
+    pub fn changes(&self, ranks: impl Iterator<Item = Rank>, since: u64, collect: bool) -> Option<Changes> {
         let fresh = |rank| {
             let its = self.own.range(Key { owner: Some(rank), name: String::new() }..);
             let fresh =
@@ -86,8 +93,8 @@ impl Values {
             ranks.filter(|_| since < self.clock).map(fresh).filter(|(_, it)| !it.is_empty()).collect();
         match ranks.values().flatten().map(|(name, value)| weight(name, value)).sum() {
             0 => None,
-            ..=MAX_CONTRIBUTION if collect => Some(News::Collected(self.clock, ranks)),
-            _ => Some(News::Withheld),
+            ..=MAX_CONTRIBUTION if collect => Some(Changes::Collected(self.clock, ranks)),
+            _ => Some(Changes::Withheld),
         }
     }
 
@@ -101,7 +108,7 @@ impl Values {
     }
 
     /// Keeps copies of what `rank` had put by the tick `until`.
-    pub fn copy(&mut self, rank: Rank, until: u64, values: Vec<(String, Bytes)>) {
+    pub fn add_copies(&mut self, rank: Rank, until: u64, values: Vec<(String, Bytes)>) {
         // Fences over different sets may end in any order.
         let copies = self.copies.entry(rank).or_default();
         if copies.clock >= until {
@@ -110,92 +117,90 @@ impl Values {
         copies.clock = until;
         for (name, value) in values {
             self.bytes -= copies.values.remove(&name).map_or(0, |old| weight(&name, &old));
-            // Copies may take half of the room. Without one, a get asks the owner's hub.
+            // Copies may take half of the room. Without a copy, a get asks the owner's hub.
             if self.bytes + weight(&name, &value) <= MAX_VALUES / 2 {
                 self.bytes += weight(&name, &value);
                 copies.values.insert(name, value);
             }
         }
     }
-}
 
-impl Hub {
-    /// Takes a query from a client.
-    pub(crate) fn ask(&mut self, caller: Caller, query: Query, payload: Bytes) {
-        let copy = match &query {
-            Query::Put(key) | Query::Get { key, .. } if key.name.len() > MAX_KEY => {
-                return self.reply(caller, Err(Refusal::Invalid(format!("a key may have {MAX_KEY} bytes"))));
-            }
-            Query::Put(Key { owner: Some(owner), .. })
-                if *owner != caller.rank || owner.0 >= self.facts.size =>
-            {
-                return self.reply(caller, Err(Refusal::Invalid("only a rank has values of its own".into())));
-            }
-            Query::Get { key: Key { owner: Some(owner), name }, .. } => {
-                self.values.copies.get(owner).and_then(|copies| copies.values.get(name)).cloned()
-            }
-            _ => None,
-        };
-        let home = self.values.home(&query);
-        let loss = self.losses.iter().find(|loss| loss.ranks.contains(home) && loss.fate == Fate::HostLost);
-        match (copy, loss) {
-            (Some(value), _) => self.reply(caller, Ok(value)),
-            (None, Some(loss)) => self.reply(caller, Err(Refusal::Ended(home, loss.clone()))),
-            (None, None) => self.mail(Addressees::HubOf(home), Letter::Ask(caller, query), payload),
-        }
+    /// The copy of another hub's value, if a fence has brought one.
+    pub fn copy_of(&self, key: &Key) -> Option<Bytes> {
+        self.copies.get(&key.owner?)?.values.get(&key.name).cloned()
     }
 
-    /// Takes a query that this hub is the home for.
-    pub(crate) fn answer(&mut self, caller: Caller, query: Query, payload: Bytes) {
-        match query {
-            Query::Ping(rank) => self.ping(caller, rank),
-            Query::Put(key) => {
-                let outcome = self.put(key, payload);
-                self.reply(caller, outcome.map(|()| Bytes::new()));
-            }
-            Query::Get { key, waits } => {
-                let ending = key.owner.and_then(|owner| Some(Refusal::Ended(owner, self.ending_of(owner)?)));
-                let outcome = match (self.values.own.get(&key), ending) {
-                    (Some((_, value)), _) => Ok(value.clone()),
-                    _ if !waits => Err(Refusal::NotFound),
-                    (None, Some(refusal)) => Err(refusal),
-                    _ if self.values.waiting.len() < MAX_WAITING => {
-                        self.values.waiting.insert((key, caller));
-                        return;
-                    }
-                    _ => Err(Refusal::Invalid(format!("{MAX_WAITING} gets wait on {} already", self.host))),
-                };
-                self.reply(caller, outcome);
-            }
-            Query::Forget(query) => match *query {
-                Query::Ping(rank) => {
-                    _ = self.residents.entry(rank).and_modify(|it| _ = it.pingers.remove(&caller))
-                }
-                Query::Get { key, .. } => _ = self.values.waiting.remove(&(key, caller)),
-                Query::Put(_) | Query::Forget(_) => {}
-            },
-        }
+    /// A value that lives at this hub.
+    pub fn get(&self, key: &Key) -> Option<Bytes> {
+        self.own.get(key).map(|(_, value)| value.clone())
     }
 
-    fn put(&mut self, key: Key, value: Bytes) -> Result<(), Refusal> {
-        let values = &mut self.values;
-        let old = values.own.get(&key).map_or(0, |(_, old)| weight(&key.name, old));
-        let bytes = values.bytes + weight(&key.name, &value) - old;
+    /// Has `caller` wait for a put of `key`. `host` is for the message if too many wait.
+    pub fn wait(&mut self, key: Key, caller: Caller, host: &str) -> Result<(), Refusal> {
+        if self.waiting.len() >= MAX_WAITING {
+            return Err(Refusal::Invalid(format!("{MAX_WAITING} gets wait on {host} already")));
+        }
+        self.waiting.insert((key, caller));
+        Ok(())
+    }
+
+    pub fn cancel_wait(&mut self, key: Key, caller: Caller) {
+        self.waiting.remove(&(key, caller));
+    }
+
+    /// Stores a value, and returns the callers that have waited for it. `host` is for the message if there is no room.
+    pub fn put(&mut self, key: Key, value: Bytes, host: &str) -> Result<Vec<Caller>, Refusal> {
+        let old = self.own.get(&key).map_or(0, |(_, old)| weight(&key.name, old));
+        let bytes = self.bytes + weight(&key.name, &value) - old;
         if bytes > MAX_VALUES {
             let limit = MAX_VALUES >> 20;
             return Err(Refusal::Invalid(format!(
-                "the values on {} would pass the limit of {limit} MiB",
-                self.host
+                "the values on {host} would pass the limit of {limit} MiB"
             )));
         }
-        (values.bytes, values.clock) = (bytes, values.clock + 1);
-        values.own.insert(key.clone(), (values.clock, value.clone()));
+        (self.bytes, self.clock) = (bytes, self.clock + 1);
         let waiting =
-            values.waiting.range((key.clone(), Caller::FIRST)..).take_while(|(wanted, _)| *wanted == key);
-        for entry in waiting.cloned().collect::<Vec<_>>() {
-            self.values.waiting.remove(&entry);
-            self.reply(entry.1, Ok(value.clone()));
+            self.waiting.range((key.clone(), Caller::FIRST)..).take_while(|(wanted, _)| *wanted == key);
+        let waiting = Vec::from_iter(waiting.cloned());
+        waiting.iter().for_each(|entry| _ = self.waiting.remove(entry));
+        self.own.insert(key, (self.clock, value));
+        Ok(waiting.into_iter().map(|(_, caller)| caller).collect())
+    }
+
+    pub fn save(&self) -> saved::Values {
+        let &Self { homes, clock, ref own, ref copies, bytes, ref waiting } = self;
+        let copies = copies.iter().map(|(&rank, Copies { clock, values })| {
+            (rank, saved::Copies { clock: *clock, values: values.clone() })
+        });
+        saved::Values {
+            homes,
+            clock,
+            own: own.clone(),
+            copies: copies.collect(),
+            bytes,
+            waiting: waiting.clone(),
         }
-        Ok(())
+    }
+
+    pub fn restore(saved::Values { homes, clock, own, copies, bytes, waiting }: saved::Values) -> Self {
+        let copies = copies
+            .into_iter()
+            .map(|(rank, saved::Copies { clock, values })| (rank, Copies { clock, values }));
+        Self { homes, clock, own, copies: copies.collect(), bytes, waiting }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn changes_are_encoded_as_in_format_1() {
+        let collected = Changes::Collected(2, [(Rank(1), vec![("k".into(), "v".into())])].into());
+        let encoded = rmp_serde::to_vec_named(&[Changes::Withheld, collected]).unwrap();
+        assert_eq!(
+            rmpv::decode::read_value(&mut &encoded[..]).unwrap().to_string(),
+            r#"["Withheld", {"Collected": [2, {1: [["k", [118]]]}]}]"#
+        );
     }
 }

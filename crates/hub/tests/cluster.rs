@@ -25,9 +25,9 @@ struct Cluster {
 }
 
 fn hub(host: u32) -> Hub {
-    let facts = Facts { id: "job".into(), size: SIZE, hosts: Vec::new(), restarts: 0, mode: Some(Mode::App) };
+    let job = JobInfo { id: "job".into(), size: SIZE, hosts: Vec::new(), restarts: 0, mode: Some(Mode::App) };
     let ranks = (0..SIZE).filter(|rank| rank % HOSTS == host).map(Rank).collect();
-    Hub::new(facts, format!("host{host}"), &ranks, FIRST_TOOL..FIRST_TOOL + 8)
+    Hub::new(job, format!("host{host}"), &ranks, FIRST_TOOL..FIRST_TOOL + 8)
 }
 
 fn hosts_of(ranks: &RankSet) -> Vec<u32> {
@@ -65,7 +65,8 @@ impl Cluster {
         let hub = self.hub_of(rank);
         hub.receive(client, first);
         if is_saved {
-            *hub = rmp_serde::from_slice(&rmp_serde::to_vec_named(hub).unwrap()).unwrap();
+            *hub =
+                Hub::restore(rmp_serde::from_slice(&rmp_serde::to_vec_named(&hub.save()).unwrap()).unwrap());
         }
         hub.receive(client, second);
         self.drain();
@@ -113,7 +114,7 @@ impl Cluster {
             let pick = self.random.random_range(0..self.links.len().max(1));
             let Some((&(_, to), link)) = self.links.iter_mut().nth(pick) else { return };
             let (mail, payload) = link.pop_front().unwrap();
-            self.hub_of(to).hear(mail, payload);
+            self.hub_of(to).receive_mail(mail, payload);
             self.drain();
         }
     }
@@ -145,7 +146,7 @@ proptest! {
             cluster.deliver(deliveries);
         }
         let ranks = [Rank(0)].into_iter().collect();
-        cluster.hub_of(0).lose(Ending { ranks, host: "host0".into(), fate: Fate::Failed, how: "died".into() });
+        cluster.hub_of(0).lose(Ending { ranks, host: "host0".into(), fate: EndingKind::Failed, how: "died".into() });
         cluster.drain();
         cluster.deliver(usize::MAX);
         for rank in 1..SIZE {
@@ -208,9 +209,9 @@ proptest! {
 #[test]
 fn a_rank_that_attaches_in_the_middle_of_a_snapshot_is_told_where_to_stop() {
     let mut hub = hub(0);
-    hub.cue(Cue::Count, true);
-    assert!(matches!(hub.poll(), Some(Output::Tally(Tally { has_cast: true, safe_points: 0, .. }))));
-    hub.cue(Cue::Gather(1), true);
+    hub.request_hooks(HookRequest::Count, true);
+    assert!(matches!(hub.poll(), Some(Output::Tally(HookSummary { has_cast: true, safe_points: 0, .. }))));
+    hub.request_hooks(HookRequest::Gather(1), true);
     assert!(hub.poll().is_none());
 
     let (client, mut reader) = (hub.connect().unwrap(), frame::Reader::default());
@@ -218,10 +219,27 @@ fn a_rank_that_attaches_in_the_middle_of_a_snapshot_is_told_where_to_stop() {
     let Some(Output::Send(_, bytes)) = hub.poll() else { panic!("no welcome") };
     reader.push(&bytes);
     let Ok(Some((Notice::Welcome(Ok(welcome)), _))) = reader.next_frame() else { panic!("no welcome") };
-    let (serial, cue) = welcome.cue.unwrap();
-    assert_eq!(cue, Cue::Gather(1));
+    let (serial, request) = welcome.hook_request.unwrap();
+    assert_eq!(request, HookRequest::Gather(1));
 
-    hub.receive(client, &frame::start(&Request::Heed(serial, Ok(Heeded::default())), 0));
-    hub.hurry();
-    assert!(matches!(hub.poll(), Some(Output::Tally(Tally { missing, .. })) if missing.to_string() == "0"));
+    hub.receive(client, &frame::start(&Request::HookReply(serial, Ok(HookReply::default())), 0));
+    hub.time_out_hooks();
+    assert!(
+        matches!(hub.poll(), Some(Output::Tally(HookSummary { missing, .. })) if missing.to_string() == "0")
+    );
+}
+
+#[test]
+fn every_stored_hub_is_saved_again_as_it_was() {
+    let decode = |mut bytes: &[u8]| rmpv::decode::read_value(&mut bytes).unwrap();
+    let records = samples::Sample::all().into_iter().flat_map(|sample| sample.records());
+    let daemons = Vec::from_iter(records.filter(|(name, _)| name == "daemon"));
+    assert!(!daemons.is_empty());
+    for (_, daemon) in daemons {
+        let mut stored = Vec::new();
+        rmpv::encode::write_value(&mut stored, &decode(&daemon)["library"]["hub"]).unwrap();
+        let again =
+            rmp_serde::to_vec_named(&Hub::restore(rmp_serde::from_slice(&stored).unwrap()).save()).unwrap();
+        assert_eq!(decode(&again), decode(&stored));
+    }
 }

@@ -13,7 +13,7 @@ const VERSION_1: &str = include_str!("protocol-v1.txt");
 fn requests() -> Vec<Request> {
     let (rank, ranks) = (Rank(1), RankSet::all(2));
     let key = Key { owner: Some(rank), name: "k".into() };
-    let heeded = Heeded { safe_points: Some(3), has_hooks: true, awaits_commit: false };
+    let reply = HookReply { safe_points: Some(3), has_hooks: true, awaits_commit: false };
     vec![
         Request::Hello { version: 1, rank: Some(rank) },
         Request::Send { to: Some(rank), tag: 2 },
@@ -23,28 +23,28 @@ fn requests() -> Vec<Request> {
         Request::Ask(2, Query::Get { key, waits: true }),
         Request::Ask(2, Query::Forget(Query::Ping(rank).into())),
         Request::Fence { id: 2, ranks: ranks.clone(), collect: true },
-        Request::Inquire(ranks),
+        Request::CheckFence(ranks),
         Request::Pong,
-        Request::Engage,
-        Request::Wish,
-        Request::Heed(2, Ok(heeded)),
-        Request::Heed(2, Err(Hindrance::Busy("b".into()))),
-        Request::Heed(2, Err(Hindrance::Disabled)),
-        Request::Heed(2, Err(Hindrance::Failed("f".into()))),
+        Request::HooksChanged,
+        Request::Checkpoint,
+        Request::HookReply(2, Ok(reply)),
+        Request::HookReply(2, Err(HookFailure::Busy("b".into()))),
+        Request::HookReply(2, Err(HookFailure::Disabled)),
+        Request::HookReply(2, Err(HookFailure::Failed("f".into()))),
     ]
 }
 
 fn notices() -> Vec<Notice> {
     let (rank, ranks) = (Rank(1), RankSet::all(2));
     let hosts = vec![("h".into(), ranks.clone())];
-    let facts = |mode| Facts { id: "j".into(), size: 2, hosts: hosts.clone(), restarts: 3, mode: Some(mode) };
+    let job = |mode| JobInfo { id: "j".into(), size: 2, hosts: hosts.clone(), restarts: 3, mode: Some(mode) };
     let ending = |fate| Ending { ranks: ranks.clone(), host: "h".into(), fate, how: "w".into() };
     let welcome = Welcome {
         rank,
-        facts: facts(Mode::App),
-        is_principal: true,
-        losses: vec![ending(Fate::Failed)],
-        cue: Some((2, Cue::Count)),
+        job: job(Mode::App),
+        is_primary: true,
+        losses: vec![ending(EndingKind::Failed)],
+        hook_request: Some((2, HookRequest::Count)),
         restored_from: Some("d".into()),
         takes_messages: false,
     };
@@ -53,19 +53,19 @@ fn notices() -> Vec<Notice> {
         Notice::Welcome(Err("e".into())),
         Notice::Message { from: rank, tag: 2 },
         Notice::Credit(rank, 2),
-        Notice::Ended(ending(Fate::Finished)),
+        Notice::Ended(ending(EndingKind::Finished)),
         Notice::Reply(2, Ok(())),
         Notice::Reply(2, Err(Refusal::NotFound)),
-        Notice::Reply(2, Err(Refusal::Ended(rank, ending(Fate::HostLost)))),
+        Notice::Reply(2, Err(Refusal::Ended(rank, ending(EndingKind::HostLost)))),
         Notice::Reply(2, Err(Refusal::Invalid("i".into()))),
         Notice::Ping,
-        Notice::Cue(2, Cue::Gather(3)),
-        Notice::Cue(2, Cue::Prepare(Some("d".into()))),
-        Notice::Cue(2, Cue::Stow),
-        Notice::Cue(2, Cue::Resume(Sequel::Continue)),
-        Notice::Cue(2, Cue::Resume(Sequel::Stop)),
-        Notice::Cue(2, Cue::Resume(Sequel::Restart(vec![("A".into(), "B".into())]))),
-        Notice::Restored(facts(Mode::Image)),
+        Notice::Hook(2, HookRequest::Gather(3)),
+        Notice::Hook(2, HookRequest::Prepare(Some("d".into()))),
+        Notice::Hook(2, HookRequest::Stow),
+        Notice::Hook(2, HookRequest::Resume(Resumption::Continue)),
+        Notice::Hook(2, HookRequest::Resume(Resumption::Stop)),
+        Notice::Hook(2, HookRequest::Resume(Resumption::Restart(vec![("A".into(), "B".into())]))),
+        Notice::Restored(job(Mode::Image)),
     ]
 }
 

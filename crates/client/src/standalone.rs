@@ -3,33 +3,41 @@
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
 
-use hub::protocol::Facts;
+use hub::protocol::JobInfo;
 use hub::{Hub, Output};
 use plan::RankSet;
 
-use crate::{Error, Result, line};
+use crate::error::{Error, Result};
+use crate::threads;
 
 /// The id of such a job.
 pub(crate) const ID: &str = "alone";
 
-/// Gives the connection to it.
+/// Starts the hub, and returns the connection to it.
 pub(crate) fn serve() -> Result<UnixStream> {
     let (ours, theirs) = UnixStream::pair().map_err(Error::detached("make a socket"))?;
-    line::spawn("rankrun-hub", move || drop(run(theirs)))?;
+    threads::spawn_service("rankrun-hub", move || drop(run(theirs)))?;
     Ok(ours)
 }
 
 fn run(socket: UnixStream) -> io::Result<()> {
     let (host, ranks) = (rustix::system::uname().nodename().to_string_lossy().into_owned(), RankSet::all(1));
-    let facts =
-        Facts { id: ID.into(), size: 1, hosts: vec![(host.clone(), ranks.clone())], restarts: 0, mode: None };
-    let mut hub = Hub::new(facts, host, &ranks, 0..0);
+    let job = JobInfo {
+        id: ID.into(),
+        size: 1,
+        hosts: vec![(host.clone(), ranks.clone())],
+        restarts: 0,
+        mode: None,
+    };
+    let mut hub = Hub::new(job, host, &ranks, 0..0);
     let client = hub.connect().ok_or(io::ErrorKind::ConnectionRefused)?;
     // Writing has a thread of its own. The library may be writing too, and reads nothing meanwhile.
     let (unsent, queue) = std::sync::mpsc::channel::<bytes::Bytes>();
     let mut writing = socket.try_clone()?;
-    line::spawn("rankrun-hub", move || drop(queue.iter().try_for_each(|bytes| writing.write_all(&bytes))))
-        .map_err(io::Error::other)?;
+    threads::spawn_service("rankrun-hub", move || {
+        drop(queue.iter().try_for_each(|bytes| writing.write_all(&bytes)))
+    })
+    .map_err(io::Error::other)?;
     let mut piece = vec![0; 256 << 10];
     loop {
         match (&socket).read(&mut piece) {

@@ -1,54 +1,35 @@
 //! Messages between ranks, by tag.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
-use bytes::Bytes;
-use hub::frame;
-use hub::limits::MAX_PAYLOAD;
-use hub::protocol::{Query, Request};
+use hub::protocol::Query;
 use plan::Rank;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-use crate::inbox::{MAX_POSTS, PostId};
-use crate::line::Line;
-use crate::outbox::{Parcel, Receipt};
-use crate::{Error, Job, Result};
-
-/// What one rank has sent another.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Message {
-    /// The sender's rank. A tool has a number of 2<sup>31</sup> or more, which a reply can be sent to.
-    pub source: u32,
-    /// Its tag.
-    pub tag: u32,
-    /// Its bytes.
-    pub data: Bytes,
-}
-
-impl Message {
-    /// The value that [`Job::send_value`] sent.
-    pub fn value<'a, T: Deserialize<'a>>(&'a self) -> Result<T> {
-        rmp_serde::from_slice(&self.data).map_err(|why| {
-            let (source, wanted) = (self.source, std::any::type_name::<T>());
-            Error::Invalid(format!("the message from rank {source} does not hold a {wanted}: {why}"))
-        })
-    }
-}
+use super::{Job, values};
+use crate::connection::{Connection, SLICE};
+use crate::error::{Error, Result};
+use crate::message::{Message, check_length};
+use crate::state::{Outgoing, PostId, Receipt};
+use crate::threads;
 
 /// A message that may still be waiting for its receiver to catch up. Dropping this does not take it back, but a
 /// message that has not left when the program exits is lost.
 pub struct Sending {
-    line: Arc<Line>,
+    connection: Arc<Connection>,
     to: Option<Rank>,
     receipt: Receipt,
 }
 
 /// A posted receive. Dropping it cancels it.
 pub struct Receiver {
-    line: Arc<Line>,
+    connection: Arc<Connection>,
     id: PostId,
     from: Option<Rank>,
+    /// The flag of [`Job`], for a receive from any rank in a job of one rank.
+    expects_tools: Option<Arc<AtomicBool>>,
 }
 
 impl Job {
@@ -118,6 +99,9 @@ impl Job {
     /// What a rank sent before it ended is still received; after that the call fails with [`Error::Dead`]. A receive
     /// from any rank that finds no message fails so once for each rank that is lost, and for each tag. It fails
     /// every time once no sender is left: all other ranks have ended, and so has every tool that has written to this one.
+    ///
+    /// In a job of one rank, only a receive without a timeout fails so, and only if the process has no other thread and
+    /// has not taken a [URI](Self::uri) for a tool.
     pub fn recv(
         &self,
         tag: u32,
@@ -149,8 +133,10 @@ impl Job {
 
     /// The time of a round trip to a rank. Its library answers whatever its program is doing, once it has attached.
     pub fn ping(&self, rank: u32, timeout: impl Into<Option<Duration>>) -> Result<Duration> {
-        let (rank, began) = (self.0.lock().peer(rank)?, std::time::Instant::now());
-        self.0.query(Query::Ping(rank), &[], timeout.into(), || format!("rank {rank} to answer a ping"))?;
+        let (rank, began) = (self.connection.with(|state| state.peers().check(rank))?, Instant::now());
+        values::query(&self.connection, Query::Ping(rank), &[], timeout.into(), || {
+            format!("rank {rank} to answer a ping")
+        })?;
         Ok(began.elapsed())
     }
 
@@ -161,19 +147,17 @@ impl Job {
         parts: &[&[u8]],
         timeout: Option<Duration>,
     ) -> Result<Sending> {
-        self.0.check_principal()?;
-        let length = check_length(parts.iter().map(|part| part.len()).sum())?;
-        let to = to.map(|to| self.0.lock().peer(to)).transpose()?;
-        let sending = Sending { line: self.0.clone(), to, receipt: Receipt::default() };
-        let frame = frame::whole(&Request::Send { to, tag }, parts);
-        let mut parcel = Some(Parcel { to, tag, frame, length, receipt: sending.receipt.clone() });
-        self.0.wait(
+        self.connection.check_primary()?;
+        check_length(parts.iter().map(|part| part.len()).sum())?;
+        let to = to.map(|to| self.connection.with(|state| state.peers().check(to))).transpose()?;
+        let sending = Sending { connection: self.connection.clone(), to, receipt: Receipt::default() };
+        let mut message = Some(Outgoing::new(to, tag, parts, sending.receipt.clone()));
+        self.connection.wait(
             timeout,
             || sending.awaited(),
             |state| {
-                let parcel = parcel.take_if(|_| state.broken.is_none() && state.outbox.has_room(to))?;
-                state.own_messages += u64::from(to == Some(self.0.rank));
-                state.outbox.push(parcel, &mut state.ends, &mut state.unwritten);
+                let message = message.take_if(|_| state.can_send(to))?;
+                state.send(message);
                 Some(sending.receipt.get().cloned().unwrap_or(Ok(())))
             },
         )?;
@@ -181,27 +165,14 @@ impl Job {
     }
 
     fn post(&self, tag: u32, from: Option<u32>, persists: bool) -> Result<Receiver> {
-        self.0.check_principal()?;
-        self.0.change(|state| {
-            let (from, id) = (from.map(|from| state.peer(from)).transpose()?, (tag, state.new_id()));
-            if !state.inbox.has_room() {
-                return Err(Error::Invalid(format!("{MAX_POSTS} receives are posted already")));
-            }
-            from.into_iter().for_each(|from| state.ends.watch(from, &mut state.unwritten));
-            state.inbox.post(id, from, persists, &mut state.unwritten);
-            Ok(Receiver { line: self.0.clone(), id, from })
+        self.connection.check_primary()?;
+        let expects_tools = (from.is_none() && self.size() == 1).then(|| self.expects_tools.clone());
+        self.connection.change(|state| {
+            let from = from.map(|from| state.peers().check(from)).transpose()?;
+            let id = state.post(tag, from, persists)?;
+            Ok(Receiver { connection: self.connection.clone(), id, from, expects_tools })
         })
     }
-}
-
-pub(crate) fn check_length(length: usize) -> Result<usize> {
-    let limit = MAX_PAYLOAD >> 20;
-    let why = || {
-        Error::Invalid(format!(
-            "{length} bytes are over the limit of {limit} MiB\n  help: cut them into pieces"
-        ))
-    };
-    if length > MAX_PAYLOAD { Err(why()) } else { Ok(length) }
 }
 
 impl Sending {
@@ -212,18 +183,15 @@ impl Sending {
 
     /// Waits until it has. After a timeout it is still to be sent.
     pub fn wait(&self, timeout: impl Into<Option<Duration>>) -> Result<()> {
-        self.line.check_process()?;
-        self.line.wait(timeout.into(), || self.awaited(), |_| self.receipt.get().cloned())
+        self.connection.check_process()?;
+        self.connection.wait(timeout.into(), || self.awaited(), |_| self.receipt.get().cloned())
     }
 
     /// Like `wait`, but takes the message back if that fails.
     fn complete(self, timeout: Option<Duration>) -> Result<()> {
-        self.line.wait(timeout, || self.awaited(), |_| self.receipt.get().cloned()).or_else(|error| {
-            self.line.change(|state| {
-                state.outbox.withdraw(&self.receipt);
-                let is_own = self.to == Some(self.line.rank) && self.receipt.get().is_none();
-                state.own_messages = state.own_messages.saturating_sub(is_own.into());
-                state.pump();
+        self.connection.wait(timeout, || self.awaited(), |_| self.receipt.get().cloned()).or_else(|error| {
+            self.connection.change(|state| {
+                state.withdraw(self.to, &self.receipt);
                 self.receipt.get().cloned().unwrap_or(Err(error))
             })
         })
@@ -245,7 +213,7 @@ impl Receiver {
     /// Waits for its next message, as [`Job::recv`] does. After an error it is still posted. A receive for one
     /// message is over, as if cancelled, once it has given that.
     pub fn wait(&self, timeout: impl Into<Option<Duration>>) -> Result<Message> {
-        self.line.check_process()?;
+        self.connection.check_process()?;
         let tag = self.id.0;
         let what = || {
             format!(
@@ -253,29 +221,21 @@ impl Receiver {
                 self.from.map_or("any rank".into(), |it| format!("rank {it}"))
             )
         };
-        self.line.wait(timeout.into(), what, |state| {
-            if let Some(message) = state.inbox.take(self.id, &mut state.unwritten) {
-                return Some(Ok(message));
-            } else if !state.inbox.is_posted(self.id) {
-                return Some(Err(Error::Cancelled));
-            } else if let Some(from) = self.from {
-                return state.ends.of(from).map(Err);
-            }
-            let told = state.inbox.losses_told.get(&tag).copied().unwrap_or(0);
-            let losses = state.ends.losses.iter();
-            let untold = losses.flat_map(|loss| loss.ranks.iter().map(move |it| (it, loss))).nth(told);
-            let Some((rank, loss)) = untold else {
-                return state.no_sender_left(self.line.rank, tag).map(Err);
-            };
-            state.inbox.losses_told.insert(tag, told + 1);
-            Some(Err(Error::dead(rank, loss)))
-        })
+        let (timeout, mut began) = (timeout.into(), None);
+        // With a timeout, this thread may go on to send. Counting threads is slow, so a short wait is spared it.
+        let mut is_stuck = || {
+            timeout.is_none()
+                && self.expects_tools.as_ref().is_some_and(|expects| !expects.load(Ordering::Relaxed))
+                && began.get_or_insert_with(Instant::now).elapsed() >= SLICE
+                && threads::is_programs_only_thread()
+        };
+        self.connection.wait(timeout, what, |state| state.receive(self.id, self.from, &mut is_stuck))
     }
 
     /// Ends the receive, from any thread. A message that it had claimed is there for the next one.
     pub fn cancel(&self) {
-        if self.line.check_process().is_ok() {
-            self.line.change(|state| state.inbox.cancel(self.id, &mut state.unwritten));
+        if self.connection.check_process().is_ok() {
+            self.connection.change(|state| state.cancel(self.id));
         }
     }
 }

@@ -1,48 +1,24 @@
-//! A program's say in snapshots: hooks, safe points and critical sections.
+//! A program's part in snapshots: hooks, safe points and critical sections.
 
-use std::ffi::OsString;
 use std::path::Path;
-use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use hub::protocol::Request;
 
-use crate::attendance::{Layer, Part, Saver};
-use crate::line::Line;
-use crate::{Error, HookError, Job, Result};
+use super::Job;
+use crate::connection::Connection;
+use crate::error::{Error, HookError, Result};
+use crate::hook_runner;
+use crate::sequel::Sequel;
+use crate::state::{Hooks, HooksId, Layer, Saver, Settings, State};
 
 /// How long the launcher may take to act on a request for a snapshot.
-const WISH_LIMIT: Duration = Duration::from_secs(600);
-
-/// What has become of the job after a snapshot.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Sequel {
-    /// It goes on. That is so after a snapshot that failed, too.
-    Continued,
-    /// It is saved, and this process is killed once its hooks return. A job that moves stops on the old hosts.
-    Stopping,
-    /// It was restored from memory images.
-    Restarted(Restart),
-}
-
-/// Where a restored rank finds itself.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Restart {
-    /// The host's name.
-    pub host: String,
-    /// The variables that the job and this host would give a new rank. The process's own are as they were saved.
-    pub environment: Vec<(OsString, OsString)>,
-}
-
-/// Names a layer's hooks, for [`Job::remove_hooks`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct HooksId(pub u64);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// A critical section. No snapshot is taken until it is dropped.
 #[must_use = "the section ends when this is dropped"]
-pub struct Stall(Arc<Line>);
+pub struct Stall(Arc<Connection>);
 
 impl Job {
     /// Puts a layer on top of the chain of hooks.
@@ -71,15 +47,17 @@ impl Job {
         before: impl FnMut() -> std::result::Result<(), HookError> + Send + 'static,
         after: impl FnMut(&Sequel) -> std::result::Result<(), HookError> + Send + 'static,
     ) -> Result<HooksId> {
-        let (id, layer) =
-            (HooksId(self.0.lock().new_id()), Layer { before: Box::new(before), after: Box::new(after) });
-        self.engage(|part| part.layers.insert(id, Arc::new(Mutex::new(layer))))?;
+        let (id, layer) = (
+            HooksId(self.connection.with(State::new_id)),
+            Layer { before: Box::new(before), after: Box::new(after) },
+        );
+        self.configure(|settings| settings.layers.insert(id, Arc::new(Mutex::new(layer))))?;
         Ok(id)
     }
 
     /// Takes a layer out of the chain, and says whether it was there. If its `before` has run, its `after` still will.
     pub fn remove_hooks(&self, id: HooksId) -> bool {
-        let removed = self.0.lock().part.layers.remove(&id);
+        let removed = self.connection.with(|state| state.hooks(|hooks| hooks.remove_layer(id)));
         removed.is_some()
     }
 
@@ -104,13 +82,13 @@ impl Job {
         &self,
         save: impl FnMut(&Path) -> std::result::Result<(), HookError> + Send + 'static,
     ) -> Result<()> {
-        self.engage(|part| part.saver.replace(Arc::new(Mutex::new(save)))).map(drop)
+        self.configure(|settings| settings.saver.replace(Arc::new(Mutex::new(save)))).map(drop)
     }
 
     /// What this rank wrote in [`Self::on_save`], if the job was started from such a snapshot. It is a private copy,
     /// which lasts until the job ends or moves.
     pub fn restored_from(&self) -> Option<&Path> {
-        self.0.restored_from.as_deref()
+        self.connection.restored_from()
     }
 
     /// Lets a snapshot happen here. Says what came of it, if hooks were run. With none wanted it costs a few
@@ -144,15 +122,16 @@ impl Job {
 
     #[inline]
     fn pass(&self, saver: Option<&mut Saver<'_>>) -> Result<Option<Sequel>> {
-        // The library's thread lowers `halt` and then reads the count, so one of the two sees what the other did.
-        let number = self.0.safe_points.fetch_add(1, Ordering::SeqCst) + 1;
-        if number < self.0.halt.load(Ordering::SeqCst) { Ok(None) } else { self.0.halt_at(number, saver) }
+        match self.safe_points.reach() {
+            None => Ok(None),
+            Some(number) => hook_runner::at_safe_point(&self.connection, number, saver),
+        }
     }
 
     /// Has this rank's hooks run on a thread of the library's, at any moment outside a critical section. It then
     /// needs no safe points. Add the hooks first.
     pub fn run_hooks_on_thread(&self) -> Result<()> {
-        self.engage(|part| part.is_on_thread = true)
+        self.configure(|settings| settings.is_on_thread = true)
     }
 
     /// Begins a critical section, once any snapshot that has got as far as its hooks is over. Sections may nest and
@@ -166,14 +145,14 @@ impl Job {
     /// # Ok::<(), rankrun_client::Error>(())
     /// ```
     pub fn stall(&self) -> Result<Stall> {
-        self.0.check_principal()?;
-        self.0.begin_stall();
-        Ok(Stall(self.0.clone()))
+        self.connection.check_primary()?;
+        hook_runner::begin_stall(&self.connection);
+        Ok(Stall(self.connection.clone()))
     }
 
     /// Turns snapshots of the whole job off, or on again. While any rank has them off, a request fails at once.
     pub fn allow_snapshots(&self, are_allowed: bool) -> Result<()> {
-        self.engage(|part| part.is_disabled = !are_allowed)
+        self.configure(|settings| settings.is_disabled = !are_allowed)
     }
 
     /// Asks for a snapshot, after which the job goes on. A rank gets control back once that has begun. If it is saved
@@ -185,39 +164,30 @@ impl Job {
             return Err(Error::Invalid(
                 "checkpoints are not enabled\n  help: start the job with --checkpoint-dir DIR".into(),
             ));
-        } else if self.rank() >= self.size() || !self.0.is_principal {
-            return self.0.check_process().map(|()| self.0.change(|state| state.request(&Request::Wish)));
+        } else if self.rank() >= self.size() || !self.connection.is_primary() {
+            return self
+                .connection
+                .check_process()
+                .map(|()| self.connection.change(|state| state.request(&Request::Checkpoint)));
         }
-        self.0.check_process()?;
-        let rounds = self.0.change(|state| {
-            state.part.has_wished = true;
-            if state.part.is_under_way() {
-                return None;
-            }
-            state.engage_once();
-            state.request(&Request::Wish);
-            (!state.part.is_attending()).then_some(state.part.rounds)
-        });
+        self.connection.check_process()?;
+        let epoch = self.connection.change(|state| state.hooks(Hooks::request_snapshot));
         let has_begun =
-            |state: &mut crate::state::State| (Some(state.part.rounds) != rounds).then_some(Ok(()));
-        self.0.wait(Some(WISH_LIMIT), || "the snapshot to begin".into(), has_begun)
+            |state: &mut State| state.hooks(|hooks| Some(hooks.epoch()) != epoch).then_some(Ok(()));
+        self.connection.wait(Some(REQUEST_TIMEOUT), || "the snapshot to begin".into(), has_begun)
     }
 
     /// The outcome of `change` is dropped with the state unlocked, since it may hold the program's closures.
-    fn engage<T>(&self, change: impl FnOnce(&mut Part) -> T) -> Result<T> {
-        self.0.check_principal()?;
-        Ok(self.0.change(|state| {
-            let outcome = change(&mut state.part);
-            self.0.engage(state);
-            outcome
-        }))
+    fn configure<T>(&self, change: impl FnOnce(&mut Settings) -> T) -> Result<T> {
+        self.connection.check_primary()?;
+        Ok(self.connection.change(|state| state.hooks(|hooks| hooks.configure(change))))
     }
 }
 
 impl Drop for Stall {
     fn drop(&mut self) {
         if self.0.check_process().is_ok() {
-            self.0.change(|state| state.part.stalls -= 1);
+            self.0.change(|state| state.hooks(Hooks::end_stall));
         }
     }
 }

@@ -4,15 +4,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use hub::frame;
-use hub::protocol::{Fate, Key, Query, Refusal, Request};
+use hub::protocol::{Ending, EndingKind, Key, Query, Refusal, Request};
 use plan::{Rank, RankSet};
 
-use crate::line::Line;
-use crate::messages::check_length;
-use crate::{Error, Job, Result};
+use super::Job;
+use crate::connection::Connection;
+use crate::error::{Error, Result};
+use crate::message::check_length;
 
-/// After this long, a fence has the hosts asked whether a member has exited.
+/// After this long in a fence, a rank has its hub ask the other hosts whether a member has exited.
 const SLOW_FENCE: Duration = Duration::from_millis(500);
 
 impl Job {
@@ -29,19 +29,26 @@ impl Job {
     /// # Ok::<(), rankrun_client::Error>(())
     /// ```
     pub fn put(&self, key: &str, value: &[u8]) -> Result<()> {
-        self.0.put(Key { owner: Some(self.0.rank), name: key.into() }, value)
+        put(&self.connection, Key { owner: Some(self.connection.rank()), name: key.into() }, value)
     }
 
     /// The value of a key of `rank`, as soon as it has one. It is no older than the last fence with that rank.
     pub fn get(&self, rank: u32, key: &str, timeout: impl Into<Option<Duration>>) -> Result<Bytes> {
-        let query = Query::Get { key: self.key(rank, key)?, waits: true };
-        let value = self.0.query(query, &[], timeout.into(), || format!("rank {rank} to put {key:?}"))?;
+        let get = Query::Get { key: self.key(rank, key)?, waits: true };
+        let value =
+            query(&self.connection, get, &[], timeout.into(), || format!("rank {rank} to put {key:?}"))?;
         Ok(value.unwrap_or_default())
     }
 
     /// The same, or `None` if it has no value yet.
     pub fn try_get(&self, rank: u32, key: &str) -> Result<Option<Bytes>> {
-        self.0.query(Query::Get { key: self.key(rank, key)?, waits: false }, &[], None, String::new)
+        query(
+            &self.connection,
+            Query::Get { key: self.key(rank, key)?, waits: false },
+            &[],
+            None,
+            String::new,
+        )
     }
 
     /// Waits until all of `ranks`, or with `None` all of the job's, have called this with the same ranks.
@@ -57,15 +64,16 @@ impl Job {
         let ranks =
             ranks.map_or(RankSet::all(self.size()), |ranks| ranks.iter().copied().map(Rank).collect());
         let (timeout, what) = (timeout.into(), || format!("ranks {ranks} to join a fence"));
-        let call = self.0.call(|id| Request::Fence { id, ranks: ranks.clone(), collect }, &[])?;
+        let call =
+            Call::begin(&self.connection, |id| Request::Fence { id, ranks: ranks.clone(), collect }, &[])?;
         let first = timeout.map_or(SLOW_FENCE, |timeout| timeout.min(SLOW_FENCE));
-        match call.reply(Some(first), None, what) {
+        match call.reply(Some(first), |_| None, what) {
             Err(Error::Timeout { .. }) => {
-                self.0.change(|state| state.request(&Request::Inquire(ranks.clone())))
+                self.connection.change(|state| state.request(&Request::CheckFence(ranks.clone())))
             }
             outcome => return outcome.map(drop),
         }
-        match (call.reply(timeout.map(|timeout| timeout - first), None, what), timeout) {
+        match (call.reply(timeout.map(|timeout| timeout - first), |_| None, what), timeout) {
             (Err(Error::Timeout { what, .. }), Some(timeout)) => Err(Error::Timeout { what, timeout }),
             (outcome, _) => outcome.map(drop),
         }
@@ -80,90 +88,89 @@ impl Job {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn store(&self) -> Arc<dyn store::Store> {
-        Arc::new(SharedKeys(self.0.clone()))
+        Arc::new(SharedKeys(self.connection.clone()))
     }
 
     fn key(&self, rank: u32, name: &str) -> Result<Key> {
-        Ok(Key { owner: Some(self.0.lock().peer(rank)?), name: name.into() })
+        Ok(Key { owner: Some(self.connection.with(|state| state.peers().check(rank))?), name: name.into() })
     }
+}
+
+/// The reply's payload, or `None` for a key without a value. `what` is for the message after a timeout.
+pub(super) fn query(
+    connection: &Arc<Connection>,
+    query: Query,
+    payload: &[u8],
+    timeout: Option<Duration>,
+    what: impl FnOnce() -> String,
+) -> Result<Option<Bytes>> {
+    let home = match &query {
+        Query::Ping(rank) => Some(*rank),
+        Query::Put(key) | Query::Get { key, .. } => key.owner,
+        Query::Forget(_) => None,
+    };
+    // A key with no owner may live on any host.
+    let needed = |loss: &Ending| {
+        home.map_or(loss.ranks.iter().next(), |rank| loss.ranks.contains(rank).then_some(rank))
+    };
+    let call = Call::begin(connection, |id| Request::Ask(id, query.clone()), payload)?;
+    call.reply(timeout, needed, what).inspect_err(|error| {
+        if matches!(error, Error::Timeout { .. } | Error::Interrupted) {
+            connection.change(|state| state.request(&Request::Ask(call.id, Query::Forget(query.into()))));
+        }
+    })
+}
+
+fn put(connection: &Arc<Connection>, key: Key, value: &[u8]) -> Result<()> {
+    query(connection, Query::Put(key), value, None, String::new).map(drop)
 }
 
 /// A request whose reply is waited for.
 struct Call<'a> {
-    line: &'a Arc<Line>,
+    connection: &'a Arc<Connection>,
     id: u64,
 }
 
-impl Line {
-    fn call(self: &Arc<Self>, request: impl FnOnce(u64) -> Request, payload: &[u8]) -> Result<Call<'_>> {
-        self.check_process()?;
-        check_length(payload.len())?;
-        self.change(|state| {
-            let id = state.new_id();
-            state.replies.insert(id, None);
-            state.unwritten.push_back(frame::whole(&request(id), &[payload]));
-            Ok(Call { line: self, id })
-        })
-    }
-
-    /// The reply's payload, or `None` for a key without a value.
-    pub(crate) fn query(
-        self: &Arc<Self>,
-        query: Query,
+impl<'a> Call<'a> {
+    fn begin(
+        connection: &'a Arc<Connection>,
+        with_id: impl FnOnce(u64) -> Request,
         payload: &[u8],
-        timeout: Option<Duration>,
-        what: impl FnOnce() -> String,
-    ) -> Result<Option<Bytes>> {
-        let home = match &query {
-            Query::Ping(rank) => Some(*rank),
-            Query::Put(key) | Query::Get { key, .. } => key.owner,
-            Query::Forget(_) => None,
-        };
-        let call = self.call(|id| Request::Ask(id, query.clone()), payload)?;
-        call.reply(timeout, Some(home), what).inspect_err(|error| {
-            if matches!(error, Error::Timeout { .. } | Error::Interrupted) {
-                self.change(|state| state.request(&Request::Ask(call.id, Query::Forget(query.into()))));
-            }
-        })
+    ) -> Result<Self> {
+        connection.check_process()?;
+        check_length(payload.len())?;
+        Ok(Self { connection, id: connection.change(|state| state.begin_call(with_id, payload)) })
     }
 
-    fn put(self: &Arc<Self>, key: Key, value: &[u8]) -> Result<()> {
-        self.query(Query::Put(key), value, None, String::new).map(drop)
-    }
-}
-
-impl Call<'_> {
-    /// `home` is the rank whose host is to reply, or `Some(None)` if that may be any.
+    /// Waits for the reply. If a host is lost meanwhile, `needed` names a rank there if the reply was to come from it.
     fn reply(
         &self,
         timeout: Option<Duration>,
-        home: Option<Option<Rank>>,
+        needed: impl Fn(&Ending) -> Option<Rank>,
         what: impl FnOnce() -> String,
     ) -> Result<Option<Bytes>> {
-        let known = self.line.lock().ends.losses.len();
-        self.line.wait(timeout, what, |state| match state.replies.get_mut(&self.id)?.take() {
+        // The hub itself refuses a request for a host that was lost before.
+        let known = self.connection.with(|state| state.peers().losses().len());
+        self.connection.wait(timeout, what, |state| match state.take_reply(self.id) {
             Some(Ok(payload)) => Some(Ok(Some(payload))),
             Some(Err(Refusal::NotFound)) => Some(Ok(None)),
             Some(Err(refusal)) => Some(Err(Error::refused(refusal))),
-            // The hub refuses by itself what is for a host that was lost before.
-            None => state.ends.losses[known..].iter().filter(|loss| loss.fate == Fate::HostLost).find_map(
-                |loss| {
-                    let rank = home?
-                        .map_or(loss.ranks.iter().next(), |rank| loss.ranks.contains(rank).then_some(rank))?;
-                    Some(Err(Error::dead(rank, loss)))
-                },
-            ),
+            None => {
+                let mut lost_hosts =
+                    state.peers().losses()[known..].iter().filter(|loss| loss.fate == EndingKind::HostLost);
+                lost_hosts.find_map(|loss| Some(Err(Error::dead(needed(loss)?, loss))))
+            }
         })
     }
 }
 
 impl Drop for Call<'_> {
     fn drop(&mut self) {
-        self.line.lock().replies.remove(&self.id);
+        self.connection.with(|state| state.end_call(self.id));
     }
 }
 
-struct SharedKeys(Arc<Line>);
+struct SharedKeys(Arc<Connection>);
 
 impl SharedKeys {
     fn read(
@@ -171,8 +178,8 @@ impl SharedKeys {
         name: &str,
         timeout: Option<Duration>,
     ) -> std::result::Result<Option<Vec<u8>>, store::Error> {
-        let query = Query::Get { key: Key { owner: None, name: name.into() }, waits: timeout.is_some() };
-        match self.0.query(query, &[], timeout, String::new) {
+        let get = Query::Get { key: Key { owner: None, name: name.into() }, waits: timeout.is_some() };
+        match query(&self.0, get, &[], timeout, String::new) {
             Ok(value) => Ok(value.map(Vec::from)),
             Err(Error::Timeout { .. }) => Ok(None),
             Err(error) => Err(error.into()),
@@ -182,7 +189,7 @@ impl SharedKeys {
 
 impl store::Store for SharedKeys {
     fn set(&self, key: &str, value: &[u8]) -> std::result::Result<(), store::Error> {
-        Ok(self.0.put(Key { owner: None, name: key.into() }, value)?)
+        Ok(put(&self.0, Key { owner: None, name: key.into() }, value)?)
     }
 
     fn get(&self, key: &str) -> std::result::Result<Option<Vec<u8>>, store::Error> {
