@@ -1,6 +1,6 @@
 //! Turns what C passes into what Rust takes, and back.
 
-use std::ffi::{CStr, CString, c_char, c_void};
+use std::ffi::{CStr, c_char, c_void};
 use std::mem::MaybeUninit;
 use std::time::Duration;
 
@@ -89,12 +89,6 @@ pub(crate) fn period(seconds: f64) -> Outcome<Option<Duration>> {
         return Err(Failure::invalid("the timeout is not a number"));
     }
     Ok(Duration::try_from_secs_f64(seconds).ok())
-}
-
-pub(crate) fn c_string(text: impl Into<Vec<u8>>) -> CString {
-    let mut bytes = text.into();
-    bytes.retain(|&byte| byte != 0);
-    CString::new(bytes).unwrap_or_default()
 }
 
 /// # Safety

@@ -9,10 +9,10 @@ use std::ptr::null;
 use client::{HookError, HooksId, Sequel, Stall};
 
 use self::rankrun_sequel::*;
-use crate::arguments::{User, c_string, fill, given, offer, rankrun_bytes};
+use crate::arguments::{User, fill, given, offer, rankrun_bytes};
 use crate::job::rankrun_job;
 use crate::status::rankrun_status::RANKRUN_NOT_FOUND;
-use crate::status::{Failure, call, free, rankrun_status};
+use crate::status::{Failure, c_string, call, free, rankrun_status};
 
 /// What has become of the job after a snapshot.
 #[repr(C)]

@@ -12,9 +12,9 @@ use crate::status::{Failure, call, free, rankrun_status};
 use crate::stores::no_value;
 
 /// A process's part in a job, as one of its ranks or as a tool.
-pub struct rankrun_job(Part);
+pub struct rankrun_job(Attachment);
 
-enum Part {
+enum Attachment {
     Rank(&'static Job),
     Tool(Job),
 }
@@ -25,8 +25,8 @@ impl Deref for rankrun_job {
     #[inline]
     fn deref(&self) -> &Job {
         match &self.0 {
-            Part::Rank(job) => job,
-            Part::Tool(job) => job,
+            Attachment::Rank(job) => job,
+            Attachment::Tool(job) => job,
         }
     }
 }
@@ -59,7 +59,7 @@ pub struct rankrun_facts {
 /// stand for the same job, which goes on when they are freed.
 #[unsafe(no_mangle)]
 pub extern "C" fn rankrun_job_current(job: Option<&mut MaybeUninit<Box<rankrun_job>>>) -> rankrun_status {
-    call(|| fill(job, "job", || Ok(Box::new(rankrun_job(Part::Rank(Job::current()?))))))
+    call(|| fill(job, "job", || Ok(Box::new(rankrun_job(Attachment::Rank(Job::current()?))))))
 }
 
 /// Attaches to a running job as a tool, by the URI of one of its ranks, and gives that `rank` unless it is null.
@@ -75,7 +75,7 @@ pub unsafe extern "C" fn rankrun_job_attach(
             // SAFETY: the contract.
             let (job, named) = Job::attach(unsafe { text(uri, "uri") }?)?;
             offer(rank, named);
-            Ok(Box::new(rankrun_job(Part::Tool(job))))
+            Ok(Box::new(rankrun_job(Attachment::Tool(job))))
         })
     })
 }

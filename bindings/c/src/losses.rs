@@ -5,9 +5,9 @@ use std::mem::MaybeUninit;
 
 use client::{HandlerId, Loss};
 
-use crate::arguments::{User, c_string, given, offer};
+use crate::arguments::{User, given, offer};
 use crate::job::rankrun_job;
-use crate::status::{Failure, call, rankrun_status};
+use crate::status::{Failure, c_string, call, rankrun_status};
 
 /// A rank that has failed, or the ranks of a host that is lost.
 #[repr(C)]

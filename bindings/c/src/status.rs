@@ -5,7 +5,6 @@ use std::ffi::{CString, c_char, c_int};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use self::rankrun_status::*;
-use crate::arguments::c_string;
 
 /// What came of a call. Unless it is RANKRUN_OK, rankrun_last_error() says why.
 #[repr(C)]
@@ -76,6 +75,13 @@ impl Failure {
         let _ = LAST.try_with(|last| last.replace(Some(self)));
         status
     }
+}
+
+/// `text` without any zeros, at which C would take it to end.
+pub(crate) fn c_string(text: impl Into<Vec<u8>>) -> CString {
+    let mut bytes = text.into();
+    bytes.retain(|&byte| byte != 0);
+    CString::new(bytes).unwrap_or_default()
 }
 
 /// Runs the body of an exported function.

@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::time::Duration;
 
-use store::{Patience, Prefixed, Store, Url};
+use store::{Prefixed, Store, Url, WaitLimit};
 
 use crate::arguments::{fill, given, offer, period, rankrun_bytes, slice, text};
 use crate::status::{Failure, call, free, rankrun_status};
@@ -24,11 +24,11 @@ pub unsafe extern "C" fn rankrun_store_open(
     call(|| {
         // SAFETY: the contract.
         let url = unsafe { text(url, "url") }?.parse()?;
-        let patience = Patience::of(period(timeout)?.unwrap_or(Duration::MAX));
+        let wait_limit = WaitLimit::of(period(timeout)?.unwrap_or(Duration::MAX));
         fill(store, "store", || {
             Ok(Box::new(rankrun_store(match url {
                 Url::Launcher => client::Job::current()?.store(),
-                url => url.open(patience)?,
+                url => url.open(wait_limit)?,
             })))
         })
     })
@@ -45,8 +45,8 @@ pub extern "C" fn rankrun_store_from_env(
 ) -> rankrun_status {
     call(|| {
         fill(store, "store", || {
-            let patience = Patience::of(period(timeout)?.unwrap_or(Duration::MAX));
-            let meeting = store::from_env_with(patience, |name| std::env::var(name).ok())?;
+            let wait_limit = WaitLimit::of(period(timeout)?.unwrap_or(Duration::MAX));
+            let meeting = store::from_env_with(wait_limit, |name| std::env::var(name).ok())?;
             offer(rank, meeting.rank);
             offer(size, meeting.size);
             Ok(Box::new(rankrun_store(meeting.store)))

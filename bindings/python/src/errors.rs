@@ -2,10 +2,9 @@
 
 use std::fmt::Display;
 
+use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
-
-use crate::waiting;
 
 /// A `rankrun.InvalidError`.
 pub fn invalid(message: impl Display) -> PyErr {
@@ -26,6 +25,11 @@ fn error(class: &str, message: impl Display, ranks: &[usize]) -> PyErr {
     .unwrap_or_else(std::convert::identity)
 }
 
+/// Whether an exception is meant to end the program, as `KeyboardInterrupt` is, and so must not be wrapped.
+pub fn is_exit(py: Python<'_>, raised: &PyErr) -> bool {
+    !raised.is_instance_of::<PyException>(py)
+}
+
 /// An error of one of the crates.
 pub trait Raise: Display + Sized {
     /// The name of its class, and the ranks that it is about.
@@ -35,7 +39,7 @@ pub trait Raise: Display + Sized {
     fn raise(self, py: Python<'_>, cause: Option<PyErr>) -> PyErr {
         let (class, ranks) = self.classify();
         match cause {
-            Some(cause) if class == INTERRUPTED || waiting::is_exit(py, &cause) => cause,
+            Some(cause) if class == INTERRUPTED || is_exit(py, &cause) => cause,
             cause => {
                 let error = error(if class == INTERRUPTED { "AbortedError" } else { class }, self, &ranks);
                 error.set_cause(py, cause);

@@ -3,15 +3,13 @@
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::path::Path;
-use std::sync::{Mutex, PoisonError};
 
 use client::HookError;
 use pyo3::call::PyCallArgs;
 use pyo3::prelude::*;
 
 use crate::errors::invalid;
-use crate::job::Job;
-use crate::waiting::{called_back, detached};
+use crate::waiting::called_back;
 
 /// A callable, checked when it is given and not at the first snapshot.
 pub struct Callback(Py<PyAny>);
@@ -128,33 +126,5 @@ impl Loss {
 
     fn __repr__(&self) -> String {
         format!("<rankrun.Loss: {}>", self.message)
-    }
-}
-
-/// A critical section, for `with`.
-#[pyclass(frozen, module = "rankrun")]
-pub struct Stall {
-    job: Py<Job>,
-    sections: Mutex<Vec<client::Stall>>,
-}
-
-impl Stall {
-    pub fn of(job: Py<Job>) -> Self {
-        Self { job, sections: Mutex::default() }
-    }
-}
-
-#[pymethods]
-impl Stall {
-    fn __enter__(&self, py: Python<'_>) -> PyResult<()> {
-        let section = detached(py, || self.job.get().inner().stall())?;
-        self.sections.lock().unwrap_or_else(PoisonError::into_inner).push(section);
-        Ok(())
-    }
-
-    #[pyo3(signature = (*_exception))]
-    fn __exit__(&self, py: Python<'_>, _exception: &Bound<'_, PyAny>) {
-        let section = self.sections.lock().unwrap_or_else(PoisonError::into_inner).pop();
-        py.detach(|| drop(section));
     }
 }

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 use std::sync::Once;
+use std::sync::{Mutex, PoisonError};
 
 use client::{CheckpointMode, HandlerId, HooksId};
 use pyo3::prelude::*;
@@ -9,7 +10,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::PyBytes;
 
 use crate::buffer::{Buffer, Parts};
-use crate::hooks::{Callback, Loss, Sequel, Stall, flush_stdout};
+use crate::hooks::{Callback, Loss, Sequel, flush_stdout};
 use crate::messages::{Message, Receiver, Sending};
 use crate::values;
 use crate::waiting::{detached, is_interrupted, period};
@@ -23,9 +24,9 @@ use crate::waiting::{detached, is_interrupted, period};
 /// >>> job.recv(7, timeout=30).data
 /// b'hello'
 #[pyclass(frozen, module = "rankrun")]
-pub struct Job(Part);
+pub struct Job(Attachment);
 
-enum Part {
+enum Attachment {
     Rank(&'static client::Job),
     Tool(client::Job),
 }
@@ -49,8 +50,8 @@ pub fn current() -> client::Result<&'static client::Job> {
 impl Job {
     pub fn inner(&self) -> &client::Job {
         match &self.0 {
-            Part::Rank(job) => job,
-            Part::Tool(job) => job,
+            Attachment::Rank(job) => job,
+            Attachment::Tool(job) => job,
         }
     }
 }
@@ -61,7 +62,7 @@ impl Job {
     #[staticmethod]
     fn current(py: Python<'_>) -> PyResult<&Py<Self>> {
         static CURRENT: PyOnceLock<Py<Job>> = PyOnceLock::new();
-        CURRENT.get_or_try_init(py, || Py::new(py, Self(Part::Rank(detached(py, current)?))))
+        CURRENT.get_or_try_init(py, || Py::new(py, Self(Attachment::Rank(detached(py, current)?))))
     }
 
     /// Attaches to a running job as a tool, by the `uri` of one of its ranks. Returns the job and that rank.
@@ -71,7 +72,7 @@ impl Job {
     fn attach(py: Python<'_>, uri: &str) -> PyResult<(Self, u32)> {
         let (job, rank) = detached(py, || client::Job::attach(uri))?;
         job.set_interrupt(is_interrupted);
-        Ok((Self(Part::Tool(job)), rank))
+        Ok((Self(Attachment::Tool(job)), rank))
     }
 
     /// This process's rank, from 0. A tool has a number of 2**31 or more.
@@ -338,5 +339,33 @@ impl Job {
 
     fn __repr__(&self) -> String {
         format!("<rankrun.Job {}, rank {} of {}>", self.id(), self.rank(), self.size())
+    }
+}
+
+/// A critical section, for `with`.
+#[pyclass(frozen, module = "rankrun")]
+pub struct Stall {
+    job: Py<Job>,
+    sections: Mutex<Vec<client::Stall>>,
+}
+
+impl Stall {
+    fn of(job: Py<Job>) -> Self {
+        Self { job, sections: Mutex::default() }
+    }
+}
+
+#[pymethods]
+impl Stall {
+    fn __enter__(&self, py: Python<'_>) -> PyResult<()> {
+        let section = detached(py, || self.job.get().inner().stall())?;
+        self.sections.lock().unwrap_or_else(PoisonError::into_inner).push(section);
+        Ok(())
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&self, py: Python<'_>, _exception: &Bound<'_, PyAny>) {
+        let section = self.sections.lock().unwrap_or_else(PoisonError::into_inner).pop();
+        py.detach(|| drop(section));
     }
 }

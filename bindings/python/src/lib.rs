@@ -30,8 +30,8 @@ mod _native {
     #[pymodule_export]
     use crate::{
         context::Context,
-        hooks::{Loss, Sequel, Stall},
-        job::Job,
+        hooks::{Loss, Sequel},
+        job::{Job, Stall},
         messages::{Message, Receiver, Sending},
         pending::{Request, Transfer},
         stores::Store,

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use pyo3::exceptions::PyTimeoutError;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use store::{Error, Patience, Prefixed, Url};
+use store::{Error, Prefixed, Url, WaitLimit};
 
 use crate::buffer::Buffer;
 use crate::waiting::{Detaching, attached, detached, is_interrupted, period};
@@ -34,7 +34,7 @@ impl Store {
         let timeout = period(timeout)?;
         let open = || match url.parse()? {
             Url::Launcher => Ok(crate::job::current()?.store()),
-            url => url.open(patience(timeout)),
+            url => url.open(wait_limit(timeout)),
         };
         Ok(Self(detached(py, open)?.into()))
     }
@@ -49,7 +49,7 @@ impl Store {
     pub fn from_env(py: Python<'_>, timeout: Option<f64>) -> PyResult<(u32, u32, Self)> {
         let timeout = period(timeout)?;
         let meeting =
-            detached(py, || store::from_env_with(patience(timeout), |name| std::env::var(name).ok()))?;
+            detached(py, || store::from_env_with(wait_limit(timeout), |name| std::env::var(name).ok()))?;
         Ok((meeting.rank, meeting.size, Self(meeting.store.into())))
     }
 
@@ -104,8 +104,8 @@ impl Store {
     }
 }
 
-fn patience(timeout: Option<Duration>) -> Patience<'static> {
-    Patience { timeout: timeout.unwrap_or(Duration::MAX), is_interrupted: &is_interrupted }
+fn wait_limit(timeout: Option<Duration>) -> WaitLimit<'static> {
+    WaitLimit { timeout: timeout.unwrap_or(Duration::MAX), is_interrupted: &is_interrupted }
 }
 
 struct Foreign(Py<PyAny>);

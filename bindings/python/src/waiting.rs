@@ -10,10 +10,9 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::{Duration, Instant};
 
-use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 
-use crate::errors::{self, Raise};
+use crate::errors::{self, Raise, is_exit};
 
 /// How long Python's exit waits for callbacks that are running.
 const EXIT_LIMIT: Duration = Duration::from_secs(5);
@@ -133,11 +132,6 @@ impl<T: Send + 'static> Drop for Detaching<T> {
 /// The interrupt hook of every wait: it runs the handlers of signals, and says whether one has raised.
 pub fn is_interrupted() -> bool {
     attached(|py| py.check_signals()).is_err()
-}
-
-/// Whether an exception is meant to end the program, as `KeyboardInterrupt` is, and so must not be wrapped.
-pub fn is_exit(py: Python<'_>, raised: &PyErr) -> bool {
-    !raised.is_instance_of::<PyException>(py)
 }
 
 /// A timeout in seconds. `None` and infinity are for ever.

@@ -1,6 +1,7 @@
 //! The collectives as users call them: each checks its arguments, describes itself, and runs an algorithm.
 
-use crate::algorithm::{self, Algorithm, Shares, exchange, tree};
+use crate::algorithm::{self, Shares, exchange, tree};
+use crate::algorithm_kind::Algorithm;
 use crate::array::{Array, ArrayMut, DataType};
 use crate::call::{Call, Kind};
 use crate::context::Context;

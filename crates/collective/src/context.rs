@@ -1,21 +1,22 @@
 //! A group of ranks that can talk to each other, and how one is made from another.
 
 use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
 use store::Store;
 
-use crate::algorithm::{Shares, Team, exchange};
+use crate::algorithm::{Shares, exchange};
 use crate::call::{Call, Kind};
-use crate::engine::{Node, Pace, Patience, PeerId};
+use crate::engine::{Node, Pace, PeerId, WaitPolicy};
 use crate::error::{Error, Result, require};
 use crate::mesh::{Locality, Mesh};
 use crate::options::Options;
 use crate::process::Process;
-use crate::request::Queue;
+use crate::request::{Queue, Request};
 use crate::session::{Session, cells};
-use crate::topology::Topology;
+use crate::topology::{Team, Topology};
 
 /// A group of ranks, with its own order of collectives and its own tags.
 ///
@@ -46,7 +47,7 @@ impl Drop for Membership {
         if self.mesh.process.is_current() {
             let mut engine = self.mesh.node.lock();
             engine.forget(self.id);
-            self.mesh.node.rouse(&mut engine);
+            self.mesh.node.wake_others(&mut engine);
         }
     }
 }
@@ -95,7 +96,7 @@ impl Context {
     fn derive<T: bytemuck::Pod>(&self, kind: Kind, all: &mut [T]) -> Result<Membership> {
         let shares = Shares::even(size_of_val(all), 1, self.size());
         let mut session = self.session(Call::new(kind))?;
-        let id = session.found_context();
+        let id = session.register_context();
         let result =
             exchange::allgather(&mut session, self.team(), cells(bytemuck::cast_slice_mut(all)), &shares);
         drop(session);
@@ -199,27 +200,66 @@ impl Context {
         let group = engine.group(self.id());
         let first = group.begun - u64::from(group.is_in_call);
         engine.fail(self.id(), first, Error::Aborted { rank: self.rank() });
-        self.node().rouse(&mut engine);
+        self.node().wake_others(&mut engine);
+    }
+
+    /// Runs collectives in the background, where they advance without the caller.
+    ///
+    /// They take their place in the context's order now: after all that was started earlier, and before any
+    /// later collective, blocking or not. `work` owns its buffers.
+    ///
+    /// ```
+    /// # use rankrun_collective::{Context, Op};
+    /// # let context = Context::alone()?;
+    /// let mut gradients = vec![0.5f32; 1000];
+    /// let request = context.start(move |context| {
+    ///     context.allreduce(&mut gradients, Op::Average)?;
+    ///     Ok(gradients)
+    /// })?;
+    /// // Compute meanwhile.
+    /// assert_eq!(request.wait()?[0], 0.5);
+    /// # Ok::<(), rankrun_collective::Error>(())
+    /// ```
+    pub fn start<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Context) -> Result<T> + Send + 'static,
+    ) -> Result<Request<T>> {
+        self.process().check()?;
+        require!(!self.queue().is_this_thread(), "a request cannot start another on its own context");
+        let (request, promise) = Request::new(self.wait_policy().interrupt.cloned(), self.process());
+        let context = self.clone();
+        self.queue().push(Box::new(move || {
+            let outcome = catch_unwind(AssertUnwindSafe(|| work(&context))).inspect_err(|_| context.abort());
+            context.queue().finish_one();
+            // First, so that the caller's handle is the last, and dropping that closes the links.
+            drop(context);
+            promise.fulfil(outcome);
+        }))?;
+        Ok(request)
     }
 
     /// Waits for all that has been [started](Self::start). Every collective does so before it touches its arrays.
     #[inline]
     pub fn drain(&self) -> Result<()> {
         self.process().check()?;
-        self.queue().drain(self)
+        if self.queue().is_idle() || self.queue().is_this_thread() {
+            return Ok(());
+        }
+        // An interrupt breaks the context, as it would inside the collective.
+        self.start(|_| Ok(()))?.wait().inspect_err(|_| self.abort())
     }
 
     /// Begins a collective, after those that are in the background.
     #[inline]
     pub(crate) fn session(&self, call: Call) -> Result<Session<'_>> {
         self.drain()?;
-        Session::begin(self, call)
+        Session::begin(self.node(), self.id(), self.topology(), self.wait_policy(), call)
     }
 
     #[inline]
-    pub(crate) fn patience(&self) -> Patience<'_> {
+    pub(crate) fn wait_policy(&self) -> WaitPolicy<'_> {
         let interrupt = self.shared.membership.mesh.options.interrupt.as_ref();
-        Patience { pace: self.shared.pace, timeout: self.timeout, interrupt, is_greedy: false }
+        WaitPolicy { pace: self.shared.pace, timeout: self.timeout, interrupt, is_greedy: false }
     }
 
     pub(crate) fn check_rank(&self, rank: usize) -> Result<()> {
@@ -229,15 +269,6 @@ impl Context {
             self.size()
         );
         Ok(())
-    }
-
-    /// The rank of a member.
-    pub(crate) fn rank_of(&self, peer: PeerId) -> usize {
-        let peers = &self.topology().peers;
-        match peers.get(peer as usize) {
-            Some(&same) if same == peer => peer as usize,
-            _ => peers.iter().position(|&member| member == peer).unwrap_or(peers.len()),
-        }
     }
 
     #[inline]
@@ -266,7 +297,7 @@ impl Context {
     }
 
     #[inline]
-    pub(crate) fn queue(&self) -> &Queue {
+    fn queue(&self) -> &Queue {
         &self.shared.queue
     }
 }

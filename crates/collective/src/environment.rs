@@ -32,7 +32,7 @@ impl Context {
             Some(job) => Meeting { rank: job.rank(), size: job.size(), store: job.store() },
             None => {
                 let is_interrupted = &|| options.interrupt.as_ref().is_some_and(Interrupt::is_wanted);
-                store::from_env_with(store::Patience { timeout: options.timeout, is_interrupted }, variable)?
+                store::from_env_with(store::WaitLimit { timeout: options.timeout, is_interrupted }, variable)?
             }
         };
         Self::new(rank as usize, size as usize, &*store, options)
@@ -57,7 +57,7 @@ fn prefers_the_job_store(variable: impl Fn(&str) -> Option<String>) -> bool {
 pub fn open_store(url: &str) -> Result<Arc<dyn Store>> {
     match url.parse()? {
         Url::Launcher => Ok(Job::current()?.store()),
-        url => Ok(url.open(store::Patience::default())?),
+        url => Ok(url.open(store::WaitLimit::default())?),
     }
 }
 

@@ -28,6 +28,7 @@
 //! messages with receives, `session` is one call's use of the engine, and `algorithm` says who sends what.
 
 mod algorithm;
+mod algorithm_kind;
 mod array;
 mod call;
 mod collectives;
@@ -42,12 +43,13 @@ mod process;
 mod reduction;
 mod request;
 mod session;
+mod stopwatch;
 mod topology;
 mod transfer;
 mod transport;
 mod tuning;
 
-pub use algorithm::Algorithm;
+pub use algorithm_kind::Algorithm;
 pub use array::{Array, ArrayMut, DataType, Element};
 pub use context::Context;
 pub use environment::open_store;

@@ -65,16 +65,16 @@ impl Interrupt {
 
     /// A panic counts as a yes: unwinding would free buffers that the engine still points to.
     pub(crate) fn is_wanted(&self) -> bool {
-        !IS_SPARED.get() && catch_unwind(AssertUnwindSafe(|| self.0())).unwrap_or(true)
+        !IS_EXEMPT.get() && catch_unwind(AssertUnwindSafe(|| self.0())).unwrap_or(true)
     }
 
-    pub(crate) fn spare_this_thread() {
-        IS_SPARED.set(true);
+    pub(crate) fn exempt_this_thread() {
+        IS_EXEMPT.set(true);
     }
 }
 
 thread_local! {
-    static IS_SPARED: Cell<bool> = const { Cell::new(false) };
+    static IS_EXEMPT: Cell<bool> = const { Cell::new(false) };
 }
 
 impl fmt::Debug for Interrupt {

@@ -1,6 +1,6 @@
 //! Collectives that run in the background, on a thread that a context starts when it first needs it.
 
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::panic::resume_unwind;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread::ThreadId;
@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use crate::context::Context;
 use crate::error::{Error, Result, require};
 use crate::limits::MAX_REQUESTS;
 use crate::options::Interrupt;
@@ -25,7 +24,8 @@ pub struct Queue {
 }
 
 impl Queue {
-    fn push(&self, job: Job) -> Result<()> {
+    /// The job must call [`Self::finish_one`].
+    pub fn push(&self, job: Job) -> Result<()> {
         let mut worker = self.worker.lock();
         require!(
             self.unfinished.load(Ordering::Relaxed) < MAX_REQUESTS,
@@ -44,66 +44,23 @@ impl Queue {
     fn start_worker() -> std::io::Result<(ThreadId, mpsc::Sender<Job>)> {
         let (sender, jobs) = mpsc::channel::<Job>();
         let worker = sys::signal::spawn_deaf_thread("rankrun-request", || {
-            Interrupt::spare_this_thread();
+            Interrupt::exempt_this_thread();
             jobs.into_iter().for_each(|job| job());
         })?;
         Ok((worker.thread().id(), sender))
     }
 
-    fn is_this_thread(&self) -> bool {
+    pub fn is_this_thread(&self) -> bool {
         self.worker.lock().as_ref().is_some_and(|(id, _)| *id == std::thread::current().id())
     }
 
-    /// Waits for all that has been started. An interrupt breaks the context, as it would inside the collective.
     #[inline]
-    pub fn drain(&self, context: &Context) -> Result<()> {
-        if self.unfinished.load(Ordering::Acquire) == 0 || self.is_this_thread() {
-            return Ok(());
-        }
-        context.start(|_| Ok(()))?.wait().inspect_err(|_| context.abort())
+    pub fn is_idle(&self) -> bool {
+        self.unfinished.load(Ordering::Acquire) == 0
     }
-}
 
-impl Context {
-    /// Runs collectives in the background, where they advance without the caller.
-    ///
-    /// They take their place in the context's order now: after all that was started earlier, and before any
-    /// later collective, blocking or not. `work` owns its buffers.
-    ///
-    /// ```
-    /// # use rankrun_collective::{Context, Op};
-    /// # let context = Context::alone()?;
-    /// let mut gradients = vec![0.5f32; 1000];
-    /// let request = context.start(move |context| {
-    ///     context.allreduce(&mut gradients, Op::Average)?;
-    ///     Ok(gradients)
-    /// })?;
-    /// // Compute meanwhile.
-    /// assert_eq!(request.wait()?[0], 0.5);
-    /// # Ok::<(), rankrun_collective::Error>(())
-    /// ```
-    pub fn start<T: Send + 'static>(
-        &self,
-        work: impl FnOnce(&Context) -> Result<T> + Send + 'static,
-    ) -> Result<Request<T>> {
-        self.process().check()?;
-        require!(!self.queue().is_this_thread(), "a request cannot start another on its own context");
-        let slot = Arc::new(Slot { outcome: Mutex::new(None), filled: Condvar::new() });
-        let request = Request {
-            slot: slot.clone(),
-            interrupt: self.patience().interrupt.cloned(),
-            process: self.process(),
-        };
-        let context = self.clone();
-        self.queue().push(Box::new(move || {
-            let outcome = catch_unwind(AssertUnwindSafe(|| work(&context))).inspect_err(|_| context.abort());
-            context.queue().unfinished.fetch_sub(1, Ordering::Release);
-            // First, so that the caller's handle is the last, and dropping that closes the links.
-            drop(context);
-            *slot.outcome.lock() = Some(outcome);
-            slot.filled.notify_all();
-        }))?;
-        Ok(request)
+    pub fn finish_one(&self) {
+        self.unfinished.fetch_sub(1, Ordering::Release);
     }
 }
 
@@ -112,7 +69,17 @@ struct Slot<T> {
     filled: Condvar,
 }
 
-/// Work that was [started](Context::start) in the background. It goes on if this is dropped.
+/// The worker's end of a [`Request`].
+pub(crate) struct Promise<T>(Arc<Slot<T>>);
+
+impl<T> Promise<T> {
+    pub fn fulfil(self, outcome: std::thread::Result<Result<T>>) {
+        *self.0.outcome.lock() = Some(outcome);
+        self.0.filled.notify_all();
+    }
+}
+
+/// Work that was [started](crate::Context::start) in the background. It goes on if this is dropped.
 #[must_use = "its errors show only when it is waited for"]
 pub struct Request<T> {
     slot: Arc<Slot<T>>,
@@ -121,6 +88,11 @@ pub struct Request<T> {
 }
 
 impl<T> Request<T> {
+    pub(crate) fn new(interrupt: Option<Interrupt>, process: Process) -> (Self, Promise<T>) {
+        let slot = Arc::new(Slot { outcome: Mutex::new(None), filled: Condvar::new() });
+        (Self { slot: slot.clone(), interrupt, process }, Promise(slot))
+    }
+
     /// Whether it has ended, well or not.
     pub fn test(&self) -> bool {
         self.slot.outcome.lock().is_some()

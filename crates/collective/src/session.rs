@@ -4,18 +4,21 @@ use std::cell::Cell;
 use std::marker::PhantomData;
 use std::ops::Range;
 use std::ptr::NonNull;
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::call::Call;
-use crate::context::Context;
-use crate::engine::{Class, Guard, Header, Landing, Patience, PeerId, Span, Status, Step, Ticket, Waiter};
+use crate::engine::{
+    Class, Guard, Header, Landing, Node, PeerId, Span, Status, Step, Ticket, WaitPolicy, Waiter,
+};
 use crate::error::{Error, Result, require};
 use crate::reduction::{Panicked, Reducer, Side};
+use crate::topology::Topology;
 
 /// How long the others have to show that they are in the call too, once it has timed out.
-const INQUIRY: Duration = Duration::from_secs(2);
-/// How long the news of a failure gets to leave before the error is returned, upon which the process may exit.
-const LAST_WORDS: Duration = Duration::from_millis(100);
+const BLAME_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a failing rank tries to tell the others before it returns its error. Its process may exit after that.
+const FAILURE_FLUSH: Duration = Duration::from_millis(100);
 
 /// Bytes that are received into while other parts of them are being sent.
 pub type Cells<'a> = &'a [Cell<u8>];
@@ -56,7 +59,9 @@ impl Payload<'_> {
 /// That is what makes it safe: the engine uses a buffer either until a blocking method returns, or, if the
 /// buffer lives for `'a`, until the session ends.
 pub struct Session<'a> {
-    context: &'a Context,
+    node: &'a Arc<Node>,
+    topology: &'a Topology,
+    wait_policy: WaitPolicy<'a>,
     engine: Guard<'a>,
     header: Header,
     sends: Vec<Ticket>,
@@ -66,10 +71,17 @@ pub struct Session<'a> {
 }
 
 impl<'a> Session<'a> {
+    /// Begins the next collective of the context with the id `context`.
     #[inline]
-    pub fn begin(context: &'a Context, call: Call) -> Result<Self> {
-        let mut engine = context.node().lock();
-        let group = engine.group(context.id());
+    pub fn begin(
+        node: &'a Arc<Node>,
+        context: u64,
+        topology: &'a Topology,
+        wait_policy: WaitPolicy<'a>,
+        call: Call,
+    ) -> Result<Self> {
+        let mut engine = node.lock();
+        let group = engine.group(context);
         require!(
             !group.is_in_call,
             "another thread is in a collective on this context\n  help: give each thread its own, with `duplicate`"
@@ -77,14 +89,14 @@ impl<'a> Session<'a> {
         if let Some(error) = group.fault_at(group.begun) {
             return Err(error.clone());
         }
-        let header = Header::new(Class::Collective, context.id(), group.begun, call);
+        let header = Header::new(Class::Collective, context, group.begun, call);
         (group.begun, group.is_in_call) = (group.begun + 1, true);
         let [sends, receives] = std::mem::take(&mut group.tickets);
-        Ok(Self { context, engine, header, sends, receives, lifetime: PhantomData })
+        Ok(Self { node, topology, wait_policy, engine, header, sends, receives, lifetime: PhantomData })
     }
 
     /// Makes a context known, before any other member can have left this call and used it. Returns its id.
-    pub fn found_context(&mut self) -> u64 {
+    pub fn register_context(&mut self) -> u64 {
         let id = crate::call::digest([self.header.context, self.header.tag]);
         self.engine.group(id);
         id
@@ -151,7 +163,7 @@ impl<'a> Session<'a> {
 
     #[inline]
     fn wait(&mut self, ticket: Ticket) -> Result<()> {
-        let mut waiter = Waiter::new(self.context.node(), self.context.patience());
+        let mut waiter = Waiter::new(self.node, self.wait_policy);
         let mut has_claimed = false;
         let result = loop {
             let operation = &self.engine.operations[ticket];
@@ -171,10 +183,10 @@ impl<'a> Session<'a> {
             };
             let operation = &self.engine.operations[ticket];
             let (is_pending, has_begun) = (operation.status == Status::Pending, operation.progress > 0);
-            if let Some(dissent) = self.dissent() {
-                break Err(dissent);
+            if let Some(mismatch) = self.mismatch() {
+                break Err(mismatch);
             } else if is_pending && step == Step::Expired {
-                break Err(self.inquire(peer));
+                break Err(self.blame_timeout(peer));
             } else if is_pending && !has_begun && !std::mem::replace(&mut has_claimed, true) {
                 // Not to a peer that is sending: it may have closed already, and would then drop the rest.
                 self.tell(peer, Class::Claim);
@@ -195,7 +207,7 @@ impl<'a> Session<'a> {
     }
 
     /// A peer that is known to be in this collective with another call.
-    fn dissent(&mut self) -> Option<Error> {
+    fn mismatch(&mut self) -> Option<Error> {
         let Header { context, tag, call, .. } = self.header;
         let mut claims = self.engine.group(context).claims.iter();
         let (&peer, &(_, theirs)) = claims.find(|(_, claim)| claim.0 == tag && claim.1 != call)?;
@@ -203,7 +215,7 @@ impl<'a> Session<'a> {
     }
 
     fn disagreement(&self, mine: String, peer: PeerId, theirs: String) -> Error {
-        Error::disagreement((self.context.rank(), mine), (self.context.rank_of(peer), theirs))
+        Error::disagreement((self.topology.rank, mine), (self.topology.rank_of(peer), theirs))
     }
 
     #[cold]
@@ -222,20 +234,20 @@ impl<'a> Session<'a> {
             _ => {
                 // The peer may have left because of something else, and have said so.
                 self.engine.sweep();
-                let lost = Error::Lost { rank: self.context.rank_of(peer), cause: self.engine.loss(peer) };
-                self.fault().or_else(|| self.dissent()).unwrap_or(lost)
+                let lost = Error::Lost { rank: self.topology.rank_of(peer), cause: self.engine.loss(peer) };
+                self.fault().or_else(|| self.mismatch()).unwrap_or(lost)
             }
         }
     }
 
     /// Finds who is to blame for a timeout. The awaited peer may itself be waiting for another.
     #[cold]
-    fn inquire(&mut self, awaited: PeerId) -> Error {
-        let (id, patience) = (self.header.context, self.context.patience());
+    fn blame_timeout(&mut self, awaited: PeerId) -> Error {
+        let (id, wait_policy) = (self.header.context, self.wait_policy);
         let others = self.engine.group(id).others.clone();
         others.iter().for_each(|&peer| self.tell(peer, Class::Query));
         let mut waiter =
-            Waiter::new(self.context.node(), Patience { timeout: INQUIRY, is_greedy: true, ..patience });
+            Waiter::new(self.node, WaitPolicy { timeout: BLAME_TIMEOUT, is_greedy: true, ..wait_policy });
         let mut silent = others.to_vec();
         // Once all the rest have answered, only the awaited peer is left to blame.
         while silent.iter().any(|&peer| peer != awaited) && self.fault().is_none() {
@@ -249,19 +261,19 @@ impl<'a> Session<'a> {
         if silent.is_empty() {
             silent.push(awaited);
         }
-        let ranks = silent.iter().map(|&peer| self.context.rank_of(peer));
-        let timeout = Error::timeout(ranks, patience.timeout, self.engine.advice(&silent));
-        self.fault().or_else(|| self.dissent()).unwrap_or(timeout)
+        let ranks = silent.iter().map(|&peer| self.topology.rank_of(peer));
+        let timeout = Error::timeout(ranks, wait_policy.timeout, self.engine.advice(&silent));
+        self.fault().or_else(|| self.mismatch()).unwrap_or(timeout)
     }
 
     /// Breaks the context on every rank.
     #[cold]
     fn fail(&mut self, error: Error) -> Error {
         let is_local = matches!(error, Error::Interrupted | Error::Invalid(_));
-        let shared = if is_local { Error::Aborted { rank: self.context.rank() } } else { error.clone() };
+        let shared = if is_local { Error::Aborted { rank: self.topology.rank } } else { error.clone() };
         self.withdraw();
         self.engine.fail(self.header.context, self.header.tag, shared);
-        self.context.node().flush(&mut self.engine, LAST_WORDS);
+        self.node.flush(&mut self.engine, FAILURE_FLUSH);
         // Another rank's news may have come first, and is what later calls will return.
         self.fault().filter(|_| !is_local).unwrap_or(error)
     }
@@ -281,6 +293,6 @@ impl Drop for Session<'_> {
         let group = self.engine.group(self.header.context);
         group.is_in_call = false;
         group.tickets = [std::mem::take(&mut self.sends), std::mem::take(&mut self.receives)];
-        self.context.node().rouse(&mut self.engine);
+        self.node.wake_others(&mut self.engine);
     }
 }

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use crate::algorithm::Team;
 use crate::engine::PeerId;
 use crate::tuning::{MEMORY_PIECE, NETWORK_PIECE};
 
@@ -21,6 +20,23 @@ pub struct Topology {
     pub is_even: bool,
     /// Whether each host's ranks are consecutive.
     pub is_blocked: bool,
+}
+
+/// The ranks that run an algorithm: a context, or a part of one.
+#[derive(Clone, Copy)]
+pub struct Team<'t> {
+    pub peers: &'t [PeerId],
+    /// This rank's index in `peers`.
+    pub me: usize,
+    /// The unit of pipelining, in bytes.
+    pub piece: usize,
+}
+
+impl Team<'_> {
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.peers.len()
+    }
 }
 
 impl Topology {
@@ -45,6 +61,15 @@ impl Topology {
             peers,
             rank,
             hosts,
+        }
+    }
+
+    /// The rank of a member.
+    pub fn rank_of(&self, peer: PeerId) -> usize {
+        let peers = &self.peers;
+        match peers.get(peer as usize) {
+            Some(&same) if same == peer => peer as usize,
+            _ => peers.iter().position(|&member| member == peer).unwrap_or(peers.len()),
         }
     }
 

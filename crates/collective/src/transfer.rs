@@ -7,7 +7,7 @@ use crate::array::{Array, ArrayMut, Element};
 use crate::call::Call;
 use crate::context::Context;
 use crate::engine::{
-    Class, Engine, Guard, Header, Landing, Patience, PeerId, Span, Status, Step, Ticket, Waiter,
+    Class, Engine, Guard, Header, Landing, PeerId, Span, Status, Step, Ticket, WaitPolicy, Waiter,
 };
 use crate::error::{Error, Result, require};
 use crate::limits::MAX_TRANSFERS;
@@ -136,7 +136,7 @@ impl Context {
         let mut engine = self.engine()?;
         let posted = post(&mut engine, span)?;
         posted.ticket.inspect(|&ticket| engine.operations.leave_unattended(ticket));
-        self.node().rouse(&mut engine);
+        self.node().wake_others(&mut engine);
         Ok(Transfer { claim: Claim { context: self.clone(), posted }, buffer })
     }
 
@@ -195,12 +195,13 @@ impl Context {
     fn complete(&self, engine: &mut Guard<'_>, posted: &Posted) -> Result<Delivery> {
         let result = self.await_outcome(engine, posted, self.timeout());
         posted.ticket.inspect(|&ticket| engine.release(ticket));
-        self.node().rouse(engine);
+        self.node().wake_others(engine);
         result
     }
 
     fn await_outcome(&self, engine: &mut Guard<'_>, posted: &Posted, timeout: Duration) -> Result<Delivery> {
-        let mut waiter = Waiter::new(self.node(), Patience { timeout, is_greedy: true, ..self.patience() });
+        let mut waiter =
+            Waiter::new(self.node(), WaitPolicy { timeout, is_greedy: true, ..self.wait_policy() });
         let result = loop {
             if let Some(outcome) = self.outcome(engine, posted) {
                 break outcome;
@@ -222,29 +223,35 @@ impl Context {
 
     fn blame(&self, engine: &Engine, posted: &Posted, timeout: Duration) -> Error {
         let silent = if posted.candidates.is_empty() { &[posted.peer][..] } else { &posted.candidates };
-        Error::timeout(silent.iter().map(|&peer| self.rank_of(peer)), timeout, engine.advice(silent))
+        Error::timeout(
+            silent.iter().map(|&peer| self.topology().rank_of(peer)),
+            timeout,
+            engine.advice(silent),
+        )
     }
 
     /// `None` while it is pending.
     fn outcome(&self, engine: &mut Engine, posted: &Posted) -> Option<Result<Delivery>> {
         let Some(ticket) = posted.ticket else {
-            return Some(Ok(Delivery { rank: self.rank_of(posted.peer), bytes: posted.bytes }));
+            return Some(Ok(Delivery { rank: self.topology().rank_of(posted.peer), bytes: posted.bytes }));
         };
         let operation = &engine.operations[ticket];
         let (peer, length) = (operation.peer, operation.header.length());
         Some(match operation.status {
             Status::Pending => Err(self.fault(engine)?),
-            Status::Done => Ok(Delivery { rank: self.rank_of(peer), bytes: length }),
-            Status::Misfit => {
-                Err(Error::TooLong { rank: self.rank_of(peer), length, capacity: operation.capacity() })
-            }
+            Status::Done => Ok(Delivery { rank: self.topology().rank_of(peer), bytes: length }),
+            Status::Misfit => Err(Error::TooLong {
+                rank: self.topology().rank_of(peer),
+                length,
+                capacity: operation.capacity(),
+            }),
             Status::Cancelled | Status::Panicked => Err(Error::Cancelled),
             Status::Lost => {
                 // The peer may have left because of something else, and have said so.
                 engine.sweep();
                 Err(self
                     .fault(engine)
-                    .unwrap_or(Error::Lost { rank: self.rank_of(peer), cause: engine.loss(peer) }))
+                    .unwrap_or(Error::Lost { rank: self.topology().rank_of(peer), cause: engine.loss(peer) }))
             }
         })
     }
@@ -260,7 +267,7 @@ impl Claim {
     fn with_engine<T>(&self, action: impl FnOnce(&mut Guard<'_>) -> T) -> Result<T> {
         let mut engine = self.context.engine()?;
         let result = action(&mut engine);
-        self.context.node().rouse(&mut engine);
+        self.context.node().wake_others(&mut engine);
         Ok(result)
     }
 }

@@ -6,11 +6,9 @@ use std::net::Ipv6Addr;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, quoted};
-use crate::pattern::{Pattern, is_number, split_outside_brackets};
+use crate::pattern::{MAX_NAME, Pattern, is_number, split_outside_brackets};
 use crate::rank::{MAX_HOSTS, MAX_RANKS};
 
-/// DNS allows no longer name.
-pub(crate) const MAX_NAME: usize = 253;
 const MAX_USER: usize = 64;
 
 /// A machine that may run ranks.
@@ -31,13 +29,15 @@ pub struct HostList(Vec<Host>);
 impl HostList {
     /// Reads a list such as `node[01-16]:4,gpu1,ada@bigmem,[2001:db8::7]:2`.
     pub fn parse(list: &str) -> Result<Self, Error> {
-        let mut tally = Tally::default();
+        let mut builder = HostListBuilder::default();
         for entry in split_outside_brackets(list, |c| c == ',' || c.is_whitespace()) {
             Mention::parse(entry)
-                .and_then(|mention| tally.add(&mention))
+                .and_then(|mention| builder.add(&mention))
                 .map_err(|e| e.at(format!("host list, at {}", quoted(entry))))?;
         }
-        tally.finish().ok_or_else(|| Error::new("the host list is empty", "name some hosts, as in -H a,b:4"))
+        builder
+            .finish()
+            .ok_or_else(|| Error::new("the host list is empty", "name some hosts, as in -H a,b:4"))
     }
 
     /// One host with one slot. The name is trusted, so it must not be one that ssh will be given.
@@ -59,9 +59,9 @@ impl HostList {
 
     /// Adds the mentions of `other`. After an error the list is unchanged.
     pub fn extend(&mut self, other: HostList) -> Result<(), Error> {
-        let mut tally = Tally::default();
-        self.0.iter().cloned().chain(other.0).try_for_each(|host| tally.add_host(host))?;
-        self.0 = tally.hosts;
+        let mut builder = HostListBuilder::default();
+        self.0.iter().cloned().chain(other.0).try_for_each(|host| builder.add_host(host))?;
+        self.0 = builder.hosts;
         Ok(())
     }
 }
@@ -100,7 +100,7 @@ pub(crate) fn parse_slots(text: &str) -> Result<u32, Error> {
 
 /// Sums mentions into a list.
 #[derive(Default)]
-pub(crate) struct Tally {
+pub(crate) struct HostListBuilder {
     hosts: Vec<Host>,
     /// By lower-case name, since DNS ignores case.
     index: HashMap<String, usize>,
@@ -108,7 +108,7 @@ pub(crate) struct Tally {
     expanded: u64,
 }
 
-impl Tally {
+impl HostListBuilder {
     pub fn add(&mut self, mention: &Mention<'_>) -> Result<(), Error> {
         mention.user.map_or(Ok(()), check_user)?;
         let slots = mention.slots.unwrap_or(1);

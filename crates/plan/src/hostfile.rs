@@ -2,7 +2,7 @@
 //! a line names hosts, and each may be followed by a count and by `key=value` settings.
 
 use crate::error::{Error, escaped, quoted};
-use crate::host::{HostList, Mention, Tally, parse_slots};
+use crate::host::{HostList, HostListBuilder, Mention, parse_slots};
 use crate::pattern::{is_number, split_outside_brackets};
 use crate::text;
 
@@ -24,11 +24,12 @@ impl HostList {
         let text = text::normalize_text(contents);
         let lines = || (1..).zip(text.lines().map(without_comment)).filter(|(_, line)| !line.is_empty());
         let only_line = lines().nth(1).is_none();
-        let mut tally = Tally::default();
+        let mut builder = HostListBuilder::default();
         for (number, line) in lines() {
-            read_line(&tidy(line), only_line, &mut tally).map_err(|e| e.at(format!("{name}:{number}")))?;
+            text::require_decoded(line, &name, number)?;
+            read_line(&tidy(line), only_line, &mut builder).map_err(|e| e.at(format!("{name}:{number}")))?;
         }
-        tally.finish().ok_or_else(|| Error::new(format!("hostfile {name} names no host"), LINE_HELP))
+        builder.finish().ok_or_else(|| Error::new(format!("hostfile {name} names no host"), LINE_HELP))
     }
 }
 
@@ -63,7 +64,7 @@ fn words(line: &str) -> impl Iterator<Item = &str> {
     split_outside_brackets(line, |c| " ,;".contains(c))
 }
 
-fn read_line(line: &str, only_line: bool, tally: &mut Tally) -> Result<(), Error> {
+fn read_line(line: &str, only_line: bool, builder: &mut HostListBuilder) -> Result<(), Error> {
     let mut words = words(line).take(if is_grid_engine(line) { 2 } else { usize::MAX });
     let Some(first) = words.next() else { return Ok(()) };
     let mut entry = Entry::new(first)?;
@@ -74,7 +75,7 @@ fn read_line(line: &str, only_line: bool, tally: &mut Tally) -> Result<(), Error
         if several && !only_line && mention.slots.is_none() {
             return Err(Error::new(format!("cannot read {} as a host", quoted(line.trim())), LINE_HELP));
         }
-        tally.add(&mention)
+        builder.add(&mention)
     };
     for word in words {
         if let Some((key, value)) = word.split_once('=') {

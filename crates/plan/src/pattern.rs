@@ -4,8 +4,9 @@ use std::collections::HashMap;
 use std::ops::RangeInclusive;
 
 use crate::error::{Error, quoted};
-use crate::host::MAX_NAME;
 
+/// DNS allows no longer name.
+pub(crate) const MAX_NAME: usize = 253;
 /// Numbers of up to this many digits fit a `u64`.
 const MAX_DIGITS: usize = 18;
 

@@ -10,6 +10,7 @@ use crate::error::Error;
 use crate::host::{Host, too_many_hosts};
 use crate::rank::{HostId, HostSet, MAX_HOSTS, MAX_RANKS, Rank, RankSet};
 use crate::request::Request;
+use crate::saved;
 use crate::table::HostTable;
 
 /// Where every rank of a job runs.
@@ -17,6 +18,7 @@ use crate::table::HostTable;
 /// Look-ups panic on a rank, host or program that the job does not have: check what peers send
 /// against [`Self::size`] and [`Self::hosts`] first.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "saved::Placement", into = "saved::Placement")]
 pub struct Placement {
     hosts: HostTable,
     /// The rank after each program's last.
@@ -30,8 +32,7 @@ pub struct Placement {
 /// `count` ranks, `stride` apart, on each of `hosts` consecutive hosts. The other fields are those of the first host.
 ///
 /// Ranks dealt to several hosts in turn make `stride` adjacent lanes, which count from 0.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(from = "[u32; 7]", into = "[u32; 7]")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Run {
     host: u32,
     hosts: u32,
@@ -60,15 +61,27 @@ impl Run {
     }
 }
 
-impl From<[u32; 7]> for Run {
-    fn from([host, hosts, first, count, stride, lane, first_local]: [u32; 7]) -> Self {
-        Self { host, hosts, first, count, stride, lane, first_local }
+impl From<Placement> for saved::Placement {
+    fn from(Placement { hosts, program_ends, runs, by_host }: Placement) -> Self {
+        let save = |Run { host, hosts, first, count, stride, lane, first_local }| {
+            [host, hosts, first, count, stride, lane, first_local]
+        };
+        Self { hosts: hosts.into(), program_ends, runs: runs.into_iter().map(save).collect(), by_host }
     }
 }
 
-impl From<Run> for [u32; 7] {
-    fn from(run: Run) -> Self {
-        [run.host, run.hosts, run.first, run.count, run.stride, run.lane, run.first_local]
+impl From<saved::Placement> for Placement {
+    fn from(saved::Placement { hosts, program_ends, runs, by_host }: saved::Placement) -> Self {
+        let restore = |[host, hosts, first, count, stride, lane, first_local]: [u32; 7]| Run {
+            host,
+            hosts,
+            first,
+            count,
+            stride,
+            lane,
+            first_local,
+        };
+        Self { hosts: hosts.into(), program_ends, runs: runs.into_iter().map(restore).collect(), by_host }
     }
 }
 

@@ -9,22 +9,46 @@ use serde::{Deserialize, Serialize};
 
 use crate::host::Host;
 use crate::rank::HostId;
+use crate::saved;
 
 /// The most digits that are taken for a number.
 const MAX_DIGITS: usize = 18;
 
 /// Hosts in order. Cloning it is cheap.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "saved::HostTable", into = "saved::HostTable")]
 pub struct HostTable(Arc<[Series]>);
 
 /// Hosts that differ only in one number in their names, which counts up.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 struct Series {
     first: Host,
     /// Where that number is in the first's name.
     digits: Range<usize>,
     /// How many hosts the table has up to its last.
     end: u32,
+}
+
+impl From<HostTable> for saved::HostTable {
+    fn from(HostTable(series): HostTable) -> Self {
+        let save = |Series { first: Host { name, user, slots }, digits, end }| saved::Series {
+            first: saved::Host { name, user, slots },
+            digits,
+            end,
+        };
+        series.iter().cloned().map(save).collect()
+    }
+}
+
+impl From<saved::HostTable> for HostTable {
+    fn from(series: saved::HostTable) -> Self {
+        let restore = |saved::Series { first: saved::Host { name, user, slots }, digits, end }| Series {
+            first: Host { name, user, slots },
+            digits,
+            end,
+        };
+        Self(series.into_iter().map(restore).collect())
+    }
 }
 
 impl HostTable {

@@ -1,6 +1,11 @@
-//! Text files as editors save them: any common encoding and line ending in, plain lines out.
+//! Text files as editors save them: UTF-8 or UTF-16 with any line ending in, plain lines out.
+
+use crate::error::Error;
 
 /// The text with `\n` line ends, ordinary spaces, and none of the marks that editors hide.
+///
+/// `bytes` are UTF-8, unless a byte order mark says UTF-16. What does not decode is harmless in a comment, so it is
+/// replaced here. Pass all other text to [`require_decoded`].
 pub fn normalize_text(bytes: &[u8]) -> String {
     let plain = |c: char| match c {
         '\n' | '\r' | '\u{85}' | '\u{2028}' | '\u{2029}' => Some('\n'),
@@ -9,25 +14,15 @@ pub fn normalize_text(bytes: &[u8]) -> String {
         c if c.is_whitespace() => Some(' '),
         c => Some(c),
     };
-    decode(bytes).replace("\r\n", "\n").chars().filter_map(plain).collect()
+    encoding_rs::UTF_8.decode(bytes).0.replace("\r\n", "\n").chars().filter_map(plain).collect()
 }
 
-fn decode(bytes: &[u8]) -> String {
-    match bytes {
-        [0xff, 0xfe, ..] | [1..=0x7f, 0, ..] => utf16(bytes, u16::from_le_bytes),
-        [0xfe, 0xff, ..] | [0, 1..=0x7f, ..] => utf16(bytes, u16::from_be_bytes),
-        _ => {
-            // Outside comments, the only byte of a legacy encoding that can be meant is a no-break space.
-            let legacy = |byte: &u8| if *byte == 0xa0 { ' ' } else { char::REPLACEMENT_CHARACTER };
-            let chunks = bytes.utf8_chunks();
-            chunks.flat_map(|chunk| chunk.valid().chars().chain(chunk.invalid().iter().map(legacy))).collect()
-        }
+/// Refuses a part of what [`normalize_text`] returned if it did not decode. The error names `file` and `line`.
+pub fn require_decoded(text: &str, file: &str, line: usize) -> Result<(), Error> {
+    // UTF-16 without its mark is valid UTF-8, but full of zeros.
+    if text.contains([char::REPLACEMENT_CHARACTER, '\0']) {
+        let help = "save the file as UTF-8, or as UTF-16 with a byte order mark";
+        return Err(Error::new("this line is not text in UTF-8", help).at(format!("{file}:{line}")));
     }
-}
-
-fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> String {
-    let (pairs, odd_byte) = bytes.as_chunks();
-    let text = char::decode_utf16(pairs.iter().copied().map(unit));
-    let cut_short = odd_byte.iter().map(|_| char::REPLACEMENT_CHARACTER);
-    text.map(|c| c.unwrap_or(char::REPLACEMENT_CHARACTER)).chain(cut_short).collect()
+    Ok(())
 }

@@ -3,7 +3,7 @@
 use crate::{Error, Store};
 
 /// A store that outlives the processes that use it.
-pub trait Lasting: Store {
+pub trait PersistentStore: Store {
     /// Takes `name`, unless another process holds it. Names and keys do not collide.
     fn claim(&self, name: &str) -> Result<Option<Claim>, Error>;
 

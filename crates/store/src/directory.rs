@@ -11,10 +11,10 @@ use std::time::Duration;
 
 use rustix::fs::OFlags;
 
+use crate::deadline::wait_by_polling;
 use crate::nonce::nonce;
-use crate::own::Own;
-use crate::patience::wait_by_polling;
-use crate::{Claim, Error, Lasting, MAX_VALUE, Store, limits};
+use crate::process_local::ProcessLocal;
+use crate::{Claim, Error, MAX_VALUE, PersistentStore, Store, limits};
 
 /// How often a read starts over because another NFS client replaced the file under it.
 const MAX_STALE_READS: usize = 8;
@@ -114,13 +114,13 @@ impl Store for Directory {
     }
 }
 
-impl Lasting for Directory {
+impl PersistentStore for Directory {
     /// Needs a file system whose `flock` works across hosts.
     fn claim(&self, name: &str) -> Result<Option<Claim>, Error> {
         let opened = self.options().create(true).append(true).open(self.file_of(name).with_extension("lock"));
         let lock = opened.map_err(|error| self.cannot("write to", error))?;
         match lock.try_lock() {
-            Ok(()) => Ok(Some(Claim::new(Lock(Own::new(lock))))),
+            Ok(()) => Ok(Some(Claim::new(Lock(ProcessLocal::new(lock))))),
             Err(TryLockError::WouldBlock) => Ok(None),
             Err(TryLockError::Error(error)) => Err(self.cannot("lock a file of", error)),
         }
@@ -134,7 +134,7 @@ impl Lasting for Directory {
     }
 }
 
-struct Lock(Own<File>);
+struct Lock(ProcessLocal<File>);
 
 impl Drop for Lock {
     /// Closing would not do while a forked child has a copy. Nor may that child's drop end its parent's claim.

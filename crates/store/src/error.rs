@@ -20,7 +20,7 @@ pub enum Error {
     /// A server or a rank did not come in time.
     #[error("{0}")]
     Absent(String),
-    /// The caller's [`Patience`](crate::Patience) said to stop.
+    /// The caller's [`WaitLimit`](crate::WaitLimit) said to stop.
     #[error("interrupted while waiting for the store")]
     Interrupted,
     /// The request was wrong: a URL, an environment variable, or a key or value beyond the limits.

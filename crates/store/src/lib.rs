@@ -15,15 +15,15 @@
 //! [`Url`] lists the kinds of store. [`from_env`] finds one that the ranks of this job share.
 
 mod claim;
+mod deadline;
 mod directory;
 mod error;
 mod limits;
 mod meeting;
 mod memory;
 mod nonce;
-mod own;
-mod patience;
 mod prefixed;
+mod process_local;
 mod redis;
 mod secret;
 mod tcp;
@@ -32,13 +32,13 @@ mod url;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use self::claim::{Claim, Lasting};
+pub use self::claim::{Claim, PersistentStore};
+pub use self::deadline::WaitLimit;
 pub use self::directory::Directory;
 pub use self::error::Error;
 pub use self::limits::{MAX_KEY, MAX_VALUE};
 pub use self::meeting::{Meeting, from_env, from_env_with};
 pub use self::memory::Memory;
-pub use self::patience::Patience;
 pub use self::prefixed::Prefixed;
 pub use self::redis::{Redis, RedisUrl};
 pub use self::secret::Secret;
@@ -87,7 +87,11 @@ impl<S: Store + ?Sized> Store for &S {
     }
 }
 
-/// Opens the store that `url` names; see [`Url`]. A server that is late gets [five minutes](Patience).
+/// Opens the store that `url` names; see [`Url`]. A server that is late gets [five minutes](WaitLimit).
 pub fn open(url: &str) -> Result<Arc<dyn Store>, Error> {
-    url.parse::<Url>()?.open(Patience::default())
+    url.parse::<Url>()?.open(WaitLimit::default())
 }
+
+// TEMPORARY: delete once the launcher uses the new names.
+#[doc(hidden)]
+pub use self::{PersistentStore as Lasting, WaitLimit as Patience};

@@ -1,12 +1,12 @@
 //! Finds out from a launcher's variables who this process is, and where the job's ranks meet.
 
-mod roll_call;
+mod rendezvous;
 
 use std::sync::Arc;
 
-use self::roll_call::RollCall;
-use crate::patience::Vigil;
-use crate::{Error, Memory, Patience, Prefixed, Serve, Store, Tcp, Url};
+use self::rendezvous::Rendezvous;
+use crate::deadline::Deadline;
+use crate::{Error, Memory, Prefixed, Serve, Store, Tcp, Url, WaitLimit};
 
 /// The most ranks in a job.
 const MAX_RANKS: u32 = 1 << 24;
@@ -59,33 +59,33 @@ pub struct Meeting {
 /// # Ok::<(), store::Error>(())
 /// ```
 pub fn from_env() -> Result<Meeting, Error> {
-    from_env_with(Patience::default(), |name| std::env::var(name).ok())
+    from_env_with(WaitLimit::default(), |name| std::env::var(name).ok())
 }
 
-/// Like [`from_env`], with so much patience, and with `variable` in place of the environment.
-pub fn from_env_with(
-    patience: Patience,
-    variable: impl Fn(&str) -> Option<String>,
-) -> Result<Meeting, Error> {
+/// Like [`from_env`], with this limit on waiting, and with `variable` in place of the environment.
+pub fn from_env_with(limit: WaitLimit, variable: impl Fn(&str) -> Option<String>) -> Result<Meeting, Error> {
     let variable = |name: &str| variable(name).filter(|value| !value.is_empty());
     let (rank, size) = identity(&variable)?;
     let job = JOB_NAMES
         .iter()
         .find_map(|names| names.iter().map(|name| variable(name)).collect::<Option<Vec<_>>>());
-    let call = RollCall::new(&job.unwrap_or_default().join("."), rank, size, Vigil::new(patience));
+    let rendezvous = Rendezvous::new(&job.unwrap_or_default().join("."), rank, size, Deadline::new(limit));
     let store: Arc<dyn Store> = if let Some(url) = variable("RANKRUN_STORE") {
         let url: Url = url.parse().map_err(|error| Error::Invalid(format!("RANKRUN_STORE: {error}")))?;
-        Arc::new(in_shared_store(&call, url.open(patience)?)?)
+        Arc::new(in_shared_store(&rendezvous, url.open(limit)?)?)
     } else if size == 1 {
         Arc::new(Memory::new())
     } else {
         let (host, port) = master(&variable)?;
         if variable("TORCHELASTIC_USE_AGENT_STORE").as_deref() == Some("True") {
-            Arc::new(in_shared_store(&call, Tcp::open_within(&host, port, Serve::PyTorch, &call.vigil)?)?)
+            Arc::new(in_shared_store(
+                &rendezvous,
+                Tcp::open_within(&host, port, Serve::PyTorch, &rendezvous.deadline)?,
+            )?)
         } else if rank == 0 {
-            Arc::new(as_host(&call, &host, port)?)
+            Arc::new(as_server(&rendezvous, &host, port)?)
         } else {
-            Arc::new(as_guest(&call, &host, port)?)
+            Arc::new(as_client(&rendezvous, &host, port)?)
         }
     };
     Ok(Meeting { rank, size, store })
@@ -128,44 +128,44 @@ fn master(variable: &impl Fn(&str) -> Option<String>) -> Result<(String, u16), E
 
 /// A part of `store` that nobody has used. No variable could name it: the agents of one torchrun job count its
 /// restarts differently.
-fn in_shared_store<S: Store>(call: &RollCall, store: S) -> Result<Prefixed<S>, Error> {
-    let part = if call.rank == 0 {
+fn in_shared_store<S: Store>(rendezvous: &Rendezvous, store: S) -> Result<Prefixed<S>, Error> {
+    let part = if rendezvous.rank == 0 {
         let part = format!("rankrun/{}", crate::nonce::nonce()?);
-        call.summon(&store, &part, &Prefixed::new(&store, &part))?;
+        rendezvous.announce(&store, &part, &Prefixed::new(&store, &part))?;
         part
     } else {
-        let part = call.ask(&store)?;
-        call.arrive(&Prefixed::new(&store, &part))?;
+        let part = rendezvous.ask(&store)?;
+        rendezvous.arrive(&Prefixed::new(&store, &part))?;
         part
     };
     Ok(Prefixed::new(store, format!("{part}/keys")))
 }
 
-fn as_host(call: &RollCall, host: &str, port: u16) -> Result<Prefixed<Tcp>, Error> {
-    let store = Tcp::open_within(host, 0, Serve::Yes, &call.vigil)?;
+fn as_server(rendezvous: &Rendezvous, host: &str, port: u16) -> Result<Prefixed<Tcp>, Error> {
+    let store = Tcp::open_within(host, 0, Serve::Yes, &rendezvous.deadline)?;
     // If the port is taken, it is by PyTorch's store, which does as well: only the number of a port passes there.
-    let door = Tcp::open_first(host, port, &[Serve::Yes, Serve::PyTorch], &call.vigil)?;
-    let summoned = call.summon(&door, &store.port().to_string(), &store);
-    door.close();
-    summoned.and_then(|()| call.dismiss(&store))?;
+    let shared = Tcp::open_first(host, port, &[Serve::Yes, Serve::PyTorch], &rendezvous.deadline)?;
+    let announced = rendezvous.announce(&shared, &store.port().to_string(), &store);
+    shared.close();
+    announced.and_then(|()| rendezvous.release(&store))?;
     Ok(Prefixed::new(store, "keys"))
 }
 
-fn as_guest(call: &RollCall, host: &str, port: u16) -> Result<Prefixed<Tcp>, Error> {
-    let ask = || call.ask(&Tcp::open_within(host, port, Serve::PyTorch, &call.vigil)?);
-    let word = match ask() {
+fn as_client(rendezvous: &Rendezvous, host: &str, port: u16) -> Result<Prefixed<Tcp>, Error> {
+    let ask = || rendezvous.ask(&Tcp::open_within(host, port, Serve::PyTorch, &rendezvous.deadline)?);
+    let address = match ask() {
         // What answered may have been a store of PyTorch's that rank 0 was about to close.
         Err(Error::Other(_)) => ask()?,
         answer => answer?,
     };
-    let port = word.parse().map_err(|_| {
+    let port = address.parse().map_err(|_| {
         Error::other(
             "rank 0 meets in another way\n  help: give every rank the same TORCHELASTIC_USE_AGENT_STORE",
         )
     })?;
-    let store = Tcp::open_within(host, port, Serve::No, &call.vigil)?;
-    call.arrive(&store)?;
-    // Until then, PyTorch's client would find rank 0's door at the port.
-    call.await_dismissal(&store)?;
+    let store = Tcp::open_within(host, port, Serve::No, &rendezvous.deadline)?;
+    rendezvous.arrive(&store)?;
+    // Until then, PyTorch's client would find rank 0's temporary store at the port.
+    rendezvous.wait_for_release(&store)?;
     Ok(Prefixed::new(store, "keys"))
 }

@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use redis::{Cmd, Connection, ConnectionInfo, FromRedisValue, IntoConnectionInfo, RedisError, cmd};
 
+use crate::deadline::{Deadline, wait_by_polling};
 use crate::nonce::nonce;
-use crate::own::Own;
-use crate::patience::{Vigil, wait_by_polling};
-use crate::{Claim, Error, Lasting, MAX_VALUE, Patience, Store, limits};
+use crate::process_local::ProcessLocal;
+use crate::{Claim, Error, MAX_VALUE, PersistentStore, Store, WaitLimit, limits};
 
 const DEFAULT_EXPIRY: u32 = 24 * 3600;
 const DIAL_LIMIT: Duration = Duration::from_secs(5);
@@ -100,14 +100,14 @@ impl fmt::Debug for RedisUrl {
 #[derive(Clone)]
 pub struct Redis {
     url: RedisUrl,
-    connection: Arc<Mutex<Option<Own<Connection>>>>,
+    connection: Arc<Mutex<Option<ProcessLocal<Connection>>>>,
 }
 
 impl Redis {
     /// Connects, as soon as the server is up.
-    pub fn open(url: &RedisUrl, patience: Patience) -> Result<Self, Error> {
+    pub fn open(url: &RedisUrl, limit: WaitLimit) -> Result<Self, Error> {
         let mut problem = String::new();
-        let connection = Vigil::new(patience).poll(|| match url.connect() {
+        let connection = Deadline::new(limit).poll(|| match url.connect() {
             Ok(connection) => Ok(Some(connection)),
             Err(error) if error.is_io_error() || error.code() == Some("LOADING") => {
                 problem = url.explain(&error);
@@ -116,7 +116,7 @@ impl Redis {
             Err(error) => Err(Error::other(url.explain(&error))),
         })?;
         let connection = connection.ok_or(Error::Absent(problem))?;
-        Ok(Self { url: url.clone(), connection: Arc::new(Mutex::new(Some(Own::new(connection)))) })
+        Ok(Self { url: url.clone(), connection: Arc::new(Mutex::new(Some(ProcessLocal::new(connection)))) })
     }
 
     fn key(&self, kind: &str, key: &str) -> String {
@@ -126,14 +126,15 @@ impl Redis {
     /// Servers close idle connections, so a command is tried once more on a new one. All can be repeated.
     fn ask<T: FromRedisValue>(&self, command: &Cmd) -> Result<T, Error> {
         let mut kept = self.connection.lock().unwrap_or_else(PoisonError::into_inner);
-        let reply = match kept.as_mut().and_then(Own::get).map(|connection| command.query(connection)) {
-            Some(reply) if !reply.as_ref().is_err_and(RedisError::is_io_error) => reply,
-            _ => self.url.connect().and_then(|mut connection| {
-                let reply = command.query(&mut connection);
-                *kept = Some(Own::new(connection));
-                reply
-            }),
-        };
+        let reply =
+            match kept.as_mut().and_then(ProcessLocal::get).map(|connection| command.query(connection)) {
+                Some(reply) if !reply.as_ref().is_err_and(RedisError::is_io_error) => reply,
+                _ => self.url.connect().and_then(|mut connection| {
+                    let reply = command.query(&mut connection);
+                    *kept = Some(ProcessLocal::new(connection));
+                    reply
+                }),
+            };
         // Its reply may still come, and would be taken for the next command's.
         kept.take_if(|_| reply.as_ref().is_err_and(RedisError::is_io_error));
         reply.map_err(|error| Error::other(self.url.explain(&error)))
@@ -163,7 +164,7 @@ impl Store for Redis {
     }
 }
 
-impl Lasting for Redis {
+impl PersistentStore for Redis {
     /// A lease that a thread renews. It outlasts a dead process by up to ten seconds.
     fn claim(&self, name: &str) -> Result<Option<Claim>, Error> {
         let (key, mark) = (self.key("claim", name), nonce()?);

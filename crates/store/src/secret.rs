@@ -61,7 +61,12 @@ impl Secret {
     }
 
     fn parse(text: &[u8], origin: impl fmt::Display) -> Result<Self, Error> {
-        match text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text).trim_ascii() {
+        // An editor may have saved one host's copy in another way. Random bytes that are no text stay as they are.
+        let plain = match encoding_rs::UTF_8.decode(text) {
+            (text, _, false) => text.replace("\r\n", "\n").replace('\r', "\n").into_bytes(),
+            (.., true) => text.into(),
+        };
+        match plain.trim_ascii() {
             [] => Err(Error::Invalid(format!("the secret is empty in {origin}\n  help: {HOW_TO_MAKE}"))),
             secret => Ok(Self(secret.into())),
         }
@@ -130,5 +135,33 @@ fn unreadable(path: &Path) -> impl Fn(io::Error) -> Error {
             "cannot read the secret {}: {error}\n  help: check that it is the right file, and on this host",
             path.display()
         ))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parsed(text: impl AsRef<[u8]>) -> Vec<u8> {
+        Secret::parse(text.as_ref(), "a test").unwrap().0
+    }
+
+    #[test]
+    fn a_secret_is_the_same_however_an_editor_has_saved_it() {
+        for text in ["ab\ncd", "ab\ncd\n\n", "ab\r\ncd\r\n", "ab\rcd\r", "\u{feff}ab\r\ncd \r\n"] {
+            assert_eq!(parsed(text), b"ab\ncd", "{text:?}");
+        }
+        assert_eq!(parsed(Vec::from_iter("\u{feff}ab\r\n".encode_utf16().flat_map(u16::to_le_bytes))), b"ab");
+    }
+
+    #[test]
+    fn bytes_that_are_no_text_are_all_kept() {
+        assert_eq!(parsed(b"\x80\r\n\x81"), b"\x80\r\n\x81");
+    }
+
+    #[test]
+    fn a_byte_order_mark_and_a_line_end_are_no_secret() {
+        let error = Secret::parse("\u{feff}\r\n".as_bytes(), "a test").unwrap_err();
+        assert!(error.to_string().starts_with("the secret is empty in a test"), "{error}");
     }
 }

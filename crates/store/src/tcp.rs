@@ -13,9 +13,9 @@ use std::time::Duration;
 
 use self::client::{Access, Connection};
 use self::server::Server;
-use crate::own::Own;
-use crate::patience::Vigil;
-use crate::{Error, Patience, Store, limits};
+use crate::deadline::Deadline;
+use crate::process_local::ProcessLocal;
+use crate::{Error, Store, WaitLimit, limits};
 
 /// Each thread that is in a call has a connection of its own. So many are kept for later calls.
 const MAX_IDLE_CONNECTIONS: usize = 4;
@@ -44,7 +44,7 @@ pub struct Tcp {
     host: String,
     address: SocketAddr,
     access: Access,
-    idle: Mutex<Vec<Own<Connection>>>,
+    idle: Mutex<Vec<ProcessLocal<Connection>>>,
     /// Last, so that this store's own connections are closed before it waits for the others.
     server: Option<Server>,
 }
@@ -54,16 +54,26 @@ impl Tcp {
     ///
     /// A server listens on `host` alone if that is an address of this host, or `localhost`. Otherwise it listens
     /// on all addresses, since a host's name often means loopback to that host.
-    pub fn open(host: &str, port: u16, serve: Serve, patience: Patience) -> Result<Self, Error> {
-        Self::open_within(host, port, serve, &Vigil::new(patience))
+    pub fn open(host: &str, port: u16, serve: Serve, limit: WaitLimit) -> Result<Self, Error> {
+        Self::open_within(host, port, serve, &Deadline::new(limit))
     }
 
-    pub(crate) fn open_within(host: &str, port: u16, serve: Serve, vigil: &Vigil) -> Result<Self, Error> {
-        Self::open_first(host, port, &[serve], vigil)
+    pub(crate) fn open_within(
+        host: &str,
+        port: u16,
+        serve: Serve,
+        deadline: &Deadline,
+    ) -> Result<Self, Error> {
+        Self::open_first(host, port, &[serve], deadline)
     }
 
     /// Opens the store in the first of these `ways` that works.
-    pub(crate) fn open_first(host: &str, port: u16, ways: &[Serve], vigil: &Vigil) -> Result<Self, Error> {
+    pub(crate) fn open_first(
+        host: &str,
+        port: u16,
+        ways: &[Serve],
+        deadline: &Deadline,
+    ) -> Result<Self, Error> {
         let mut problem = io::Error::from(ErrorKind::TimedOut);
         let attempt = || {
             let untried = Err(ErrorKind::InvalidInput.into());
@@ -71,7 +81,7 @@ impl Tcp {
                 so_far.or_else(|_| Self::try_open(host, port, way))
             })
         };
-        let opened = vigil.poll(|| match attempt() {
+        let opened = deadline.poll(|| match attempt() {
             Ok(store) => Ok(Some(store)),
             Err(error) if client::is_refusal(&error) => {
                 Err(Error::Invalid(format!("cannot use the store at {}: {error}", name(host, port))))
@@ -90,7 +100,7 @@ impl Tcp {
                 "found no store at {} within {:.1?}: {problem}\n  \
                  help: check that a rank has started on that host, and that no other program has the port",
                 name(host, port),
-                vigil.timeout()
+                deadline.timeout()
             ))
         })
     }
@@ -140,7 +150,7 @@ impl Tcp {
                         host: host.to_owned(),
                         address,
                         access,
-                        idle: Mutex::new(vec![Own::new(first)]),
+                        idle: Mutex::new(vec![ProcessLocal::new(first)]),
                         server,
                     });
                 }
@@ -151,18 +161,18 @@ impl Tcp {
         Err(problem)
     }
 
-    fn idle(&self) -> MutexGuard<'_, Vec<Own<Connection>>> {
+    fn idle(&self) -> MutexGuard<'_, Vec<ProcessLocal<Connection>>> {
         self.idle.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn ask<T>(&self, question: impl FnOnce(&mut Connection) -> io::Result<T>) -> Result<T, Error> {
-        let kept = self.idle().pop().and_then(Own::take);
+    fn ask<T>(&self, request: impl FnOnce(&mut Connection) -> io::Result<T>) -> Result<T, Error> {
+        let kept = self.idle().pop().and_then(ProcessLocal::take);
         let asked = kept.map_or_else(|| Connection::open(self.address, &self.access), Ok).and_then(
             |mut connection| {
-                let answer = question(&mut connection)?;
+                let answer = request(&mut connection)?;
                 let mut idle = self.idle();
                 if idle.len() < MAX_IDLE_CONNECTIONS {
-                    idle.push(Own::new(connection));
+                    idle.push(ProcessLocal::new(connection));
                 }
                 Ok(answer)
             },

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use url::Host;
 
-use crate::{Directory, Error, Memory, Patience, Redis, RedisUrl, Serve, Store, Tcp};
+use crate::{Directory, Error, Memory, Redis, RedisUrl, Serve, Store, Tcp, WaitLimit};
 
 const KINDS: &str = "give file:///DIRECTORY, tcp://HOST:PORT, redis://HOST[:PORT], rankrun: or memory:";
 const NOT_FROM_HERE: &str = "rankrun: cannot be opened this way\n  \
@@ -39,12 +39,12 @@ pub enum Url {
 
 impl Url {
     /// Opens the store, waiting for its server if it has one.
-    pub fn open(&self, patience: Patience) -> Result<Arc<dyn Store>, Error> {
+    pub fn open(&self, limit: WaitLimit) -> Result<Arc<dyn Store>, Error> {
         Ok(match self {
             Self::Memory => Arc::new(Memory::new()),
             Self::Directory(path) => Arc::new(Directory::open(path)?),
-            Self::Tcp { host, port, serve } => Arc::new(Tcp::open(host, *port, *serve, patience)?),
-            Self::Redis(url) => Arc::new(Redis::open(url, patience)?),
+            Self::Tcp { host, port, serve } => Arc::new(Tcp::open(host, *port, *serve, limit)?),
+            Self::Redis(url) => Arc::new(Redis::open(url, limit)?),
             Self::Launcher => return Err(Error::Invalid(NOT_FROM_HERE.into())),
         })
     }

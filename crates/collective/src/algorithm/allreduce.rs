@@ -1,6 +1,7 @@
 //! Chooses an allreduce, and puts the two-level one together from the others.
 
-use super::{Algorithm, Shares, Team, bcube, doubling, exchange, ring, tree};
+use super::{Shares, Team, bcube, doubling, exchange, ring, tree};
+use crate::algorithm_kind::Algorithm;
 use crate::error::Result;
 use crate::reduction::Reducer;
 use crate::session::{Cells, Session};

@@ -58,7 +58,7 @@ impl Engine {
         for &id in others.iter() {
             self.notify(id, Header::new(Class::Fault, context, first, Call::default()), payload.clone());
         }
-        self.is_stirred = true;
+        self.has_changed = true;
     }
 
     /// Acts on a message that no receive has taken, and returns whether one still might.

@@ -70,7 +70,7 @@ impl Engine {
             self.operations.finish(ticket, Status::Lost);
         } else {
             self.peers[id as usize].receives.push_back(ticket);
-            self.engage(id);
+            self.mark_busy(id);
         }
         ticket
     }
@@ -84,7 +84,7 @@ impl Engine {
             None => self.wildcards.push(ticket),
         }
         self.fail_hopeless_wildcards();
-        self.is_stirred = true;
+        self.has_changed = true;
         ticket
     }
 
@@ -117,10 +117,10 @@ impl Engine {
         if left > 0 {
             peer.inflow =
                 if status == Status::Pending { Inflow::Receive(ticket) } else { Inflow::Discard(left) };
-            self.engage(id);
+            self.mark_busy(id);
         }
         self.operations.finish(ticket, status);
-        self.is_stirred = true;
+        self.has_changed = true;
     }
 
     /// Reads from a peer while something is expected of it, or with `greedily` regardless.
@@ -158,7 +158,7 @@ impl Engine {
         peer.inflow = inflow;
         self.read_payload(id)?;
         if !matches!(self.peers[id as usize].inflow, Inflow::Between) {
-            self.engage(id);
+            self.mark_busy(id);
         }
         Ok(true)
     }
@@ -327,6 +327,6 @@ impl Engine {
                 }
             });
         }
-        self.is_stirred = true;
+        self.has_changed = true;
     }
 }

@@ -11,7 +11,7 @@ mod inbound;
 mod node;
 mod operation;
 mod outbound;
-mod patience;
+mod waiter;
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -22,7 +22,7 @@ use inbound::Inflow;
 pub use node::{Guard, Node};
 use operation::Operations;
 pub use operation::{Landing, Span, Status, Ticket};
-pub use patience::{Pace, Patience, Step, Stopwatch, Waiter};
+pub use waiter::{Pace, Step, WaitPolicy, Waiter};
 
 use crate::transport::{Interest, Link};
 
@@ -65,7 +65,7 @@ pub struct Engine {
     /// How many waiters want every link read.
     sweepers: usize,
     /// Whether anything has changed that a sleeping thread should know.
-    is_stirred: bool,
+    has_changed: bool,
     /// Peers that the connector has yet to dial.
     pub to_dial: Vec<PeerId>,
     /// The connector's last difficulty that concerns no one peer.
@@ -83,7 +83,7 @@ impl Engine {
             backlog: Backlog::new(backlog),
             groups: BTreeMap::new(),
             sweepers: 0,
-            is_stirred: false,
+            has_changed: false,
             to_dial: Vec::new(),
             trouble: None,
             threads: node::Threads::default(),
@@ -94,14 +94,14 @@ impl Engine {
     pub fn await_all(&mut self, me: PeerId) {
         self.peers.iter_mut().for_each(|peer| peer.is_awaited = true);
         self.to_dial.extend(0..me);
-        self.is_stirred = true;
+        self.has_changed = true;
     }
 
     pub fn install(&mut self, id: PeerId, link: Link) {
         let peer = &mut self.peers[id as usize];
         (peer.link, peer.is_awaited) = (Some(link), true);
         self.push(id);
-        self.is_stirred = true;
+        self.has_changed = true;
     }
 
     /// Gives a peer up, and fails what was waiting for it. Messages that have arrived whole can still be had.
@@ -109,7 +109,7 @@ impl Engine {
         self.peers[id as usize].loss.get_or_insert(cause);
         self.fail_sends(id);
         self.fail_receives(id);
-        self.is_stirred = true;
+        self.has_changed = true;
     }
 
     /// Why an operation with this peer ended as [`Status::Lost`].
@@ -132,7 +132,7 @@ impl Engine {
     }
 
     /// Notes that a peer has an operation pending.
-    fn engage(&mut self, id: PeerId) {
+    fn mark_busy(&mut self, id: PeerId) {
         let peer = &mut self.peers[id as usize];
         if !std::mem::replace(&mut peer.is_listed, true) {
             self.busy.push(id);
@@ -140,7 +140,7 @@ impl Engine {
         if !std::mem::replace(&mut peer.is_awaited, true) {
             self.to_dial.push(id);
         }
-        self.is_stirred = true;
+        self.has_changed = true;
     }
 
     fn reads_all(&self) -> bool {
@@ -167,7 +167,7 @@ impl Engine {
         if self.reads_all() {
             moved |= self.pull_all();
         }
-        self.is_stirred |= moved;
+        self.has_changed |= moved;
         moved
     }
 
@@ -180,13 +180,13 @@ impl Engine {
         /// Enough to get behind a full socket buffer, yet an end to a peer that never pauses.
         const MOST_ROUNDS: usize = 256;
         for link in self.peers.iter_mut().filter_map(|peer| peer.link.as_mut()) {
-            self.is_stirred |= link.listen();
+            self.has_changed |= link.listen();
         }
         for _ in 0..MOST_ROUNDS {
             if !self.pull_all() {
                 break;
             }
-            self.is_stirred = true;
+            self.has_changed = true;
         }
     }
 
@@ -213,7 +213,7 @@ impl Engine {
                 _ => self.withdraw_receive(ticket),
             }
             self.operations.finish(ticket, Status::Cancelled);
-            self.is_stirred = true;
+            self.has_changed = true;
         }
     }
 

@@ -1,23 +1,23 @@
 //! The engine behind its lock, and how threads sleep on it.
 //!
 //! One sleeper polls the links for all. The others wait on a condition variable, and one of them takes over
-//! when it leaves. A thread that changes anything calls [`Node::rouse`] before it lets go of the lock.
+//! when it leaves. A thread that changes anything calls [`Node::wake_others`] before it lets go of the lock.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
 
-use super::patience::Yields;
-use super::{Engine, Peer, Stopwatch};
+use super::{Engine, Peer};
+use crate::stopwatch::Stopwatch;
 use crate::transport::{Interest, Link};
-use crate::tuning::SLICE;
+use crate::tuning::{SHUN_YIELDS_FOR, SLICE};
 
-/// How long a rank that is leaving tries to get its last words out.
+/// How long a rank that is leaving tries to send what it has queued.
 const LINGER: Duration = Duration::from_secs(5);
 
 pub type Guard<'a> = MutexGuard<'a, Engine>;
@@ -48,12 +48,31 @@ impl Bell {
     }
 }
 
+/// Whether yielding pays. It does not beside a program that keeps the core for its whole time slice.
+#[derive(Default)]
+pub(super) struct Yields {
+    /// When they were last slow, or when they may be tried again.
+    doubtful_at: Option<Instant>,
+}
+
+impl Yields {
+    pub fn pay_at(&self, now: Instant) -> bool {
+        self.doubtful_at.is_none_or(|then| then <= now)
+    }
+
+    /// One slow yield may be due to a passing daemon, so only a second one stops yielding.
+    pub fn note_slow(&mut self, now: Instant) {
+        let is_again = self.doubtful_at.is_some_and(|then| now < then + SHUN_YIELDS_FOR);
+        self.doubtful_at = Some(if is_again { now + SHUN_YIELDS_FOR } else { now });
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Threads {
     is_polling: bool,
     /// Whether the poller has been woken already.
     has_rung: bool,
-    attendant: Option<JoinHandle<()>>,
+    progress_thread: Option<JoinHandle<()>>,
     is_closing: bool,
     pub yields: Yields,
 }
@@ -62,8 +81,8 @@ pub struct Node {
     engine: Mutex<Engine>,
     bell: Bell,
     sleepers: Condvar,
-    /// Where the attendant waits while nothing is unattended.
-    errands: Condvar,
+    /// Where the progress thread waits while it has no operation to advance.
+    progress_wanted: Condvar,
     /// Tells the connector to look at [`Engine::to_dial`].
     pub dial_bell: Bell,
 }
@@ -74,7 +93,7 @@ impl Node {
             engine: Mutex::new(Engine::new(size, backlog)),
             bell: Bell::new()?,
             sleepers: Condvar::new(),
-            errands: Condvar::new(),
+            progress_wanted: Condvar::new(),
             dial_bell: Bell::new()?,
         }))
     }
@@ -86,8 +105,8 @@ impl Node {
 
     /// Tells the other threads what has changed. With none asleep, this makes no system call.
     #[inline]
-    pub fn rouse(self: &Arc<Self>, engine: &mut Engine) {
-        if !std::mem::take(&mut engine.is_stirred) {
+    pub fn wake_others(self: &Arc<Self>, engine: &mut Engine) {
+        if !std::mem::take(&mut engine.has_changed) {
             return;
         }
         if engine.threads.is_polling && !std::mem::replace(&mut engine.threads.has_rung, true) {
@@ -98,29 +117,29 @@ impl Node {
             self.dial_bell.ring();
         }
         if engine.operations.unattended > 0 {
-            self.summon_attendant(engine);
+            self.wake_progress_thread(engine);
         }
     }
 
     #[cold]
-    fn summon_attendant(self: &Arc<Self>, engine: &mut Engine) {
-        if engine.threads.attendant.is_none() && !engine.threads.is_closing {
+    fn wake_progress_thread(self: &Arc<Self>, engine: &mut Engine) {
+        if engine.threads.progress_thread.is_none() && !engine.threads.is_closing {
             let node = self.clone();
             // Without the thread, operations still advance whenever one is tested or waited for.
-            engine.threads.attendant =
-                sys::signal::spawn_deaf_thread("rankrun-transfer", move || node.attend()).ok();
+            engine.threads.progress_thread =
+                sys::signal::spawn_deaf_thread("rankrun-transfer", move || node.make_progress()).ok();
         }
-        self.errands.notify_one();
+        self.progress_wanted.notify_one();
     }
 
-    /// Advances what no other thread waits for.
-    fn attend(self: Arc<Self>) {
+    /// The progress thread: advances the operations that no other thread waits for.
+    fn make_progress(self: Arc<Self>) {
         let mut engine = self.lock();
         while !engine.threads.is_closing {
             if engine.operations.unattended == 0 {
-                self.errands.wait(&mut engine);
+                self.progress_wanted.wait(&mut engine);
             } else if engine.advance() {
-                self.rouse(&mut engine);
+                self.wake_others(&mut engine);
                 Guard::bump(&mut engine);
             } else {
                 self.sleep(&mut engine, SLICE);
@@ -130,7 +149,7 @@ impl Node {
 
     /// Sleeps, without the lock, until something may have changed or `limit` has passed.
     pub(super) fn sleep(self: &Arc<Self>, engine: &mut Guard<'_>, limit: Duration) {
-        self.rouse(engine);
+        self.wake_others(engine);
         if engine.threads.is_polling {
             self.sleepers.wait_for(engine, limit);
             return;
@@ -156,7 +175,7 @@ impl Node {
                 link.listen();
             }
         }
-        self.rouse(engine);
+        self.wake_others(engine);
     }
 
     /// Waits, for up to `limit`, until all that has been queued has left this host.
@@ -179,14 +198,14 @@ impl Node {
         engine.sweepers -= 1;
     }
 
-    /// Ends the attendant, and flushes.
+    /// Ends the progress thread, and flushes.
     pub fn close(self: &Arc<Self>) {
         let mut engine = self.lock();
-        (engine.threads.is_closing, engine.is_stirred) = (true, true);
-        self.rouse(&mut engine);
-        self.errands.notify_one();
-        if let Some(attendant) = engine.threads.attendant.take() {
-            let _ = Guard::unlocked(&mut engine, || attendant.join());
+        (engine.threads.is_closing, engine.has_changed) = (true, true);
+        self.wake_others(&mut engine);
+        self.progress_wanted.notify_one();
+        if let Some(progress_thread) = engine.threads.progress_thread.take() {
+            let _ = Guard::unlocked(&mut engine, || progress_thread.join());
         }
         self.flush(&mut engine, LINGER);
     }

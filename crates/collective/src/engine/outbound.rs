@@ -43,7 +43,7 @@ impl Engine {
             return self.operations.finish(ticket, Status::Lost);
         }
         self.peers[id as usize].sends.push_back(ticket);
-        self.engage(id);
+        self.mark_busy(id);
         self.push(id);
     }
 
@@ -66,7 +66,7 @@ impl Engine {
             peer.sends.pop_front();
             self.operations.finish(ticket, Status::Done);
         }
-        self.is_stirred |= moved;
+        self.has_changed |= moved;
         moved
     }
 

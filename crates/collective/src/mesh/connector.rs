@@ -12,7 +12,7 @@ use rustix::io::Errno;
 
 use super::device::{Listeners, Route, SOCKET_FLAGS};
 use super::handshake::{Credentials, Handshake, Progress};
-use super::rendezvous::{Card, Roster};
+use super::rendezvous::{AddressBook, RankInfo};
 use crate::engine::{Engine, Node, PeerId};
 use crate::limits::MAX_STRANGERS;
 use crate::transport::Link;
@@ -69,10 +69,10 @@ impl Dial {
 pub struct Connector {
     node: Arc<Node>,
     me: Credentials,
-    cards: Vec<Card>,
+    infos: Vec<RankInfo>,
     listeners: Listeners,
     /// Accepted connections that have yet to prove themselves, oldest first.
-    visitors: VecDeque<Handshake>,
+    accepted: VecDeque<Handshake>,
     dials: BTreeMap<PeerId, Dial>,
     /// By peer: whether it has a link, or has been given up.
     is_settled: Vec<bool>,
@@ -82,12 +82,12 @@ impl Connector {
     pub fn new(
         node: Arc<Node>,
         rank: PeerId,
-        Roster { secret, cards }: Roster,
+        AddressBook { secret, infos }: AddressBook,
         listeners: Listeners,
     ) -> Self {
-        let is_settled = (0..cards.len()).map(|peer| peer == rank as usize).collect();
+        let is_settled = (0..infos.len()).map(|peer| peer == rank as usize).collect();
         let me = Credentials { rank, secret };
-        Self { node, me, cards, listeners, visitors: VecDeque::new(), dials: BTreeMap::new(), is_settled }
+        Self { node, me, infos, listeners, accepted: VecDeque::new(), dials: BTreeMap::new(), is_settled }
     }
 
     pub fn start(mut self) -> io::Result<Running> {
@@ -100,7 +100,7 @@ impl Connector {
                     self.advance_dial(peer);
                 }
                 self.accept();
-                self.advance_visitors();
+                self.advance_accepted();
                 self.wait();
             }
         })?;
@@ -110,14 +110,14 @@ impl Connector {
     fn with_engine<T>(&self, action: impl FnOnce(&mut Engine) -> T) -> T {
         let mut engine = self.node.lock();
         let result = action(&mut engine);
-        self.node.rouse(&mut engine);
+        self.node.wake_others(&mut engine);
         result
     }
 
     fn take_orders(&mut self) {
         for peer in self.with_engine(|engine| std::mem::take(&mut engine.to_dial)) {
             if !self.is_settled[peer as usize] {
-                let (mine, theirs) = (&self.cards[self.me.rank as usize], &self.cards[peer as usize]);
+                let (mine, theirs) = (&self.infos[self.me.rank as usize], &self.infos[peer as usize]);
                 let untried = Route::all(mine, theirs, &self.listeners.interfaces);
                 let (attempts, failures) = (Vec::new(), Vec::new());
                 self.dials.insert(
@@ -166,7 +166,7 @@ impl Connector {
         for (index, listener) in self.listeners.sockets.iter().enumerate() {
             for _ in 0..MAX_STRANGERS {
                 match rustix::net::accept_with(listener, SOCKET_FLAGS) {
-                    Ok(socket) => self.visitors.extend(Handshake::greet(socket, index == 0, &self.me)),
+                    Ok(socket) => self.accepted.extend(Handshake::greet(socket, index == 0, &self.me)),
                     Err(error @ (Errno::MFILE | Errno::NFILE)) => {
                         let trouble =
                             format!("this rank cannot accept a connection: {error}; raise `ulimit -n`");
@@ -181,22 +181,22 @@ impl Connector {
         }
     }
 
-    fn advance_visitors(&mut self) {
-        for mut visitor in std::mem::take(&mut self.visitors) {
-            match visitor.advance(&self.me) {
-                Ok(Progress::Proved(peer)) if self.wants(peer) => match visitor.take(&self.me) {
+    fn advance_accepted(&mut self) {
+        for mut handshake in std::mem::take(&mut self.accepted) {
+            match handshake.advance(&self.me) {
+                Ok(Progress::Proved(peer)) if self.wants(peer) => match handshake.take(&self.me) {
                     Ok(link) => self.settle(peer, Ok(link)),
                     Err(error) => {
                         let trouble = format!("this rank could not take a connection: {error}");
                         self.with_engine(|engine| engine.trouble = Some(trouble));
                     }
                 },
-                Ok(Progress::Proved(_)) => visitor.decline(&self.me),
-                Ok(_) => self.visitors.push_back(visitor),
+                Ok(Progress::Proved(_)) => handshake.decline(&self.me),
+                Ok(_) => self.accepted.push_back(handshake),
                 Err(_) => {}
             }
         }
-        self.visitors.drain(..self.visitors.len().saturating_sub(self.cards.len() + MAX_STRANGERS));
+        self.accepted.drain(..self.accepted.len().saturating_sub(self.infos.len() + MAX_STRANGERS));
     }
 
     /// Of two ranks that dial each other, the higher one's connection is kept.
@@ -218,7 +218,7 @@ impl Connector {
     fn wait(&self) {
         let attempts = self.dials.values().flat_map(|dial| &dial.attempts).map(|(_, handshake)| handshake);
         let sockets =
-            attempts.chain(&self.visitors).map(|handshake| &handshake.socket).chain(&self.listeners.sockets);
+            attempts.chain(&self.accepted).map(|handshake| &handshake.socket).chain(&self.listeners.sockets);
         let next = self.dials.values().filter_map(|dial| dial.next).min();
         self.node.dial_bell.poll(
             &mut sockets.map(|socket| PollFd::new(socket, PollFlags::IN)).collect(),

@@ -14,7 +14,7 @@ use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use sys::interface::Address;
 
 use super::Nonce;
-use super::rendezvous::Card;
+use super::rendezvous::RankInfo;
 use crate::engine::PeerId;
 use crate::error::{Error, Result, require};
 use crate::limits::MAX_ADDRESSES;
@@ -112,7 +112,7 @@ pub enum Route {
 impl Route {
     /// The Unix socket; then addresses on a network of this host's; then others. Last come those that this host
     /// has itself, as every host has its container bridge's.
-    pub fn all(mine: &Card, theirs: &Card, interfaces: &[Address]) -> VecDeque<Self> {
+    pub fn all(mine: &RankInfo, theirs: &RankInfo, interfaces: &[Address]) -> VecDeque<Self> {
         let mut addresses = theirs.addresses.clone();
         addresses.truncate(MAX_ADDRESSES);
         addresses.sort_by_key(|address| {
@@ -150,14 +150,14 @@ fn is_on_network(ip: IpAddr, own: &Address) -> bool {
 }
 
 /// The first rank that `rank` can share memory with, which may be itself.
-pub fn first_neighbour(cards: &[Card], rank: usize) -> PeerId {
-    let is_near = |card: &Card| {
-        card.memory_domain == cards[rank].memory_domain
-            && Route::Local(card.name)
+pub fn first_neighbour(infos: &[RankInfo], rank: usize) -> PeerId {
+    let is_near = |info: &RankInfo| {
+        info.memory_domain == infos[rank].memory_domain
+            && Route::Local(info.name)
                 .dial()
                 .map_or_else(|error| error.kind() == io::ErrorKind::WouldBlock, |_| true)
     };
-    cards[..rank].iter().position(is_near).unwrap_or(rank) as PeerId
+    infos[..rank].iter().position(is_near).unwrap_or(rank) as PeerId
 }
 
 #[cfg(test)]
@@ -197,10 +197,8 @@ mod tests {
     #[test]
     fn a_shared_network_is_tried_first_and_a_bridge_that_both_hosts_have_last() {
         let addresses = ["172.17.0.1:1", "192.168.9.9:1", "10.0.0.2:1"].map(|text| text.parse().unwrap());
-        let listeners =
-            Listeners { sockets: Vec::new(), addresses: addresses.into(), interfaces: Vec::new() };
-        let card = Card::new([7; 32], 2, &listeners, &Options::default());
+        let info = RankInfo::new([7; 32], 2, addresses.into(), &Options::default());
         let [bridge, far, near] = addresses.map(Route::Network);
-        assert_eq!(Route::all(&card, &card, &interfaces()), [Route::Local([7; 32]), near, far, bridge]);
+        assert_eq!(Route::all(&info, &info, &interfaces()), [Route::Local([7; 32]), near, far, bridge]);
     }
 }

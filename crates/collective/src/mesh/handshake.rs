@@ -11,7 +11,7 @@
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, OwnedFd};
 
-use super::{Nonce, nonce};
+use super::Nonce;
 use crate::engine::PeerId;
 use crate::transport::{Link, Memory, Tcp};
 
@@ -53,7 +53,9 @@ pub enum Progress {
 
 impl Handshake {
     fn new(socket: OwnedFd, is_local: bool, ranks: [PeerId; 2], due: usize) -> io::Result<Self> {
-        Ok(Self { socket, is_local, ranks, nonces: [nonce()?; 2], due, received: Vec::new(), memory: None })
+        let mut nonce = Nonce::default();
+        getrandom::fill(&mut nonce)?;
+        Ok(Self { socket, is_local, ranks, nonces: [nonce; 2], due, received: Vec::new(), memory: None })
     }
 
     pub fn dial(socket: OwnedFd, is_local: bool, me: &Credentials, peer: PeerId) -> io::Result<Self> {

@@ -13,7 +13,7 @@ use store::Store;
 
 use self::connector::Connector;
 use self::device::Listeners;
-use self::rendezvous::Card;
+use self::rendezvous::RankInfo;
 use crate::engine::{Node, PeerId};
 use crate::error::{Error, Result, require};
 use crate::limits::MAX_RANKS;
@@ -24,12 +24,6 @@ use crate::process::Process;
 const VERSION: u32 = 1;
 
 type Nonce = [u8; 32];
-
-fn nonce() -> std::io::Result<Nonce> {
-    let mut nonce = Nonce::default();
-    rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut nonce, rustix::rand::GetRandomFlags::empty()))?;
-    Ok(nonce)
-}
 
 pub struct Mesh {
     pub node: Arc<Node>,
@@ -57,15 +51,20 @@ impl Mesh {
         node.lock().group(Self::FIRST_CONTEXT);
         let (mut host, mut connector) = (0, None);
         if size > 1 {
-            let name = nonce().map_err(Error::cannot("get random bytes"))?;
+            let mut name = Nonce::default();
+            getrandom::fill(&mut name).map_err(Error::cannot("get random bytes"))?;
             let listeners = Listeners::open(&name, options.device.as_deref())?;
-            let roster =
-                rendezvous::meet(store, rank, Card::new(name, size, &listeners, &options), &options)?;
-            host = device::first_neighbour(&roster.cards, rank);
+            let book = rendezvous::meet(
+                store,
+                rank,
+                RankInfo::new(name, size, listeners.addresses.clone(), &options),
+                &options,
+            )?;
+            host = device::first_neighbour(&book.infos, rank);
             if !options.lazy {
                 node.lock().await_all(rank as PeerId);
             }
-            let started = Connector::new(node.clone(), rank as PeerId, roster, listeners).start();
+            let started = Connector::new(node.clone(), rank as PeerId, book, listeners).start();
             connector = Some(started.map_err(Error::cannot("start a thread"))?);
         }
         let mesh = Self { node, options, connector: Mutex::new(connector), process };

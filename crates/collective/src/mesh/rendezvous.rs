@@ -1,9 +1,9 @@
 //! How ranks learn each other's addresses, and a secret, from a store that may hold a dead run's keys.
 //!
 //! 1. Rank 0 posts a *call*, with a fresh nonce.
-//! 2. Every other rank *answers* each call that it sees, with that nonce and a card that has one of its own.
-//! 3. Rank 0 takes only answers to its own call, and replaces the call with the *roster* of all cards.
-//! 4. A rank takes only a roster that has its own card.
+//! 2. Every other rank *answers* each call that it sees, with that nonce and its *info*, which has a nonce of its own.
+//! 3. Rank 0 takes only answers to its own call, and replaces the call with the *address book* of all infos.
+//! 4. A rank takes only an address book that has its own info.
 //!
 //! So nothing is believed that was written before its reader began, and the keys stay the same few.
 
@@ -14,12 +14,11 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use store::Store;
 
-use super::device::Listeners;
-use super::{Nonce, VERSION, nonce};
-use crate::engine::Stopwatch;
+use super::{Nonce, VERSION};
 use crate::error::{Error, Result};
 use crate::limits::MAX_BLAMED;
 use crate::options::Options;
+use crate::stopwatch::Stopwatch;
 use crate::tuning::SLICE;
 
 const NOTICE_KEY: &str = "collective/notice";
@@ -33,17 +32,17 @@ fn answer_key(rank: usize) -> String {
 
 /// What the others need to know of a rank.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Card {
+pub struct RankInfo {
     /// Fresh for each meeting. It also names the rank's Unix socket.
     pub name: Nonce,
     pub addresses: Vec<SocketAddr>,
     pub memory_domain: usize,
-    terms: Terms,
+    common: Common,
 }
 
 /// What all ranks must have in common.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-struct Terms {
+struct Common {
     version: u32,
     is_big_endian: bool,
     size: usize,
@@ -51,15 +50,15 @@ struct Terms {
     lazy: bool,
 }
 
-impl Card {
-    pub fn new(name: Nonce, size: usize, listeners: &Listeners, options: &Options) -> Self {
+impl RankInfo {
+    pub fn new(name: Nonce, size: usize, addresses: Vec<SocketAddr>, options: &Options) -> Self {
         let (base, lazy, is_big_endian) = (options.base, options.lazy, cfg!(target_endian = "big"));
-        let terms = Terms { version: VERSION, is_big_endian, size, base, lazy };
-        Self { name, addresses: listeners.addresses.clone(), memory_domain: options.memory_domain, terms }
+        let common = Common { version: VERSION, is_big_endian, size, base, lazy };
+        Self { name, addresses, memory_domain: options.memory_domain, common }
     }
 }
 
-impl Terms {
+impl Common {
     fn describe(&self) -> String {
         let Self { version, is_big_endian, size, base, lazy } = self;
         let (mesh, order) =
@@ -69,15 +68,16 @@ impl Terms {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Roster {
+pub struct AddressBook {
     pub secret: Nonce,
-    pub cards: Vec<Card>,
+    pub infos: Vec<RankInfo>,
 }
 
 #[derive(Serialize, Deserialize)]
 enum Notice {
     Call(Nonce),
-    Roster(Roster),
+    #[serde(rename = "Roster")]
+    AddressBook(AddressBook),
     /// For the ranks with these names: rank 0 has given up.
     Failure(Vec<Nonce>, Error),
 }
@@ -85,75 +85,78 @@ enum Notice {
 #[derive(Serialize, Deserialize)]
 struct Answer {
     call: Nonce,
-    card: Card,
+    info: RankInfo,
 }
 
-pub fn meet(store: &dyn Store, rank: usize, card: Card, options: &Options) -> Result<Roster> {
-    let meeting = Meeting { store, options, watch: Stopwatch::start(), next_slice: SLICE };
-    if rank == 0 { meeting.lead(card) } else { meeting.follow(rank, card) }
+pub fn meet(store: &dyn Store, rank: usize, info: RankInfo, options: &Options) -> Result<AddressBook> {
+    let rendezvous = Rendezvous { store, options, watch: Stopwatch::start(), next_slice: SLICE };
+    if rank == 0 { rendezvous.lead(info) } else { rendezvous.follow(rank, info) }
 }
 
-struct Meeting<'a> {
+struct Rendezvous<'a> {
     store: &'a dyn Store,
     options: &'a Options,
     watch: Stopwatch,
     next_slice: Duration,
 }
 
-impl Meeting<'_> {
-    fn lead(mut self, card: Card) -> Result<Roster> {
-        let (call, terms) = (card.name, card.terms.clone());
+impl Rendezvous<'_> {
+    fn lead(mut self, info: RankInfo) -> Result<AddressBook> {
+        let (call, common) = (info.name, info.common.clone());
         self.post(NOTICE_KEY, &Notice::Call(call))?;
-        let (mut cards, mut has_time) = (vec![card], true);
-        while has_time && cards.len() < terms.size {
-            match self.answer(cards.len(), &call)? {
-                Some(card) => cards.push(card),
+        let (mut infos, mut has_time) = (vec![info], true);
+        while has_time && infos.len() < common.size {
+            match self.answer(infos.len(), &call)? {
+                Some(info) => infos.push(info),
                 None => has_time = self.pause()?,
             }
         }
-        let (mut answered, mut absent) = (cards.into_iter().enumerate().collect::<Vec<_>>(), Vec::new());
-        for rank in answered.len()..terms.size {
+        let (mut answered, mut absent) = (infos.into_iter().enumerate().collect::<Vec<_>>(), Vec::new());
+        for rank in answered.len()..common.size {
             match self.answer(rank, &call)? {
-                Some(card) => answered.push((rank, card)),
+                Some(info) => answered.push((rank, info)),
                 None => absent.push(rank),
             }
         }
-        let error = match answered.iter().find(|(_, card)| card.terms != terms) {
-            Some((rank, card)) => Error::disagreement((0, terms.describe()), (*rank, card.terms.describe())),
+        let error = match answered.iter().find(|(_, info)| info.common != common) {
+            Some((rank, info)) => {
+                Error::disagreement((0, common.describe()), (*rank, info.common.describe()))
+            }
             None if !absent.is_empty() => Error::timeout(absent, self.options.timeout, ABSENCE_HELP),
             None => {
-                let secret = nonce().map_err(Error::cannot("get random bytes"))?;
-                let cards: Vec<_> = answered.into_iter().map(|(_, card)| card).collect();
-                self.post(NOTICE_KEY, &Notice::Roster(Roster { secret, cards: cards.clone() }))?;
-                return Ok(Roster { secret, cards });
+                let mut secret = Nonce::default();
+                getrandom::fill(&mut secret).map_err(Error::cannot("get random bytes"))?;
+                let infos: Vec<_> = answered.into_iter().map(|(_, info)| info).collect();
+                self.post(NOTICE_KEY, &Notice::AddressBook(AddressBook { secret, infos: infos.clone() }))?;
+                return Ok(AddressBook { secret, infos });
             }
         };
         self.post(
             NOTICE_KEY,
-            &Notice::Failure(answered.iter().map(|(_, card)| card.name).collect(), error.clone()),
+            &Notice::Failure(answered.iter().map(|(_, info)| info.name).collect(), error.clone()),
         )?;
         Err(error)
     }
 
-    fn follow(mut self, rank: usize, card: Card) -> Result<Roster> {
+    fn follow(mut self, rank: usize, info: RankInfo) -> Result<AddressBook> {
         let mut answered = None;
         loop {
             match self.read(NOTICE_KEY)? {
                 Some(Notice::Call(call)) if answered != Some(call) => {
-                    self.post(&answer_key(rank), &Answer { call, card: card.clone() })?;
+                    self.post(&answer_key(rank), &Answer { call, info: info.clone() })?;
                     answered = Some(call);
                 }
-                Some(Notice::Roster(roster))
-                    if roster.cards.len() == card.terms.size && roster.cards[rank].name == card.name =>
+                Some(Notice::AddressBook(book))
+                    if book.infos.len() == info.common.size && book.infos[rank].name == info.name =>
                 {
-                    return Ok(roster);
+                    return Ok(book);
                 }
-                Some(Notice::Failure(names, error)) if names.contains(&card.name) => return Err(error),
+                Some(Notice::Failure(names, error)) if names.contains(&info.name) => return Err(error),
                 _ => {}
             }
             if !self.pause()? {
                 return Err(Error::timeout(
-                    self.absent(answered, card.terms.size),
+                    self.absent(answered, info.common.size),
                     self.options.timeout,
                     ABSENCE_HELP,
                 ));
@@ -168,11 +171,11 @@ impl Meeting<'_> {
         if absent.is_empty() { vec![0] } else { absent }
     }
 
-    fn answer(&self, rank: usize, call: &Nonce) -> Result<Option<Card>> {
+    fn answer(&self, rank: usize, call: &Nonce) -> Result<Option<RankInfo>> {
         Ok(self
             .read::<Answer>(&answer_key(rank))?
             .filter(|answer| answer.call == *call)
-            .map(|answer| answer.card))
+            .map(|answer| answer.info))
     }
 
     /// A value that makes no sense is as stale as any other.
@@ -181,7 +184,7 @@ impl Meeting<'_> {
     }
 
     fn post(&self, key: &str, value: &impl Serialize) -> Result<()> {
-        Ok(self.store.set(key, &rmp_serde::to_vec(value).map_err(Error::cannot("encode a card"))?)?)
+        Ok(self.store.set(key, &rmp_serde::to_vec(value).map_err(Error::cannot("encode an address"))?)?)
     }
 
     /// Stores cannot wait for a key to change, so this sleeps for a fraction of the time waited so far. Returns

@@ -222,7 +222,7 @@ impl Memory {
         }
     }
 
-    /// With the fence in [`Self::arm`], either the sleeper sees what was just stored, or this sees its wish.
+    /// With the fence in [`Self::arm`], either the sleeper sees what was just stored, or this sees that it wants waking.
     #[inline]
     fn wake(&self, reason: u32) {
         fence(SeqCst);

@@ -13,7 +13,7 @@ use rankrun_collective::{Context, Options};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 /// Long enough for any load: only a hang reaches it.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 /// For tests of timeouts.
 const BRIEF: Duration = Duration::from_millis(200);
 
@@ -29,7 +29,7 @@ fn options(host: usize) -> Options {
     // All the ranks of all the tests that run at once draw on one limit.
     let maximum = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
-    Options { timeout: PATIENCE, device: Some("127.0.0.1".into()), memory_domain: host, ..Options::default() }
+    Options { timeout: TIMEOUT, device: Some("127.0.0.1".into()), memory_domain: host, ..Options::default() }
 }
 
 /// Runs a thread for each rank, and returns their results.

@@ -102,8 +102,8 @@ fn a_meeting_can_be_interrupted_and_refuses_what_makes_no_sense() {
 
 /// The addresses on loopback in what ranks have written, where each is 127.0.0.1 and a 16-bit port in MessagePack.
 fn addresses(recorder: &Recorder) -> Vec<SocketAddr> {
-    let roster = recorder.writes.lock().unwrap().last().unwrap().1.clone();
-    let ports = roster.windows(8).filter_map(|window| window.strip_prefix(b"\x94\x7f\0\0\x01\xcd"));
+    let book = recorder.writes.lock().unwrap().last().unwrap().1.clone();
+    let ports = book.windows(8).filter_map(|window| window.strip_prefix(b"\x94\x7f\0\0\x01\xcd"));
     ports.map(|port| ([127, 0, 0, 1], u16::from_be_bytes([port[0], port[1]])).into()).collect()
 }
 

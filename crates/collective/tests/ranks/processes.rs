@@ -9,7 +9,7 @@ use std::time::Duration;
 use rankrun_collective::{Context, Error, Interrupt, Op, Options};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
 
-use crate::{PAIRS, PATIENCE, assert_sums, options};
+use crate::{PAIRS, TIMEOUT, assert_sums, options};
 
 const PART: &str = "RANKRUN_TEST_PART";
 
@@ -156,7 +156,7 @@ fn holdings() -> [usize; 3] {
 fn assert_holdings_return_to(wanted: [usize; 3]) {
     let began = std::time::Instant::now();
     while holdings().iter().zip(wanted).any(|(&held, wanted)| held > wanted) {
-        assert!(began.elapsed() < PATIENCE, "{:?} are held, not {wanted:?}", holdings());
+        assert!(began.elapsed() < TIMEOUT, "{:?} are held, not {wanted:?}", holdings());
         std::thread::yield_now();
     }
 }

@@ -53,12 +53,25 @@ fn ways_of_typing_make_no_difference() {
 
 #[test]
 fn encodings_make_no_difference() {
-    for text in ["\u{feff}a slots=2 # é\r\nb\r\n", "a slots=2\nb"] {
+    for text in ["\u{feff}a slots=2 # é\r\nb\r\n", "\u{feff}a slots=2\nb"] {
         for unit in [u16::to_le_bytes, u16::to_be_bytes] {
             assert_eq!(read(text.encode_utf16().flat_map(unit).collect::<Vec<_>>()), "a:2 b:1");
         }
     }
-    assert_eq!(read(b"a\xa0slots=2 # n\xe9ud\nb\n"), "a:2 b:1");
+    assert_eq!(read(b"a slots=2 # n\xe9ud\nb\n"), "a:2 b:1");
+}
+
+#[test]
+fn what_does_not_decode_is_refused_with_its_line() {
+    let unmarked = |unit| Vec::from_iter("a\nb\n".encode_utf16().flat_map::<[u8; 2], _>(unit));
+    for (file, line) in [
+        (b"a\nb\xa0slots=2\n".into(), 2),
+        (unmarked(u16::to_le_bytes as fn(_) -> _), 1),
+        (unmarked(u16::to_be_bytes), 1),
+    ] {
+        let error = rankrun_plan::HostList::from_hostfile("hosts", &file).unwrap_err().to_string();
+        assert!(error.starts_with(&format!("hosts:{line}: this line is not text in UTF-8")), "{error}");
+    }
 }
 
 #[test]

@@ -72,7 +72,8 @@ impl Connection {
     }
 
     fn prove(&mut self, key: &Key, port: u16) -> io::Result<()> {
-        let (servers, own) = (self.array()?, proof::nonce()?);
+        let (servers, mut own) = (self.array()?, proof::Nonce::default());
+        getrandom::fill(&mut own)?;
         let answer = [own, key.proof(Role::Client, port, &servers, &own).into()].concat();
         self.0.write_all(&answer).map_err(in_words)?;
         match key.proof(Role::Server, port, &servers, &own) == self.array::<32>()? {

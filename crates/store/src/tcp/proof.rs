@@ -8,8 +8,6 @@
 //! A proof is a keyed hash of its sender's role, both nonces and the server's port. With the port in it, another user
 //! who is dialled at one port of a host cannot pass the exchange on to a store at another.
 
-use std::io;
-
 use blake3::Hash;
 
 use crate::{Error, Secret};
@@ -30,7 +28,7 @@ pub(super) enum Role {
 pub(super) struct Key([u8; 32]);
 
 impl Key {
-    /// That of the secret which the user names, or which rankrun had, or which is in the home directory.
+    /// The key of the first secret that is found: one that the user names, the launcher's, or the one in the home directory.
     pub fn find() -> Result<Self, Error> {
         let text = match (Secret::named(None)?, std::env::var(Secret::STORE_KEY_VARIABLE)) {
             (Some(secret), _) => secret.store_key(),
@@ -49,9 +47,4 @@ impl Key {
     pub fn proof(&self, role: Role, port: u16, servers: &Nonce, clients: &Nonce) -> Hash {
         blake3::keyed_hash(&self.0, &[&[role as u8][..], &port.to_le_bytes(), servers, clients].concat())
     }
-}
-
-pub(super) fn nonce() -> io::Result<Nonce> {
-    let text = crate::nonce::nonce().map_err(io::Error::other)?;
-    Ok(blake3::hash(text.as_bytes()).into())
 }

@@ -44,7 +44,7 @@ pub(super) enum Request<'a> {
 
 /// Why bytes are not a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Flaw {
+pub(super) enum ParseError {
     Incomplete,
     Malformed,
 }
@@ -71,9 +71,9 @@ impl<'a> Request<'a> {
     }
 
     /// Takes a request from the front of `input`, which is left anywhere after a flaw.
-    pub fn decode(input: &mut &'a [u8]) -> Result<Self, Flaw> {
+    pub fn decode(input: &mut &'a [u8]) -> Result<Self, ParseError> {
         let key = |input: &mut &'a [u8]| {
-            take(input, ROOT.len() + MAX_KEY)?.strip_prefix(ROOT).ok_or(Flaw::Malformed)
+            take(input, ROOT.len() + MAX_KEY)?.strip_prefix(ROOT).ok_or(ParseError::Malformed)
         };
         Ok(match array(input)? {
             [HELLO] if array(input)? == MAGIC.to_ne_bytes() => Self::Hello,
@@ -83,7 +83,7 @@ impl<'a> Request<'a> {
             [GET] => Self::Get(key(input)?),
             [WAIT] if array(input)? == 1u64.to_ne_bytes() => Self::Wait(key(input)?),
             [CANCEL] => Self::Cancel,
-            _ => return Err(Flaw::Malformed),
+            _ => return Err(ParseError::Malformed),
         })
     }
 }
@@ -94,16 +94,16 @@ pub(super) fn put(out: &mut Vec<u8>, bytes: &[u8]) {
     out.extend_from_slice(bytes);
 }
 
-fn array<const N: usize>(input: &mut &[u8]) -> Result<[u8; N], Flaw> {
-    let (first, rest) = input.split_first_chunk().ok_or(Flaw::Incomplete)?;
+fn array<const N: usize>(input: &mut &[u8]) -> Result<[u8; N], ParseError> {
+    let (first, rest) = input.split_first_chunk().ok_or(ParseError::Incomplete)?;
     *input = rest;
     Ok(*first)
 }
 
-fn take<'a>(input: &mut &'a [u8], limit: usize) -> Result<&'a [u8], Flaw> {
+fn take<'a>(input: &mut &'a [u8], limit: usize) -> Result<&'a [u8], ParseError> {
     match u64::from_ne_bytes(array(input)?) {
-        length if length > limit as u64 => Err(Flaw::Malformed),
-        length => input.split_off(..length as usize).ok_or(Flaw::Incomplete),
+        length if length > limit as u64 => Err(ParseError::Malformed),
+        length => input.split_off(..length as usize).ok_or(ParseError::Incomplete),
     }
 }
 
@@ -123,7 +123,7 @@ mod tests {
                 let mut rest = &bytes[..];
                 prop_assert_eq!((Request::decode(&mut rest), rest), (Ok(request), &[][..]));
                 for length in 0..bytes.len() {
-                    prop_assert_eq!(Request::decode(&mut &bytes[..length]), Err(Flaw::Incomplete));
+                    prop_assert_eq!(Request::decode(&mut &bytes[..length]), Err(ParseError::Incomplete));
                 }
             }
         }
@@ -132,6 +132,6 @@ mod tests {
     #[test]
     fn a_length_over_the_limit_is_refused_before_its_bytes_come() {
         let bytes = [&[GET][..], &u64::MAX.to_ne_bytes()].concat();
-        assert_eq!(Request::decode(&mut &bytes[..]), Err(Flaw::Malformed));
+        assert_eq!(Request::decode(&mut &bytes[..]), Err(ParseError::Malformed));
     }
 }

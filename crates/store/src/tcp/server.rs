@@ -12,8 +12,8 @@ use std::time::{Duration, Instant};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 
-use super::proof::{self, CHALLENGE, Key, MARK, Nonce, REFUSAL, Role};
-use super::protocol::{Flaw, PRESENT, Request};
+use super::proof::{CHALLENGE, Key, MARK, Nonce, REFUSAL, Role};
+use super::protocol::{PRESENT, ParseError, Request};
 use super::table::{ClientId, Refused, Table};
 
 /// Each holds at most one request and one reply.
@@ -142,7 +142,7 @@ impl Service {
                         }
                         is_owned = false;
                     }
-                    client => self.attend(client),
+                    client => self.serve_from(client),
                 }
             }
             // Out of descriptors, the others stay queued until some come free.
@@ -172,7 +172,7 @@ impl Service {
     }
 
     /// Serves a client as far as its socket allows, and then those whom that has woken.
-    fn attend(&mut self, first: ClientId) {
+    fn serve_from(&mut self, first: ClientId) {
         let mut due = vec![(first, None)];
         while let Some((id, news)) = due.pop() {
             let Some(client) = self.clients.get_mut(&id) else { continue };
@@ -229,8 +229,8 @@ impl Client {
                 self.input = rest.to_vec();
                 Ok(())
             }
-            Err(Flaw::Incomplete) => self.read(),
-            Err(Flaw::Malformed) => Err(ErrorKind::InvalidData.into()),
+            Err(ParseError::Incomplete) => self.read(),
+            Err(ParseError::Malformed) => Err(ErrorKind::InvalidData.into()),
         }
     }
 
@@ -240,7 +240,8 @@ impl Client {
         [Request::Hello, Request::Ping(MARK)].iter().for_each(|request| request.encode(&mut greeting));
         self.stage = match (self.stage, self.input.as_chunks()) {
             (Stage::New, _) if self.input == greeting => {
-                let nonce = proof::nonce()?;
+                let mut nonce = Nonce::default();
+                getrandom::fill(&mut nonce)?;
                 self.output = [&CHALLENGE[..], &nonce].concat();
                 Stage::Challenged(nonce)
             }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use rankrun_store::{Error, Lasting, MAX_KEY, MAX_VALUE, Memory, Prefixed, Store};
+use rankrun_store::{Error, MAX_KEY, MAX_VALUE, Memory, PersistentStore, Prefixed, Store};
 
 use crate::{LONG, assert_says};
 
@@ -40,7 +40,7 @@ pub fn check(a: &dyn Store, b: &dyn Store) {
     });
 }
 
-pub fn check_lasting(a: &dyn Lasting, b: &dyn Lasting) {
+pub fn check_lasting(a: &dyn PersistentStore, b: &dyn PersistentStore) {
     let claim = a.claim("lead").unwrap().expect("the first claim holds");
     assert!(b.claim("lead").unwrap().is_none() && b.claim("other").unwrap().is_some());
     assert_eq!(b.get("lead").unwrap(), None);

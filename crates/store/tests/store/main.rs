@@ -16,6 +16,18 @@ use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 /// How long anything may take before it counts as a hang.
 const LONG: Duration = Duration::from_secs(120);
 
+/// A TCP store makes a secret in the home directory, which must not be the user's. Only before `main` is there no
+/// other thread that may be reading the environment.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static USE_SCRATCH_HOME: extern "C" fn() = {
+    extern "C" fn set_home() {
+        // SAFETY: the process has one thread.
+        unsafe { std::env::set_var("HOME", env!("CARGO_TARGET_TMPDIR")) };
+    }
+    set_home
+};
+
 /// A port of loopback that a server can listen on, and that the kernel gives to nobody else meanwhile.
 struct Port {
     number: u16,

@@ -3,12 +3,12 @@
 use std::net::TcpListener;
 use std::time::Duration;
 
-use rankrun_store::{Error, Meeting, Patience, Serve, Tcp, from_env_with};
+use rankrun_store::{Error, Meeting, Serve, Tcp, WaitLimit, from_env_with};
 
 use crate::{LONG, Port, assert_says};
 
 fn meet(variables: &str, timeout: Duration) -> Result<Meeting, Error> {
-    from_env_with(Patience::of(timeout), |name| {
+    from_env_with(WaitLimit::of(timeout), |name| {
         variables.split(' ').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('=')).map(String::from)
     })
 }
@@ -51,7 +51,7 @@ fn ranks_meet_at_the_masters_port_and_leave_it_free() {
 
 #[test]
 fn ranks_meet_through_a_store_that_has_the_port_already() {
-    let other = Tcp::open("127.0.0.1", 0, Serve::Yes, Patience::default()).unwrap();
+    let other = Tcp::open("127.0.0.1", 0, Serve::Yes, WaitLimit::default()).unwrap();
     check(&master(other.port()));
     check(&format!("{} TORCHELASTIC_USE_AGENT_STORE=True", master(other.port())));
 }

@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 use std::io::Write;
 use std::process::{Child, Command, Stdio};
 
-use rankrun_store::{Lasting, Patience, Redis, Store, Url, open};
+use rankrun_store::{PersistentStore, Redis, Store, Url, WaitLimit, open};
 
 use crate::{LONG, Port, assert_says, contract};
 
@@ -42,9 +42,9 @@ fn url(port: &Port, rest: &str) -> String {
     format!("redis://:ses%2Fame@127.0.0.1:{}{rest}", port.number)
 }
 
-fn redis(url: &str, patience: Patience) -> Redis {
+fn redis(url: &str, limit: WaitLimit) -> Redis {
     let Ok(Url::Redis(url)) = url.parse() else { panic!("{url}") };
-    Redis::open(&url, patience).unwrap()
+    Redis::open(&url, limit).unwrap()
 }
 
 #[test]
@@ -52,8 +52,8 @@ fn a_late_redis_keeps_the_contract_and_keeps_prefixes_and_databases_apart() {
     let Some(port) = port() else { return };
     let server = OnceCell::new();
     let start_it = || server.get_or_init(|| Server::start(&port)).0.id() == 0;
-    let a = redis(&url(&port, ""), Patience { timeout: LONG, is_interrupted: &start_it });
-    let b = redis(&url(&port, "/0"), Patience::of(LONG));
+    let a = redis(&url(&port, ""), WaitLimit { timeout: LONG, is_interrupted: &start_it });
+    let b = redis(&url(&port, "/0"), WaitLimit::of(LONG));
     contract::check(&a, &b);
     contract::check_lasting(&a, &b);
     for other in ["/1", "?prefix=other"] {
@@ -89,7 +89,7 @@ fn a_wrong_or_missing_password_fails_at_once_and_is_not_shown() {
 fn a_claim_that_could_not_be_renewed_is_refused() {
     let Some(port) = port() else { return };
     let _server = Server::start(&port);
-    let store = redis(&url(&port, ""), Patience::of(LONG));
+    let store = redis(&url(&port, ""), WaitLimit::of(LONG));
     let mut admin = ::redis::Client::open(url(&port, "")).unwrap().get_connection().unwrap();
     ::redis::cmd("ACL").arg(&["SETUSER", "default", "-@scripting"]).exec(&mut admin).unwrap();
     assert_says(store.claim("leader"), &["help: allow", "EVAL"]);

@@ -5,12 +5,12 @@ use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::time::Duration;
 
-use rankrun_store::{Error, Patience, Serve, Store, Tcp, open};
+use rankrun_store::{Error, Serve, Store, Tcp, WaitLimit, open};
 
 use crate::{LONG, Port, assert_says, contract};
 
 fn tcp(port: u16, serve: Serve) -> Tcp {
-    Tcp::open("127.0.0.1", port, serve, Patience::of(LONG)).unwrap()
+    Tcp::open("127.0.0.1", port, serve, WaitLimit::of(LONG)).unwrap()
 }
 
 #[test]
@@ -37,17 +37,17 @@ fn of_many_that_open_at_once_one_serves() {
 fn a_late_server_is_waited_for() {
     let (port, server) = (Port::reserve(), OnceCell::new());
     let start_it = || !server.get_or_init(|| tcp(port.number, Serve::Yes)).is_server();
-    let patience = Patience { timeout: LONG, is_interrupted: &start_it };
-    Tcp::open("127.0.0.1", port.number, Serve::No, patience).unwrap().set("k", b"v").unwrap();
+    let limit = WaitLimit { timeout: LONG, is_interrupted: &start_it };
+    Tcp::open("127.0.0.1", port.number, Serve::No, limit).unwrap().set("k", b"v").unwrap();
     assert_eq!(server.get().unwrap().get("k").unwrap().unwrap(), b"v");
 }
 
 #[test]
 fn the_wait_for_a_server_ends_with_its_reason_or_when_interrupted() {
     let port = Port::reserve();
-    let open = |patience| Tcp::open("127.0.0.1", port.number, Serve::No, patience);
-    assert_says(open(Patience::of(Duration::ZERO)), &["found no store at tcp://127.0.0.1:", "refused"]);
-    assert!(matches!(open(Patience { timeout: LONG, is_interrupted: &|| true }), Err(Error::Interrupted)));
+    let open = |limit| Tcp::open("127.0.0.1", port.number, Serve::No, limit);
+    assert_says(open(WaitLimit::of(Duration::ZERO)), &["found no store at tcp://127.0.0.1:", "refused"]);
+    assert!(matches!(open(WaitLimit { timeout: LONG, is_interrupted: &|| true }), Err(Error::Interrupted)));
 }
 
 #[test]
@@ -55,7 +55,7 @@ fn the_server_outlives_its_owner_until_the_last_client_has_left() {
     let port = Port::reserve();
     let (server, client) = (tcp(port.number, Serve::Yes), tcp(port.number, Serve::No));
     assert_says(
-        Tcp::open("127.0.0.1", port.number, Serve::Yes, Patience::of(LONG)),
+        Tcp::open("127.0.0.1", port.number, Serve::Yes, WaitLimit::of(LONG)),
         &["cannot serve", "in use"],
     );
     server.set("k", b"v").unwrap();
@@ -92,7 +92,10 @@ fn another_kind_of_server_is_not_taken_for_a_store() {
         let (mut stream, _) = listener.accept().unwrap();
         stream.write_all(b"SSH-2.0\r\n").map(|()| stream)
     });
-    assert_says(Tcp::open("127.0.0.1", port, Serve::IfFirst, Patience::of(Duration::ZERO)), &["not a store"]);
+    assert_says(
+        Tcp::open("127.0.0.1", port, Serve::IfFirst, WaitLimit::of(Duration::ZERO)),
+        &["not a store"],
+    );
     other.join().unwrap().unwrap();
 }
 

@@ -3,29 +3,11 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{Guard, Node};
+use super::node::{Guard, Node};
 use crate::error::{Error, Result};
 use crate::options::Interrupt;
-use crate::tuning::{CROWDED_YIELD_FOR, SHUN_YIELDS_FOR, SLICE, SLOW_YIELD, SPINS, YIELD_FOR};
-
-/// Measures a wait that wakes at least once a [`SLICE`]. A much longer gap means that the process was stopped
-/// or in a snapshot, as its peers may have been, and counts for little.
-pub struct Stopwatch {
-    last: Instant,
-    total: Duration,
-}
-
-impl Stopwatch {
-    pub fn start() -> Self {
-        Self { last: Instant::now(), total: Duration::ZERO }
-    }
-
-    pub fn read(&mut self) -> Duration {
-        let now = Instant::now();
-        self.total += (now - std::mem::replace(&mut self.last, now)).min(2 * SLICE);
-        self.total
-    }
-}
+use crate::stopwatch::Stopwatch;
+use crate::tuning::{CROWDED_YIELD_FOR, SLICE, SLOW_YIELD, SPINS, YIELD_FOR};
 
 /// What a wait does before it sleeps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,27 +20,8 @@ pub enum Pace {
     Crowded,
 }
 
-/// Whether yielding pays. It does not beside a program that keeps the core for its whole time slice.
-#[derive(Default)]
-pub(super) struct Yields {
-    /// When they were last slow, or when they may be tried again.
-    doubtful_at: Option<Instant>,
-}
-
-impl Yields {
-    fn pay_at(&self, now: Instant) -> bool {
-        self.doubtful_at.is_none_or(|then| then <= now)
-    }
-
-    /// One alone may be a passing daemon.
-    fn note_slow(&mut self, now: Instant) {
-        let is_again = self.doubtful_at.is_some_and(|then| now < then + SHUN_YIELDS_FOR);
-        self.doubtful_at = Some(if is_again { now + SHUN_YIELDS_FOR } else { now });
-    }
-}
-
 #[derive(Clone, Copy)]
-pub struct Patience<'a> {
+pub struct WaitPolicy<'a> {
     pub pace: Pace,
     pub timeout: Duration,
     pub interrupt: Option<&'a Interrupt>,
@@ -70,7 +33,7 @@ pub struct Patience<'a> {
 /// The state of one wait. Its owner calls [`Self::step`] until it has what it wants, and then [`Self::end`].
 pub struct Waiter<'a> {
     node: &'a Arc<Node>,
-    patience: Patience<'a>,
+    wait_policy: WaitPolicy<'a>,
     spins: u32,
     /// Made once spinning has not been enough.
     clock: Option<Clock>,
@@ -88,9 +51,9 @@ struct Clock {
 
 impl<'a> Waiter<'a> {
     #[inline]
-    pub fn new(node: &'a Arc<Node>, patience: Patience<'a>) -> Self {
-        let spins = if patience.pace == Pace::Spin { SPINS } else { 1 };
-        Self { node, patience, spins, clock: None, is_sweeping: false }
+    pub fn new(node: &'a Arc<Node>, wait_policy: WaitPolicy<'a>) -> Self {
+        let spins = if wait_policy.pace == Pace::Spin { SPINS } else { 1 };
+        Self { node, wait_policy, spins, clock: None, is_sweeping: false }
     }
 
     /// Advances the engine, or waits a little. The timeout runs while `progress` stays the same.
@@ -108,7 +71,7 @@ impl<'a> Waiter<'a> {
     }
 
     fn step_slowly(&mut self, engine: &mut Guard<'_>, moved: bool, progress: usize) -> Result<Step> {
-        let Patience { pace, timeout, interrupt, is_greedy } = self.patience;
+        let WaitPolicy { pace, timeout, interrupt, is_greedy } = self.wait_policy;
         let clock = self.clock.get_or_insert_with(|| Clock {
             watch: Stopwatch::start(),
             anything_moved: Duration::ZERO,
@@ -119,20 +82,20 @@ impl<'a> Waiter<'a> {
         if progress != clock.progressed.1 {
             clock.progressed = (now, progress);
         }
-        self.node.rouse(engine);
+        self.node.wake_others(engine);
         if now >= clock.next_slice {
             let left = timeout.saturating_sub(now - clock.progressed.0);
             clock.next_slice = now + SLICE.min(left);
             self.sweep_from_now_on(engine);
             engine.sweep();
-            self.node.rouse(engine);
+            self.node.wake_others(engine);
             if interrupt.is_some_and(|interrupt| Guard::unlocked(engine, || interrupt.is_wanted())) {
                 return Err(Error::Interrupted);
             }
             return Ok(if left.is_zero() { Step::Expired } else { Step::Slice });
         }
         let yield_for = if pace == Pace::Crowded { CROWDED_YIELD_FOR } else { YIELD_FOR };
-        let instant = clock.watch.last;
+        let instant = clock.watch.last_read();
         if moved {
             clock.anything_moved = now;
             Guard::bump(engine);
@@ -154,7 +117,7 @@ impl<'a> Waiter<'a> {
     fn sweep_from_now_on(&mut self, engine: &mut Guard<'_>) {
         if !std::mem::replace(&mut self.is_sweeping, true) {
             engine.sweepers += 1;
-            engine.is_stirred = true;
+            engine.has_changed = true;
         }
     }
 

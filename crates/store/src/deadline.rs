@@ -10,39 +10,39 @@ pub(crate) const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 
 /// How long to wait for a server, or for the other ranks. By default five minutes, without interruption.
 #[derive(Clone, Copy)]
-pub struct Patience<'a> {
+pub struct WaitLimit<'a> {
     /// When to give up. With zero, there is one try.
     pub timeout: Duration,
     /// Asked between tries, on the waiting thread. True ends the wait with [`Error::Interrupted`].
     pub is_interrupted: &'a dyn Fn() -> bool,
 }
 
-impl Patience<'_> {
+impl WaitLimit<'_> {
     /// So long, without interruption.
     pub fn of(timeout: Duration) -> Self {
         Self { timeout, is_interrupted: &|| false }
     }
 }
 
-impl Default for Patience<'_> {
+impl Default for WaitLimit<'_> {
     fn default() -> Self {
         Self::of(Duration::from_secs(300))
     }
 }
 
-/// A [`Patience`] that has begun to run out.
-pub(crate) struct Vigil<'a> {
-    patience: Patience<'a>,
+/// A [`WaitLimit`] whose time has begun to run.
+pub(crate) struct Deadline<'a> {
+    limit: WaitLimit<'a>,
     start: Instant,
 }
 
-impl<'a> Vigil<'a> {
-    pub fn new(patience: Patience<'a>) -> Self {
-        Self { patience, start: Instant::now() }
+impl<'a> Deadline<'a> {
+    pub fn new(limit: WaitLimit<'a>) -> Self {
+        Self { limit, start: Instant::now() }
     }
 
     pub fn timeout(&self) -> Duration {
-        self.patience.timeout
+        self.limit.timeout
     }
 
     /// Repeats `attempt` until it has an answer or an error. `None` when the time is up.
@@ -50,11 +50,11 @@ impl<'a> Vigil<'a> {
         let mut pause = FIRST_PAUSE;
         loop {
             let answer = attempt()?;
-            let left = self.patience.timeout.saturating_sub(self.start.elapsed());
+            let left = self.limit.timeout.saturating_sub(self.start.elapsed());
             if answer.is_some() || left.is_zero() {
                 return Ok(answer);
             }
-            if (self.patience.is_interrupted)() {
+            if (self.limit.is_interrupted)() {
                 return Err(Error::Interrupted);
             }
             std::thread::sleep(pause.min(left));
@@ -69,5 +69,5 @@ pub(crate) fn wait_by_polling(
     key: &str,
     timeout: Duration,
 ) -> Result<Vec<u8>, Error> {
-    Vigil::new(Patience::of(timeout)).poll(|| store.get(key))?.ok_or_else(|| Error::timeout(key, timeout))
+    Deadline::new(WaitLimit::of(timeout)).poll(|| store.get(key))?.ok_or_else(|| Error::timeout(key, timeout))
 }

@@ -2,12 +2,12 @@
 
 /// A value that a forked child has a copy of, but must leave alone: on a shared connection, for one, each would read
 /// the other's replies.
-pub(crate) struct Own<T> {
+pub(crate) struct ProcessLocal<T> {
     value: T,
     process: u32,
 }
 
-impl<T> Own<T> {
+impl<T> ProcessLocal<T> {
     pub fn new(value: T) -> Self {
         Self { value, process: std::process::id() }
     }
