@@ -54,7 +54,7 @@ pub enum Request {
     HookReply(u64, Result<HookReply, HookFailure>),
 }
 
-/// A question that the host of one rank can answer.
+/// A request that the host of one rank can answer.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "each variant explains its fields")]
 pub enum Query {

@@ -9,7 +9,7 @@
 
 pub mod limits;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-mod survey;
+mod sampler;
 
 use rustix::process::Pid;
 
@@ -30,11 +30,11 @@ pub struct Thread {
 /// No status is consumed, so the caller can wait for its children as usual. It may get spare SIGCHLDs.
 ///
 /// The work is done on threads, which are gone on return. The exception is one that is still stuck in the
-/// kernel after [`limits::PATIENCE`], as on a library whose file server is dead: it is left behind to end
+/// kernel after [`limits::TIMEOUT`], as on a library whose file server is dead: it is left behind to end
 /// by itself, and the remaining `pids` get an error.
 pub fn capture(pids: &[Pid]) -> Vec<Result<Vec<Thread>, String>> {
     #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-    return survey::run(pids);
+    return sampler::run(pids);
     #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     vec![
         Err(format!("stacks can be read on x86_64 and aarch64, not on {}", std::env::consts::ARCH));

@@ -16,4 +16,4 @@ pub const MAX_TABLES: u64 = 256 << 20;
 /// How long a thread may take to stop.
 pub const STOP_PATIENCE: Duration = Duration::from_secs(1);
 /// How long one pid may take in all.
-pub const PATIENCE: Duration = Duration::from_secs(15);
+pub const TIMEOUT: Duration = Duration::from_secs(15);

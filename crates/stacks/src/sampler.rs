@@ -1,7 +1,7 @@
 //! Goes through every thread of every process, on a thread that the caller can give up on.
 
-#[cfg_attr(target_arch = "x86_64", path = "survey/x86_64.rs")]
-#[cfg_attr(target_arch = "aarch64", path = "survey/aarch64.rs")]
+#[cfg_attr(target_arch = "x86_64", path = "sampler/x86_64.rs")]
+#[cfg_attr(target_arch = "aarch64", path = "sampler/aarch64.rs")]
 mod arch;
 mod image;
 mod library;
@@ -20,7 +20,7 @@ use self::memory::Memory;
 use self::task::Task;
 use self::unwind::Unwinder;
 use crate::Thread;
-use crate::limits::{MAX_THREADS, PATIENCE};
+use crate::limits::{MAX_THREADS, TIMEOUT};
 
 type Outcome = Result<Vec<Thread>, String>;
 
@@ -42,10 +42,10 @@ fn collect(pids: Vec<Pid>, outcomes: &mut Vec<Outcome>) -> Result<(), String> {
     let worker =
         thread::Builder::new().spawn(work).map_err(|error| format!("cannot start a thread: {error}"))?;
     loop {
-        match receiver.recv_timeout(PATIENCE) {
+        match receiver.recv_timeout(TIMEOUT) {
             Ok(outcome) => outcomes.push(outcome),
             Err(RecvTimeoutError::Timeout) => {
-                return Err(format!("gave up after {PATIENCE:?}; a file server may not be answering"));
+                return Err(format!("gave up after {TIMEOUT:?}; a file server may not be answering"));
             }
             Err(RecvTimeoutError::Disconnected) => {
                 return worker.join().map(Task::await_end).map_err(|_| "the unwinder failed".into());
@@ -57,7 +57,7 @@ fn collect(pids: Vec<Pid>, outcomes: &mut Vec<Outcome>) -> Result<(), String> {
 /// The threads of `root` and its descendants. It is an error only if none of them has a stack to show.
 fn family(root: Pid, unwinder: &mut Unwinder) -> Outcome {
     // The margin lets this end by itself, with what it has, before the caller gives up.
-    let deadline = Instant::now() + PATIENCE * 2 / 3;
+    let deadline = Instant::now() + TIMEOUT * 2 / 3;
     let mut found = Vec::new();
     for pid in iter::once(root).chain(sys::family::descendants(root)) {
         let Some(process) = Task(pid).name() else { continue };

@@ -65,11 +65,11 @@ impl Task {
 }
 
 /// Polls, quickly at first, and says whether `condition` came true in time.
-pub fn within(patience: Duration, mut condition: impl FnMut() -> bool) -> bool {
+pub fn within(timeout: Duration, mut condition: impl FnMut() -> bool) -> bool {
     let start = Instant::now();
     while !condition() {
         let waited = start.elapsed();
-        if waited > patience {
+        if waited > timeout {
             return false;
         }
         thread::sleep((waited / 4).clamp(Duration::from_micros(1), Duration::from_millis(1)));
