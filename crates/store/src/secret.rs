@@ -63,7 +63,10 @@ impl Secret {
     fn parse(text: &[u8], origin: impl fmt::Display) -> Result<Self, Error> {
         // An editor may have saved one host's copy in another way. Random bytes that are no text stay as they are.
         let plain = match encoding_rs::UTF_8.decode(text) {
-            (text, _, false) => text.replace("\r\n", "\n").replace('\r', "\n").into_bytes(),
+            (text, _, false) => {
+                let text = text.replace("\r\n", "\n");
+                Vec::from_iter(text.split(['\r', '\n']).map(str::trim_ascii)).join("\n").into_bytes()
+            }
             (.., true) => text.into(),
         };
         match plain.trim_ascii() {
@@ -148,7 +151,7 @@ mod tests {
 
     #[test]
     fn a_secret_is_the_same_however_an_editor_has_saved_it() {
-        for text in ["ab\ncd", "ab\ncd\n\n", "ab\r\ncd\r\n", "ab\rcd\r", "\u{feff}ab\r\ncd \r\n"] {
+        for text in ["ab\ncd", "ab\ncd\n\n", "ab\r\ncd\r\n", "ab\rcd\r", "\u{feff}ab \r\ncd \r\n"] {
             assert_eq!(parsed(text), b"ab\ncd", "{text:?}");
         }
         assert_eq!(parsed(Vec::from_iter("\u{feff}ab\r\n".encode_utf16().flat_map(u16::to_le_bytes))), b"ab");
