@@ -7,8 +7,8 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use snapshot::{PartReader, PartWriter, Zeros};
+use sys::memory::{Address, Memory};
 
-use crate::address::{Address, Memory};
 use crate::error::Result;
 
 /// Where a blob's bytes are now.

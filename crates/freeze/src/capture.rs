@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 
 use rustix::process::Pid;
 use snapshot::PartWriter;
+use sys::family::is_dead;
 use sys::maps::{self, Map};
+use sys::memory::Memory;
 
-use crate::address::Memory;
 use crate::bulk::Bulk;
 use crate::descriptor::{Census, RaisedLimit, Table, require_room};
 use crate::error::{During, Error, Result};
@@ -27,7 +28,7 @@ use crate::network::supervisor::{Control, Report};
 use crate::process::family::{self, Kinship};
 use crate::process::{self, Execution};
 use crate::remote::Remote;
-use crate::stop::{Frozen, Stopped, StoppedThread, is_dead};
+use crate::stop::{Frozen, Stopped, StoppedThread};
 
 /// What processes have in common, gathered as each is captured.
 #[derive(Default)]

@@ -16,7 +16,6 @@ mod tcp;
 pub mod terminal;
 mod udp;
 mod unix;
-pub mod unix_diag;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
@@ -25,13 +24,10 @@ use std::path::PathBuf;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::OFlags;
-use rustix::process::{
-    Pid, PidfdFlags, PidfdGetfdFlags, Resource, Rlimit, pidfd_getfd, pidfd_open, setrlimit,
-};
+use rustix::process::{Resource, Rlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 
 pub use self::census::{Census, way_out};
-pub use self::tcp::buffers::make_room;
 use crate::error::{During, Error, Result};
 use crate::files::Files;
 use crate::ipc::posix_queue::Queue;
@@ -248,11 +244,6 @@ pub fn require_room(count: usize) -> Result<()> {
         )),
         _ => Ok(()),
     }
-}
-
-/// A duplicate of another process's descriptor.
-pub fn take_descriptor(process: Pid, number: RawFd) -> rustix::io::Result<OwnedFd> {
-    pidfd_getfd(pidfd_open(process, PidfdFlags::empty())?, number, PidfdGetfdFlags::empty())
 }
 
 /// What `poll` says of a descriptor right now.

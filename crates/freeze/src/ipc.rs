@@ -71,7 +71,7 @@ impl Ownership<'_> {
     /// unless those users are all another's, and alive.
     fn covers(&self, last_users: &[i32]) -> bool {
         let is_stranger = |pid: i32| {
-            !self.pids.contains(&pid) && Pid::from_raw(pid).is_some_and(|it| !crate::stop::is_dead(it))
+            !self.pids.contains(&pid) && Pid::from_raw(pid).is_some_and(|it| !sys::family::is_dead(it))
         };
         let mut users = last_users.iter().filter(|&&pid| pid != 0).peekable();
         self.is_alone || users.peek().is_none() || !users.all(|&pid| is_stranger(pid))

@@ -14,7 +14,6 @@
 //! ignore `SIGCHLD`. Each kind of kernel resource has one module, which defines its record in the image and
 //! both captures and restores it. `docs/checkpoint-engine.md` has the method and the limits.
 
-mod address;
 mod arch;
 mod bulk;
 mod capture;

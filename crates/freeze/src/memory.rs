@@ -12,12 +12,12 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 use snapshot::Zeros;
 use sys::maps::Map;
+use sys::memory::{Address, Memory};
 
 use self::landmarks::Landmarks;
 pub use self::mapping::MappedFiles;
 use self::mapping::{Mapping, Saved};
 use self::vdso::Vdso;
-use crate::address::{Address, Memory};
 use crate::arch;
 use crate::bulk::{Loader, Source};
 use crate::capture::Shared;

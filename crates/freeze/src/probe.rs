@@ -4,10 +4,9 @@ use std::net::{Ipv4Addr, TcpListener};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
 
-use rustix::process::{PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
-use sys::trace::descriptor::compare_descriptions;
+use sys::descriptor::take_descriptor;
+use sys::kcmp::compare_descriptions;
 
-use crate::descriptor::unix_diag;
 use crate::error::{Error, Result};
 use crate::host::View;
 use crate::network::aliases::Aliases;
@@ -32,18 +31,13 @@ pub fn probe() -> Result<()> {
         other => other,
     })?;
 
-    let take_and_compare = || {
-        let process = pidfd_open(process.pid(), PidfdFlags::empty())?;
-        compare_descriptions(
-            pidfd_getfd(process, socket.as_raw_fd(), PidfdGetfdFlags::empty())?.as_fd(),
-            socket.as_fd(),
-        )
-    };
+    let take_and_compare =
+        || compare_descriptions(take_descriptor(process.pid(), socket.as_raw_fd())?.as_fd(), socket.as_fd());
     take_and_compare().map_err(|error| {
         let help = "let the container use pidfd_getfd and kcmp; in Docker, pass --cap-add SYS_PTRACE";
         Error::unfit(format_args!("a child's descriptors cannot be examined: {error}"), help)
     })?;
-    unix_diag::ask(rustix::fs::fstat(&socket)?.st_ino).map(drop).map_err(|error| {
+    sys::sock_diag::unix_socket(rustix::fs::fstat(&socket)?.st_ino).map(drop).map_err(|error| {
         let help = "have an administrator run `modprobe unix_diag`";
         Error::unfit(format_args!("the kernel does not say how Unix sockets are connected: {error}"), help)
     })

@@ -17,7 +17,6 @@ use std::{fs, io};
 
 use rustix::process::Pid;
 use sys::namespace::HOST_PROC;
-
 use sys::status::Status;
 
 const THREADS: &str = "/proc/.threads";

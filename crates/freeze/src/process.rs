@@ -12,6 +12,7 @@ use std::os::unix::fs::MetadataExt;
 
 use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
+use sys::status::Status;
 
 use self::settings::Settings;
 use self::signals::{Handlers, Queue};
@@ -21,7 +22,6 @@ use crate::error::{During, Error, Result, SAVE_IT_YOURSELF};
 use crate::remote::Remote;
 use crate::restore::cradle::Cradle;
 use crate::stop::Stopped;
-use sys::status::Status;
 
 /// What the kernel knows of a process, apart from its memory and descriptors.
 #[derive(Debug, Serialize, Deserialize)]

@@ -9,9 +9,9 @@ use std::path::Path;
 
 use libc::c_long;
 use rustix::process::Pid;
+use sys::memory::{Address, Memory};
 use sys::trace::{Stop, Tracee};
 
-use crate::address::{Address, Memory};
 use crate::arch::Registers;
 
 /// Room for the longest path, or for a structure and what it points to.
@@ -124,7 +124,7 @@ impl Remote {
         let (mut boundaries, mut signal, mut child) = (0, 0, None);
         while boundaries < 2 {
             self.tracee.resume_until_syscall(std::mem::take(&mut signal))?;
-            match crate::stop::next_stop(self.tracee)? {
+            match self.tracee.wait_until(None)?.unwrap_or(Stop::Exited) {
                 Stop::Syscall => boundaries += 1,
                 Stop::Spawned(pid) => child = Some(Tracee::spawned(pid)),
                 // It cannot be blocked. Once delivered, it takes effect when we let the thread go.

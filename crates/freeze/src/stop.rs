@@ -2,11 +2,11 @@
 
 use std::collections::{HashSet, VecDeque};
 use std::time::{Duration, Instant};
-use std::{fmt, fs, io, thread};
+use std::{fmt, fs, io};
 
 use rustix::process::{Pid, Signal, getpid, kill_process};
-use sys::family::threads;
-use sys::trace::{Stop, Tracee};
+use sys::family::{Stat, is_dead, threads};
+use sys::trace::Tracee;
 
 use crate::Restored;
 use crate::arch::{self, Registers};
@@ -117,7 +117,8 @@ impl Frozen {
         let room = MAX_THREADS - self.processes.iter().map(|process| process.threads.len()).sum::<usize>();
         let name = fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
         let name = String::from_utf8_lossy(name.trim_ascii_end()).into_owned();
-        let (index, is_suspended) = (self.processes.len(), state_of(pid) == Some('T'));
+        let (index, is_suspended) =
+            (self.processes.len(), Stat::of(pid).is_some_and(|stat| stat.is_stopped()));
         self.processes.push(Stopped { pid, rank, parent, name, is_suspended, threads: Vec::new() });
         let process = &mut self.processes[index];
         process.stop_threads(room, stopper).during(format_args!("stop process {pid}"))?;
@@ -233,41 +234,6 @@ impl StoppedThread {
         self.registers.write(self.tracee)?;
         self.tracee.set_signal_mask(self.signal_mask)
     }
-}
-
-/// Waits for a thread to stop or die. A blocking wait would miss the death of a leader for as long as any of
-/// its threads is unreaped, and those that we trace would stay so for ever.
-pub(crate) fn next_stop(tracee: Tracee) -> io::Result<Stop> {
-    loop {
-        if let Some(stop) = next_stop_before(tracee, Instant::now() + STOP_TIMEOUT)? {
-            return Ok(stop);
-        }
-    }
-}
-
-pub(crate) fn next_stop_before(tracee: Tracee, deadline: Instant) -> io::Result<Option<Stop>> {
-    const EAGER: Duration = Duration::from_micros(100);
-    const PATIENT: Duration = Duration::from_millis(5);
-    let start = Instant::now();
-    loop {
-        if let stop @ Some(_) = tracee.poll()? {
-            return Ok(stop);
-        }
-        match start.elapsed() {
-            waited if waited < EAGER => std::hint::spin_loop(),
-            waited if waited > PATIENT && is_dead(tracee.id()) => return Ok(Some(Stop::Exited)),
-            waited if start + waited > deadline => return Ok(None),
-            waited => thread::sleep((waited / 8).min(PATIENT)),
-        }
-    }
-}
-
-pub(crate) fn is_dead(thread: Pid) -> bool {
-    state_of(thread).is_none_or(|state| matches!(state, 'Z' | 'X'))
-}
-
-fn state_of(thread: Pid) -> Option<char> {
-    Some(procfs::process::Process::new(thread.as_raw_pid()).ok()?.stat().ok()?.state)
 }
 
 fn children_of(process: Pid) -> Result<Vec<Pid>> {

@@ -21,7 +21,7 @@ use self::timeout::Timeout;
 use self::transfer::Transfer;
 use crate::arch::Registers;
 use crate::process::interrupted::is_interrupted;
-use crate::stop::{StoppedThread, next_stop_before};
+use crate::stop::StoppedThread;
 
 /// The threads that still need their tracer. Clones share them. Keep one for as long as the job runs, and call
 /// [`serve`](Self::serve) at every `SIGCHLD` and at its [`deadline`](Self::deadline).
@@ -129,7 +129,7 @@ impl Waits {
     }
 
     pub(crate) fn stopper(&self) -> Stopper {
-        self.0.borrow_mut().retain(|thread, _| !crate::stop::is_dead(*thread));
+        self.0.borrow_mut().retain(|thread, _| !sys::family::is_dead(*thread));
         Stopper { waits: self.clone(), clocks: CpuClocks::default() }
     }
 }
@@ -170,7 +170,7 @@ impl Stopper {
         }
         loop {
             let Some(stop) =
-                heard.take().map_or_else(|| next_stop_before(thread, deadline), |it| Ok(Some(it)))?
+                heard.take().map_or_else(|| thread.wait_until(Some(deadline)), |it| Ok(Some(it)))?
             else {
                 self.waits.add(
                     process,

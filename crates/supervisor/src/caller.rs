@@ -12,6 +12,7 @@ use journal::Recorder;
 use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags};
 use rustix::process::Pid;
 use sys::descriptor::Descriptor;
+use sys::memory::{Address, Memory};
 use sys::seccomp::{Call, Trap};
 use sys::stat::Stat;
 
@@ -35,7 +36,7 @@ impl Caller<'_> {
     /// Up to `length` bytes of its memory.
     fn some_bytes(&self, address: u64, length: usize) -> Option<Vec<u8>> {
         let mut bytes = vec![0; length];
-        let length = sys::memory::read(self.thread, address, &mut bytes).inspect_err(|error| {
+        let length = Memory(self.thread).read_some(Address(address), &mut bytes).inspect_err(|error| {
             if error.kind() == std::io::ErrorKind::PermissionDenied {
                 self.recorder.abandon(format!("process {} does not let its memory be read", self.thread));
             }

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use libc::{REG_R8, REG_R9, REG_R10, REG_RAX, REG_RCX, REG_RDI, REG_RDX, REG_RIP, REG_RSI, c_long};
 use rustix::fs::FileType;
+use sys::memory::{Address, Memory};
 use sys::seccomp::Rule;
 use sys::stat::Stat;
 
@@ -26,9 +27,8 @@ const SLEEP_TIMEOUT: Duration = Duration::from_secs(1);
 /// The caller is about to return from a signal handler.
 pub fn undo(caller: &Caller) -> Option<()> {
     static RULES: LazyLock<Vec<Rule>> = LazyLock::new(rules::all);
-    let read = |address, into: &mut [u8]| {
-        sys::memory::read(caller.thread, address, into).ok().filter(|&n| n == into.len())
-    };
+    let memory = Memory(caller.thread);
+    let read = |address, into: &mut [u8]| memory.read(Address(address), into).ok();
     let (saved, mut words) = (stack_pointer(caller)? + REGISTERS, [[0; 8]; REG_RIP as usize + 1]);
     read(saved, words.as_flattened_mut())?;
     let register = |index: i32| u64::from_ne_bytes(words[index as usize]);
@@ -43,7 +43,7 @@ pub fn undo(caller: &Caller) -> Option<()> {
     let arguments = [REG_RDI, REG_RSI, REG_RDX, REG_R10, REG_R8, REG_R9].map(register);
     if Rule::traps(&RULES, number, arguments) && !may_block(caller, number, arguments) {
         for (index, value) in [(REG_RAX, number as u64), (REG_RIP, instruction)] {
-            sys::memory::write(caller.thread, saved + 8 * index as u64, &value.to_ne_bytes()).ok()?;
+            memory.write(Address(saved + 8 * index as u64), &value.to_ne_bytes()).ok()?;
         }
     }
     None

@@ -53,6 +53,6 @@ fn of_files(thread: Pid) -> impl Iterator<Item = Map> {
 }
 
 fn pages(start: u64, length: u64) -> Range<u64> {
-    let length = length.checked_next_multiple_of(rustix::param::page_size() as u64).unwrap_or(0);
+    let length = length.checked_next_multiple_of(sys::memory::page_size()).unwrap_or(0);
     start..start.saturating_add(length)
 }

@@ -9,8 +9,8 @@ use journal::Open;
 use parking_lot::Mutex;
 use rustix::fs::{FileType, Mode, OFlags};
 use rustix::io::Errno;
-use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, getpid, pidfd_getfd, pidfd_open, umask};
-use sys::descriptor::Descriptor;
+use rustix::process::{getpid, umask};
+use sys::descriptor::{Descriptor, take_descriptor};
 use sys::seccomp::Answer;
 use sys::stat::Stat;
 use sys::status::Status;
@@ -72,15 +72,7 @@ pub fn duplicate(caller: &Caller, original: Descriptor, least: u64, close_on_exe
     if !is_file || !original.describe().ok()?.is_writable() {
         return None;
     }
-    let take = || {
-        let process = Pid::from_raw(Status::of(caller.thread).ok()?.number("Tgid")?)?;
-        pidfd_getfd(
-            pidfd_open(process, PidfdFlags::empty()).ok()?,
-            original.number as i32,
-            PidfdGetfdFlags::empty(),
-        )
-        .ok()
-    };
+    let take = || take_descriptor(Status::of(caller.thread).ok()?.process()?, original.number as i32).ok();
     let given = take().filter(|_| caller.trap.is_waiting(&caller.call));
     if let Some(Ok(answer)) = given.map(|file| hand_over(caller, &file, least as u32, close_on_exec)) {
         return Some(Outcome::Answer(answer));

@@ -1,13 +1,15 @@
-//! Another process's descriptor, as `/proc` shows it.
+//! Another process's descriptors.
 //!
-//! Nothing here takes a duplicate. Closing one would make NFS flush the file, and holding one would keep its locks.
+//! [`Descriptor`] looks through `/proc` only. Prefer it to [`take_descriptor`]: closing a duplicate makes NFS flush the
+//! file, and holding a duplicate keeps the file's locks.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
+use std::os::fd::{OwnedFd, RawFd};
 use std::path::PathBuf;
 
 use rustix::fs::OFlags;
-use rustix::process::Pid;
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
 /// A number in a thread's table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,4 +75,9 @@ impl Description {
     pub fn appends(&self) -> bool {
         self.flags.contains(OFlags::APPEND)
     }
+}
+
+/// A duplicate of a descriptor of a process that this one may trace. `process` must be the id of its main thread.
+pub fn take_descriptor(process: Pid, number: RawFd) -> rustix::io::Result<OwnedFd> {
+    pidfd_getfd(pidfd_open(process, PidfdFlags::empty())?, number, PidfdGetfdFlags::empty())
 }

@@ -51,6 +51,11 @@ impl Stat {
     }
 }
 
+/// Whether a thread has exited, be it reaped or not.
+pub fn is_dead(thread: Pid) -> bool {
+    Stat::of(thread).is_none_or(|stat| matches!(stat.state, 'Z' | 'X'))
+}
+
 /// The threads of a process, oldest first. There are none once it is gone.
 pub fn threads(process: Pid) -> Vec<Pid> {
     ids_in(&format!("/proc/{process}/task")).collect()
@@ -92,12 +97,12 @@ pub fn descendants(ancestor: Pid) -> Vec<Pid> {
 }
 
 /// Kills and reaps everything below this process but the `spared` children and theirs. Returns those
-/// that are still there when `patience` runs out, such as one that waits for a dead file server.
+/// that are still there when `timeout` runs out, such as one that waits for a dead file server.
 ///
 /// The caller must be a subreaper: each generation then becomes its children in turn, and the pid of an
 /// unreaped child cannot pass to a stranger.
-pub fn kill_descendants(spared: &[Pid], patience: Duration) -> Vec<Pid> {
-    let deadline = Instant::now() + patience;
+pub fn kill_descendants(spared: &[Pid], timeout: Duration) -> Vec<Pid> {
+    let deadline = Instant::now() + timeout;
     let mut pause = Duration::from_micros(100);
     loop {
         let mut left = children(rustix::process::getpid());

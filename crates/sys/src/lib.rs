@@ -1,10 +1,12 @@
 //! Safe wrappers for the parts of Linux that rankrun uses.
 
 pub mod descriptor;
+pub mod event;
 pub mod family;
 pub mod file;
 pub mod interface;
 pub mod ipc;
+pub mod kcmp;
 pub mod maps;
 pub mod memory;
 pub mod namespace;
@@ -13,6 +15,8 @@ pub mod peer;
 pub mod process;
 pub mod seccomp;
 pub mod signal;
+pub mod sock_diag;
+pub mod socket;
 pub mod spawn;
 pub mod stat;
 pub mod status;

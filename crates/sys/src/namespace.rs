@@ -7,7 +7,7 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::ptr;
 
-use libc::{c_int, c_long, c_void};
+use libc::{c_int, c_long};
 use rustix::fs::CWD;
 use rustix::io::Errno;
 use rustix::mount::{self, MountFlags, MoveMountFlags, OpenTreeFlags};
@@ -67,63 +67,6 @@ pub fn advance_clocks(by: ClockOffsets) -> io::Result<()> {
         text += &format!("{clock} {} {}\n", offset.div_euclid(SECOND), offset.rem_euclid(SECOND));
     }
     File::options().write(true).open(OFFSETS)?.write_all(text.as_bytes())
-}
-
-/// Creates System V shared memory segments with chosen ids, in a new IPC namespace of this process's making.
-#[derive(Debug, Default)]
-pub struct SegmentMaker {
-    /// Where segments are attached that only take up room, and go when they are detached.
-    fillers: Vec<*mut c_void>,
-    /// The round that they were made in.
-    round: c_int,
-}
-
-impl SegmentMaker {
-    /// Ids must come in ascending order.
-    ///
-    /// Containers make `/proc/sys` read-only, and the id can then only be had by using up all before it. The
-    /// kernel hands out slots in rounds, which an id's high bits count, and makes a round longer the more
-    /// slots are taken. So those of the last round are kept taken, or it might end short of the one we need.
-    pub fn create(&mut self, id: c_int, key: libc::key_t, size: usize, mode: c_int) -> io::Result<()> {
-        const SLOT_BITS: u32 = 15;
-        let _ = fs::write("/proc/sys/kernel/shm_next_id", id.to_string());
-        if std::mem::replace(&mut self.round, id >> SLOT_BITS) != self.round {
-            self.free_slots();
-        }
-        let mut last = -1;
-        loop {
-            // SAFETY: this call takes only numbers.
-            let got = unsafe { libc::shmget(key, size, libc::IPC_CREAT | libc::IPC_EXCL | mode) };
-            checked(got)?;
-            if got == id {
-                return Ok(());
-            } else if got > id || got <= last {
-                return Err(io::Error::other(format!("the kernel gave id {got} instead of {id}")));
-            } else if got >> SLOT_BITS == self.round {
-                // SAFETY: the kernel chooses an address that is not in use.
-                match unsafe { libc::shmat(got, ptr::null(), libc::SHM_RDONLY) } {
-                    libc::MAP_FAILED => return Err(io::Error::last_os_error()),
-                    filler => self.fillers.push(filler),
-                }
-            }
-            // SAFETY: removal ignores the null argument. It frees the key at once.
-            checked(unsafe { libc::shmctl(got, libc::IPC_RMID, ptr::null_mut()) })?;
-            last = got;
-        }
-    }
-
-    fn free_slots(&mut self) {
-        for filler in self.fillers.drain(..) {
-            // SAFETY: we attached it, and nothing refers to its memory.
-            unsafe { libc::shmdt(filler) };
-        }
-    }
-}
-
-impl Drop for SegmentMaker {
-    fn drop(&mut self) {
-        self.free_slots();
-    }
 }
 
 /// Starts a child that runs `work` and then sleeps until it is killed, at the latest by its parent's death.

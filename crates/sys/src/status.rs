@@ -27,6 +27,11 @@ impl Status {
         self.words(key).last()?.parse().ok()
     }
 
+    /// The process that the thread belongs to.
+    pub fn process(&self) -> Option<Pid> {
+        Pid::from_raw(self.number("Tgid")?)
+    }
+
     /// The bits that its new files lack.
     pub fn umask(&self) -> Option<u32> {
         u32::from_str_radix(self.words("Umask").next()?, 8).ok()

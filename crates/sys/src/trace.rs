@@ -1,12 +1,13 @@
 //! Stops, inspects and steers the threads of another process, with ptrace.
 
-pub mod descriptor;
-
 use std::io;
 use std::mem::MaybeUninit;
+use std::time::{Duration, Instant};
 
 use libc::{c_int, c_long};
 use rustix::process::Pid;
+
+use crate::family::is_dead;
 
 /// The kernel's `siginfo_t`, which has this size everywhere.
 pub type SignalInfo = [u8; 128];
@@ -118,6 +119,25 @@ impl Tracee {
         loop {
             if let Some(stop) = self.next_stop(0)? {
                 return Ok(stop);
+            }
+        }
+    }
+
+    /// Waits until `deadline` for its next stop. Unlike [`wait`](Self::wait), this notices a dead leader whose
+    /// other threads are not yet reaped.
+    pub fn wait_until(self, deadline: Option<Instant>) -> io::Result<Option<Stop>> {
+        const SPIN: Duration = Duration::from_micros(100);
+        const LONGEST_PAUSE: Duration = Duration::from_millis(5);
+        let start = Instant::now();
+        loop {
+            if let stop @ Some(_) = self.poll()? {
+                return Ok(stop);
+            }
+            match start.elapsed() {
+                waited if waited < SPIN => std::hint::spin_loop(),
+                waited if waited > LONGEST_PAUSE && is_dead(self.0) => return Ok(Some(Stop::Exited)),
+                waited if deadline.is_some_and(|deadline| start + waited > deadline) => return Ok(None),
+                waited => std::thread::sleep((waited / 8).min(LONGEST_PAUSE)),
             }
         }
     }

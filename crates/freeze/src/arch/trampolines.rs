@@ -7,8 +7,9 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
+use sys::memory::{Address, Memory};
+
 use super::xsave_size;
-use crate::address::{Address, Memory};
 use crate::error::{Error, Result};
 
 /// `and $-64, %rsp`, and the start of `sub SIZE(%rip), %rsp`.

@@ -4,10 +4,10 @@ use std::io;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
+use sys::memory::{Address, Memory};
 use sys::trace::Tracee;
 
 use super::SocketCall;
-use crate::address::{Address, Memory};
 use crate::error::{Error, Result};
 use crate::remote::Remote;
 

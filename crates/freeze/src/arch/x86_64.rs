@@ -10,11 +10,11 @@ use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
+use sys::memory::Address;
 use sys::trace::{RegisterSet, Tracee};
 
 pub use self::trampolines::widen as widen_trampolines;
 use super::SocketCall;
-use crate::address::Address;
 use crate::error::{Error, Result};
 use crate::remote::Remote;
 

@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use rustix::fs::OFlags;
 use rustix::net::{AddressFamily, SocketType, ipproto, sockopt};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
-use sys::trace::descriptor::compare_descriptions;
+use sys::kcmp::compare_descriptions;
 
 use super::{Descriptions, Id, Slot, Table, epoll, event, file, lock, pipe, tcp, terminal, udp, unix};
 use crate::capture::Shared;

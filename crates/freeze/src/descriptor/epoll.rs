@@ -5,7 +5,7 @@ use std::os::fd::RawFd;
 
 use rustix::event::epoll::{CreateFlags, create};
 use serde::{Deserialize, Serialize};
-use sys::trace::descriptor::epoll_still_watches;
+use sys::kcmp::epoll_still_watches;
 
 use super::census::{Held, Place};
 use super::{Id, Opened};

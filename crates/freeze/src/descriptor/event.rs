@@ -9,7 +9,7 @@ use rustix::time::{
     timerfd_settime,
 };
 use serde::{Deserialize, Serialize};
-use sys::trace::descriptor::{set_timer_ticks, signal_descriptor};
+use sys::event::{set_timer_ticks, signal_descriptor};
 
 use super::census::Held;
 use crate::error::{Error, Result};

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use rustix::fs::{OFlags, SeekFrom};
 use serde::{Deserialize, Serialize};
+use snapshot::path::{As, Raw};
 
 use super::census::Held;
 use super::{Descriptions, Id, Opened, Slot};
@@ -16,7 +17,6 @@ use crate::files::stored::StoredId;
 use crate::files::{Files, reopen};
 use crate::proc_links;
 use crate::remote::Remote;
-use snapshot::path::{As, Raw};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct OpenFile {

@@ -13,12 +13,12 @@ use rustix::io::{Errno, ioctl_fionread};
 use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_getpipe_size, fcntl_setpipe_size, pipe_with, tee};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
+use snapshot::path::{As, Raw};
 
 use super::census::Held;
 use super::{Descriptions, Id, Opened, readiness};
 use crate::error::{Error, Result, SAVE_IT_YOURSELF};
 use crate::files::reopen;
-use snapshot::path::{As, Raw};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Pipe {

@@ -6,7 +6,7 @@ use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_TCP, SOL_SOCKET};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with, sockopt};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
-use sys::trace::descriptor::{set_socket_option, socket_option};
+use sys::socket::{set_socket_option, socket_option};
 
 use crate::error::Result;
 

@@ -16,7 +16,7 @@ use rustix::termios::{
 };
 use serde::{Deserialize, Serialize};
 use serde_bytes::{ByteArray, ByteBuf};
-use sys::trace::descriptor::{set_terminal_settings, terminal_device, terminal_settings};
+use sys::terminal::{set_terminal_settings, terminal_device, terminal_settings};
 
 use super::census::Held;
 use super::{Descriptions, Id, Opened, await_readiness, readiness};

@@ -17,14 +17,14 @@ use rustix::net::{
 };
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
-use sys::trace::descriptor::{set_socket_option, socket_option};
+use snapshot::path::{As, Raw};
+use sys::socket::{set_socket_option, socket_option};
 
 use super::census::Held;
 use super::socket_options::{Options, new_socket};
-use super::{Id, Opened, address_taken, unix_diag};
+use super::{Id, Opened, address_taken};
 use crate::error::{Error, Result};
 use crate::files::private::make_way;
-use snapshot::path::{As, Raw};
 
 /// More than the kernel lets one datagram have.
 const MAX_MESSAGE: usize = 8 << 20;
@@ -116,15 +116,15 @@ impl Socket {
     fn capture(held: &Held, by_inode: &HashMap<u64, Id>, outside: &mut Vec<String>) -> Result<Self> {
         let not_now = |what| Error::not_now(format_args!("a Unix socket of {} {what}", held.holder));
         let kind = sockopt::socket_type(held)?;
-        let report = unix_diag::ask(held.metadata.ino())?;
+        let state = sys::sock_diag::unix_socket(held.metadata.ino())?;
         let peer_name = net::getpeername(held).ok().flatten().and_then(Name::of);
-        let role = match (report.peer, peer_name) {
-            _ if sockopt::socket_acceptconn(held)? => match report.waiting {
-                0 => Role::Listening { backlog: report.backlog },
+        let role = match (state.peer, peer_name) {
+            _ if sockopt::socket_acceptconn(held)? => match state.waiting {
+                0 => Role::Listening { backlog: state.backlog },
                 _ => return Err(not_now("has connections that it has not accepted yet")),
             },
             (None, _) => Role::Unconnected,
-            (Some(0), _) if kind == SocketType::DGRAM || report.reading_shut => Role::Paired(None),
+            (Some(0), _) if kind == SocketType::DGRAM || state.reading_shut => Role::Paired(None),
             (Some(0), _) => return Err(not_now("has not been accepted yet")),
             (Some(_), Some(name)) if kind == SocketType::DGRAM => Role::SendingTo(name),
             (Some(inode), name) => match by_inode.get(&inode) {
@@ -153,10 +153,10 @@ impl Socket {
         Ok(Self {
             kind: kind.as_raw(),
             name,
-            queue: if can_receive { peek(held, kind, report.reading_shut)? } else { Vec::new() },
+            queue: if can_receive { peek(held, kind, state.reading_shut)? } else { Vec::new() },
             role,
-            reading_shut: report.reading_shut,
-            writing_shut: report.writing_shut,
+            reading_shut: state.reading_shut,
+            writing_shut: state.writing_shut,
             send_buffer: sockopt::socket_send_buffer_size(held)?,
             options: Options::capture(held.as_fd())?,
         })

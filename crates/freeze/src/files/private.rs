@@ -6,10 +6,10 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
+use snapshot::path::{As, Raw, Same};
 
 use super::stored::Store;
 use crate::error::{During, Error, Result};
-use snapshot::path::{As, Raw, Same};
 
 /// The most entries that a host's private directories may have between them.
 const MAX_ENTRIES: usize = 1 << 16;

@@ -15,11 +15,11 @@ use rustix::fs::{MemfdFlags, Mode, OFlags, SealFlags, SeekFrom};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use snapshot::Zeros;
+use snapshot::path::{As, Raw};
 
 use super::{Identity, private, reopen_to_read};
 use crate::bulk::{Bulk, Loader, Source, Window, push_extent};
 use crate::error::{During, Error, Result};
-use snapshot::path::{As, Raw};
 
 const SHARED_MEMORY: &str = "/dev/shm";
 

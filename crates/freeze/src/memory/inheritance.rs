@@ -5,7 +5,8 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use crate::address::{Memory, page_size};
+use sys::memory::{Memory, page_size};
+
 use crate::bulk::push_extent;
 
 /// How many bytes are compared at once.

@@ -5,15 +5,15 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
+use snapshot::path::{As, Raw};
+use sys::memory::Address;
 
 use super::MappedFiles;
-use crate::address::Address;
 use crate::capture::Shared;
 use crate::error::Result;
 use crate::files::Identity;
 use crate::files::kept::{Use, can_open};
 use crate::remote::Remote;
-use snapshot::path::{As, Raw};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Landmarks {

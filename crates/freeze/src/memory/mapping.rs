@@ -8,10 +8,11 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
+use snapshot::path::{As, Raw};
 use sys::maps::Map;
+use sys::memory::Address;
 
 use super::{inheritance, pages};
-use crate::address::Address;
 use crate::capture::Shared;
 use crate::descriptor::way_out;
 use crate::error::{During, Error, Result};
@@ -20,7 +21,6 @@ use crate::files::stored::StoredId;
 use crate::files::{Files, Identity};
 use crate::remote::Remote;
 use crate::stop::Stopped;
-use snapshot::path::{As, Raw};
 
 const ADVICE: [(&str, i32); 6] = [
     ("dc", libc::MADV_DONTFORK),

@@ -9,8 +9,8 @@ use std::os::unix::fs::FileExt;
 use procfs::Current;
 use rustix::process::Pid;
 use sys::maps::Map;
+use sys::memory::{Address, page_size};
 
-use crate::address::{Address, page_size};
 use crate::bulk::{Window, push_extent};
 use crate::remote::{Remote, SCRATCH_LENGTH};
 

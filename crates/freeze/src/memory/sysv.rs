@@ -6,11 +6,11 @@ use std::mem::offset_of;
 
 use serde::{Deserialize, Serialize};
 use snapshot::Zeros;
+use sys::ipc::SegmentMaker;
 use sys::maps::Map;
-use sys::namespace::SegmentMaker;
+use sys::memory::{Address, page_size};
 
 use super::pages;
-use crate::address::{Address, page_size};
 use crate::bulk::{Bulk, Loader, Source, Window};
 use crate::error::{During, Error, Result, SAVE_IT_YOURSELF};
 use crate::ipc::field;

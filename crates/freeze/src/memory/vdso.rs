@@ -9,8 +9,8 @@ use rustix::process::getpid;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteArray;
 use sys::maps::{self, Map};
+use sys::memory::{Address, Memory};
 
-use crate::address::{Address, Memory};
 use crate::arch::SYSCALL_INSTRUCTION;
 use crate::error::{Error, Result};
 use crate::remote::Remote;

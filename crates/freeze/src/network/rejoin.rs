@@ -10,12 +10,12 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
+use sys::socket::grow_receive_buffer;
 
 use super::cut::Link;
 use super::door::Neighbourhood;
 use super::knock::Knock;
 use super::{dial, wait};
-use crate::descriptor::make_room;
 use crate::error::{Error, Result};
 
 /// How long nothing at all may happen.
@@ -100,7 +100,7 @@ impl Exchange {
         // Otherwise the echo would wait for the acknowledgement of the length.
         stream.set_nodelay(true)?;
         let outgoing = [knock, &(unread.len() as u64).to_le_bytes(), unread].concat();
-        make_room(stream.as_fd(), unread.len())?;
+        grow_receive_buffer(stream.as_fd(), unread.len())?;
         Ok(Self { link, stream, outgoing, sent: 0, incoming: Vec::new(), heard_all: false })
     }
 

@@ -3,6 +3,7 @@
 use procfs::process::Process;
 use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, prlimit};
 use serde::{Deserialize, Serialize};
+use sys::status::Status;
 use sys::trace::Stop;
 
 use crate::descriptor::{Descriptions, Id, Opened, terminal};
@@ -10,7 +11,6 @@ use crate::error::{During, Error, Result};
 use crate::remote::Remote;
 use crate::restore::cradle::Cradle;
 use crate::stop::Stopped;
-use sys::status::Status;
 
 /// A process's place in the job. Ids are as the process itself knows them.
 #[derive(Debug, Serialize, Deserialize)]

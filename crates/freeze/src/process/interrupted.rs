@@ -6,9 +6,9 @@
 use std::io;
 
 use libc::c_long;
+use sys::memory::{Address, Memory};
 use sys::trace::Tracee;
 
-use crate::address::{Address, Memory};
 use crate::arch::Registers;
 
 const EINTR: i64 = -libc::EINTR as i64;

@@ -5,13 +5,13 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
+use snapshot::path::{As, Raw};
 
 use crate::arch;
 use crate::error::{During, Error, Result};
 use crate::proc_links;
 use crate::remote::Remote;
 use crate::stop::Stopped;
-use snapshot::path::{As, Raw};
 
 const LIMITS: u64 = 16;
 

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
+use sys::memory::Address;
 
 use super::{interrupted, signals};
-use crate::address::Address;
 use crate::arch::{ExtendedState, Registers};
 use crate::error::{During, Result};
 use crate::remote::Remote;

@@ -3,11 +3,11 @@
 use std::fs;
 
 use serde::{Deserialize, Serialize};
+use sys::status::Status;
 
 use crate::error::{During, Error, Result, SAVE_IT_YOURSELF};
 use crate::remote::Remote;
 use crate::stop::Stopped;
-use sys::status::Status;
 
 /// A process's timer ids only count up, so an id is got back by creating all those before it.
 const MAX_ID: u64 = 1 << 16;

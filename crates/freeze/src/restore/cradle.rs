@@ -8,11 +8,11 @@ use std::io::{self, PipeWriter};
 use std::ops::Range;
 
 use rustix::process::{Pid, Signal, kill_process};
+use sys::memory::{Address, Memory};
 use sys::namespace;
 use sys::seccomp::Enrolment;
 use sys::trace::Tracee;
 
-use crate::address::{Address, Memory};
 use crate::error::{During, Error, Result};
 use crate::host::View;
 use crate::memory::vdso::{self, Vdso};

@@ -9,10 +9,10 @@ use libc::c_long;
 use rustix::net::sockopt::{self, socket_timeout};
 use rustix::process::Pid;
 use rustix::termios::{LocalModes, SpecialCodeIndex, tcgetattr};
+use sys::descriptor::take_descriptor;
+use sys::memory::{Address, Memory};
 
-use crate::address::{Address, Memory};
 use crate::arch::{self, Registers};
-use crate::descriptor::take_descriptor;
 use crate::process::interrupted::{CARRY_ON, REPEAT, is_interrupted};
 
 #[derive(Clone, Copy, Debug)]

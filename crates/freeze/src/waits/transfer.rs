@@ -11,13 +11,13 @@ use libc::c_long;
 use rustix::fs::{FileType, OFlags};
 use rustix::net::{SocketType, sockopt};
 use rustix::process::Pid;
+use sys::descriptor::take_descriptor;
+use sys::memory::{Address, Memory};
 use sys::status::Status;
 use sys::trace::{Stop, Tracee};
 
 use super::timeout::Timeout;
-use crate::address::{Address, Memory};
 use crate::arch::{Registers, SYSCALL_INSTRUCTION};
-use crate::descriptor::take_descriptor;
 use crate::process::interrupted::is_interrupted;
 
 #[derive(Debug)]

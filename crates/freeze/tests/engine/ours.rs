@@ -7,7 +7,6 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 
 use rankrun_freeze::Error;
-
 use rustix::io::ioctl_fionread;
 use sys::process::Setup;
 

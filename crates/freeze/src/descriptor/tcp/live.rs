@@ -12,9 +12,9 @@ use procfs::net::TcpState;
 use rustix::event::PollFlags;
 use rustix::io::ioctl_fionread;
 use rustix::net::{self, RecvFlags, sockopt};
-use sys::trace::descriptor::{socket_option, unacknowledged_bytes};
+use sys::socket::{grow_receive_buffer, socket_option, unacknowledged_bytes};
 
-use super::buffers::{INTERVAL, PATIENCE, largest_send_queue, make_room};
+use super::buffers::{INTERVAL, PATIENCE, largest_send_queue};
 use crate::descriptor::census::Held;
 use crate::descriptor::readiness;
 use crate::error::{Error, Result};
@@ -76,7 +76,7 @@ pub fn settle(all: &[Live]) -> Result<Ends> {
     let largest = largest_send_queue();
     for socket in loose() {
         let unread = ioctl_fionread(socket.held)? as usize;
-        make_room(socket.held.as_fd(), if unread > 0 { unread + largest } else { 0 })?;
+        grow_receive_buffer(socket.held.as_fd(), if unread > 0 { unread + largest } else { 0 })?;
     }
     if let Some(opening) = all.iter().find(|socket| socket.role == Role::Opening) {
         return Err(opening.not_now("is still being opened"));
@@ -100,7 +100,7 @@ fn await_delivery(all: &[Live]) -> Result<()> {
         for sender in std::mem::take(&mut sending) {
             let bytes @ 1.. = sender.undelivered()? else { continue };
             if let Some(far) = sender.far.map(|far| all[far].held) {
-                make_room(far.as_fd(), ioctl_fionread(far)? as usize + bytes)?;
+                grow_receive_buffer(far.as_fd(), ioctl_fionread(far)? as usize + bytes)?;
             }
             total += bytes;
             sending.push(sender);

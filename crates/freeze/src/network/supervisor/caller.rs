@@ -6,12 +6,13 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 use rustix::net::{ipproto, sockopt};
-use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
+use rustix::process::Pid;
+use sys::descriptor::take_descriptor;
+use sys::memory::{Address, Memory};
 use sys::seccomp::{Call, Trap};
-
-use crate::address::{Address, Memory};
-use crate::network::real_address;
 use sys::status::Status;
+
+use crate::network::real_address;
 
 /// Every trapped call takes a socket, then perhaps an address and its length.
 pub struct Caller {
@@ -25,11 +26,8 @@ impl Caller {
     /// `process` is the one that the thread belongs to, if that is known already.
     pub fn of(trap: &Trap, call: Call, process: Option<Pid>) -> Option<Self> {
         let thread = call.thread?;
-        let process = pidfd_open(process.unwrap_or(thread), PidfdFlags::empty()).ok().or_else(|| {
-            let process = Status::of(thread).ok()?.number("Tgid")?;
-            pidfd_open(Pid::from_raw(process)?, PidfdFlags::empty()).ok()
-        })?;
-        let socket = pidfd_getfd(process, call.arguments[0] as i32, PidfdGetfdFlags::empty()).ok()?;
+        let take = |process| take_descriptor(process, call.arguments[0] as i32).ok();
+        let socket = take(process.unwrap_or(thread)).or_else(|| take(Status::of(thread).ok()?.process()?))?;
         // Other families use the same number for protocols of their own.
         let is_tcp =
             sockopt::socket_protocol(&socket) == Ok(Some(ipproto::TCP)) && real_address(&socket).is_ok();

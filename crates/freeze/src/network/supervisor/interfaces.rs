@@ -7,11 +7,11 @@
 use std::io;
 use std::net::Ipv4Addr;
 
+use sys::memory::{Address, Memory};
 use sys::seccomp::{Answer, Call, Trap};
 
 use super::Supervisor;
 use super::caller::encode;
-use crate::address::{Address, Memory};
 
 pub const REQUESTS: [u32; 2] = [LIST_ALL, ADDRESS_OF_ONE];
 const LIST_ALL: u32 = 0x8912;
