@@ -5,19 +5,6 @@
 mod native;
 
 pub use native::{
-    EPOLL_WAIT, ExtendedState, POLL, Registers, SOCKET_CALLS, SYSCALL_INSTRUCTION, enable_features,
-    enabled_features, instruction_sets, require_support, signal_frame_size, widen_trampolines,
+    EPOLL_WAIT, ExtendedState, POLL, Registers, SYSCALL_INSTRUCTION, enable_features, enabled_features,
+    instruction_sets, require_support, signal_frame_size, widen_trampolines,
 };
-
-/// The calls that show or take a socket's address, and are trapped in a restarted job.
-#[derive(Clone, Copy, Debug)]
-#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "only a port has numbers for them"))]
-pub enum SocketCall {
-    Bind,
-    Listen,
-    Connect,
-    Accept,
-    AcceptWithFlags,
-    OwnName,
-    PeerName,
-}

@@ -3,6 +3,8 @@
 use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 
+use netvirt::Translations;
+use netvirt::{HostConnections, Pairing};
 use rustix::process::Pid;
 use snapshot::PartWriter;
 use sys::family::is_dead;
@@ -22,9 +24,6 @@ use crate::ipc::{Ownership, SystemV};
 use crate::memory::AddressSpace;
 use crate::memory::sysv::Segments;
 use crate::memory::vdso::Vdso;
-use crate::network::cut::{Ends, Pairing};
-use crate::network::door::Door;
-use crate::network::supervisor::{Control, Report};
 use crate::process::family::{self, Kinship};
 use crate::process::{self, Execution};
 use crate::remote::Remote;
@@ -74,13 +73,13 @@ type Member<'a> = (&'a Stopped, Kinship, Option<Table>);
 
 impl Frozen {
     /// Brings the bytes in this host's TCP connections to rest, and lists the connections that leave it, for
-    /// [`pair`](crate::pair). Every host must have stopped, and all must do this at the same time: each makes
+    /// [`pair`](netvirt::pair). Every host must have stopped, and all must do this at the same time: each makes
     /// room for what the others still have to send. Gives up on bytes that have not moved for a second.
     ///
     /// `ours` are the caller's ends of the job's pipes, terminals and sockets, its listeners included. Nobody
     /// may use them from now until the capture has returned. Read terminals empty first: one that holds more
     /// than 4000 bytes cannot be saved.
-    pub fn settle(&self, ours: &[(u64, BorrowedFd)]) -> Result<Ends> {
+    pub fn settle(&self, ours: &[(u64, BorrowedFd)]) -> Result<HostConnections> {
         let _limit = RaisedLimit::new();
         self.unless_killed(self.addresses().and_then(|report| self.census(ours)?.0.settle(&report.aliases)))
     }
@@ -103,7 +102,7 @@ impl Frozen {
         self.unless_killed(self.addresses().and_then(|report| {
             let (image, bulk, outside) = self.describe(ours, files, &report, pairing)?;
             bulk.write(part, progress)?;
-            Door::describe(pairing.host, &report.homes, part)?;
+            report.addresses.write(pairing.host(), part)?;
             image.write(part).map(|()| outside)
         }))
     }
@@ -116,8 +115,11 @@ impl Frozen {
         }
     }
 
-    fn addresses(&self) -> Result<Report> {
-        let report = self.supervisor.as_ref().map_or_else(Report::of_unmoved_ranks, Control::report)?;
+    fn addresses(&self) -> Result<Translations> {
+        let report = match &self.supervisor {
+            Some(init) => init.translations()?,
+            None => Translations::identity()?,
+        };
         if report.holds_connection {
             return Err(Error::not_now("a rank is in the middle of accepting a TCP connection"));
         }
@@ -145,7 +147,7 @@ impl Frozen {
         &self,
         ours: &[(u64, BorrowedFd)],
         files: &LocalFiles,
-        addresses: &Report,
+        addresses: &Translations,
         pairing: &Pairing,
     ) -> Result<(Image, Bulk, Vec<String>)> {
         let mut shared =

@@ -22,6 +22,8 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::path::PathBuf;
 
+use netvirt::Aliases;
+use netvirt::Link;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::OFlags;
 use rustix::process::{Resource, Rlimit, setrlimit};
@@ -31,8 +33,6 @@ pub use self::census::{Census, way_out};
 use crate::error::{During, Error, Result};
 use crate::files::Files;
 use crate::ipc::posix_queue::Queue;
-use crate::network::aliases::Aliases;
-use crate::network::cut::Link;
 use crate::remote::Remote;
 
 /// Names one open file description within an image.
@@ -85,11 +85,11 @@ impl Descriptions {
         self.tcp.links()
     }
 
-    /// `rejoined` has a socket for each link. Adds to `created` any names that it makes in the file system.
+    /// `reconnected` has a socket for each link. Adds to `created` any names that it makes in the file system.
     pub fn open(
         &self,
         files: Files,
-        rejoined: HashMap<usize, OwnedFd>,
+        reconnected: HashMap<usize, OwnedFd>,
         aliases: &mut Aliases,
         created: &mut Vec<PathBuf>,
     ) -> Result<Opened> {
@@ -101,7 +101,7 @@ impl Descriptions {
             .try_for_each(|pty| pty.restore(self, &mut opened))
             .during("recreate a terminal")?;
         self.unix.restore(&mut opened, created).during("recreate a Unix socket")?;
-        self.tcp.restore(rejoined, aliases, &mut opened).during("recreate a TCP socket")?;
+        self.tcp.restore(reconnected, aliases, &mut opened).during("recreate a TCP socket")?;
         self.udp.iter().try_for_each(|socket| socket.restore(&mut opened)).during("recreate a UDP socket")?;
         self.epolls.iter().try_for_each(|epoll| epoll.create(&mut opened))?;
         for (id, event) in &self.events {

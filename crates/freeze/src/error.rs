@@ -80,6 +80,20 @@ impl From<snapshot::Error> for Error {
     }
 }
 
+impl From<netvirt::Error> for Error {
+    fn from(error: netvirt::Error) -> Self {
+        match error {
+            netvirt::Error::Unsettled { why } => Self::NotNow { why },
+            netvirt::Error::Unreachable { .. } => Self::unfit(
+                error,
+                "see whether that host has failed; hosts must reach each other by TCP, on any port",
+            ),
+            netvirt::Error::Snapshot(error) => error.into(),
+            _ => Self::failed(error),
+        }
+    }
+}
+
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
         Self::failed(error)

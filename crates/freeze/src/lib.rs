@@ -1,9 +1,9 @@
 //! Captures and rebuilds one host's processes, from outside, with ptrace and without root.
 //!
 //! To save, with a barrier across the job's hosts after each step: [`Frozen::stop`]; [`Frozen::settle`];
-//! [`pair`], once, on what all hosts returned; [`Frozen::capture`]; [`Frozen::resume`] or [`Frozen::kill`].
+//! [`netvirt::pair`], once, on what all hosts returned; [`Frozen::capture`]; [`Frozen::resume`] or [`Frozen::kill`].
 //!
-//! To restart, likewise: [`check()`] and [`Door::new`]; [`restore()`], with all doors' nameplates;
+//! To restart, likewise: [`check()`] and [`netvirt::Resolver::new`]; [`restore()`];
 //! [`Restored::release`]. [`probe()`] says beforehand whether a machine can do
 //! either.
 //!
@@ -23,9 +23,9 @@ mod error;
 mod files;
 mod host;
 mod image;
+mod init;
 mod ipc;
 mod memory;
-mod network;
 mod probe;
 mod proc_links;
 mod process;
@@ -38,10 +38,20 @@ pub use capture::LocalFiles;
 pub use check::{Findings, check};
 pub use error::Error;
 pub use files::kept::Cut;
-pub use network::cut::{Ends, Pairing, pair};
-pub use network::door::{Door, Nameplate};
 pub use probe::probe;
 pub use restore::{Restored, restore};
 pub use rustix::process::Pid;
 pub use stop::Frozen;
 pub use waits::Waits;
+
+// TEMPORARY: the old paths of what is now in `netvirt`.
+#[doc(hidden)]
+pub use netvirt::{HostConnections as Ends, Pairing, Resolver as Door, ResolverInfo as Nameplate};
+
+// TEMPORARY: `netvirt::pair`, with this crate's error.
+#[doc(hidden)]
+pub fn pair(
+    hosts: &std::collections::BTreeMap<u32, Ends>,
+) -> Result<std::collections::BTreeMap<u32, Pairing>, Error> {
+    Ok(netvirt::pair(hosts)?)
+}

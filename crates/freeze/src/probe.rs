@@ -4,15 +4,16 @@ use std::net::{Ipv4Addr, TcpListener};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
 
+use netvirt::Aliases;
+use netvirt::Resolver;
+use netvirt::VirtualAddresses;
+use netvirt::{JobNetwork, Translator};
 use sys::descriptor::take_descriptor;
 use sys::kcmp::compare_descriptions;
 
 use crate::error::{Error, Result};
 use crate::host::View;
-use crate::network::aliases::Aliases;
-use crate::network::door::Door;
-use crate::network::homes::Homes;
-use crate::network::supervisor::Supervisor;
+use crate::init::Init;
 use crate::restore::cradle::{Cradle, REMEDY};
 
 /// Creates namespaces and a process with a chosen pid in them, takes a descriptor from it, and removes it
@@ -20,9 +21,11 @@ use crate::restore::cradle::{Cradle, REMEDY};
 pub fn probe() -> Result<()> {
     crate::arch::require_support()?;
     let (socket, _peer) = UnixStream::pair()?;
-    let door = Door::with_homes(0, Homes::here()?, TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?)?;
-    // The door is open for a moment only, and has nothing behind it to tell of.
-    let (supervisor, control) = Supervisor::new(door.among(&[], &[]), Aliases::new(false)?)?;
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+    let resolver = Resolver::with_addresses(0, VirtualAddresses::of_this_machine()?, listener)?;
+    // The resolver needs no secret: it is open for a moment only, and knows of no listener.
+    let (supervisor, control) =
+        Init::new(Translator::new(JobNetwork::new(resolver, &[], &[]), Aliases::new(false)?))?;
     let mut cradle = Cradle::new(&View::present(), &|| Ok(()), Vec::new(), supervisor, (&control, None))?;
     let process = cradle.spawn_sibling(300).map_err(|error| match error {
         Error::Failed { what } => {

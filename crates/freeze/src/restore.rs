@@ -6,6 +6,9 @@ use std::fs;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
+use netvirt::Aliases;
+use netvirt::{JobNetwork, Resolver, ResolverInfo};
+use netvirt::{Translator, reconnect};
 use rustix::process::Pid;
 use snapshot::PartReader;
 use sys::seccomp::Enrolment;
@@ -20,11 +23,8 @@ use crate::files::kept::{Cut, KeptFiles};
 use crate::files::stored::{Recreated, shared_names};
 use crate::host::View;
 use crate::image::{Image, Process, State};
+use crate::init::{Init, InitHandle};
 use crate::memory::MappedFiles;
-use crate::network::aliases::Aliases;
-use crate::network::door::{Door, Nameplate, Neighbourhood};
-use crate::network::rejoin::rejoin;
-use crate::network::supervisor::{Control, Supervisor};
 use crate::process::{Thread, family};
 use crate::remote::Remote;
 use crate::waits::Waits;
@@ -46,7 +46,7 @@ pub struct Restored {
     brood: Brood,
     /// With their processes, until they are released.
     threads: Vec<(Pid, Tracee, Option<Timeout>)>,
-    pub(crate) supervisor: Control,
+    pub(crate) supervisor: InitHandle,
     /// The files that were made from the image, which stay unless the restore fails.
     stored: Vec<PathBuf>,
     /// Empty once the outputs have been cut back.
@@ -57,13 +57,13 @@ pub struct Restored {
 /// [`check()`](crate::check()). None is changed, but for [`Findings::in_image`](crate::Findings::in_image).
 ///
 /// All hosts must do this at the same time, since they first make their connections again; one gives up after
-/// a minute without a sign of the others. `nameplates` are those of all their doors. `secret` is the same on
+/// a minute without a sign of the others. `resolvers` are those of all hosts. `secret` is the same on
 /// all, random, and new for each restart. `files` is the supervisor of the job's files, if it has one.
 /// `progress` is told how many bytes are done, and of how many.
 pub fn restore(
     part: &PartReader,
-    door: Door,
-    nameplates: &[Nameplate],
+    resolver: Resolver,
+    resolvers: &[ResolverInfo],
     secret: &[u8],
     files: Option<&Enrolment>,
     progress: &mut dyn FnMut(u64, u64),
@@ -72,8 +72,8 @@ pub fn restore(
     image.check_host(part)?;
     let _limit = RaisedLimit::new();
     let (mut created, mut stored) = (Vec::new(), Vec::new());
-    let (around, mut loader) = (door.among(nameplates, secret), Loader::new(part, progress));
-    match rebuild(&image, around, files, &mut loader, &mut created, &mut stored) {
+    let (network, mut loader) = (JobNetwork::new(resolver, resolvers, secret), Loader::new(part, progress));
+    match rebuild(&image, network, files, &mut loader, &mut created, &mut stored) {
         Ok(mut restored) => {
             (restored.created, restored.stored, restored.kept) = (created, stored, image.kept);
             Ok(restored)
@@ -122,26 +122,26 @@ impl Drop for Restored {
 
 fn rebuild(
     image: &Image,
-    mut around: Neighbourhood,
+    mut network: JobNetwork,
     files: Option<&Enrolment>,
     loader: &mut Loader,
     created: &mut Vec<PathBuf>,
     stored: &mut Vec<PathBuf>,
 ) -> Result<Restored> {
     // First, while the other hosts are at the same point.
-    let rejoined = rejoin(image.descriptions.links(), &mut around, &mut || loader.idle())?;
-    let mut aliases = Aliases::new(around.is_reached_by_ipv4())?;
+    let reconnected = reconnect(image.descriptions.links(), &mut network, &mut || loader.idle())?;
+    let mut aliases = Aliases::new(network.is_reached_by_ipv4())?;
 
     // Everything that the processes will hold or map is opened here first, for them to inherit.
     image.private.restore(created)?;
     let stored = Recreated::new(&image.stored, loader, stored)?;
     let all_files = Files { kept: &image.kept, stored: &stored };
-    let opened = image.descriptions.open(all_files, rejoined, &mut aliases, created)?;
+    let opened = image.descriptions.open(all_files, reconnected, &mut aliases, created)?;
     let mut mapped = MappedFiles::new(all_files);
     image.living().try_for_each(|living| living.memory.open_files(&mut mapped))?;
 
     let occupied = image.living().flat_map(|living| living.memory.occupied()).collect();
-    let (present, (supervisor, control)) = (View::present(), Supervisor::new(around, aliases)?);
+    let (present, (supervisor, control)) = (View::present(), Init::new(Translator::new(network, aliases))?);
     let view = image.host.view.as_ref().unwrap_or(&present);
     let furnish = || {
         image.segments.create().and_then(|()| image.system_v.create())?;

@@ -11,7 +11,7 @@ use sys::trace::Tracee;
 use crate::Restored;
 use crate::arch::{self, Registers};
 use crate::error::{During, Error, Result, SAVE_IT_YOURSELF};
-use crate::network::supervisor::Control;
+use crate::init::InitHandle;
 use crate::process::interrupted;
 use crate::waits::timeout::Timeout;
 use crate::waits::{Stopper, Waits};
@@ -31,7 +31,7 @@ pub struct Frozen {
     /// Whether the ranks were given a seccomp filter that it lacks.
     pub(crate) is_filtered: bool,
     /// Only a restarted job has one.
-    pub(crate) supervisor: Option<Control>,
+    pub(crate) supervisor: Option<InitHandle>,
     waits: Waits,
 }
 

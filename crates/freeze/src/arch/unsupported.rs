@@ -7,12 +7,10 @@ use serde::{Deserialize, Serialize};
 use sys::memory::{Address, Memory};
 use sys::trace::Tracee;
 
-use super::SocketCall;
 use crate::error::{Error, Result};
 use crate::remote::Remote;
 
 pub const SYSCALL_INSTRUCTION: &[u8] = &[];
-pub const SOCKET_CALLS: &[(libc::c_long, SocketCall)] = &[];
 
 pub const POLL: Option<libc::c_long> = None;
 pub const EPOLL_WAIT: Option<libc::c_long> = None;

@@ -14,21 +14,10 @@ use sys::memory::Address;
 use sys::trace::{RegisterSet, Tracee};
 
 pub use self::trampolines::widen as widen_trampolines;
-use super::SocketCall;
 use crate::error::{Error, Result};
 use crate::remote::Remote;
 
 pub const SYSCALL_INSTRUCTION: &[u8] = &[0x0f, 0x05];
-
-pub const SOCKET_CALLS: &[(libc::c_long, SocketCall)] = &[
-    (libc::SYS_bind, SocketCall::Bind),
-    (libc::SYS_listen, SocketCall::Listen),
-    (libc::SYS_connect, SocketCall::Connect),
-    (libc::SYS_accept, SocketCall::Accept),
-    (libc::SYS_accept4, SocketCall::AcceptWithFlags),
-    (libc::SYS_getsockname, SocketCall::OwnName),
-    (libc::SYS_getpeername, SocketCall::PeerName),
-];
 
 /// Calls that newer architectures lack.
 pub const POLL: Option<libc::c_long> = Some(libc::SYS_poll);

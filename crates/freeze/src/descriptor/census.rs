@@ -8,6 +8,9 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::PathBuf;
 
+use netvirt::Alias;
+use netvirt::socket::Cookie;
+use netvirt::{HostConnections, Pairing};
 use rustix::fs::OFlags;
 use rustix::net::{AddressFamily, SocketType, ipproto, sockopt};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
@@ -18,9 +21,6 @@ use crate::capture::Shared;
 use crate::error::{CLOSE_IT, During, Error, Result, SAVE_IT_YOURSELF};
 use crate::files::Identity;
 use crate::ipc::posix_queue::{self, Queue};
-use crate::network::Alias;
-use crate::network::aliases::Cookie;
-use crate::network::cut::{Ends, Pairing};
 use crate::stop::Stopped;
 
 #[derive(Default)]
@@ -93,7 +93,7 @@ impl Census {
         self.held.len()
     }
 
-    pub fn settle(&self, aliases: &HashMap<Cookie, Alias>) -> Result<Ends> {
+    pub fn settle(&self, aliases: &HashMap<Cookie, Alias>) -> Result<HostConnections> {
         tcp::live::settle(&self.tcp_sockets(aliases)?).during("empty the job's TCP send queues")
     }
 

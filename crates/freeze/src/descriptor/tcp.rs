@@ -9,6 +9,10 @@ use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
+use netvirt::Alias;
+use netvirt::Aliases;
+use netvirt::socket::{canonical, family_of};
+use netvirt::{Link, Pairing};
 use rustix::net::{self, Shutdown, SocketType};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -18,9 +22,6 @@ use self::live::{Live, Role};
 use super::socket_options::{Options, new_socket};
 use super::{Id, Opened, address_taken};
 use crate::error::{Error, Result};
-use crate::network::aliases::Aliases;
-use crate::network::cut::{Link, Pairing};
-use crate::network::{Alias, canonical, family_of};
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Sockets {
@@ -67,15 +68,15 @@ impl Sockets {
                 Role::Listening { backlog } => Some(backlog),
                 Role::Opening => return Err(socket.not_now("is still being opened")),
                 Role::Connected { .. } => {
-                    let far = match (socket.far, pairing.links.get(&socket.cookie)) {
+                    let far = match (socket.far, pairing.link(socket.cookie)) {
                         (Some(far), _) if far < index => continue,
                         (Some(far), _) if far == index => return Err(socket.not_now("leads to itself")),
                         (Some(far), _) => Far::Here(End::capture(&all[far])?),
-                        (None, Some(&link)) => Far::Elsewhere(link),
+                        (None, Some(link)) => Far::Elsewhere(link),
                         (None, None) if socket.peer_has_closed()? || !socket.held.is_the_jobs() => {
                             Far::Closed
                         }
-                        (None, None) if pairing.outside.contains(&socket.cookie) => {
+                        (None, None) if pairing.leads_outside(socket.cookie) => {
                             outside.extend(
                                 socket.alias.peer.and_then(|peer| socket.held.outside(canonical(peer))),
                             );
@@ -103,10 +104,10 @@ impl Sockets {
         links.collect()
     }
 
-    /// `rejoined` has a socket for each of the [`links`](Self::links).
+    /// `reconnected` has a socket for each of the [`links`](Self::links).
     pub fn restore(
         &self,
-        mut rejoined: HashMap<usize, OwnedFd>,
+        mut reconnected: HashMap<usize, OwnedFd>,
         aliases: &mut Aliases,
         opened: &mut Opened,
     ) -> Result<()> {
@@ -119,7 +120,7 @@ impl Sockets {
         let meeting = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
         for (near, far) in &self.connections {
             let socket = if let Far::Elsewhere(link) = far {
-                rejoined
+                reconnected
                     .remove(&link.number)
                     .ok_or_else(|| Error::failed("two connections have one number"))?
             } else {

@@ -24,7 +24,7 @@ use crate::error::{During, Error, Result};
 use crate::remote::Remote;
 
 /// How long the kernel gets to make room for output that we put back.
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The most unread output that can be saved. It is all in the reader's buffer, and so certain to fit again;
 /// how much the kernel holds behind that buffer depends on how it was written.
@@ -159,7 +159,7 @@ fn put_output(slave: &OwnedFd, mut output: &[u8]) -> Result<()> {
     let mut raw = settings.clone();
     raw.output_modes -= OutputModes::OPOST;
     tcsetattr(slave, OptionalActions::Now, &raw)?;
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while !output.is_empty() && Instant::now() < deadline {
         match rustix::io::write(slave, output) {
             Ok(written) => output = &output[written..],

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 
+use netvirt::socket::{family_of, wildcard_like};
 use rustix::io::Errno;
 use rustix::net::{SocketType, bind, connect, getpeername, getsockname};
 use serde::{Deserialize, Serialize};
@@ -11,7 +12,6 @@ use super::census::Held;
 use super::socket_options::{Options, new_socket};
 use super::{Id, Opened, address_taken};
 use crate::error::Result;
-use crate::network::{family_of, wildcard_like};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Socket {

@@ -15,8 +15,8 @@ use sys::trace::Tracee;
 
 use crate::error::{During, Error, Result};
 use crate::host::View;
+use crate::init::{Init, InitHandle};
 use crate::memory::vdso::{self, Vdso};
-use crate::network::supervisor::{Control, Supervisor};
 use crate::proc_links::ProcLinks;
 use crate::process::signals;
 use crate::remote::{Remote, SCRATCH_LENGTH};
@@ -48,8 +48,8 @@ impl Cradle {
         view: &View,
         furnish: &dyn Fn() -> Result<()>,
         occupied: Vec<Range<Address>>,
-        supervisor: Supervisor,
-        (control, files): (&Control, Option<&Enrolment>),
+        supervisor: Init,
+        (control, files): (&InitHandle, Option<&Enrolment>),
     ) -> Result<Self> {
         let (report, reporter) = io::pipe()?;
         let pid = namespace::fork_sleeper(|| found(view, furnish, supervisor, (control, files), &reporter))
@@ -147,8 +147,8 @@ impl Drop for Brood {
 fn found(
     view: &View,
     furnish: &dyn Fn() -> Result<()>,
-    mut supervisor: Supervisor,
-    (control, files): (&Control, Option<&Enrolment>),
+    mut supervisor: Init,
+    (control, files): (&InitHandle, Option<&Enrolment>),
     mut reporter: &PipeWriter,
 ) {
     let mut init = None;
@@ -161,7 +161,7 @@ fn found(
             .during("start a process in a pid namespace")?;
         init = Some(pid.as_raw_pid());
         mounted.during("mount /proc for a pid namespace")?;
-        control.arm(files).during("install a seccomp filter")
+        control.install_filter(files).during("install a seccomp filter")
     };
     let failure = set_up().err().map(|error| match error {
         Error::Failed { what } => what,

@@ -10,7 +10,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use rankrun_freeze::{Cut, Door, Error, Frozen, LocalFiles, Pid, Restored, Waits};
+use netvirt::Resolver;
+use rankrun_freeze::{Cut, Error, Frozen, LocalFiles, Pid, Restored, Waits};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{WaitOptions, waitpid};
 use snapshot::{Compression, Directory, PartReader, PartWriter, Snapshot};
@@ -26,7 +27,7 @@ pub struct Job {
     pub ours: Vec<(u64, OwnedFd)>,
     pub private: Vec<PathBuf>,
     pub restored: Option<Restored>,
-    pub door: Option<SocketAddr>,
+    pub resolver: Option<SocketAddr>,
     pub waits: Waits,
     /// The connections to the outside, at the last snapshot.
     pub outside: RefCell<Vec<String>>,
@@ -63,7 +64,7 @@ impl Job {
             ours,
             private: Vec::new(),
             restored: None,
-            door: None,
+            resolver: None,
             waits: Waits::default(),
             outside: RefCell::default(),
         }
@@ -148,10 +149,10 @@ impl Job {
     pub fn restore(snapshot: &Snapshot) -> Result<(Self, Vec<Cut>), Error> {
         let part = part_of(snapshot);
         rankrun_freeze::check(&part)?.unusable.pop().map_or(Ok(()), |(_, error)| Err(error))?;
-        let door = Door::new(&part, TcpListener::bind((cluster::address(), 0)).unwrap())?;
-        let nameplates = gather(door.nameplate());
+        let resolver = Resolver::new(&part, TcpListener::bind((cluster::address(), 0)).unwrap())?;
+        let resolvers = gather(resolver.info());
         let mut restored =
-            rankrun_freeze::restore(&part, door, &nameplates, b"secret", None, &mut |_, _| {})?;
+            rankrun_freeze::restore(&part, resolver, &resolvers, b"secret", None, &mut |_, _| {})?;
         let cuts = restored.cut_back(Path::new("cut-off"), &[])?;
         barrier();
         let waits = Waits::default();
@@ -163,7 +164,7 @@ impl Job {
                 ours,
                 private: Vec::new(),
                 restored: Some(restored),
-                door: Some(nameplates[host() as usize].door),
+                resolver: Some(resolvers[host() as usize].address()),
                 waits,
                 outside: RefCell::default(),
             },
@@ -174,7 +175,7 @@ impl Job {
     pub fn capture(&self, frozen: &Frozen) -> Result<Snapshot, Error> {
         let ours: Vec<_> = self.ours.iter().map(|(label, end)| (*label, end.as_fd())).collect();
         barrier();
-        let pairings = rankrun_freeze::pair(&(0..).zip(gather(frozen.settle(&ours)?)).collect())?;
+        let pairings = netvirt::pair(&(0..).zip(gather(frozen.settle(&ours)?)).collect())?;
         let pending = Directory::create(format!("snapshots-{}", host()).as_ref())?.lock()?.begin()?;
         let mut part = PartWriter::create(pending.path(), 0, Compression::None)?;
         let files = LocalFiles { private: self.private.clone(), ..LocalFiles::default() };

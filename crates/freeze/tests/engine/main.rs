@@ -20,7 +20,7 @@ use rustix::process::{DumpableBehavior, Gid, Uid, WaitOptions};
 
 const NOBODY: u32 = 65534;
 /// A case that hangs is ended after so many seconds.
-const PATIENCE: u32 = 20;
+const CASE_TIMEOUT: u32 = 20;
 
 type Case = (&'static str, fn());
 
@@ -71,7 +71,7 @@ fn isolated(user: Option<u32>, case: impl FnOnce()) -> Result<(), Failed> {
             rustix::process::set_child_subreaper(Some(rustix::process::getpid())).unwrap();
             sys::process::seal_inherited_descriptors().unwrap();
             // SAFETY: this call takes only a number.
-            unsafe { libc::alarm(PATIENCE) };
+            unsafe { libc::alarm(CASE_TIMEOUT) };
             case();
         }));
         keeper::kill_all();

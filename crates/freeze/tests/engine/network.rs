@@ -13,8 +13,8 @@ crate::cases![
     connections_are_made_right_whenever_signals_and_snapshots_fall,
     ranks_keep_their_addresses_when_moved_swapped_and_put_on_one_machine,
     two_hosts_run_on_after_a_snapshot,
-    data_flows_while_the_supervisor_is_stopped,
-    strangers_at_a_door_get_nothing_and_stall_nothing,
+    data_flows_while_the_translator_is_stopped,
+    strangers_at_a_resolver_get_nothing_and_stall_nothing,
 ];
 
 const FIRST: [&str; 2] = ["10.9.0.1", "10.9.0.2"];
@@ -70,7 +70,7 @@ fn two_hosts_run_on_after_a_snapshot() {
     });
 }
 
-fn data_flows_while_the_supervisor_is_stopped() {
+fn data_flows_while_the_translator_is_stopped() {
     with_neighbours(|host| {
         let mut job = moved(start(host, 1), || readdress(["10.8.0.5", "10.8.0.6"][host as usize]));
         step(&mut job);
@@ -80,10 +80,10 @@ fn data_flows_while_the_supervisor_is_stopped() {
     });
 }
 
-fn strangers_at_a_door_get_nothing_and_stall_nothing() {
+fn strangers_at_a_resolver_get_nothing_and_stall_nothing() {
     with_neighbours(|host| {
         let mut job = moved(start(host, 1), || readdress(["10.8.0.5", "10.8.0.6"][host as usize]));
-        let visit = || TcpStream::connect(job.door.unwrap()).unwrap();
+        let visit = || TcpStream::connect(job.resolver.unwrap()).unwrap();
         let (silent, mut loud) = (Vec::from_iter((0..300).map(|_| visit())), visit());
         loud.write_all(&[0; 256]).unwrap();
         assert_eq!(loud.read(&mut [0]).unwrap(), 0);

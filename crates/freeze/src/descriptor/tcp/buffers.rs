@@ -10,17 +10,17 @@ use sys::socket::grow_receive_buffer;
 use crate::error::{Error, Result};
 
 /// How long a queue may stand still before it is taken to be full. Several probes of a closed window fit.
-pub const PATIENCE: Duration = Duration::from_secs(1);
+pub const TIMEOUT: Duration = Duration::from_secs(1);
 /// The kernel wakes nobody when a send queue has emptied, so it is looked at this often.
 pub const INTERVAL: Duration = Duration::from_micros(200);
 
 /// Sends `bytes` over a connection that nobody reads from.
 pub fn refill(sender: BorrowedFd, receiver: BorrowedFd, bytes: &[u8]) -> Result<()> {
-    let (mut rest, mut deadline) = (bytes, Instant::now() + 3 * PATIENCE);
+    let (mut rest, mut deadline) = (bytes, Instant::now() + 3 * TIMEOUT);
     while !rest.is_empty() {
         grow_receive_buffer(receiver, bytes.len())?;
         match net::send(sender, rest, SendFlags::DONTWAIT | SendFlags::NOSIGNAL) {
-            Ok(sent) => (rest, deadline) = (&rest[sent..], Instant::now() + 3 * PATIENCE),
+            Ok(sent) => (rest, deadline) = (&rest[sent..], Instant::now() + 3 * TIMEOUT),
             Err(Errno::AGAIN) if Instant::now() < deadline => std::thread::sleep(INTERVAL),
             Err(Errno::AGAIN) => {
                 let why = format!("a TCP connection does not take back the {} bytes it held", bytes.len());

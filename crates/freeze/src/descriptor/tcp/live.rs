@@ -8,20 +8,20 @@ use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::time::Instant;
 
+use netvirt::Alias;
+use netvirt::socket::Cookie;
+use netvirt::socket::{canonical, real_address, real_peer};
+use netvirt::{HostConnections, Route, UnpairedEnd};
 use procfs::net::TcpState;
 use rustix::event::PollFlags;
 use rustix::io::ioctl_fionread;
 use rustix::net::{self, RecvFlags, sockopt};
 use sys::socket::{grow_receive_buffer, socket_option, unacknowledged_bytes};
 
-use super::buffers::{INTERVAL, PATIENCE, largest_send_queue};
+use super::buffers::{INTERVAL, TIMEOUT, largest_send_queue};
 use crate::descriptor::census::Held;
 use crate::descriptor::readiness;
-use crate::error::{Error, Result};
-use crate::network::aliases::Cookie;
-use crate::network::cut::{Ends, LooseEnd, Route};
-use crate::network::homes::{addresses_of, interfaces_here};
-use crate::network::{Alias, canonical, real_address, real_peer};
+use crate::error::{During, Error, Result};
 
 /// The most closed sockets that a host reports. A connection to one beyond these is taken to lead outside.
 const MAX_CLOSING: usize = 1 << 16;
@@ -70,11 +70,11 @@ pub fn examine<'a>(held: &[&'a Held], aliases: &HashMap<Cookie, Alias>) -> Resul
 }
 
 /// Empties the send queues as far as the receivers allow, and lists what only other hosts can account for.
-pub fn settle(all: &[Live]) -> Result<Ends> {
+pub fn settle(all: &[Live]) -> Result<HostConnections> {
     // First of all, since other hosts wait for it. How much they have queued cannot be seen from here.
-    let loose = || all.iter().filter(|socket| socket.far.is_none() && socket.route.is_some());
+    let unpaired = || all.iter().filter(|socket| socket.far.is_none() && socket.route.is_some());
     let largest = largest_send_queue();
-    for socket in loose() {
+    for socket in unpaired() {
         let unread = ioctl_fionread(socket.held)? as usize;
         grow_receive_buffer(socket.held.as_fd(), if unread > 0 { unread + largest } else { 0 })?;
     }
@@ -84,11 +84,14 @@ pub fn settle(all: &[Live]) -> Result<Ends> {
     await_delivery(all)?;
 
     let is_listening = |socket: &&Live| matches!(socket.role, Role::Listening { .. });
-    Ok(Ends {
-        loose: loose().filter_map(|socket| socket.as_loose_end().transpose()).collect::<Result<_>>()?,
+    let interfaces = sys::interface::addresses().during("list the network interfaces")?;
+    Ok(HostConnections {
+        unpaired: unpaired()
+            .filter_map(|socket| socket.as_unpaired_end().transpose())
+            .collect::<Result<_>>()?,
         closing: closing(),
         listening: all.iter().filter(is_listening).map(|socket| canonical(socket.real)).collect(),
-        addresses: addresses_of(&interfaces_here()?),
+        addresses: interfaces.into_iter().map(|interface| interface.ip).collect(),
     })
 }
 
@@ -106,7 +109,7 @@ fn await_delivery(all: &[Live]) -> Result<()> {
             sending.push(sender);
         }
         if total < least {
-            (least, deadline) = (total, Instant::now() + PATIENCE);
+            (least, deadline) = (total, Instant::now() + TIMEOUT);
         }
         if total == 0 || Instant::now() > deadline {
             let stuck = sending.iter().find(|sender| sender.far.is_some());
@@ -179,13 +182,13 @@ impl<'a> Live<'a> {
         })
     }
 
-    fn as_loose_end(&self) -> Result<Option<LooseEnd>> {
+    fn as_unpaired_end(&self) -> Result<Option<UnpairedEnd>> {
         let Some(route) = self.route else { return Ok(None) };
-        Ok(Some(LooseEnd {
+        Ok(Some(UnpairedEnd {
             cookie: self.cookie,
             route,
             holder: self.held.holder.clone(),
-            believed_peer: self.alias.peer.map_or(route.1, canonical),
+            virtual_peer: self.alias.peer.map_or(route.1, canonical),
             peer_has_closed: self.peer_has_closed()?,
             undelivered: self.undelivered()?,
         }))

@@ -1,4 +1,4 @@
-//! `accept`: takes the connection from the rank's own listener, and names the peer as it names itself.
+//! `accept`: takes the connection from the rank's own listener, and returns the peer's virtual address.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -11,23 +11,24 @@ use rustix::io::Errno;
 use rustix::net::{SocketFlags, acceptfrom_with, sockopt};
 use sys::seccomp::{Answer, Trap};
 
-use super::Supervisor;
+use super::Translator;
 use super::caller::Caller;
-use crate::network::aliases::{Aliases, Claim, Cookie};
-use crate::network::{Alias, canonical, real_address, wait};
+use crate::aliases::{Alias, Aliases, Claim};
+use crate::socket::{Cookie, canonical, real_address, wait};
 
 /// An announced connection is forgotten after between one and two times this many later ones.
 const MAX_EXPECTED: usize = 1 << 15;
-/// The most strangers that one turn of the loop sends away from one listener.
-const MAX_STRANGERS: usize = 64;
+/// The most connections that one turn of the loop rejects at one listener.
+const MAX_REJECTED: usize = 64;
 
 #[derive(Default)]
-pub struct Reception {
+pub struct Acceptor {
     /// By real source address and real listening port; the newer first.
     expected: [HashMap<(SocketAddr, u16), Alias>; 2],
     /// At most one for each thread of the job.
     waiting: Vec<Accept>,
-    /// Connections whose `accept` was interrupted, for the next one on that listener. Again one a thread.
+    /// Connections whose `accept` was interrupted, kept for the next `accept` on that listener. At most one for
+    /// each thread.
     undelivered: Vec<(Cookie, OwnedFd, SocketAddr)>,
 }
 
@@ -39,7 +40,7 @@ struct Accept {
     deadline: Option<Instant>,
 }
 
-impl Reception {
+impl Acceptor {
     pub fn expect(&mut self, source: SocketAddr, port: u16, alias: Alias) {
         if self.expected[0].len() == MAX_EXPECTED {
             self.expected[1] = std::mem::take(&mut self.expected[0]);
@@ -60,7 +61,7 @@ impl Reception {
     }
 }
 
-impl Supervisor {
+impl Translator {
     pub(super) fn accept(
         &mut self,
         trap: &Trap,
@@ -81,8 +82,8 @@ impl Supervisor {
     }
 
     pub(super) fn serve_accepts(&mut self, trap: &Trap) {
-        for accept in std::mem::take(&mut self.reception.waiting) {
-            let call = accept.caller.call;
+        for accept in std::mem::take(&mut self.acceptor.waiting) {
+            let call = *accept.caller.call();
             if trap.is_waiting(&call)
                 && let Err(error) = self.try_accept(trap, accept)
             {
@@ -97,7 +98,7 @@ impl Supervisor {
             if accept.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
                 return Err(Errno::AGAIN);
             }
-            self.reception.waiting.push(accept);
+            self.acceptor.waiting.push(accept);
             return Ok(());
         };
         let Accept { caller, flags, .. } = accept;
@@ -106,20 +107,20 @@ impl Supervisor {
                 &socket,
                 if flags.contains(SocketFlags::NONBLOCK) { OFlags::NONBLOCK } else { OFlags::empty() },
             )?;
-            if caller.call.arguments[1] != 0 {
+            if caller.call().arguments[1] != 0 {
                 caller.give_address(trap, peer)?;
             }
-            trap.answer_with(&caller.call, socket.as_fd(), flags.contains(SocketFlags::CLOEXEC))
+            trap.answer_with(caller.call(), socket.as_fd(), flags.contains(SocketFlags::CLOEXEC))
         };
-        deliver().inspect_err(|_| self.reception.undelivered.push((accept.cookie, socket, peer)))
+        deliver().inspect_err(|_| self.acceptor.undelivered.push((accept.cookie, socket, peer)))
     }
 
     fn next_connection(&mut self, accept: &Accept) -> Result<Option<(OwnedFd, SocketAddr)>, Errno> {
-        let Reception { expected, undelivered, .. } = &mut self.reception;
+        let Acceptor { expected, undelivered, .. } = &mut self.acceptor;
         if let Some((_, socket, peer)) = undelivered.extract_if(.., |(at, ..)| *at == accept.cookie).next() {
             return Ok(Some((socket, peer)));
         }
-        for _ in 0..MAX_STRANGERS {
+        for _ in 0..MAX_REJECTED {
             // The listener may be a blocking one, but nobody else takes connections from it.
             let mut listener = [PollFd::new(&accept.caller, PollFlags::IN)];
             wait(&mut listener, Some(Duration::ZERO));
@@ -133,9 +134,9 @@ impl Supervisor {
                 self.aliases.set(socket.as_fd(), alias)?;
                 return Ok(Some((socket, alias.peer.unwrap_or(source))));
             }
-            // It is really bound to the wildcard, which must let nobody in who could not have come before.
-            let believed = canonical(accept.listener.alias.local).ip();
-            if believed.is_unspecified() || believed == canonical(real_address(&socket)?).ip() {
+            // The listener is really bound to the wildcard. Reject a client that its virtual address would not admit.
+            let virtual_address = canonical(accept.listener.alias.local).ip();
+            if virtual_address.is_unspecified() || virtual_address == canonical(real_address(&socket)?).ip() {
                 return Ok(Some((socket, source)));
             }
         }

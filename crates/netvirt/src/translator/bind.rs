@@ -6,16 +6,16 @@ use std::os::fd::AsFd;
 use rustix::io::Errno;
 use sys::seccomp::{Answer, Trap};
 
-use super::Supervisor;
+use super::Translator;
 use super::caller::Caller;
-use crate::network::aliases::Claim;
-use crate::network::{Alias, canonical, real_address, real_peer};
+use crate::aliases::{Alias, Claim};
+use crate::socket::{canonical, real_address, real_peer};
 
-impl Supervisor {
+impl Translator {
     pub(super) fn bind(&mut self, caller: &Caller) -> Result<Answer, Errno> {
         let could_be_ours = |given: &SocketAddr| {
             let ip = canonical(*given).ip();
-            ip.is_unspecified() || ip.is_loopback() || self.around.homes.ever_had(ip)
+            ip.is_unspecified() || ip.is_loopback() || self.network.own_addresses().ever_had(ip)
         };
         let Some(mut local) = caller.given_address().filter(could_be_ours) else {
             return Ok(Answer::Proceed);
@@ -58,16 +58,16 @@ impl Supervisor {
     }
 
     pub(super) fn listen(&mut self, caller: &Caller) -> Result<Answer, Errno> {
-        self.aliases.listen(caller.as_fd(), caller.call.arguments[1] as i32)?;
+        self.aliases.listen(caller.as_fd(), caller.call().arguments[1] as i32)?;
         Ok(Answer::Done)
     }
 
-    pub(super) fn tell_name(&self, trap: &Trap, caller: &Caller) -> Result<Answer, Errno> {
+    pub(super) fn show_own_address(&self, trap: &Trap, caller: &Caller) -> Result<Answer, Errno> {
         let Some(alias) = self.aliases.of(caller.as_fd()) else { return Ok(Answer::Proceed) };
         caller.give_address(trap, alias.local).map(|()| Answer::Done)
     }
 
-    pub(super) fn tell_peer(&self, trap: &Trap, caller: &Caller) -> Result<Answer, Errno> {
+    pub(super) fn show_peer_address(&self, trap: &Trap, caller: &Caller) -> Result<Answer, Errno> {
         // Programs call this to learn whether they are connected, too.
         let peer = real_peer(caller).and_then(|_| self.aliases.of(caller.as_fd())?.peer);
         peer.map_or(Ok(Answer::Proceed), |peer| caller.give_address(trap, peer).map(|()| Answer::Done))

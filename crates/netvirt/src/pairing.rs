@@ -1,64 +1,87 @@
-//! The cut across hosts: matches the two ends of every TCP connection that leaves a host.
+//! Matches the two ends of every TCP connection that leaves a host, at a snapshot.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
-use super::aliases::Cookie;
 use crate::error::{Error, Result};
+use crate::socket::Cookie;
 
 /// A connection's real local and remote address. Unlike aliases, no two sockets have the same.
-pub(crate) type Route = (SocketAddr, SocketAddr);
+pub type Route = (SocketAddr, SocketAddr);
 
-/// What one stopped host says of its connections to elsewhere. From
-/// [`Frozen::settle`](crate::Frozen::settle).
+/// What one stopped host reports about its TCP sockets. Addresses are real ones.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Ends {
-    pub(crate) loose: Vec<LooseEnd>,
+pub struct HostConnections {
+    /// The connections that leave the host.
+    pub unpaired: Vec<UnpairedEnd>,
     /// Sockets that have been closed, and whose last bytes or FIN may still be on their way.
-    pub(crate) closing: Vec<Route>,
-    pub(crate) listening: Vec<SocketAddr>,
-    pub(crate) addresses: Vec<IpAddr>,
+    pub closing: Vec<Route>,
+    /// Where the job listens.
+    pub listening: Vec<SocketAddr>,
+    /// The machine's IP addresses.
+    pub addresses: Vec<IpAddr>,
 }
 
-/// A socket whose peer is not among those of its own host.
+/// A socket whose peer is not among the sockets of its own host.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct LooseEnd {
+pub struct UnpairedEnd {
+    /// Which socket it is.
     pub cookie: Cookie,
+    /// Its real addresses.
     pub route: Route,
+    /// Who has it, for messages.
     pub holder: String,
-    pub believed_peer: SocketAddr,
+    /// The address that the holder knows the peer by, for messages.
+    pub virtual_peer: SocketAddr,
+    /// Whether the peer's FIN has arrived.
     pub peer_has_closed: bool,
     /// Bytes that the peer had no room for.
     pub undelivered: usize,
 }
 
-/// Tells one host where its connections lead. From [`pair`], for [`Frozen::capture`](crate::Frozen::capture).
+/// Tells one host where its connections lead.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Pairing {
-    pub(crate) host: u32,
-    pub(crate) links: BTreeMap<Cookie, Link>,
-    /// Those that leave the job.
-    pub(crate) outside: BTreeSet<Cookie>,
+    host: u32,
+    links: BTreeMap<Cookie, Link>,
+    /// The sockets whose peers are no part of the job.
+    outside: BTreeSet<Cookie>,
 }
 
-/// One end's view of a connection between two hosts.
+/// One end's view of a connection between two hosts. Part of the snapshot format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Link {
+pub struct Link {
     /// The other host.
     pub host: u32,
     /// The same at both ends, and for no other connection of the snapshot.
     pub number: usize,
 }
 
-/// Decides whether the stopped hosts make a consistent cut, and if so returns each one's [`Pairing`].
+impl Pairing {
+    /// The host that this is for.
+    pub fn host(&self) -> u32 {
+        self.host
+    }
+
+    /// Where a socket leads, if its peer is on another host of the job.
+    pub fn link(&self, socket: Cookie) -> Option<Link> {
+        self.links.get(&socket).copied()
+    }
+
+    /// Whether a socket's peer is no part of the job.
+    pub fn leads_outside(&self, socket: Cookie) -> bool {
+        self.outside.contains(&socket)
+    }
+}
+
+/// Decides whether the stopped hosts make a consistent cut, and if so returns each host's [`Pairing`]. Does no I/O.
 ///
-/// The keys are the caller's numbers for the hosts; each part's [`Nameplate`](crate::Nameplate) will carry
-/// its own. With [`Error::NotNow`], resume all hosts and try again. Does no I/O.
-pub fn pair(hosts: &BTreeMap<u32, Ends>) -> Result<BTreeMap<u32, Pairing>> {
+/// The keys are the caller's numbers for the hosts. The only error is [`Error::Unsettled`].
+pub fn pair(hosts: &BTreeMap<u32, HostConnections>) -> Result<BTreeMap<u32, Pairing>> {
     let all: Vec<_> =
-        hosts.iter().flat_map(|(&host, ends)| ends.loose.iter().map(move |end| (host, end))).collect();
+        hosts.iter().flat_map(|(&host, ends)| ends.unpaired.iter().map(move |end| (host, end))).collect();
     let by_route: HashMap<_, _> =
         all.iter().enumerate().map(|(index, (_, end))| (end.route, index)).collect();
     let closing: HashSet<_> = hosts.values().flat_map(|ends| &ends.closing).collect();
@@ -69,10 +92,9 @@ pub fn pair(hosts: &BTreeMap<u32, Ends>) -> Result<BTreeMap<u32, Pairing>> {
 
     let mut unsettled = None;
     for (index, &(host, end)) in all.iter().enumerate() {
-        let LooseEnd { route: (local, peer), holder, believed_peer, .. } = end;
+        let UnpairedEnd { route: (local, peer), holder, virtual_peer, .. } = end;
         let mut wait = |what: &str| {
-            unsettled
-                .get_or_insert_with(|| format!("a TCP connection of {holder} to {believed_peer} {what}"));
+            unsettled.get_or_insert_with(|| format!("a TCP connection of {holder} to {virtual_peer} {what}"));
         };
         match by_route.get(&(*peer, *local)) {
             Some(&far) => {
@@ -88,10 +110,10 @@ pub fn pair(hosts: &BTreeMap<u32, Ends>) -> Result<BTreeMap<u32, Pairing>> {
             None => drop(pairings.entry(host).and_modify(|pairing| _ = pairing.outside.insert(end.cookie))),
         }
     }
-    unsettled.map_or(Ok(pairings), |why| Err(Error::not_now(why)))
+    unsettled.map_or(Ok(pairings), |why| Err(Error::Unsettled { why }))
 }
 
-impl Ends {
+impl HostConnections {
     fn listens_at(&self, address: SocketAddr) -> bool {
         let is_here = address.ip().is_loopback() || self.addresses.contains(&address.ip());
         let covers =
@@ -111,21 +133,21 @@ mod tests {
         (local.parse().unwrap(), peer.parse().unwrap())
     }
 
-    fn holding(route: Route, change: fn(&mut LooseEnd)) -> Ends {
-        let (holder, believed_peer) = ("rank 3".into(), route.1);
+    fn holding(route: Route, change: fn(&mut UnpairedEnd)) -> HostConnections {
+        let (holder, virtual_peer) = ("rank 3".into(), route.1);
         let mut end =
-            LooseEnd { cookie: 1, route, holder, believed_peer, peer_has_closed: false, undelivered: 0 };
+            UnpairedEnd { cookie: 1, route, holder, virtual_peer, peer_has_closed: false, undelivered: 0 };
         change(&mut end);
-        Ends { loose: vec![end], ..Ends::default() }
+        HostConnections { unpaired: vec![end], ..HostConnections::default() }
     }
 
-    fn verdict(first: Ends, second: Ends) -> Result<BTreeMap<u32, Pairing>> {
+    fn pair_two(first: HostConnections, second: HostConnections) -> Result<BTreeMap<u32, Pairing>> {
         pair(&BTreeMap::from([(4, first), (7, second)]))
     }
 
     #[test]
     fn both_ends_get_the_same_number_and_each_others_host() {
-        let pairings = verdict(holding(route(A, B), |_| {}), holding(route(B, A), |_| {})).unwrap();
+        let pairings = pair_two(holding(route(A, B), |_| {}), holding(route(B, A), |_| {})).unwrap();
         assert_eq!(pairings[&4].links[&1], Link { host: 7, number: 0 });
         assert_eq!(pairings[&7].links[&1], Link { host: 4, number: 0 });
     }
@@ -135,19 +157,23 @@ mod tests {
         let (listening, addresses) =
             (vec!["0.0.0.0:2000".parse().unwrap()], vec!["10.0.0.2".parse().unwrap()]);
         for (second, why) in [
-            (Ends { listening, addresses, ..Ends::default() }, "has not been accepted"),
-            (Ends { closing: vec![route(B, A)], ..Ends::default() }, "is being closed"),
+            (HostConnections { listening, addresses, ..HostConnections::default() }, "has not been accepted"),
+            (HostConnections { closing: vec![route(B, A)], ..HostConnections::default() }, "is being closed"),
             (holding(route(B, A), |end| end.undelivered = 5), "holds 5 bytes"),
         ] {
-            let error = verdict(holding(route(A, B), |_| {}), second).unwrap_err();
-            assert!(matches!(&error, Error::NotNow { why: said } if said.contains(why)), "{error}");
+            let error = pair_two(holding(route(A, B), |_| {}), second).unwrap_err();
+            assert!(matches!(&error, Error::Unsettled { why: said } if said.contains(why)), "{error}");
         }
     }
 
     #[test]
     fn connection_to_the_outside_is_told_apart_unless_its_peer_has_closed() {
-        assert_eq!(verdict(holding(route(A, B), |_| {}), Ends::default()).unwrap()[&4].outside, [1].into());
-        let closed = verdict(holding(route(A, B), |end| end.peer_has_closed = true), Ends::default());
+        assert_eq!(
+            pair_two(holding(route(A, B), |_| {}), HostConnections::default()).unwrap()[&4].outside,
+            [1].into()
+        );
+        let closed =
+            pair_two(holding(route(A, B), |end| end.peer_has_closed = true), HostConnections::default());
         assert!(closed.unwrap()[&4].outside.is_empty());
     }
 }

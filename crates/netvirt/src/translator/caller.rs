@@ -12,11 +12,11 @@ use sys::memory::{Address, Memory};
 use sys::seccomp::{Call, Trap};
 use sys::status::Status;
 
-use crate::network::real_address;
+use crate::socket::real_address;
 
 /// Every trapped call takes a socket, then perhaps an address and its length.
 pub struct Caller {
-    pub call: Call,
+    call: Call,
     /// Our duplicate: what is done to it is done to the rank's own socket, whose epoll entries stay good.
     socket: OwnedFd,
     memory: Memory,
@@ -27,18 +27,25 @@ impl Caller {
     pub fn of(trap: &Trap, call: Call, process: Option<Pid>) -> Option<Self> {
         let thread = call.thread?;
         let take = |process| take_descriptor(process, call.arguments[0] as i32).ok();
-        let socket = take(process.unwrap_or(thread)).or_else(|| take(Status::of(thread).ok()?.process()?))?;
+        let socket = take(process.unwrap_or(thread)).or_else(|| match process {
+            Some(_) => None,
+            None => take(Status::of(thread).ok()?.process()?),
+        })?;
         // Other families use the same number for protocols of their own.
         let is_tcp =
             sockopt::socket_protocol(&socket) == Ok(Some(ipproto::TCP)) && real_address(&socket).is_ok();
         (is_tcp && trap.is_waiting(&call)).then_some(Self { call, socket, memory: Memory(thread) })
     }
 
+    pub fn call(&self) -> &Call {
+        &self.call
+    }
+
     pub fn blocks(&self) -> Result<bool, Errno> {
         Ok(!rustix::fs::fcntl_getfl(self)?.contains(OFlags::NONBLOCK))
     }
 
-    /// The address that it passed, unless that is not one for this socket.
+    /// The address that the thread passed, unless it cannot be read or is not of the socket's family.
     pub fn given_address(&self) -> Option<SocketAddr> {
         let [_, pointer, length, ..] = self.call.arguments;
         let mut bytes = [0; size_of::<libc::sockaddr_in6>()];
@@ -48,7 +55,7 @@ impl Caller {
             .filter(|given| real_address(self).is_ok_and(|own| own.is_ipv4() == given.is_ipv4()))
     }
 
-    /// Returns an address to it, cut to the room that it has offered.
+    /// Returns an address to the thread, cut to the length of its buffer.
     pub fn give_address(&self, trap: &Trap, address: SocketAddr) -> Result<(), Errno> {
         let [_, pointer, length_pointer, ..] = self.call.arguments.map(Address);
         let (bytes, mut room) = (encode(address), [0; 4]);

@@ -3,32 +3,46 @@
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
+use snapshot::{PartReader, PartWriter};
 
-use super::loopback_like;
-use crate::error::{During, Result};
+use crate::error::{Error, Result};
+use crate::socket::loopback_like;
 
+const RECORD: &str = "addresses";
 /// Beyond this many later addresses, the oldest are forgotten.
 const MAX_LATER: usize = 1024;
 
 /// An interface's name, and one of its addresses.
 pub type Interface = (String, IpAddr);
 
+/// The IP addresses that a host's ranks may take for their own. Part of the snapshot format.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Homes {
-    /// Those of the machine that the ranks were launched on.
+pub struct VirtualAddresses {
+    /// The interfaces of the machine that the ranks were launched on.
     first: Vec<Interface>,
-    /// Those of the machines that they have been restarted on, oldest first. A rank that looks at the
+    /// The addresses of the machines that the ranks have been restarted on, oldest first. A rank that looks at the
     /// interfaces only after a restart may learn these, and they must then stay good as well.
     later: Vec<IpAddr>,
 }
 
-impl Homes {
-    /// Those of ranks that have never moved.
-    pub fn here() -> Result<Self> {
-        Ok(Self { first: interfaces_here()?, later: Vec::new() })
+impl VirtualAddresses {
+    /// The addresses of ranks that were launched on this machine.
+    pub fn of_this_machine() -> Result<Self> {
+        Ok(Self { first: local_interfaces()?, later: Vec::new() })
     }
 
-    pub fn move_to(&mut self, present: &[Interface]) {
+    /// Writes them into a part of a snapshot, with the number that their host had in [`pair`](crate::pair).
+    pub fn write(&self, host: u32, part: &mut PartWriter) -> Result<()> {
+        Ok(part.put(RECORD, &(host, self))?)
+    }
+
+    /// Reverses [`write`](Self::write).
+    pub(crate) fn read(part: &PartReader) -> Result<(u32, Self)> {
+        Ok(part.get(RECORD)?)
+    }
+
+    /// Adds the addresses of the machine that the ranks are restarted on.
+    pub(crate) fn move_to(&mut self, present: &[Interface]) {
         for (_, ip) in present {
             if !self.ever_had(*ip) {
                 self.later.push(*ip);
@@ -37,16 +51,16 @@ impl Homes {
         self.later.drain(..self.later.len().saturating_sub(MAX_LATER));
     }
 
-    pub fn had_first(&self, ip: IpAddr) -> bool {
+    pub(crate) fn had_first(&self, ip: IpAddr) -> bool {
         self.first.iter().any(|&(_, own)| own == ip)
     }
 
-    pub fn ever_had(&self, ip: IpAddr) -> bool {
+    pub(crate) fn ever_had(&self, ip: IpAddr) -> bool {
         self.had_first(ip) || self.later.contains(&ip)
     }
 
     /// The address that the first machine would most likely have sent from, to reach `peer`.
-    pub fn source_for(&self, peer: SocketAddr) -> IpAddr {
+    pub(crate) fn source_for(&self, peer: SocketAddr) -> IpAddr {
         let distance = |own: IpAddr| match (own, peer.ip()) {
             (IpAddr::V4(ours), IpAddr::V4(theirs)) => {
                 Some((u128::from(ours.to_bits() ^ theirs.to_bits()), own))
@@ -64,7 +78,7 @@ impl Homes {
 
     /// The `present` IPv4 interfaces, each with the address that its counterpart had on the first machine:
     /// the one of the same name, or else the next of those that are left over.
-    pub fn disguise(&self, present: &[Interface]) -> Vec<(String, Ipv4Addr)> {
+    pub(crate) fn interfaces_to_show(&self, present: &[Interface]) -> Vec<(String, Ipv4Addr)> {
         let (mut spare, mut shown) = (ipv4_of(&self.first), ipv4_of(present));
         let mut unmatched = Vec::new();
         for (name, ip) in &mut shown {
@@ -78,13 +92,9 @@ impl Homes {
     }
 }
 
-pub fn interfaces_here() -> Result<Vec<Interface>> {
-    let addresses = sys::interface::addresses().during("list the network interfaces")?;
+pub fn local_interfaces() -> Result<Vec<Interface>> {
+    let addresses = sys::interface::addresses().map_err(Error::Interfaces)?;
     Ok(addresses.into_iter().map(|address| (address.interface, address.ip)).collect())
-}
-
-pub fn addresses_of(interfaces: &[Interface]) -> Vec<IpAddr> {
-    interfaces.iter().map(|&(_, ip)| ip).collect()
 }
 
 pub fn ipv4_of(interfaces: &[Interface]) -> Vec<(String, Ipv4Addr)> {
@@ -104,11 +114,18 @@ mod tests {
     }
 
     #[test]
+    fn every_stored_record_of_addresses_is_read_whole() {
+        samples::assert_compatible::<(u32, VirtualAddresses)>(RECORD);
+    }
+
+    #[test]
     fn interfaces_show_the_first_addresses_by_name_and_then_in_order() {
-        let homes =
-            Homes { first: interfaces(&[("eth0", "10.0.0.1"), ("ib0", "10.1.0.1")]), later: Vec::new() };
+        let addresses = VirtualAddresses {
+            first: interfaces(&[("eth0", "10.0.0.1"), ("ib0", "10.1.0.1")]),
+            later: Vec::new(),
+        };
         let present = interfaces(&[("ib0", "10.1.0.9"), ("ens3", "10.0.0.9"), ("extra", "10.2.0.9")]);
         let shown = interfaces(&[("ib0", "10.1.0.1"), ("ens3", "10.0.0.1"), ("extra", "10.2.0.9")]);
-        assert_eq!(homes.disguise(&present), ipv4_of(&shown));
+        assert_eq!(addresses.interfaces_to_show(&present), ipv4_of(&shown));
     }
 }

@@ -10,33 +10,33 @@ use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
 use rustix::io::Errno;
 use sys::seccomp::{Answer, Trap};
 
-use super::Supervisor;
+use super::Translator;
 use super::caller::Caller;
-use crate::network::knock::{Arriving, Knock, Question, Sealed};
-use crate::network::{
-    Alias, canonical, dial, in_form_of, loopback_like, real_address, real_peer, wildcard_like,
-};
+use crate::aliases::Alias;
+use crate::message::{IncomingMessage, ListenerQuery, ResolverRequest, Sealed};
+use crate::socket::{canonical, dial, in_form_of, loopback_like, real_address, real_peer, wildcard_like};
 
-/// How long a door gets to answer. The kernel gives a listener about as long.
-const PATIENCE: Duration = Duration::from_secs(120);
-/// How often one question may be put again, in case a crowded door has turned it away.
+/// How long a resolver gets to answer. The kernel gives a listener about as long.
+const TIMEOUT: Duration = Duration::from_secs(120);
+/// How often one query may be put again, in case an overloaded resolver has closed the connection.
 const MAX_RETRIES: u32 = 3;
 
 /// A `connect` whose listener is being looked for.
 pub struct Lookup {
     caller: Caller,
-    question: Question,
+    query: ListenerQuery,
     /// The hosts yet to be asked; the next one is last.
     untried: Vec<u32>,
-    call: Option<DoorCall>,
+    exchange: Option<Exchange>,
     retries: u32,
     deadline: Instant,
 }
 
-struct DoorCall {
-    knock: Sealed,
+/// A request to a resolver, and its reply as far as that has come.
+struct Exchange {
+    request: Sealed,
     sent: usize,
-    reply: Arriving,
+    reply: IncomingMessage,
 }
 
 enum Search {
@@ -45,7 +45,7 @@ enum Search {
     NoListener,
 }
 
-impl Supervisor {
+impl Translator {
     pub(super) fn connect(&mut self, trap: &Trap, caller: Caller) -> Result<Option<Answer>, Errno> {
         let Some(mut to) = caller.given_address().map(canonical) else { return Ok(Some(Answer::Proceed)) };
         if to.ip().is_unspecified() {
@@ -56,7 +56,7 @@ impl Supervisor {
             let repeated = alias.and_then(|alias| alias.peer).map(canonical) == Some(to);
             return Ok(Some(if repeated { Answer::Done } else { Answer::Proceed }));
         }
-        let hosts = self.around.claimants(to.ip());
+        let hosts = self.network.owners_of(to.ip());
         if hosts.is_empty() {
             return self.leave_to_kernel(&caller).map(Some);
         }
@@ -69,51 +69,53 @@ impl Supervisor {
         let real = real_address(&caller)?;
         let mut from = canonical(alias.map_or(real, |alias| alias.local));
         if from.ip().is_unspecified() {
-            from = SocketAddr::new(self.around.homes.source_for(to), from.port());
+            from = SocketAddr::new(self.network.own_addresses().source_for(to), from.port());
         }
         let untried = hosts.into_iter().rev().collect();
-        let question = Question { from, to, real_port: real.port() };
-        let deadline = Instant::now() + PATIENCE;
-        self.pursue(trap, Lookup { caller, question, untried, call: None, retries: 0, deadline })
+        let query = ListenerQuery { from, to, real_port: real.port() };
+        let deadline = Instant::now() + TIMEOUT;
+        self.advance_lookup(trap, Lookup { caller, query, untried, exchange: None, retries: 0, deadline })
     }
 
     pub(super) fn serve_lookups(&mut self, trap: &Trap) {
         for lookup in std::mem::take(&mut self.lookups) {
-            let call = lookup.caller.call;
-            if let Some(answer) = self.pursue(trap, lookup).unwrap_or_else(|error| Some(Answer::Fail(error)))
+            let call = *lookup.caller.call();
+            if let Some(answer) =
+                self.advance_lookup(trap, lookup).unwrap_or_else(|error| Some(Answer::Fail(error)))
             {
                 trap.answer(&call, answer);
             }
         }
     }
 
-    pub(super) fn answer_neighbours(&mut self) {
-        for (knock, mut visitor) in self.around.porch.admit() {
-            if let (Knock::Ask(question), Some(asker)) = (knock, real_peer(&visitor.stream)) {
-                let port = self.find_listener(question, |_| canonical(asker).ip()).map(|real| real.port());
-                // It fits any new socket's buffer, and an asker that hears nothing asks again.
+    pub(super) fn answer_other_hosts(&mut self) {
+        for (request, mut client) in self.network.listener_mut().take_requests() {
+            if let (ResolverRequest::FindListener(query), Some(asker)) = (request, real_peer(&client.stream))
+            {
+                let port = self.find_listener(query, |_| canonical(asker).ip()).map(|real| real.port());
+                // The reply fits any new socket's buffer, and a host that gets none asks again.
                 let _ = self
-                    .around
-                    .key
-                    .seal(&visitor.message, &port)
-                    .and_then(|reply| visitor.stream.write(&reply));
+                    .network
+                    .key()
+                    .seal(&client.message, &port)
+                    .and_then(|reply| client.stream.write(&reply));
             }
         }
     }
 
-    fn pursue(&mut self, trap: &Trap, mut lookup: Lookup) -> Result<Option<Answer>, Errno> {
+    fn advance_lookup(&mut self, trap: &Trap, mut lookup: Lookup) -> Result<Option<Answer>, Errno> {
         let search = self.search(&mut lookup);
-        let Lookup { caller, question, .. } = &lookup;
+        let Lookup { caller, query, .. } = &lookup;
         match search? {
-            _ if !trap.is_waiting(&caller.call) => Ok(None),
+            _ if !trap.is_waiting(caller.call()) => Ok(None),
             Search::Going if Instant::now() > lookup.deadline => Err(Errno::TIMEDOUT),
             Search::Going => {
                 self.lookups.push(lookup);
                 Ok(None)
             }
-            Search::Found(real) => self.redirect(caller, question, real).map(Some),
+            Search::Found(real) => self.redirect(caller, query, real).map(Some),
             // Something outside the job may listen there.
-            Search::NoListener if self.around.is_inhabited(question.to.ip()) => {
+            Search::NoListener if self.network.is_real_address(query.to.ip()) => {
                 self.leave_to_kernel(caller).map(Some)
             }
             // The machine may be dead, and a rank that waits for a peer to listen must not hang on that.
@@ -123,15 +125,15 @@ impl Supervisor {
 
     fn search(&mut self, lookup: &mut Lookup) -> Result<Search, Errno> {
         while let Some(&host) = lookup.untried.last() {
-            let question = lookup.question;
-            let found = if host == self.around.own {
-                self.find_listener(question, loopback_like)
+            let query = lookup.query;
+            let found = if host == self.network.own_host() {
+                self.find_listener(query, loopback_like)
             } else {
-                let door = self.around.door_of(host).map_err(|_| Errno::HOSTUNREACH)?;
-                match self.ask(host, door, question, &mut lookup.call) {
+                let resolver = self.network.resolver_of(host).map_err(|_| Errno::HOSTUNREACH)?;
+                match self.ask(host, resolver, query, &mut lookup.exchange) {
                     Ok(None) => return Ok(Search::Going),
-                    Ok(Some(port)) => port.map(|port| SocketAddr::new(door.ip(), port)),
-                    // Its ranks have all ended.
+                    Ok(Some(port)) => port.map(|port| SocketAddr::new(resolver.ip(), port)),
+                    // That host's ranks have all ended.
                     Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => None,
                     Err(_) if lookup.retries < MAX_RETRIES => {
                         lookup.retries += 1;
@@ -148,32 +150,32 @@ impl Supervisor {
         Ok(Search::NoListener)
     }
 
-    /// Starts or continues a call at a door, and leaves it in `slot` until it has the reply.
+    /// Starts or continues a request to a resolver, and leaves it in `slot` until it has the reply.
     fn ask(
         &self,
         host: u32,
-        door: SocketAddr,
-        question: Question,
-        slot: &mut Option<DoorCall>,
+        resolver: SocketAddr,
+        query: ListenerQuery,
+        slot: &mut Option<Exchange>,
     ) -> io::Result<Option<Option<u16>>> {
-        let key = self.around.key;
+        let key = self.network.key();
         let mut call = match slot.take() {
             Some(call) => call,
-            None => DoorCall {
-                knock: key.seal_knock(host, &Knock::Ask(question))?,
+            None => Exchange {
+                request: key.seal_request(host, &ResolverRequest::FindListener(query))?,
                 sent: 0,
-                reply: Arriving::new(dial(door)?),
+                reply: IncomingMessage::new(dial(resolver)?),
             },
         };
-        if call.sent < call.knock.len() {
-            match call.reply.stream.write(&call.knock[call.sent..]) {
+        if call.sent < call.request.len() {
+            match call.reply.stream.write(&call.request[call.sent..]) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 written => call.sent += written?,
             }
         }
         if call.reply.advance()? {
             return key
-                .open(&call.knock, &call.reply.message)
+                .open(&call.request, &call.reply.message)
                 .map(Some)
                 .ok_or(io::ErrorKind::InvalidData.into());
         }
@@ -185,10 +187,10 @@ impl Supervisor {
     /// the real IP address that a connection to that place will come from.
     fn find_listener(
         &mut self,
-        question: Question,
+        query: ListenerQuery,
         source: impl Fn(SocketAddr) -> IpAddr,
     ) -> Option<SocketAddr> {
-        let Question { from, to, real_port } = question;
+        let ListenerQuery { from, to, real_port } = query;
         let listener = self.aliases.listener_at(to)?;
         let mut real = canonical(listener.real);
         if real.ip().is_unspecified() {
@@ -196,13 +198,18 @@ impl Supervisor {
         }
         let (local, peer) = (in_form_of(listener.real, to), Some(in_form_of(listener.real, from)));
         let alias = Alias { local, peer };
-        self.reception.expect(SocketAddr::new(source(real), real_port), real.port(), alias);
+        self.acceptor.expect(SocketAddr::new(source(real), real_port), real.port(), alias);
         Some(real)
     }
 
-    fn redirect(&mut self, caller: &Caller, question: &Question, real: SocketAddr) -> Result<Answer, Errno> {
+    fn redirect(
+        &mut self,
+        caller: &Caller,
+        query: &ListenerQuery,
+        real: SocketAddr,
+    ) -> Result<Answer, Errno> {
         let own = real_address(caller)?;
-        let (local, peer) = (in_form_of(own, question.from), Some(in_form_of(own, question.to)));
+        let (local, peer) = (in_form_of(own, query.from), Some(in_form_of(own, query.to)));
         self.aliases.set(caller.as_fd(), Alias { local, peer })?;
         let flags = fcntl_getfl(caller)?;
         fcntl_setfl(caller, flags | OFlags::NONBLOCK)?;
@@ -226,8 +233,8 @@ impl Supervisor {
 
 impl Lookup {
     pub fn watched(&self) -> Option<PollFd<'_>> {
-        let call = self.call.as_ref()?;
-        let wanted = if call.sent < call.knock.len() { PollFlags::OUT } else { PollFlags::IN };
+        let call = self.exchange.as_ref()?;
+        let wanted = if call.sent < call.request.len() { PollFlags::OUT } else { PollFlags::IN };
         Some(PollFd::new(&call.reply.stream, wanted))
     }
 }

@@ -10,7 +10,7 @@ use std::net::Ipv4Addr;
 use sys::memory::{Address, Memory};
 use sys::seccomp::{Answer, Call, Trap};
 
-use super::Supervisor;
+use super::Translator;
 use super::caller::encode;
 
 pub const REQUESTS: [u32; 2] = [LIST_ALL, ADDRESS_OF_ONE];
@@ -18,10 +18,10 @@ const LIST_ALL: u32 = 0x8912;
 const ADDRESS_OF_ONE: u32 = 0x8915;
 const ENTRY: usize = size_of::<libc::ifreq>();
 
-impl Supervisor {
+impl Translator {
     /// With an argument that cannot be used, the kernel is left to give the error.
     pub(super) fn show_interfaces(&self, trap: &Trap, call: &Call) -> Answer {
-        let (Some(shown), Some(thread)) = (&self.around.disguise, call.thread) else {
+        let (Some(shown), Some(thread)) = (self.network.shown_interfaces(), call.thread) else {
             return Answer::Proceed;
         };
         let (memory, argument) = (Memory(thread), Address(call.arguments[2]));
