@@ -1,46 +1,32 @@
 //! Turns a stopped job into an image, leaving the job as it was.
 
 use std::os::fd::BorrowedFd;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use netvirt::Translations;
-use netvirt::{HostConnections, Pairing};
-use rustix::process::Pid;
+use netvirt::{HostConnections, Pairing, Translations};
 use snapshot::PartWriter;
 use sys::family::is_dead;
 use sys::maps::{self, Map};
 use sys::memory::Memory;
 
-use crate::bulk::Bulk;
-use crate::descriptor::{Census, RaisedLimit, Table, require_room};
+use crate::blobs::BlobQueue;
+use crate::descriptor::limit::{RaisedLimit, require_room};
+use crate::descriptor::{Inventory, Table};
 use crate::error::{During, Error, Result};
-use crate::files::kept::{KeptFiles, Use};
+use crate::files::collector::FileCollector;
 use crate::files::private::PrivateDirectories;
-use crate::files::stored::Store;
-use crate::files::temporary;
-use crate::host::{Host, View};
+use crate::frozen::Frozen;
+use crate::host::{HostRecord, HostView};
 use crate::image::{Image, Living, Process, State};
-use crate::ipc::{Ownership, SystemV};
+use crate::ipc::SystemV;
+use crate::ipc::objects::Ownership;
 use crate::memory::AddressSpace;
-use crate::memory::sysv::Segments;
+use crate::memory::sysv::SegmentCollector;
 use crate::memory::vdso::Vdso;
-use crate::process::family::{self, Kinship};
-use crate::process::{self, Execution};
+use crate::process::ids::ProcessIds;
+use crate::process::{Execution, zombie};
 use crate::remote::Remote;
-use crate::stop::{Frozen, Stopped, StoppedThread};
-
-/// What processes have in common, gathered as each is captured.
-#[derive(Default)]
-pub(crate) struct Shared {
-    pub kept: KeptFiles,
-    pub store: Store,
-    pub segments: Segments,
-    pub bulk: Bulk,
-    /// Describes each connection that leaves the job.
-    pub outside: Vec<String>,
-    view: Option<View>,
-    temporary: Vec<PathBuf>,
-}
+use crate::stopped::{StoppedProcess, StoppedThread};
 
 /// The files of a job's that only its host has.
 #[derive(Clone, Debug, Default)]
@@ -53,23 +39,21 @@ pub struct LocalFiles {
     pub shared_memory: Vec<PathBuf>,
 }
 
-impl Shared {
-    /// Notes a file that stays where it is.
-    pub fn keep(&mut self, process: Pid, path: &Path, used: Use) -> Result<()> {
-        let is_new = !self.kept.contains(path);
-        self.kept.note(path, used)?;
-        // Programs and libraries are large, and the same in every snapshot.
-        let is_wanted =
-            is_new && used != Use::Mapped && temporary::wants_copy(process, path, &self.temporary);
-        if is_wanted && self.store.add_copy(path) {
-            self.kept.note_copy(path);
-        }
-        Ok(())
-    }
+/// The state of one capture, while it visits the living processes in turn.
+struct Capture<'a> {
+    files: FileCollector,
+    segments: SegmentCollector,
+    blobs: BlobQueue,
+    ownership: Ownership<'a>,
+    /// How many living processes have yet to be visited.
+    unvisited: usize,
+    /// These two are the same for all processes, so the first is asked.
+    view: Option<HostView>,
+    system_v: SystemV,
 }
 
-/// A process, with its descriptors unless it is dead.
-type Member<'a> = (&'a Stopped, Kinship, Option<Table>);
+/// A process's ids, and its descriptors unless it is a zombie.
+type Listed = (ProcessIds, Option<Table>);
 
 impl Frozen {
     /// Brings the bytes in this host's TCP connections to rest, and lists the connections that leave it, for
@@ -81,7 +65,8 @@ impl Frozen {
     /// than 4000 bytes cannot be saved.
     pub fn settle(&self, ours: &[(u64, BorrowedFd)]) -> Result<HostConnections> {
         let _limit = RaisedLimit::new();
-        self.unless_killed(self.addresses().and_then(|report| self.census(ours)?.0.settle(&report.aliases)))
+        let settle = |translations: Translations| self.inventory(ours)?.0.settle(&translations.aliases);
+        self.unless_killed(self.translations().and_then(settle))
     }
 
     /// Writes the job into `part`. Whatever the outcome, the job stays stopped and can be resumed. No host
@@ -99,158 +84,164 @@ impl Frozen {
         progress: &mut dyn FnMut(u64, u64),
     ) -> Result<Vec<String>> {
         let _limit = RaisedLimit::new();
-        self.unless_killed(self.addresses().and_then(|report| {
-            let (image, bulk, outside) = self.describe(ours, files, &report, pairing)?;
-            bulk.write(part, progress)?;
-            report.addresses.write(pairing.host(), part)?;
+        self.unless_killed(self.translations().and_then(|translations| {
+            let mut outside = Vec::new();
+            let (image, blobs) = self.describe(ours, files, &translations, pairing, &mut outside)?;
+            blobs.write(part, progress)?;
+            translations.addresses.write(pairing.host(), part)?;
             image.write(part).map(|()| outside)
         }))
     }
 
-    /// Whatever else went wrong, or even if nothing seemed to, a death is the reason to give.
+    /// Replaces any outcome by "not now" if a process has been killed meanwhile.
     fn unless_killed<T>(&self, outcome: Result<T>) -> Result<T> {
-        match self.processes.iter().find(|process| !process.threads.is_empty() && is_dead(process.pid)) {
+        match self.processes().iter().find(|process| !process.is_zombie() && is_dead(process.pid())) {
             Some(killed) => Err(Error::not_now(format_args!("{killed} was killed while it was being saved"))),
             None => outcome,
         }
     }
 
-    fn addresses(&self) -> Result<Translations> {
-        let report = match &self.supervisor {
+    fn translations(&self) -> Result<Translations> {
+        let translations = match self.init() {
             Some(init) => init.translations()?,
             None => Translations::identity()?,
         };
-        if report.holds_connection {
+        if translations.holds_connection {
             return Err(Error::not_now("a rank is in the middle of accepting a TCP connection"));
         }
-        Ok(report)
+        Ok(translations)
     }
 
-    fn census(&self, ours: &[(u64, BorrowedFd)]) -> Result<(Census, Vec<Member<'_>>)> {
-        let (mut census, mut members) = (Census::default(), Vec::new());
-        for process in &self.processes {
+    fn inventory(&self, ours: &[(u64, BorrowedFd)]) -> Result<(Inventory, Vec<Listed>)> {
+        let (mut inventory, mut listed) = (Inventory::default(), Vec::new());
+        for process in self.processes() {
             let action = format!("save {process}");
-            let kinship = Kinship::capture(process).during(&action)?;
-            let table = if process.threads.is_empty() {
+            let ids = ProcessIds::capture(process).during(&action)?;
+            let table = if process.is_zombie() {
                 None
             } else {
-                process::require_unconfined(process, self.home, self.is_filtered).during(&action)?;
-                Some(census.add_process(process, kinship.pid).during(&action)?)
+                self.require_unconfined(process).during(&action)?;
+                Some(inventory.add_process(process, ids.pid).during(&action)?)
             };
-            members.push((process, kinship, table));
+            listed.push((ids, table));
         }
-        census.add_ours(ours)?;
-        Ok((census, members))
+        inventory.add_ours(ours)?;
+        Ok((inventory, listed))
     }
 
+    /// Makes the image, and lists the blobs that go with it. Writes nothing.
     fn describe(
         &self,
         ours: &[(u64, BorrowedFd)],
-        files: &LocalFiles,
-        addresses: &Translations,
+        local: &LocalFiles,
+        translations: &Translations,
         pairing: &Pairing,
-    ) -> Result<(Image, Bulk, Vec<String>)> {
-        let mut shared =
-            Shared { store: Store::new(), temporary: files.temporary.clone(), ..Shared::default() };
-        let private = PrivateDirectories::capture(&files.private, &mut shared.store)?;
-        let (census, members) = self.census(ours)?;
-        let held = census.count();
-        let descriptions = census.capture(&addresses.aliases, pairing, &mut shared)?;
+        outside: &mut Vec<String>,
+    ) -> Result<(Image, BlobQueue)> {
+        let mut files = FileCollector::new(local.temporary.clone());
+        let private = PrivateDirectories::capture(&local.private, files.stored())?;
+        let (inventory, listed) = self.inventory(ours)?;
+        let open = inventory.count();
+        let (descriptions, masters) =
+            inventory.capture(&translations.aliases, pairing, &mut files, outside)?;
 
+        let pids = Vec::from_iter(listed.iter().map(|(ids, _)| ids.pid));
+        let mut capture = Capture {
+            files,
+            segments: SegmentCollector::default(),
+            blobs: BlobQueue::default(),
+            ownership: Ownership { pids: &pids, is_alone: self.init().is_some() },
+            unvisited: self.processes().iter().filter(|process| !process.is_zombie()).count(),
+            view: None,
+            system_v: SystemV::default(),
+        };
         let mut processes = Vec::<Process>::new();
-        for (process, mut kinship, table) in members {
-            kinship.note_terminal(process, &descriptions)?;
-            let parent =
-                process.parent.and_then(|at| Some((processes[at].memory()?, Memory(self.processes[at].pid))));
+        for (process, (mut ids, table)) in self.processes().iter().zip(listed) {
+            ids.note_terminal(process, &masters)?;
+            let parent = process
+                .parent()
+                .and_then(|at| Some((processes[at].memory()?, Memory(self.processes()[at].pid()))));
             let state = match table {
-                Some(table) => {
-                    capture_living(process, kinship.pid, table, parent, &mut shared).map(State::Living)
-                }
-                None => family::wait_status(process).map(|wait_status| State::Zombie { wait_status }),
+                Some(table) => capture.visit(process, ids.pid, table, parent).map(State::Living),
+                None => zombie::wait_status(process).map(|wait_status| State::Zombie { wait_status }),
             };
-            // A job that its user has suspended as a whole is to run again.
-            let is_running = |rank| {
-                !self.processes.iter().any(|it| it.rank == rank && it.parent.is_none() && it.is_suspended)
-            };
-            let is_suspended = process.is_suspended && is_running(process.rank);
-            processes.push(Process {
-                kinship,
-                is_suspended,
-                state: state.during(format_args!("save {process}"))?,
-            });
+            let state = state.during(format_args!("save {process}"))?;
+            processes.push(Process { ids, is_suspended: self.stays_suspended(process), state });
         }
 
-        let Shared { kept, mut store, mut segments, mut bulk, outside, view, .. } = shared;
-        files.shared_memory.iter().try_for_each(|path| store.add_shared(path))?;
-        let mut system_v = SystemV::default();
-        if let Some(any) = self.processes.iter().find(|process| !process.threads.is_empty()) {
-            let pids: Vec<_> = processes.iter().map(|process| process.kinship.pid).collect();
-            let ownership = Ownership { pids: &pids, is_alone: self.supervisor.is_some() };
-            system_v = interrogate(any, &maps::list(any.pid)?, |leader| {
-                segments
-                    .note_detached(any, leader, &pids, ownership.is_alone)
-                    .during("list System V segments")?;
-                SystemV::capture(any, leader, &ownership)
-            })?;
-        }
-        for (process, saved) in
-            self.processes.iter().zip(&mut processes).filter(|_| system_v.has_semaphores())
-        {
-            if let State::Living(living) = &mut saved.state {
-                let ask = |leader: &Remote| Ok(system_v.adjustments_of(leader));
-                living.adjustments = interrogate(process, &maps::list(process.pid)?, ask)?;
-            }
-        }
-        let stored = store.finish(&mut bulk)?;
-        require_room(held + stored.len() + kept.count_mapped())?;
-        segments.add_contents(&mut bulk);
-        Ok((
-            Image {
-                host: Host::capture(view)?,
-                processes,
-                descriptions,
-                kept,
-                stored,
-                private,
-                segments,
-                system_v,
-            },
-            bulk,
-            outside,
-        ))
+        let Capture { files, segments, mut blobs, view, system_v, .. } = capture;
+        let (kept, mut stored) = files.finish();
+        local.shared_memory.iter().try_for_each(|path| stored.add_shared(path))?;
+        let stored = stored.finish(&mut blobs)?;
+        require_room(open + stored.len() + kept.count_mapped())?;
+        let (host, segments) = (HostRecord::capture(view)?, segments.finish(&mut blobs));
+        Ok((Image { host, processes, descriptions, kept, stored, private, segments, system_v }, blobs))
+    }
+
+    /// Whether a signal has stopped a process, but not its rank. A rank that is stopped has been suspended by the
+    /// user, and comes back running with all its descendants.
+    fn stays_suspended(&self, process: &StoppedProcess) -> bool {
+        let is_its_rank =
+            |other: &&StoppedProcess| other.rank() == process.rank() && other.parent().is_none();
+        process.is_suspended()
+            && !self.processes().iter().filter(is_its_rank).any(StoppedProcess::is_suspended)
     }
 }
 
-fn capture_living(
-    process: &Stopped,
-    known_as: i32,
-    descriptors: Table,
-    parent: Option<(&AddressSpace, Memory)>,
-    shared: &mut Shared,
-) -> Result<Box<Living>> {
-    let maps = maps::list_in_detail(process.pid)?;
-    interrogate(process, &maps, |leader| {
-        if shared.view.is_none() {
-            shared.view = Some(View::capture(leader)?);
-        }
-        let memory = AddressSpace::capture(process, known_as, &maps, leader, parent, shared)?;
-        Ok(Box::new(Living {
-            memory,
-            descriptors,
-            execution: Execution::capture(process, leader)?,
-            adjustments: Vec::new(),
-        }))
-    })
+impl Capture<'_> {
+    /// Asks a living process all that `/proc` does not show. `known_as` is its pid as it knows it.
+    fn visit(
+        &mut self,
+        process: &StoppedProcess,
+        known_as: i32,
+        descriptors: Table,
+        parent: Option<(&AddressSpace, Memory)>,
+    ) -> Result<Box<Living>> {
+        let maps = maps::list_in_detail(process.pid())?;
+        with_leader(process, &maps, |leader| {
+            if self.view.is_none() {
+                self.view = Some(HostView::capture(leader)?);
+                self.system_v = SystemV::capture(process, leader, &self.ownership)?;
+            }
+            let (memory, pages) = AddressSpace::capture(
+                process,
+                known_as,
+                &maps,
+                leader,
+                parent,
+                &mut self.files,
+                &mut self.segments,
+            )?;
+            self.blobs.append(pages);
+            self.unvisited -= 1;
+            if self.unvisited == 0 {
+                self.segments
+                    .note_detached(process, leader, &self.ownership)
+                    .during("list System V segments")?;
+            }
+            let execution = Execution::capture(process, leader)?;
+            Ok(Box::new(Living {
+                memory,
+                descriptors,
+                execution,
+                adjustments: self.system_v.adjustments_of(leader),
+            }))
+        })
+    }
 }
 
-/// Lends `ask` a living process's leader, and leaves the process as it was.
-fn interrogate<T>(process: &Stopped, maps: &[Map], ask: impl FnOnce(&Remote) -> Result<T>) -> Result<T> {
-    let gadget = Vdso::find(maps)?.gadget(Memory(process.pid))?;
-    let mut leader = Remote::new(process.threads[0].tracee, gadget)?;
+/// Lends `ask` a living process's leader to make calls with, and leaves the process as it was.
+fn with_leader<T>(
+    process: &StoppedProcess,
+    maps: &[Map],
+    ask: impl FnOnce(&Remote) -> Result<T>,
+) -> Result<T> {
+    let gadget = Vdso::find(maps)?.gadget(Memory(process.pid()))?;
+    let mut leader = Remote::new(process.threads()[0].tracee(), gadget)?;
     leader.map_scratch(None).during("borrow some memory in it")?;
     let answer = ask(&leader);
     leader.unmap_scratch()?;
     // Resuming does this too, but we might be killed before then, and ranks may be meant to survive us.
-    process.threads.iter().try_for_each(StoppedThread::put_back)?;
+    process.threads().iter().try_for_each(StoppedThread::put_back)?;
     answer
 }

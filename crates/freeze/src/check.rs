@@ -1,32 +1,16 @@
 //! Finds out whether a part can be restored here, before anything runs or is changed.
 
-use std::path::PathBuf;
-
 use snapshot::PartReader;
 
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::files::stored;
+use crate::findings::Findings;
 use crate::host::require_memory;
 use crate::image::Image;
 use crate::process::Thread;
 
-/// How the job's files differ from what they were at the snapshot.
-#[derive(Debug, Default)]
-pub struct Findings {
-    /// Files with which the job cannot go on, each with an [`Error::Unfit`] or an [`Error::Outdated`].
-    pub unusable: Vec<(PathBuf, Error)>,
-    /// Open files whose old contents have been, or may have been, overwritten. With whether the job only reads them.
-    pub changed_in_place: Vec<(PathBuf, bool)>,
-    /// Outputs that have grown, each by so many bytes.
-    pub grown: Vec<(PathBuf, u64)>,
-    /// Names outside the job's private directories under which a restore puts a file from the image.
-    pub in_image: Vec<PathBuf>,
-    /// Files that are gone, and that a restore makes again from its copies.
-    pub remade: Vec<PathBuf>,
-}
-
 /// Compares the CPU, the kernel, the free memory and the job's files with what they were at the snapshot.
-/// A host that cannot take the job is an [`Error::Unfit`].
+/// A host that cannot take the job is an [`Error::Unfit`](crate::Error::Unfit).
 pub fn check(part: &PartReader) -> Result<Findings> {
     let image = Image::read(part)?;
     image.check_host(part)?;

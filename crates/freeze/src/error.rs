@@ -65,6 +65,11 @@ impl Error {
         Self::Unfit { why: why.to_string(), help }
     }
 
+    pub(crate) fn address_taken(address: impl Display, error: rustix::io::Errno) -> Self {
+        let help = "stop whatever has that address now, or restart on a host where the job can have it";
+        Self::unfit(format_args!("the job's address {address} cannot be had: {error}"), help)
+    }
+
     pub(crate) fn failed(what: impl Display) -> Self {
         Self::Failed { what: what.to_string() }
     }
@@ -123,5 +128,19 @@ impl<T, E: Into<Error>> During<T> for Result<T, E> {
             Error::Failed { what } => Error::failed(format_args!("cannot {action}: {what}")),
             other => other,
         })
+    }
+}
+
+/// What to do about a device or kernel object, going by its name, that cannot be saved.
+pub(crate) fn help_for(name: &str) -> &'static str {
+    let mentions = |words: &[&str]| words.iter().any(|word| name.contains(word));
+    if mentions(&["nvidia", "/dev/kfd", "/dev/dri"]) {
+        "a GPU's state cannot be saved from outside; have the program save itself, with rankrun's library and --checkpoint-mode app"
+    } else if mentions(&["infiniband", "/dev/hfi", "/dev/cxi", "/dev/xpmem", "/dev/knem"]) {
+        "have the MPI library use only shared memory and TCP"
+    } else if mentions(&["io_uring"]) {
+        "turn io_uring off (in PyTorch, with USE_LIBUV=0)"
+    } else {
+        SAVE_IT_YOURSELF
     }
 }

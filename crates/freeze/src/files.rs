@@ -1,36 +1,19 @@
 //! The files that a job uses. Each is either kept where it is, or stored in the image.
 
+pub mod collector;
 pub mod kept;
+pub mod names;
 pub mod private;
+pub mod sources;
 pub mod stored;
-pub mod temporary;
+mod temporary;
 
 use std::fs::{File, Metadata};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
 
 use rustix::fs::{Mode, OFlags};
-
-use crate::error::Result;
-
-/// Where a restore finds the job's files.
-#[derive(Clone, Copy)]
-pub struct Files<'a> {
-    pub kept: &'a kept::KeptFiles,
-    pub stored: &'a stored::Recreated<'a>,
-}
-
-impl Files<'_> {
-    /// Opens one that has stayed where it was, or else its copy.
-    pub fn open(self, path: &Path, flags: OFlags) -> Result<OwnedFd> {
-        match self.stored.instead_of(path) {
-            Some(copy) => Ok(reopen(copy, flags)?),
-            None => self.kept.open(path, flags).map(Into::into),
-        }
-    }
-}
 
 /// What tells one file from another, whatever names it has or has lost.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -15,7 +15,7 @@ use crate::memory::vdso::Fingerprint;
 use crate::remote::Remote;
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Host {
+pub struct HostRecord {
     kernel: String,
     vdso: Fingerprint,
     instruction_sets: Vec<String>,
@@ -23,20 +23,20 @@ pub struct Host {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     signal_frame: Option<u64>,
     /// Absent if no process was left to ask.
-    pub view: Option<View>,
+    pub view: Option<HostView>,
 }
 
 /// The host as the ranks see it, which after a restart is not how we do.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct View {
+pub struct HostView {
     name: ByteBuf,
     /// In nanoseconds.
     monotonic: i64,
     boottime: i64,
 }
 
-impl Host {
-    pub fn capture(view: Option<View>) -> Result<Self> {
+impl HostRecord {
+    pub fn capture(view: Option<HostView>) -> Result<Self> {
         Ok(Self {
             kernel: rustix::system::uname().release().to_string_lossy().into_owned(),
             vdso: Fingerprint::of_this_kernel()?,
@@ -79,7 +79,7 @@ impl Host {
     }
 }
 
-impl View {
+impl HostView {
     pub fn capture(process: &Remote) -> Result<Self> {
         const FIELD: usize = 65;
         let read = |clock: libc::clockid_t| {
@@ -161,7 +161,7 @@ mod tests {
 
     #[test]
     fn cpu_with_fewer_instruction_sets_is_refused_by_name_and_one_with_more_is_not() {
-        let (mut richer, poorer) = (Host::capture(None).unwrap(), Host::capture(None).unwrap());
+        let (mut richer, poorer) = (HostRecord::capture(None).unwrap(), HostRecord::capture(None).unwrap());
         richer.instruction_sets.push("avx4096".into());
         assert!(richer.check_against(&poorer).unwrap_err().to_string().contains("lacks avx4096"));
         poorer.check_against(&richer).unwrap();

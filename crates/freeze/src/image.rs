@@ -8,19 +8,19 @@ use crate::error::Result;
 use crate::files::kept::KeptFiles;
 use crate::files::private::PrivateDirectories;
 use crate::files::stored::StoredFile;
-use crate::host::Host;
+use crate::host::HostRecord;
 use crate::ipc::SystemV;
 use crate::ipc::adjustment::Adjustment;
 use crate::memory::AddressSpace;
 use crate::memory::sysv::Segments;
 use crate::process::Execution;
-use crate::process::family::Kinship;
+use crate::process::ids::ProcessIds;
 
 const RECORD: &str = "processes";
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Image {
-    pub host: Host,
+    pub host: HostRecord,
     /// Parents come before their children.
     pub processes: Vec<Process>,
     pub descriptions: Descriptions,
@@ -34,7 +34,8 @@ pub struct Image {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Process {
-    pub kinship: Kinship,
+    #[serde(rename = "kinship")]
+    pub ids: ProcessIds,
     /// Whether the job itself holds it stopped by a signal.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_suspended: bool,

@@ -15,33 +15,39 @@
 //! both captures and restores it. `docs/checkpoint-engine.md` has the method and the limits.
 
 mod arch;
-mod bulk;
+mod blobs;
 mod capture;
 mod check;
 mod descriptor;
 mod error;
 mod files;
+mod findings;
+mod frozen;
 mod host;
 mod image;
 mod init;
+mod interrupted;
 mod ipc;
 mod memory;
+mod namespace;
 mod probe;
 mod proc_links;
 mod process;
 mod remote;
 mod restore;
-mod stop;
+mod stopped;
+mod tree;
 mod waits;
 
 pub use capture::LocalFiles;
-pub use check::{Findings, check};
+pub use check::check;
 pub use error::Error;
 pub use files::kept::Cut;
+pub use findings::Findings;
+pub use frozen::Frozen;
 pub use probe::probe;
 pub use restore::{Restored, restore};
 pub use rustix::process::Pid;
-pub use stop::Frozen;
 pub use waits::Waits;
 
 // TEMPORARY: the old paths of what is now in `netvirt`.

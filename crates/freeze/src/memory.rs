@@ -1,8 +1,9 @@
 //! A process's address space: its mappings, and the pages that only it has.
 
 mod inheritance;
-mod landmarks;
+mod mapped_files;
 mod mapping;
+mod mm_layout;
 mod pages;
 pub mod sysv;
 pub mod vdso;
@@ -14,16 +15,17 @@ use snapshot::Zeros;
 use sys::maps::Map;
 use sys::memory::{Address, Memory};
 
-use self::landmarks::Landmarks;
-pub use self::mapping::MappedFiles;
+pub use self::mapped_files::MappedFiles;
 use self::mapping::{Mapping, Saved};
+use self::mm_layout::MmLayout;
+use self::sysv::SegmentCollector;
 use self::vdso::Vdso;
 use crate::arch;
-use crate::bulk::{Loader, Source};
-use crate::capture::Shared;
+use crate::blobs::{BlobQueue, Loader, Source};
 use crate::error::{During, Result};
+use crate::files::collector::FileCollector;
 use crate::remote::Remote;
-use crate::stop::Stopped;
+use crate::stopped::StoppedProcess;
 
 /// The most pages that a snapshot may make a process copy for the sake of speed, in bytes.
 const MAX_UNSHARED: u64 = 1 << 20;
@@ -32,24 +34,26 @@ const MAX_UNSHARED: u64 = 1 << 20;
 pub struct AddressSpace {
     mappings: Vec<Mapping>,
     vdso: Vdso,
-    landmarks: Landmarks,
+    #[serde(rename = "landmarks")]
+    layout: MmLayout,
 }
 
 impl AddressSpace {
-    /// `maps` must be from before `leader` got its scratch area. `known_as` names the blobs.
+    /// `maps` must be from before `leader` got its scratch area. `known_as` names the blobs, which hold the pages.
     pub fn capture(
-        process: &Stopped,
+        process: &StoppedProcess,
         known_as: i32,
         maps: &[Map],
         leader: &Remote,
         parent: Option<(&Self, Memory)>,
-        shared: &mut Shared,
-    ) -> Result<Self> {
-        let page_map = pages::PageMap::open(process.pid)?;
+        files: &mut FileCollector,
+        segments: &mut SegmentCollector,
+    ) -> Result<(Self, BlobQueue)> {
+        let page_map = pages::PageMap::open(process.pid())?;
         let (mut mappings, mut over_zeros, mut over_files) = (Vec::new(), Vec::new(), Vec::new());
         let mut forked_bytes = 0;
         for map in maps.iter().filter(|map| !vdso::is_kernels(map)) {
-            let (mut mapping, saved) = Mapping::capture(process, map, leader, shared)?;
+            let (mut mapping, saved) = Mapping::capture(process, map, leader, files, segments)?;
             match saved {
                 Saved::Nothing => {}
                 Saved::Everything => over_zeros.push(map.range.clone()),
@@ -75,9 +79,10 @@ impl AddressSpace {
             true => Source::Forked(leader.memory()),
             false => Source::Memory(leader.memory()),
         };
-        shared.bulk.add(anonymous, source, over_zeros, Zeros::Omit);
-        shared.bulk.add(modified, Source::Memory(leader.memory()), over_files, Zeros::Keep);
-        Ok(Self { mappings, vdso: Vdso::find(maps)?, landmarks: Landmarks::capture(leader, shared)? })
+        let mut blobs = BlobQueue::default();
+        blobs.add(anonymous, source, over_zeros, Zeros::Omit);
+        blobs.add(modified, Source::Memory(leader.memory()), over_files, Zeros::Keep);
+        Ok((Self { mappings, vdso: Vdso::find(maps)?, layout: MmLayout::capture(leader, files)? }, blobs))
     }
 
     /// How much of a child's mapping could come from this one's, by a `fork`.
@@ -93,7 +98,7 @@ impl AddressSpace {
 
     /// Makes the process fit for this host's CPU. Its `threads` are at these instructions.
     pub fn adapt(&self, memory: Memory, threads: &[Address]) -> Result<()> {
-        let linker = self.mappings.iter().find(|mapping| mapping.range().contains(&self.landmarks.linker()));
+        let linker = self.mappings.iter().find(|mapping| mapping.range().contains(&self.layout.linker()));
         let Some(linker) = linker.and_then(Mapping::file) else { return Ok(()) };
         let mut code = self.mappings.iter().filter(|mapping| mapping.code_of() == Some(linker));
         code.try_for_each(|code| arch::widen_trampolines(memory, code.range(), threads))
@@ -105,7 +110,7 @@ impl AddressSpace {
 
     /// Opens what [`restore`](Self::restore) will map, for the process to inherit.
     pub fn open_files(&self, files: &mut MappedFiles) -> Result<()> {
-        self.landmarks.open_program(files)?;
+        self.layout.open_program(files)?;
         self.mappings.iter().try_for_each(|mapping| mapping.open_file(files))
     }
 
@@ -130,7 +135,7 @@ impl AddressSpace {
             }
         }
         parked.move_to(self.vdso.range().start, process).during("move the vDSO")?;
-        self.landmarks.restore(process, files).during("set its program, heap and arguments")?;
+        self.layout.restore(process, files).during("set its program, heap and arguments")?;
         for mapping in &self.mappings {
             let part = part_of(mapping);
             part.map_or_else(|| mapping.create(process, files), |part| mapping.create_from(part, process))

@@ -12,9 +12,9 @@ use sys::descriptor::take_descriptor;
 use sys::kcmp::compare_descriptions;
 
 use crate::error::{Error, Result};
-use crate::host::View;
+use crate::host::HostView;
 use crate::init::Init;
-use crate::restore::cradle::{Cradle, REMEDY};
+use crate::namespace::{REMEDY, RestoreNamespace};
 
 /// Creates namespaces and a process with a chosen pid in them, takes a descriptor from it, and removes it
 /// all again. Takes some milliseconds, and leaves no child behind. An [`Error::Unfit`] has the remedy.
@@ -24,10 +24,12 @@ pub fn probe() -> Result<()> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
     let resolver = Resolver::with_addresses(0, VirtualAddresses::of_this_machine()?, listener)?;
     // The resolver needs no secret: it is open for a moment only, and knows of no listener.
-    let (supervisor, control) =
+    let (init, handle) =
         Init::new(Translator::new(JobNetwork::new(resolver, &[], &[]), Aliases::new(false)?))?;
-    let mut cradle = Cradle::new(&View::present(), &|| Ok(()), Vec::new(), supervisor, (&control, None))?;
-    let process = cradle.spawn_sibling(300).map_err(|error| match error {
+    let mut namespace =
+        RestoreNamespace::new(&HostView::present(), &|| Ok(()), Vec::new(), init, (&handle, None))?;
+    let template = namespace.template();
+    let process = namespace.tree().spawn_sibling(&template, 300).map_err(|error| match error {
         Error::Failed { what } => {
             Error::unfit(format_args!("a process cannot be given its old pid: {what}"), REMEDY)
         }

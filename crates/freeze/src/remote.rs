@@ -16,13 +16,20 @@ use crate::arch::Registers;
 
 /// Room for the longest path, or for a structure and what it points to.
 pub const SCRATCH_LENGTH: u64 = 64 << 10;
+/// What `pthread_create` has a new thread share.
+pub const THREAD_FLAGS: libc::c_int = libc::CLONE_VM
+    | libc::CLONE_FS
+    | libc::CLONE_FILES
+    | libc::CLONE_SIGHAND
+    | libc::CLONE_THREAD
+    | libc::CLONE_SYSVSEM;
 
 /// A stopped thread whose registers and signal mask are ours to overwrite.
 #[derive(Clone, Copy, Debug)]
 pub struct Remote {
-    pub tracee: Tracee,
+    tracee: Tracee,
     /// A system call instruction.
-    pub gadget: Address,
+    gadget: Address,
     /// Where arguments and results that are passed by pointer go.
     scratch: Address,
     registers: Registers,
@@ -38,6 +45,19 @@ impl Remote {
     /// Takes over a thread whose address space is this one's, or a copy of it.
     pub fn alike(&self, tracee: Tracee) -> io::Result<Self> {
         Ok(Self { scratch: self.scratch, ..Self::new(tracee, self.gadget)? })
+    }
+
+    pub fn tracee(&self) -> Tracee {
+        self.tracee
+    }
+
+    pub fn gadget(&self) -> Address {
+        self.gadget
+    }
+
+    /// For when the vDSO has moved.
+    pub fn set_gadget(&mut self, gadget: Address) {
+        self.gadget = gadget;
     }
 
     pub fn pid(&self) -> Pid {

@@ -1,7 +1,5 @@
 //! Rebuilds a job from its image, as children of the caller.
 
-pub(crate) mod cradle;
-
 use std::fs;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
@@ -14,21 +12,23 @@ use snapshot::PartReader;
 use sys::seccomp::Enrolment;
 use sys::trace::Tracee;
 
-use self::cradle::{Brood, Cradle};
-use crate::bulk::Loader;
-use crate::descriptor::{Opened, RaisedLimit};
+use crate::blobs::Loader;
+use crate::descriptor::Opened;
+use crate::descriptor::limit::RaisedLimit;
 use crate::error::{During, Error, Result};
-use crate::files::Files;
 use crate::files::kept::{Cut, KeptFiles};
+use crate::files::sources::FileSources;
 use crate::files::stored::{Recreated, shared_names};
-use crate::host::View;
+use crate::host::HostView;
 use crate::image::{Image, Process, State};
 use crate::init::{Init, InitHandle};
+use crate::interrupted::timeout::Timeout;
 use crate::memory::MappedFiles;
-use crate::process::{Thread, family};
+use crate::namespace::RestoreNamespace;
+use crate::process::{Thread, ids, zombie};
 use crate::remote::Remote;
+use crate::tree::RestoredTree;
 use crate::waits::Waits;
-use crate::waits::timeout::Timeout;
 
 /// A job that has been rebuilt. Dropping it before [`release`](Self::release) kills the ranks and removes
 /// what was created; afterwards it does nothing. Keep it, for the next [`Frozen::stop`](crate::Frozen::stop).
@@ -43,10 +43,10 @@ pub struct Restored {
     /// The job's files in `/dev/shm`.
     pub shared_memory: Vec<PathBuf>,
     init: Pid,
-    brood: Brood,
+    tree: RestoredTree,
     /// With their processes, until they are released.
     threads: Vec<(Pid, Tracee, Option<Timeout>)>,
-    pub(crate) supervisor: InitHandle,
+    init_handle: InitHandle,
     /// The files that were made from the image, which stay unless the restore fails.
     stored: Vec<PathBuf>,
     /// Empty once the outputs have been cut back.
@@ -96,9 +96,9 @@ impl Restored {
     /// Lets the ranks run. Call it once all hosts have cut back, since they may share files.
     pub fn release(&mut self, waits: &Waits) {
         self.kept = KeptFiles::default();
-        self.brood.let_go();
+        self.tree.release();
         for (process, thread, timeout) in self.threads.drain(..).rev() {
-            // One that has been killed meanwhile is left for the caller to reap.
+            // A thread that has been killed meanwhile is left for the caller to reap.
             let _ = waits.release(process, thread, timeout);
         }
     }
@@ -109,11 +109,15 @@ impl Restored {
     pub fn init(&self) -> Pid {
         self.init
     }
+
+    pub(crate) fn init_handle(&self) -> &InitHandle {
+        &self.init_handle
+    }
 }
 
 impl Drop for Restored {
     fn drop(&mut self) {
-        if self.brood.is_held() {
+        if self.tree.init().is_some() {
             remove(&self.created);
             remove(&self.stored);
         }
@@ -135,61 +139,59 @@ fn rebuild(
     // Everything that the processes will hold or map is opened here first, for them to inherit.
     image.private.restore(created)?;
     let stored = Recreated::new(&image.stored, loader, stored)?;
-    let all_files = Files { kept: &image.kept, stored: &stored };
+    let all_files = FileSources::new(&image.kept, &stored);
     let opened = image.descriptions.open(all_files, reconnected, &mut aliases, created)?;
     let mut mapped = MappedFiles::new(all_files);
     image.living().try_for_each(|living| living.memory.open_files(&mut mapped))?;
 
     let occupied = image.living().flat_map(|living| living.memory.occupied()).collect();
-    let (present, (supervisor, control)) = (View::present(), Init::new(Translator::new(network, aliases))?);
+    let (present, (init, handle)) = (HostView::present(), Init::new(Translator::new(network, aliases))?);
     let view = image.host.view.as_ref().unwrap_or(&present);
-    let furnish = || {
+    let create_ipc = || {
         image.segments.create().and_then(|()| image.system_v.create())?;
         image.descriptions.queues.iter().try_for_each(|queue| queue.create())
     };
-    let mut cradle = Cradle::new(view, &furnish, occupied, supervisor, (&control, files))?;
-    image.segments.fill(&cradle.founder, loader)?;
-    let leaders = create_processes(image, &mut cradle, &opened, &mapped, loader)?;
-    family::join_groups(&Vec::from_iter(image.processes.iter().map(|process| &process.kinship)), &leaders)?;
+    let mut namespace = RestoreNamespace::new(view, &create_ipc, occupied, init, (&handle, files))?;
+    image.segments.fill(&namespace.template(), loader)?;
+    let leaders = create_processes(image, &mut namespace, &opened, &mapped, loader)?;
+    ids::join_groups(&Vec::from_iter(image.processes.iter().map(|process| &process.ids)), &leaders)?;
 
     let (mut ranks, mut filled, mut suspended) = (Vec::new(), Vec::new(), Vec::new());
     for (process, leader) in image.processes.iter().zip(leaders) {
-        let (kinship, action) = (&process.kinship, action(process));
+        let (ids, action) = (&process.ids, action(process));
         match &process.state {
             State::Zombie { wait_status } => {
-                family::die(&leader, *wait_status, &mut cradle).during(action)?
+                zombie::die(&leader, *wait_status, namespace.tree()).during(action)?
             }
             State::Living(living) => {
-                let places = Vec::from_iter(living.execution.threads.iter().map(Thread::instruction));
-                living.memory.adapt(leader.memory(), &places).during(&action)?;
-                let threads = living.execution.create_threads(&leader, &mut cradle).during(&action)?;
-                ranks.extend(
-                    kinship.rank.filter(|_| kinship.parent.is_none()).map(|rank| (rank, leader.pid())),
-                );
+                let instructions = Vec::from_iter(living.execution.threads.iter().map(Thread::instruction));
+                living.memory.adapt(leader.memory(), &instructions).during(&action)?;
+                let threads = living.execution.create_threads(&leader, namespace.tree()).during(&action)?;
+                ranks.extend(ids.rank.filter(|_| ids.parent.is_none()).map(|rank| (rank, leader.pid())));
                 suspended.extend(process.is_suspended.then(|| leader.pid()));
-                filled.push((living, kinship.pid, leader, threads, action));
+                filled.push((living, ids.pid, leader, threads, action));
             }
         }
     }
-    image.segments.mark_removed(&cradle.founder)?;
+    image.segments.mark_removed(&namespace.template())?;
 
     // Every pid exists by now, which descriptors into /proc need, and no timer runs while memory loads.
-    cradle.publish()?;
+    namespace.link_into_proc()?;
     let mut all_threads = Vec::new();
     for (living, pid, leader, threads, action) in filled {
         living.descriptors.install(pid, &leader, &image.descriptions, &opened).during(&action)?;
         living.adjustments.iter().try_for_each(|noted| noted.restore(&leader)).during(&action)?;
         living.execution.restore(pid, &leader, &threads).during(&action)?;
         let saved = threads.iter().zip(&living.execution.threads);
-        all_threads.extend(saved.map(|(thread, saved)| (leader.pid(), thread.tracee, saved.timeout())));
+        all_threads.extend(saved.map(|(thread, saved)| (leader.pid(), thread.tracee(), saved.timeout())));
     }
-    image.descriptions.queues.iter().try_for_each(|queue| queue.finish(&cradle.founder))?;
+    image.descriptions.queues.iter().try_for_each(|queue| queue.finish(&namespace.template()))?;
     suspended
         .into_iter()
         .try_for_each(|pid| rustix::process::kill_process(pid, rustix::process::Signal::STOP))?;
     stored.protect()?;
     let ours = image.descriptions.ours(&opened)?;
-    let (init, brood) = cradle.finish()?;
+    let (init, tree) = namespace.finish()?;
     Ok(Restored {
         ranks,
         ours,
@@ -197,53 +199,60 @@ fn rebuild(
         stored: Vec::new(),
         shared_memory: shared_names(&image.stored).cloned().collect(),
         init,
-        brood,
+        tree,
         threads: all_threads,
-        supervisor: control,
+        init_handle: handle,
         kept: KeptFiles::default(),
     })
 }
 
-/// Creates every process, and gives it its memory. Forking is cheap only while the parent is empty, so all come before
-/// any memory, but for those that inherit pages and their descendants.
+/// Creates every process, and gives it its memory. Forking is cheap only while the parent is empty, so all processes
+/// are created before any gets its memory. The exceptions are those that inherit pages, and their descendants.
 fn create_processes(
     image: &Image,
-    cradle: &mut Cradle,
+    namespace: &mut RestoreNamespace,
     opened: &Opened,
     mapped: &MappedFiles,
     loader: &mut Loader,
 ) -> Result<Vec<Remote>> {
+    let template = namespace.template();
     let mut early = Vec::<Option<Remote>>::new();
     for process in &image.processes {
-        let parent = process.kinship.parent.map(|index| early.get(index).ok_or(index)).transpose();
+        let parent = process.ids.parent.map(|index| early.get(index).ok_or(index)).transpose();
         early.push(match parent.map_err(|_| Error::failed("a process comes before its parent"))? {
             Some(None) => None,
             Some(_) if process.memory().is_some_and(|memory| memory.inherits()) => None,
-            parent => Some(process.kinship.create(parent.and_then(Option::as_ref), cradle, opened)?),
+            parent => Some(process.ids.create(
+                parent.and_then(Option::as_ref).unwrap_or(&template),
+                namespace.tree(),
+                opened,
+            )?),
         });
     }
     let mut leaders = Vec::new();
     for (process, early) in image.processes.iter().zip(early) {
-        let parent = process.kinship.parent.filter(|_| early.is_none());
+        let parent = process.ids.parent.filter(|_| early.is_none());
         let mut leader = match early {
             Some(leader) => leader,
-            None => process.kinship.create(parent.map(|index| &leaders[index]), cradle, opened)?,
+            None => process.ids.create(
+                parent.map_or(&template, |index| &leaders[index]),
+                namespace.tree(),
+                opened,
+            )?,
         };
         if let Some(memory) = process.memory() {
-            let start = (&cradle.parked, parent.and_then(|index| image.processes[index].memory()));
-            memory
-                .restore(process.kinship.pid, &mut leader, start, mapped, loader)
-                .during(action(process))?;
+            let start = (namespace.parked_vdso(), parent.and_then(|index| image.processes[index].memory()));
+            memory.restore(process.ids.pid, &mut leader, start, mapped, loader).during(action(process))?;
         }
         leaders.push(leader);
     }
     Ok(leaders)
 }
 
-fn action(Process { kinship, .. }: &Process) -> String {
-    match kinship.rank {
-        Some(rank) => format!("restore process {} of rank {rank}", kinship.pid),
-        None => format!("restore process {}", kinship.pid),
+fn action(Process { ids, .. }: &Process) -> String {
+    match ids.rank {
+        Some(rank) => format!("restore process {} of rank {rank}", ids.pid),
+        None => format!("restore process {}", ids.pid),
     }
 }
 

@@ -4,7 +4,6 @@
 //! stop in vain stays traced until it does.
 
 mod sleep;
-pub(crate) mod timeout;
 mod transfer;
 
 use std::cell::RefCell;
@@ -17,11 +16,11 @@ use rustix::process::Pid;
 use sys::trace::{Stop, Tracee};
 
 use self::sleep::{CpuClocks, Sleep};
-use self::timeout::Timeout;
 use self::transfer::Transfer;
 use crate::arch::Registers;
-use crate::process::interrupted::is_interrupted;
-use crate::stop::StoppedThread;
+use crate::interrupted::is_interrupted;
+use crate::interrupted::timeout::Timeout;
+use crate::stopped::StoppedThread;
 
 /// The threads that still need their tracer. Clones share them. Keep one for as long as the job runs, and call
 /// [`serve`](Self::serve) at every `SIGCHLD` and at its [`deadline`](Self::deadline).
@@ -33,7 +32,7 @@ struct Wait {
     process: Pid,
     state: State,
     /// A stop that the caller's `wait` has taken.
-    heard: Option<Stop>,
+    noted_stop: Option<Stop>,
 }
 
 #[derive(Debug)]
@@ -58,8 +57,17 @@ impl Waits {
     }
 
     /// Takes the status of a stop that the caller got while it waited for any child.
+    pub fn note_stop(&self, thread: Pid, wait_status: i32) {
+        self.0
+            .borrow_mut()
+            .entry(thread)
+            .and_modify(|wait| wait.noted_stop = Some(Stop::of(wait_status >> 8)));
+    }
+
+    // TEMPORARY: the old name of `note_stop`.
+    #[doc(hidden)]
     pub fn hear(&self, thread: Pid, wait_status: i32) {
-        self.0.borrow_mut().entry(thread).and_modify(|wait| wait.heard = Some(Stop::of(wait_status >> 8)));
+        self.note_stop(thread, wait_status);
     }
 
     /// Does what is due, without waiting. Not while the job is frozen.
@@ -75,8 +83,8 @@ impl Waits {
         }
     }
 
-    fn advance(&self, thread: Tracee, Wait { process, state, heard }: Wait) -> io::Result<()> {
-        let stop = || heard.map_or_else(|| thread.poll(), |stop| Ok(Some(stop)));
+    fn advance(&self, thread: Tracee, Wait { process, state, noted_stop }: Wait) -> io::Result<()> {
+        let stop = || noted_stop.map_or_else(|| thread.poll(), |stop| Ok(Some(stop)));
         let state = match state {
             State::Timed(timeout) if !timeout.may_be_awaited_by(thread.id()) => return Ok(()),
             State::Timed(timeout) => {
@@ -92,7 +100,9 @@ impl Waits {
                 Some(_) => {
                     let stopped = StoppedThread::examine(process, thread, timeout, || None);
                     let stopped = stopped.inspect_err(|_| drop(thread.detach()))?;
-                    return stopped.put_back().and_then(|()| self.release(process, thread, stopped.timeout));
+                    return stopped
+                        .put_back()
+                        .and_then(|()| self.release(process, thread, stopped.timeout()));
                 }
             },
             State::Transferring(mut transfer) => match stop()?.map(|stop| transfer.advance(stop, false)) {
@@ -125,7 +135,7 @@ impl Waits {
     }
 
     fn add(&self, process: Pid, thread: Tracee, state: State) {
-        self.0.borrow_mut().insert(thread.id(), Wait { process, state, heard: None });
+        self.0.borrow_mut().insert(thread.id(), Wait { process, state, noted_stop: None });
     }
 
     pub(crate) fn stopper(&self) -> Stopper {
@@ -153,13 +163,13 @@ impl Stopper {
     /// Stops a traced thread. If that times out, the thread is let go as soon as it does stop.
     pub fn stop(&mut self, process: Pid, thread: Tracee, deadline: Instant) -> io::Result<StoppedThread> {
         let known = self.waits.0.borrow_mut().remove(&thread.id());
-        let (state, mut heard) = known.map_or((None, None), |wait| (Some(wait.state), wait.heard));
+        let (state, mut noted_stop) = known.map_or((None, None), |wait| (Some(wait.state), wait.noted_stop));
         let (mut transfer, mut sleep) = (None, None);
         let timeout;
         match state {
             Some(State::Stopping(known)) => timeout = known,
             Some(State::Transferring(unfinished)) => {
-                timeout = unfinished.timeout;
+                timeout = unfinished.timeout();
                 transfer = Some(thread.interrupt().map(|()| unfinished)?);
             }
             state => {
@@ -170,7 +180,7 @@ impl Stopper {
         }
         loop {
             let Some(stop) =
-                heard.take().map_or_else(|| thread.wait_until(Some(deadline)), |it| Ok(Some(it)))?
+                noted_stop.take().map_or_else(|| thread.wait_until(Some(deadline)), |it| Ok(Some(it)))?
             else {
                 self.waits.add(
                     process,

@@ -4,12 +4,13 @@
 
 use std::ffi::OsString;
 use std::fs;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Component, Path, PathBuf};
 
 use journal::Recorder;
 use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags};
+use rustix::io::Errno;
 use rustix::process::Pid;
 use sys::descriptor::Descriptor;
 use sys::memory::{Address, Memory};
@@ -20,15 +21,45 @@ use sys::stat::Stat;
 const MAX_LINKS: usize = 40;
 
 pub struct Caller<'a> {
-    pub trap: &'a Trap,
-    pub recorder: &'a Recorder,
-    pub call: Call,
-    pub thread: Pid,
-    /// Whether it may have other mounts or fewer rights than this process.
-    pub is_confined: bool,
+    trap: &'a Trap,
+    recorder: &'a Recorder,
+    call: Call,
+    thread: Pid,
+    is_confined: bool,
 }
 
-impl Caller<'_> {
+impl<'a> Caller<'a> {
+    pub fn new(trap: &'a Trap, recorder: &'a Recorder, call: Call, thread: Pid, is_confined: bool) -> Self {
+        Self { trap, recorder, call, thread, is_confined }
+    }
+
+    pub fn recorder(&self) -> &Recorder {
+        self.recorder
+    }
+
+    pub fn call(&self) -> &Call {
+        &self.call
+    }
+
+    pub fn thread(&self) -> Pid {
+        self.thread
+    }
+
+    /// Whether it may have other mounts or fewer rights than this process.
+    pub fn is_confined(&self) -> bool {
+        self.is_confined
+    }
+
+    /// Whether it is still in the call, and so whether its id and its pointers still mean what they did.
+    pub fn is_waiting(&self) -> bool {
+        self.trap.is_waiting(&self.call)
+    }
+
+    /// Gives it a descriptor for `file`: `number`, or else the lowest that is free. Returns which.
+    pub fn give(&self, file: BorrowedFd, number: Option<u32>, close_on_exec: bool) -> Result<i32, Errno> {
+        self.trap.give(&self.call, file, number, close_on_exec)
+    }
+
     pub fn descriptor(&self, number: u64) -> Descriptor {
         Descriptor { thread: self.thread, number: number as u32 }
     }
@@ -68,7 +99,7 @@ impl Caller<'_> {
 
     /// The real path of the name that `path` ends in, from the caller's descriptor `directory`.
     pub fn locate(&self, directory: u64, path: &Path) -> Option<PathBuf> {
-        // This process has other files under these names.
+        // In this process, `/proc/self` and `/dev/fd` would lead to the supervisor's own files.
         let own = ["/proc/self", "/proc/thread-self"].iter().find_map(|own| path.strip_prefix(own).ok());
         let (base, rest) = match (own, path.strip_prefix("/dev/fd"), path.strip_prefix("/")) {
             _ if path.as_os_str().is_empty() => return None,

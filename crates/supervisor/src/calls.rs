@@ -10,20 +10,15 @@ use sys::seccomp::Answer;
 use sys::stat::Stat;
 
 use crate::caller::Caller;
+use crate::outcome::Outcome;
 use crate::{mappings, rules, watched};
 
 const HERE: u64 = libc::AT_FDCWD as u64;
 const NO_FOLLOW: u64 = libc::AT_SYMLINK_NOFOLLOW as u64;
 
-pub enum Outcome {
-    Answer(Answer),
-    /// It is about a socket's address.
-    NotOurs,
-}
-
 pub fn handle(caller: &Caller) -> Outcome {
-    let [a, b, c, d, ..] = caller.call.arguments;
-    let outcome = match caller.call.number {
+    let [a, b, c, d, ..] = caller.call().arguments;
+    let outcome = match caller.call().number {
         libc::SYS_openat => watched::open(caller, a, b, c, d, true),
         libc::SYS_openat2 => {
             caller.words(c, 3).and_then(|how| watched::open(caller, a, b, how[0], how[1], false))
@@ -42,10 +37,10 @@ pub fn handle(caller: &Caller) -> Outcome {
         libc::SYS_rt_sigreturn => crate::interruption::undo(caller).and(None),
         libc::SYS_bind => {
             caller.bind(b, c);
-            Some(Outcome::NotOurs)
+            Some(Outcome::Relay)
         }
         _ => (!caller.note_contents() && !caller.note_names() && !caller.note_attributes())
-            .then_some(Outcome::NotOurs),
+            .then_some(Outcome::Relay),
     };
     outcome.unwrap_or(Outcome::Answer(Answer::Proceed))
 }
@@ -53,13 +48,13 @@ pub fn handle(caller: &Caller) -> Outcome {
 /// Each `note_` method returns whether the call is one of its kind.
 impl Caller<'_> {
     fn note_contents(&self) -> bool {
-        let [a, b, c, d, e, f] = self.call.arguments;
+        let [a, b, c, d, e, f] = self.call().arguments;
         let file = Target::Descriptor(self.descriptor(a));
         let buffer = |offset| self.write(a, offset, false, &[b, c]);
         let vector = |offset, appends| {
             self.write(a, offset, appends, &self.words(b, (c as usize).min(libc::UIO_MAXIOV as usize) * 2)?)
         };
-        match self.call.number {
+        match self.call().number {
             libc::SYS_write => buffer(None),
             libc::SYS_pwrite64 => buffer(Some(d)),
             libc::SYS_writev => vector(None, false),
@@ -86,7 +81,7 @@ impl Caller<'_> {
                 self.record(|changes| changes.replace(file, asked[3]..end))
             }),
             libc::SYS_fsync | libc::SYS_fdatasync | libc::SYS_sync_file_range | libc::SYS_syncfs => {
-                self.recorder.sync_entries();
+                self.recorder().sync_entries();
                 None
             }
             _ => return false,
@@ -95,8 +90,8 @@ impl Caller<'_> {
     }
 
     fn note_names(&self) -> bool {
-        let [a, b, c, d, e, _] = self.call.arguments;
-        match self.call.number {
+        let [a, b, c, d, e, _] = self.call().arguments;
+        match self.call().number {
             libc::SYS_mkdirat | libc::SYS_mknodat => self.create(a, b),
             libc::SYS_symlinkat => self.create(b, c),
             libc::SYS_linkat => self.link((a, b), (c, d), e),
@@ -119,9 +114,9 @@ impl Caller<'_> {
     }
 
     fn note_attributes(&self) -> bool {
-        let [a, b, c, d, e, _] = self.call.arguments;
+        let [a, b, c, d, e, _] = self.call().arguments;
         // A null path stands for the descriptor itself.
-        let (directory, path, flags, xattr) = match self.call.number {
+        let (directory, path, flags, xattr) = match self.call().number {
             libc::SYS_fchmod | libc::SYS_fchown => (a, 0, 0, None),
             libc::SYS_fchmodat => (a, b, 0, None),
             rules::FCHMODAT2 | libc::SYS_utimensat => (a, b, d, None),
@@ -147,7 +142,7 @@ impl Caller<'_> {
     }
 
     fn record(&self, note: impl FnOnce(&mut Changes) -> Result<(), journal::Error>) -> Option<()> {
-        self.recorder.record(note)
+        self.recorder().record(note)
     }
 
     fn on_file(

@@ -27,7 +27,7 @@ const SLEEP_TIMEOUT: Duration = Duration::from_secs(1);
 /// The caller is about to return from a signal handler.
 pub fn undo(caller: &Caller) -> Option<()> {
     static RULES: LazyLock<Vec<Rule>> = LazyLock::new(rules::all);
-    let memory = Memory(caller.thread);
+    let memory = Memory(caller.thread());
     let read = |address, into: &mut [u8]| memory.read(Address(address), into).ok();
     let (saved, mut words) = (stack_pointer(caller)? + REGISTERS, [[0; 8]; REG_RIP as usize + 1]);
     read(saved, words.as_flattened_mut())?;
@@ -52,12 +52,10 @@ pub fn undo(caller: &Caller) -> Option<()> {
 fn stack_pointer(caller: &Caller) -> Option<u64> {
     let deadline = Instant::now() + SLEEP_TIMEOUT;
     loop {
-        let call = std::fs::read_to_string(format!("/proc/{}/syscall", caller.thread)).ok()?;
+        let call = std::fs::read_to_string(format!("/proc/{}/syscall", caller.thread())).ok()?;
         match call.split_ascii_whitespace().rev().nth(1) {
             Some(pointer) => return u64::from_str_radix(pointer.strip_prefix("0x")?, 16).ok(),
-            None if Instant::now() < deadline && caller.trap.is_waiting(&caller.call) => {
-                std::thread::yield_now()
-            }
+            None if Instant::now() < deadline && caller.is_waiting() => std::thread::yield_now(),
             None => return None,
         }
     }

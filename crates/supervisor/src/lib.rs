@@ -14,6 +14,7 @@ mod calls;
 mod interruption;
 mod listener;
 mod mappings;
+mod outcome;
 mod relay;
 mod rules;
 mod watched;
@@ -27,7 +28,7 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::process::Pid;
 use sys::descriptor::Descriptor;
 use sys::seccomp::{Enrolment, Enrolments};
-use sys::signal::spawn_deaf_thread;
+use sys::signal::spawn_with_signals_blocked;
 
 use self::listener::Listener;
 
@@ -42,7 +43,7 @@ pub fn enrolment() -> io::Result<(Enrolment, Enrolments)> {
 /// Starts the threads that answer the ranks. They last as long as this process.
 pub fn serve(enrolments: Enrolments, recorder: &Arc<Recorder>) -> io::Result<()> {
     let (for_calls, for_closings) = (recorder.clone(), recorder.clone());
-    spawn_deaf_thread("supervisor", move || {
+    spawn_with_signals_blocked("supervisor", move || {
         for enrolled in enrolments {
             let started = enrolled.map_err(io::Error::from).and_then(|it| Listener::start(it, &for_calls));
             if let Err(error) = started {
@@ -50,7 +51,7 @@ pub fn serve(enrolments: Enrolments, recorder: &Arc<Recorder>) -> io::Result<()>
             }
         }
     })?;
-    spawn_deaf_thread("closings", move || {
+    spawn_with_signals_blocked("closings", move || {
         let Some(closings) = for_closings.closings() else { return };
         while rustix::event::poll(&mut [PollFd::new(&closings, PollFlags::IN)], None).is_ok() {
             for_closings.note_closings();
@@ -61,7 +62,7 @@ pub fn serve(enrolments: Enrolments, recorder: &Arc<Recorder>) -> io::Result<()>
 }
 
 /// Tells a recorder, at the start of an interval, what the stopped `processes` can already write to.
-pub fn take_stock(processes: &[Pid], recorder: &Recorder) {
+pub fn record_open_files(processes: &[Pid], recorder: &Recorder) {
     recorder.record(|changes| {
         for &process in processes {
             let unreadable = |source| journal::Error::Io {
@@ -77,3 +78,7 @@ pub fn take_stock(processes: &[Pid], recorder: &Recorder) {
         Ok(())
     });
 }
+
+// TEMPORARY: the old name.
+#[doc(hidden)]
+pub use record_open_files as take_stock;

@@ -11,10 +11,11 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use journal::Recorder;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use sys::seccomp::{Answer, Call, Trap};
-use sys::signal::spawn_deaf_thread;
+use sys::signal::spawn_with_signals_blocked;
 
 use crate::caller::Caller;
-use crate::calls::{self, Outcome};
+use crate::calls;
+use crate::outcome::Outcome;
 use crate::relay::Relay;
 use crate::rules::CONFINING;
 
@@ -49,7 +50,7 @@ impl Listener {
         }
         let listener = self.clone();
         self.idle.fetch_add(1, Ordering::Relaxed);
-        let thread = spawn_deaf_thread("supervisor", move || listener.run());
+        let thread = spawn_with_signals_blocked("supervisor", move || listener.run());
         thread.map(drop).inspect_err(|_| _ = self.idle.fetch_sub(1, Ordering::Relaxed))
     }
 
@@ -64,7 +65,7 @@ impl Listener {
                 }
             };
             if self.idle.fetch_sub(1, Ordering::Relaxed) == 1 {
-                // Those that there are will do, more slowly.
+                // If no thread can be started, the present ones take the calls in turn.
                 let _ = self.add_thread();
             }
             let outcome = self.handle(call);
@@ -72,8 +73,8 @@ impl Listener {
             self.idle.fetch_add(1, Ordering::Relaxed);
             match (outcome, &self.relay) {
                 (Outcome::Answer(answer), _) => self.trap.answer(&call, answer),
-                (Outcome::NotOurs, Some(relay)) => relay.pass_on(call),
-                (Outcome::NotOurs, None) => self.trap.answer(&call, Answer::Proceed),
+                (Outcome::Relay, Some(relay)) => relay.pass_on(call),
+                (Outcome::Relay, None) => self.trap.answer(&call, Answer::Proceed),
             }
         }
     }
@@ -83,13 +84,7 @@ impl Listener {
             self.is_confined.store(true, Ordering::Relaxed);
         } else if let Some(thread) = call.thread {
             let is_confined = self.is_confined.load(Ordering::Relaxed);
-            return calls::handle(&Caller {
-                trap: &self.trap,
-                recorder: &self.recorder,
-                call,
-                thread,
-                is_confined,
-            });
+            return calls::handle(&Caller::new(&self.trap, &self.recorder, call, thread, is_confined));
         }
         Outcome::Answer(Answer::Proceed)
     }

@@ -21,7 +21,7 @@ pub fn map(caller: &Caller, file: Descriptor, offset: u64, length: u64, protecti
         MAY_BECOME_WRITABLE.store(true, Ordering::Relaxed);
         return None;
     }
-    caller.recorder.record(|changes| changes.map(Target::Descriptor(file), pages(offset, length), false))
+    caller.recorder().record(|changes| changes.map(Target::Descriptor(file), pages(offset, length), false))
 }
 
 /// The caller's memory from `start` on is made writable.
@@ -30,11 +30,11 @@ pub fn make_writable(caller: &Caller, start: u64, length: u64) -> Option<()> {
         return None;
     }
     let asked = pages(start, length);
-    for map in of_files(caller.thread).filter(|map| map.protection & libc::PROT_WRITE == 0) {
+    for map in of_files(caller.thread()).filter(|map| map.protection & libc::PROT_WRITE == 0) {
         let (start, end) = (asked.start.max(map.range.start), asked.end.min(map.range.end));
         if start < end {
             let range = pages(map.offset + (start - map.range.start), end - start);
-            caller.recorder.record(|changes| changes.map(Target::Name(&map.source.name), range, false));
+            caller.recorder().record(|changes| changes.map(Target::Name(&map.source.name), range, false));
         }
     }
     None

@@ -1,7 +1,8 @@
 //! Passes a restarted job's calls about addresses on to the process that translates them, which answers them itself.
 //!
 //! Such a call may block for good, as `accept` does, but the filter makes signals and stops wait for the answer. A
-//! thread that one has woken goes back to sleep in state `D`, and is then told that its call was interrupted.
+//! thread that a signal or a stop has woken goes back to sleep in state `D`. The relay looks for that state, and answers
+//! that the call was interrupted.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -22,7 +23,7 @@ const TICK: Duration = Duration::from_millis(10);
 pub struct Relay {
     trap: Arc<Trap>,
     socket: OwnedFd,
-    /// Those that were passed on since the last tick, or still waited then.
+    /// The calls that were passed on since the last tick, or still waited then.
     calls: Mutex<Vec<Call>>,
     has_calls: Condvar,
 }
@@ -31,7 +32,8 @@ impl Relay {
     pub fn start(trap: Arc<Trap>, socket: OwnedFd) -> io::Result<Arc<Self>> {
         let relay = Arc::new(Self { trap, socket, calls: Mutex::default(), has_calls: Condvar::new() });
         let watcher = relay.clone();
-        sys::signal::spawn_deaf_thread("relay", move || watcher.deliver_interruptions()).map(|_| relay)
+        sys::signal::spawn_with_signals_blocked("relay", move || watcher.deliver_interruptions())
+            .map(|_| relay)
     }
 
     pub fn pass_on(&self, call: Call) {

@@ -16,7 +16,7 @@ use sys::stat::Stat;
 use sys::status::Status;
 
 use crate::caller::Caller;
-use crate::calls::Outcome;
+use crate::outcome::Outcome;
 use crate::rules::WATCHED;
 
 /// Held while this process has a caller's umask.
@@ -45,15 +45,12 @@ pub fn open(
         caller.follow(directory, &path)?
     };
     if !flags.intersects(OFlags::WRONLY | OFlags::RDWR | OFlags::TRUNC) {
-        return caller.recorder.record(|changes| changes.create(&path)).and(None);
+        return caller.recorder().record(|changes| changes.create(&path)).and(None);
     }
     let mask = OnceCell::new();
     let can_watch = || mask.get_or_init(|| umask_if_alike(caller).filter(|_| is_plain)).is_some();
-    let open = caller.recorder.record(|changes| changes.open(&path, found, flags, can_watch))?;
-    let mask = mask
-        .into_inner()
-        .flatten()
-        .filter(|_| open == Open::Watched && caller.trap.is_waiting(&caller.call))?;
+    let open = caller.recorder().record(|changes| changes.open(&path, found, flags, can_watch))?;
+    let mask = mask.into_inner().flatten().filter(|_| open == Open::Watched && caller.is_waiting())?;
     let file = match open_with(&path, flags, mode, mask) {
         Ok(file) => file,
         Err(error) => return Some(Outcome::Answer(Answer::Fail(error))),
@@ -72,20 +69,20 @@ pub fn duplicate(caller: &Caller, original: Descriptor, least: u64, close_on_exe
     if !is_file || !original.describe().ok()?.is_writable() {
         return None;
     }
-    let take = || take_descriptor(Status::of(caller.thread).ok()?.process()?, original.number as i32).ok();
-    let given = take().filter(|_| caller.trap.is_waiting(&caller.call));
+    let take = || take_descriptor(Status::of(caller.thread()).ok()?.process()?, original.number as i32).ok();
+    let given = take().filter(|_| caller.is_waiting());
     if let Some(Ok(answer)) = given.map(|file| hand_over(caller, &file, least as u32, close_on_exec)) {
         return Some(Outcome::Answer(answer));
     }
-    caller.recorder.record(|changes| changes.hold(original, None, |offset, _| offset)).and(None)
+    caller.recorder().record(|changes| changes.hold(original, None, |offset, _| offset)).and(None)
 }
 
 /// The caller's umask, if this process may do just what the caller may.
 fn umask_if_alike(caller: &Caller) -> Option<u32> {
     static OWN: LazyLock<Option<Status>> = LazyLock::new(|| Status::of(getpid()).ok());
-    let (own, its) = (OWN.as_ref()?, Status::of(caller.thread).ok()?);
+    let (own, its) = (OWN.as_ref()?, Status::of(caller.thread()).ok()?);
     let is_alike = ["Uid", "Gid", "Groups", "CapEff"].iter().all(|key| own.words(key).eq(its.words(key)));
-    its.umask().filter(|_| is_alike && !caller.is_confined)
+    its.umask().filter(|_| is_alike && !caller.is_confined())
 }
 
 fn open_with(path: &Path, flags: OFlags, mode: u64, mask: u32) -> Result<OwnedFd, Errno> {
@@ -102,9 +99,7 @@ fn open_with(path: &Path, flags: OFlags, mode: u64, mask: u32) -> Result<OwnedFd
 /// Gives the caller a watched number if one can be had, and else the lowest, unless `least` forbids that. `file` must be
 /// closed before the answer is sent, or a lock on it could outlive the caller's own `close`.
 fn hand_over(caller: &Caller, file: &OwnedFd, least: u32, close_on_exec: bool) -> Result<Answer, Errno> {
-    let give = |number| {
-        caller.trap.give(&caller.call, file.as_fd(), number, close_on_exec).map(|it| Answer::Value(it.into()))
-    };
+    let give = |number| caller.give(file.as_fd(), number, close_on_exec).map(|it| Answer::Value(it.into()));
     let is_free = |number: &u32| !caller.descriptor((*number).into()).is_open();
     // A program that has closed a standard stream counts on getting its number.
     if !(least..3).any(|number| is_free(&number)) {
@@ -118,6 +113,6 @@ fn hand_over(caller: &Caller, file: &OwnedFd, least: u32, close_on_exec: bool) -
         return Err(Errno::MFILE);
     }
     let ours = Descriptor { thread: getpid(), number: file.as_raw_fd() as u32 };
-    caller.recorder.record(|changes| changes.hold(ours, None, |offset, _| offset));
+    caller.recorder().record(|changes| changes.hold(ours, None, |offset, _| offset));
     give(None)
 }

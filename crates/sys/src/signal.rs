@@ -105,9 +105,16 @@ pub(crate) fn with_all_blocked<T>(work: impl FnOnce() -> T) -> T {
 }
 
 /// Starts a library's thread. It gets none of the process's signals, which the program expects on threads of its own.
-pub fn spawn_deaf_thread(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+pub fn spawn_with_signals_blocked(
+    name: &str,
+    work: impl FnOnce() + Send + 'static,
+) -> io::Result<JoinHandle<()>> {
     with_all_blocked(|| std::thread::Builder::new().name(name.into()).spawn(work))
 }
+
+// TEMPORARY: the old name.
+#[doc(hidden)]
+pub use spawn_with_signals_blocked as spawn_deaf_thread;
 
 /// Blocks `signals` in this thread, and returns a descriptor that is readable while one is pending.
 pub fn descriptor(signals: &[i32]) -> io::Result<OwnedFd> {

@@ -8,7 +8,6 @@ use sys::memory::{Address, Memory};
 use sys::trace::Tracee;
 
 use crate::error::{Error, Result};
-use crate::remote::Remote;
 
 pub const SYSCALL_INSTRUCTION: &[u8] = &[];
 
@@ -98,12 +97,12 @@ pub fn signal_frame_size() -> u64 {
     0
 }
 
-pub fn enabled_features(_: &Remote) -> Result<u64> {
-    Err(refusal())
+pub fn enabled_features(_: impl FnOnce(libc::c_long, u64) -> io::Result<u64>) -> u64 {
+    0
 }
 
-pub fn enable_features(_: &Remote, _: u64) -> Result<()> {
-    Err(refusal())
+pub fn enable_features(_: u64, _: impl FnOnce(libc::c_long, &[u64]) -> io::Result<u64>) -> io::Result<()> {
+    Ok(())
 }
 
 pub fn instruction_sets() -> Result<Vec<String>> {

@@ -1,6 +1,6 @@
 //! The x86-64 part: registers, the system call convention, XSAVE state and instruction sets.
 
-#[path = "trampolines.rs"]
+#[path = "x86_64/trampolines.rs"]
 mod trampolines;
 
 use std::arch::x86_64::__cpuid_count;
@@ -15,7 +15,6 @@ use sys::trace::{RegisterSet, Tracee};
 
 pub use self::trampolines::widen as widen_trampolines;
 use crate::error::{Error, Result};
-use crate::remote::Remote;
 
 pub const SYSCALL_INSTRUCTION: &[u8] = &[0x0f, 0x05];
 
@@ -78,7 +77,8 @@ impl Registers {
         ARGUMENTS.map(|register| self.0[register as usize])
     }
 
-    /// Makes that call, when it is repeated, tell from any later one. The kernel ignores a number's upper half.
+    /// Marks the call, so that its repetition can be told from any later call. The kernel ignores the upper half of
+    /// a call's number.
     pub fn mark_call(&mut self) {
         self.0[ORIG_RAX] |= 1 << 32;
     }
@@ -91,7 +91,7 @@ impl Registers {
         self.0[ORIG_RAX] = number as u64;
     }
 
-    /// What that call returns: an error is a small negative number.
+    /// What the call returns: an error is a small negative number.
     pub fn result(&self) -> i64 {
         self.0[RAX] as i64
     }
@@ -124,23 +124,23 @@ impl ExtendedState {
         }
         let components = (2..64)
             .filter(|index| in_use & 1 << index != 0)
-            .filter_map(|index| Some((index, area.get(place_of(index))?.to_vec().into())))
+            .filter_map(|index| Some((index, area.get(component_range(index))?.to_vec().into())))
             .collect();
         Ok(Self { legacy: area[LEGACY].to_vec().into(), in_use, components })
     }
 
     pub fn write(&self, thread: Tracee) -> Result<()> {
         let mut area = xsave_area(thread)?;
-        let mut copy = |place: Range<usize>, bytes: &[u8]| {
-            area.get_mut(place)
+        let mut copy = |range: Range<usize>, bytes: &[u8]| {
+            area.get_mut(range)
                 .filter(|room| room.len() == bytes.len())
                 .map(|room| room.copy_from_slice(bytes))
         };
         let mut in_use = self.in_use & 0b11;
         copy(LEGACY, &self.legacy);
-        // One that this CPU lacks, yet `check` let pass, belongs to no instruction set: protection keys.
+        // `check` has compared the instruction sets, so the only component that this CPU may lack is protection keys.
         for (&index, bytes) in &self.components {
-            in_use |= copy(place_of(index), bytes).map_or(0, |()| 1 << index);
+            in_use |= copy(component_range(index), bytes).map_or(0, |()| 1 << index);
         }
         copy(IN_USE, &in_use.to_le_bytes());
         Ok(thread.set_registers(RegisterSet::X86Extended, &area)?)
@@ -155,7 +155,7 @@ fn xsave_area(thread: Tracee) -> io::Result<Vec<u8>> {
 }
 
 #[allow(unused_unsafe, reason = "CPUID is a safe function only in newer releases of Rust")]
-fn place_of(component: u32) -> Range<usize> {
+fn component_range(component: u32) -> Range<usize> {
     // SAFETY: every x86-64 CPU has CPUID.
     let leaf = unsafe { __cpuid_count(0xd, component) };
     leaf.ebx as usize..(leaf.ebx + leaf.eax) as usize
@@ -166,7 +166,7 @@ fn xsave_size(components: u64) -> u64 {
     const HEADER_END: usize = 576;
     (2..64)
         .filter(|index| components & 1 << index != 0)
-        .map(|index| place_of(index).end)
+        .map(|index| component_range(index).end)
         .fold(HEADER_END, usize::max) as u64
 }
 
@@ -176,18 +176,22 @@ pub fn signal_frame_size() -> u64 {
     xsave_size(!(1 << TILE_DATA)) + CONTEXT
 }
 
-/// The CPU features that a process has had to ask the kernel for.
-pub fn enabled_features(process: &Remote) -> Result<u64> {
+/// The CPU features that a process has had to ask the kernel for. `ask` has the process make a call with one argument
+/// and a pointer, and returns the word that the kernel wrote there.
+pub fn enabled_features(ask: impl FnOnce(libc::c_long, u64) -> io::Result<u64>) -> u64 {
     const GET_PERMISSIONS: u64 = 0x1022;
     // Kernels that lack the call have no such features.
-    let permitted = process.ask(libc::SYS_arch_prctl, &[GET_PERMISSIONS, process.scratch()]);
-    Ok(permitted.map_or(0, |[components]| components & 1 << TILE_DATA))
+    ask(libc::SYS_arch_prctl, GET_PERMISSIONS).map_or(0, |components| components & 1 << TILE_DATA)
 }
 
-pub fn enable_features(process: &Remote, features: u64) -> Result<()> {
+/// Asks for those features again. `call` has the process make a system call.
+pub fn enable_features(
+    features: u64,
+    call: impl FnOnce(libc::c_long, &[u64]) -> io::Result<u64>,
+) -> io::Result<()> {
     const REQUEST_PERMISSION: u64 = 0x1023;
     if features != 0 {
-        process.call(libc::SYS_arch_prctl, &[REQUEST_PERMISSION, TILE_DATA.into()])?;
+        call(libc::SYS_arch_prctl, &[REQUEST_PERMISSION, TILE_DATA.into()])?;
     }
     Ok(())
 }

@@ -7,8 +7,8 @@ use rustix::event::epoll::{CreateFlags, create};
 use serde::{Deserialize, Serialize};
 use sys::kcmp::epoll_still_watches;
 
-use super::census::{Held, Place};
-use super::{Id, Opened};
+use super::description::{Description, Id, ProcessFd};
+use super::opened::Opened;
 use crate::error::{During, Error, Result, SAVE_IT_YOURSELF};
 use crate::remote::Remote;
 
@@ -28,20 +28,22 @@ struct Watch {
 }
 
 impl Epoll {
-    pub fn capture(held: &Held) -> Result<Self> {
-        let watches: Option<Vec<_>> = held.info()?.values("tfd").map(Watch::parse).collect();
+    pub fn capture(description: &Description) -> Result<Self> {
+        let watches: Option<Vec<_>> = description.info()?.values("tfd").map(Watch::parse).collect();
         let watches =
             watches.ok_or_else(|| Error::failed("the kernel lists its entries in an unknown form"))?;
-        let has_all = |place: &&Place| {
-            watches.iter().all(|watch| epoll_still_watches(place.process, place.number, watch.number))
+        let has_all = |descriptor: &&ProcessFd| {
+            watches
+                .iter()
+                .all(|watch| epoll_still_watches(descriptor.process, descriptor.number, watch.number))
         };
-        let owner = held.places.iter().find(has_all).ok_or_else(|| {
-            held.refused(
+        let owner = description.descriptors().iter().find(has_all).ok_or_else(|| {
+            description.refused(
                 "an epoll set that watches a descriptor which has since been closed",
                 SAVE_IT_YOURSELF,
             )
         })?;
-        Ok(Self { id: held.id, owner: (owner.known_as, owner.number), watches })
+        Ok(Self { id: description.id(), owner: (owner.known_as, owner.number), watches })
     }
 
     pub fn create(&self, opened: &mut Opened) -> Result<()> {

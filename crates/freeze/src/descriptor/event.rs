@@ -11,7 +11,7 @@ use rustix::time::{
 use serde::{Deserialize, Serialize};
 use sys::event::{set_timer_ticks, signal_descriptor};
 
-use super::census::Held;
+use super::description::Description;
 use crate::error::{Error, Result};
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -23,18 +23,18 @@ pub enum Event {
 
 impl Event {
     /// `kind` is the kernel's name for the anonymous inode. Other kinds than these three are refused.
-    pub fn capture(held: &Held, kind: &str) -> Result<Self> {
+    pub fn capture(description: &Description, kind: &str) -> Result<Self> {
         match kind {
             "[eventfd]" => {
-                let info = held.info()?;
+                let info = description.info()?;
                 // Kernels before 6.5 do not tell, and semaphores are rare.
                 let semaphore = info.number("eventfd-semaphore", 10).is_ok_and(|flag| flag != 0);
                 Ok(Self::Counter { count: info.number("eventfd-count", 16)?, semaphore })
             }
             "[timerfd]" => {
                 // First, since asking brings the count of a periodic timer up to date.
-                let setting = timerfd_gettime(held)?;
-                let info = held.info()?;
+                let setting = timerfd_gettime(description)?;
+                let info = description.info()?;
                 Ok(Self::Timer {
                     clock: info.number("clockid", 10)?,
                     left: setting.it_value.try_into().map_err(Error::failed)?,
@@ -42,8 +42,8 @@ impl Event {
                     ticks: info.number("ticks", 10)?,
                 })
             }
-            "[signalfd]" => Ok(Self::Signals { mask: held.info()?.number("sigmask", 16)? }),
-            _ => Err(held.refused_as_unknown()),
+            "[signalfd]" => Ok(Self::Signals { mask: description.info()?.number("sigmask", 16)? }),
+            _ => Err(description.refused_as_unknown()),
         }
     }
 

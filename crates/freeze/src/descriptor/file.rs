@@ -1,6 +1,6 @@
 //! Open files, directories and stateless devices: a path or a stored file, and an offset.
 
-use std::os::fd::{AsFd, RawFd};
+use std::os::fd::AsFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::PathBuf;
 
@@ -8,13 +8,14 @@ use rustix::fs::{OFlags, SeekFrom};
 use serde::{Deserialize, Serialize};
 use snapshot::path::{As, Raw};
 
-use super::census::Held;
-use super::{Descriptions, Id, Opened, Slot};
-use crate::capture::Shared;
+use super::description::{Description, Id};
+use super::opened::Opened;
 use crate::error::{During, Result};
+use crate::files::collector::FileCollector;
 use crate::files::kept::{Use, can_open};
+use crate::files::reopen;
+use crate::files::sources::FileSources;
 use crate::files::stored::StoredId;
-use crate::files::{Files, reopen};
 use crate::proc_links;
 use crate::remote::Remote;
 
@@ -32,43 +33,50 @@ enum Target {
 }
 
 impl OpenFile {
-    pub fn capture(held: &Held, shared: &mut Shared) -> Result<Self> {
-        let (kind, path) = (held.metadata.file_type(), &held.shown_as);
+    pub fn capture(description: &Description, files: &mut FileCollector) -> Result<Self> {
+        let (kind, path) = (description.metadata().file_type(), description.shown_as());
         let target = if kind.is_file() && path.is_absolute() {
-            match shared.store.offer_open(held.as_fd(), &held.metadata, path, held.is_writable())? {
+            match files.stored().offer_open(
+                description.as_fd(),
+                description.metadata(),
+                path,
+                description.is_writable(),
+            )? {
                 Some(stored) => Target::Stored(stored),
                 None => {
-                    let used = match (held.is_writable(), held.flags.contains(OFlags::APPEND)) {
+                    let used = match (description.is_writable(), description.flags().contains(OFlags::APPEND))
+                    {
                         (false, _) => Use::Read,
                         (true, true) => Use::Appended,
                         (true, false) => Use::Written,
                     };
-                    if !can_open(path, &held.metadata, held.is_writable()) {
+                    if !can_open(path, description.metadata(), description.is_writable()) {
                         let what = format!("{}, which this user may not open again", path.display());
-                        return Err(held.refused(what, "give the user access to it"));
+                        return Err(description.refused(what, "give the user access to it"));
                     }
-                    held.places
+                    description
+                        .descriptors()
                         .iter()
                         .take(1)
-                        .try_for_each(|place| shared.keep(place.process, path, used))?;
-                    Target::Kept(path.clone())
+                        .try_for_each(|descriptor| files.keep(descriptor.process, path, used))?;
+                    Target::Kept(path.to_owned())
                 }
             }
         } else if kind.is_dir() && path.exists()
-            || kind.is_char_device() && is_stateless(held.metadata.rdev())
+            || kind.is_char_device() && is_stateless(description.metadata().rdev())
         {
-            Target::Kept(path.clone())
+            Target::Kept(path.to_owned())
         } else {
-            return Err(held.refused_as_unknown());
+            return Err(description.refused_as_unknown());
         };
-        Ok(Self { id: held.id, target, offset: rustix::fs::tell(held).unwrap_or(0) })
+        Ok(Self { id: description.id(), target, offset: rustix::fs::tell(description).unwrap_or(0) })
     }
 
-    pub fn restore(&self, all: &Descriptions, files: Files, opened: &mut Opened) -> Result<()> {
+    pub fn restore(&self, files: FileSources, opened: &mut Opened) -> Result<()> {
         // An `O_TMPFILE` file goes on showing that flag, which includes `O_DIRECTORY`.
-        let flags = all.flags(self.id) - OFlags::TMPFILE - OFlags::NOFOLLOW;
+        let flags = opened.flags(self.id) - OFlags::TMPFILE - OFlags::NOFOLLOW;
         let file = match &self.target {
-            Target::Stored(id) => reopen(files.stored.get(*id)?, flags).during("reopen a stored file")?,
+            Target::Stored(id) => reopen(files.stored(*id)?, flags).during("reopen a stored file")?,
             Target::Kept(path) => files.open(path, flags)?,
         };
         if self.offset != 0 {
@@ -92,15 +100,16 @@ pub struct ProcessFile {
 }
 
 impl ProcessFile {
-    pub fn capture(held: &Held) -> Option<Self> {
+    pub fn capture(description: &Description) -> Option<Self> {
         let saved = || Self {
-            path: proc_links::portable(&held.shown_as),
-            offset: rustix::fs::tell(held).unwrap_or(0),
+            path: proc_links::portable(description.shown_as()),
+            offset: rustix::fs::tell(description).unwrap_or(0),
         };
-        held.shown_as.starts_with("/proc").then(saved)
+        description.shown_as().starts_with("/proc").then(saved)
     }
 
-    pub(super) fn restore(&self, process: &Remote, flags: OFlags, number: RawFd, slot: &Slot) -> Result<()> {
+    /// Has a process open it, and returns the descriptor's number.
+    pub fn open(&self, process: &Remote, flags: OFlags) -> Result<u64> {
         let path = process.stage_path(&proc_links::local(&self.path, process.pid()))?;
         let arguments = [libc::AT_FDCWD as u64, path, flags.bits().into()];
         let file = process
@@ -109,6 +118,6 @@ impl ProcessFile {
         if self.offset != 0 {
             process.call(libc::SYS_lseek, &[file, self.offset, libc::SEEK_SET as u64])?;
         }
-        slot.adopt(process, file, number)
+        Ok(file)
     }
 }

@@ -4,7 +4,7 @@ use std::os::fd::RawFd;
 
 use serde::{Deserialize, Serialize};
 
-use super::census::{Held, Info};
+use super::description::{Description, FdInfo};
 use crate::error::{Error, Result, SAVE_IT_YOURSELF};
 use crate::remote::Remote;
 
@@ -26,9 +26,11 @@ enum Kind {
 
 impl Lock {
     /// `info` must be from the holder's own process, since a POSIX lock is shown only to its owner.
-    pub fn capture(held: &Held, info: &Info) -> Result<Vec<Self>> {
-        let refused =
-            || held.refused(format_args!("{}, with a lease", held.shown_as.display()), SAVE_IT_YOURSELF);
+    pub fn capture(description: &Description, info: &FdInfo) -> Result<Vec<Self>> {
+        let refused = || {
+            description
+                .refused(format_args!("{}, with a lease", description.shown_as().display()), SAVE_IT_YOURSELF)
+        };
         info.values("lock").map(|line| Self::parse(line).ok_or_else(refused)).collect()
     }
 

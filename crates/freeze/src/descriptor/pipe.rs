@@ -15,8 +15,8 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use snapshot::path::{As, Raw};
 
-use super::census::Held;
-use super::{Descriptions, Id, Opened, readiness};
+use super::description::{Description, Id, readiness};
+use super::opened::Opened;
 use crate::error::{Error, Result, SAVE_IT_YOURSELF};
 use crate::files::reopen;
 
@@ -31,33 +31,34 @@ pub struct Pipe {
     ends: Vec<Id>,
 }
 
-pub fn capture(ends: &[&Held]) -> Result<Vec<Pipe>> {
+pub fn capture(ends: &[&Description]) -> Result<Vec<Pipe>> {
     let mut by_pipe = BTreeMap::<_, Vec<_>>::new();
     for &end in ends {
-        by_pipe.entry((end.metadata.dev(), end.metadata.ino())).or_default().push(end);
+        by_pipe.entry((end.metadata().dev(), end.metadata().ino())).or_default().push(end);
     }
     by_pipe.values().map(|ends| Pipe::capture(ends)).collect()
 }
 
 impl Pipe {
-    fn capture(ends: &[&Held]) -> Result<Self> {
+    fn capture(ends: &[&Description]) -> Result<Self> {
         let (any, reader) = (ends[0], ends.iter().find(|end| end.is_readable()));
-        let path = Some(any.shown_as.clone()).filter(|path| path.is_absolute() && any.metadata.nlink() > 0);
+        let path =
+            Some(any.shown_as().to_owned()).filter(|path| path.is_absolute() && any.metadata().nlink() > 0);
         let has_both = reader.is_some() && ends.iter().any(|end| end.is_writable());
         // A FIFO that nobody has opened for writing yet does not report a hang-up.
         let awaits_writer = path.is_some() && reader.is_some();
         if !has_both && !awaits_writer && !readiness(any)?.intersects(PollFlags::HUP | PollFlags::ERR) {
             return Err(any.refused_as_outside("a pipe to a process"));
         }
-        if let Some(end) = ends.iter().find(|end| end.flags.contains(OFlags::DIRECT)) {
+        if let Some(end) = ends.iter().find(|end| end.flags().contains(OFlags::DIRECT)) {
             return Err(end.refused("a pipe in packet mode", SAVE_IT_YOURSELF));
         }
         let capacity = fcntl_getpipe_size(any)?;
         let contents = reader.map_or(Ok(Vec::new()), |reader| peek(reader, capacity))?.into();
-        Ok(Self { path, capacity, contents, ends: ends.iter().map(|end| end.id).collect() })
+        Ok(Self { path, capacity, contents, ends: ends.iter().map(|end| end.id()).collect() })
     }
 
-    pub fn restore(&self, all: &Descriptions, opened: &mut Opened) -> Result<()> {
+    pub fn restore(&self, opened: &mut Opened) -> Result<()> {
         // With both directions open here, opening either end cannot block.
         let both = match &self.path {
             Some(path) => open_fifo(path)?,
@@ -70,18 +71,18 @@ impl Pipe {
         both.write_all(&self.contents)?;
         self.ends
             .iter()
-            .try_for_each(|&id| opened.insert(id, reopen(&both, all.flags(id) & OFlags::ACCMODE)?))
+            .try_for_each(|&id| opened.insert(id, reopen(&both, opened.flags(id) & OFlags::ACCMODE)?))
     }
 }
 
 /// Copies a pipe's contents without consuming them.
-fn peek(reader: &Held, capacity: usize) -> Result<Vec<u8>> {
+fn peek(reader: &Description, capacity: usize) -> Result<Vec<u8>> {
     let mut contents = vec![0; ioctl_fionread(reader)? as usize];
     if !contents.is_empty() {
         let (mut copy, into) = std::io::pipe()?;
         fcntl_setpipe_size(&into, capacity)?;
         if tee(reader, &into, contents.len(), SpliceFlags::NONBLOCK)? != contents.len() {
-            return Err(Error::not_now(format_args!("a pipe of {} is still in use", reader.holder)));
+            return Err(Error::not_now(format_args!("a pipe of {} is still in use", reader.holder())));
         }
         copy.read_exact(&mut contents)?;
     }

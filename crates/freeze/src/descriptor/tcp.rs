@@ -18,9 +18,10 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use self::buffers::refill;
-use self::live::{Live, Role};
+use self::live::{LiveSocket, Role};
+use super::description::Id;
+use super::opened::Opened;
 use super::socket_options::{Options, new_socket};
-use super::{Id, Opened, address_taken};
 use crate::error::{Error, Result};
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -60,7 +61,7 @@ enum Far {
 
 impl Sockets {
     /// The sockets of all hosts must have settled. Adds the connections that leave the job to `outside`.
-    pub fn capture(all: &[Live], pairing: &Pairing, outside: &mut Vec<String>) -> Result<Self> {
+    pub fn capture(all: &[LiveSocket], pairing: &Pairing, outside: &mut Vec<String>) -> Result<Self> {
         let mut sockets = Self::default();
         for (index, socket) in all.iter().enumerate() {
             let backlog = match socket.role {
@@ -73,12 +74,15 @@ impl Sockets {
                         (Some(far), _) if far == index => return Err(socket.not_now("leads to itself")),
                         (Some(far), _) => Far::Here(End::capture(&all[far])?),
                         (None, Some(link)) => Far::Elsewhere(link),
-                        (None, None) if socket.peer_has_closed()? || !socket.held.is_the_jobs() => {
+                        (None, None) if socket.peer_has_closed()? || !socket.description.belongs_to_job() => {
                             Far::Closed
                         }
                         (None, None) if pairing.leads_outside(socket.cookie) => {
                             outside.extend(
-                                socket.alias.peer.and_then(|peer| socket.held.outside(canonical(peer))),
+                                socket
+                                    .alias
+                                    .peer
+                                    .and_then(|peer| socket.description.outside(canonical(peer))),
                             );
                             Far::Outside
                         }
@@ -89,8 +93,8 @@ impl Sockets {
                 }
             };
             let (alias, options) =
-                (Alias { peer: None, ..socket.alias }, Options::capture(socket.held.as_fd())?);
-            sockets.unconnected.push(Unconnected { id: socket.held.id, alias, backlog, options });
+                (Alias { peer: None, ..socket.alias }, Options::capture(socket.description.as_fd())?);
+            sockets.unconnected.push(Unconnected { id: socket.description.id(), alias, backlog, options });
         }
         Ok(sockets)
     }
@@ -145,7 +149,7 @@ impl Sockets {
 impl Unconnected {
     fn restore(&self, real_port: u16, aliases: &mut Aliases) -> Result<OwnedFd> {
         let local = self.alias.local;
-        let taken = |error| address_taken(format_args!("TCP {local}"), error);
+        let taken = |error| Error::address_taken(format_args!("TCP {local}"), error);
         let socket = new_socket(family_of(local), SocketType::STREAM).map_err(taken)?;
         self.options.restore(socket.as_fd())?;
         if local.port() != 0 {
@@ -160,13 +164,13 @@ impl Unconnected {
 }
 
 impl End {
-    fn capture(socket: &Live) -> Result<Self> {
+    fn capture(socket: &LiveSocket) -> Result<Self> {
         Ok(Self {
-            id: socket.held.id,
+            id: socket.description.id(),
             alias: socket.alias,
             unread: socket.unread()?.into(),
             writing_shut: socket.role == Role::Connected { writing_shut: true },
-            options: Options::capture(socket.held.as_fd())?,
+            options: Options::capture(socket.description.as_fd())?,
         })
     }
 

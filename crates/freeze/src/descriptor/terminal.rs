@@ -1,5 +1,6 @@
 //! Pseudo-terminals whose master is the caller's or the job's, with their settings and unread output.
 
+use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -18,8 +19,8 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::{ByteArray, ByteBuf};
 use sys::terminal::{set_terminal_settings, terminal_device, terminal_settings};
 
-use super::census::Held;
-use super::{Descriptions, Id, Opened, await_readiness, readiness};
+use super::description::{Description, Id, readiness, readiness_for};
+use super::opened::Opened;
 use crate::error::{During, Error, Result};
 use crate::remote::Remote;
 
@@ -30,14 +31,14 @@ const TIMEOUT: Duration = Duration::from_secs(2);
 /// how much the kernel holds behind that buffer depends on how it was written.
 const MAX_OUTPUT: u64 = 4000;
 
+/// The masters that a capture has found, by their slaves' device numbers.
+pub type Masters = HashMap<u64, Id>;
+
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Terminal {
     /// Absent once the terminal has been hung up.
     master: Option<Master>,
     slaves: Vec<Id>,
-    /// The slave's device, during a capture.
-    #[serde(skip)]
-    device: u64,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -48,37 +49,40 @@ struct Master {
     output: ByteBuf,
 }
 
-pub(super) fn is_pseudo_terminal(held: &Held) -> bool {
+pub(super) fn is_pseudo_terminal(description: &Description) -> bool {
     // `/dev/tty` stands for the controlling terminal of whoever opened it.
-    let is_alias = (major(held.metadata.rdev()), minor(held.metadata.rdev())) == (5, 0);
-    held.metadata.file_type().is_char_device()
-        && (is_master(held) || is_alias || major(held.metadata.rdev()) == 136)
+    let is_alias = (major(description.metadata().rdev()), minor(description.metadata().rdev())) == (5, 0);
+    description.metadata().file_type().is_char_device()
+        && (is_master(description) || is_alias || major(description.metadata().rdev()) == 136)
 }
 
-fn is_master(held: &Held) -> bool {
-    (major(held.metadata.rdev()), minor(held.metadata.rdev())) == (5, 2)
+fn is_master(description: &Description) -> bool {
+    (major(description.metadata().rdev()), minor(description.metadata().rdev())) == (5, 2)
 }
 
-pub(super) fn capture(ends: &[&Held]) -> Result<Vec<Terminal>> {
-    let (masters, mut slaves): (Vec<&Held>, Vec<&Held>) = ends.iter().partition(|end| is_master(end));
-    let mut terminals = Vec::new();
+pub(super) fn capture(ends: &[&Description]) -> Result<(Vec<Terminal>, Masters)> {
+    let (masters, mut slaves): (Vec<&Description>, Vec<&Description>) =
+        ends.iter().partition(|end| is_master(end));
+    let (mut terminals, mut by_device) = (Vec::new(), Masters::new());
     for master in masters {
         let device = terminal_device(master.as_fd())?;
-        let is_its = |slave: &mut &Held| terminal_device(slave.as_fd()).is_ok_and(|its| its == device);
-        let slaves = slaves.extract_if(.., is_its).map(|slave| slave.id).collect();
-        terminals.push(Terminal { master: Some(Master::capture(master)?), slaves, device });
+        let belongs_to_it =
+            |slave: &mut &Description| terminal_device(slave.as_fd()).is_ok_and(|own| own == device);
+        let slaves = slaves.extract_if(.., belongs_to_it).map(|slave| slave.id()).collect();
+        terminals.push(Terminal { master: Some(Master::capture(master)?), slaves });
+        by_device.insert(device, master.id());
     }
     for slave in slaves {
         if !readiness(slave)?.contains(PollFlags::HUP) {
-            return Err(slave.refused_as_outside(format_args!("the terminal {}", slave.shown_as.display())));
+            return Err(slave.refused_as_outside(format_args!("the terminal {}", slave.shown_as().display())));
         }
-        terminals.push(Terminal { master: None, slaves: vec![slave.id], device: 0 });
+        terminals.push(Terminal { master: None, slaves: vec![slave.id()] });
     }
-    Ok(terminals)
+    Ok((terminals, by_device))
 }
 
 impl Master {
-    fn capture(master: &Held) -> Result<Self> {
+    fn capture(master: &Description) -> Result<Self> {
         let slave = open_slave(master.as_fd(), OFlags::RDWR)?;
         if ioctl_fionread(&slave)? > 0 {
             return Err(Error::not_now("a rank's terminal has unread input"));
@@ -88,7 +92,7 @@ impl Master {
 
         // A terminal cannot be peeked at, so its output is taken out and put back.
         if ioctl_fionread(master)? > MAX_OUTPUT
-            || !await_readiness(&slave, PollFlags::OUT, 0)?.contains(PollFlags::OUT)
+            || !readiness_for(&slave, PollFlags::OUT)?.contains(PollFlags::OUT)
         {
             return Err(Error::not_now("a rank's terminal is full of output that nobody has read"));
         }
@@ -99,7 +103,7 @@ impl Master {
         }
         put_output(&slave, &output)?;
         Ok(Self {
-            id: master.id,
+            id: master.id(),
             settings,
             size: [ws_row, ws_col, ws_xpixel, ws_ypixel],
             output: output.into(),
@@ -108,7 +112,7 @@ impl Master {
 }
 
 /// Makes the terminal of this `master` the controlling one of a new session's leader.
-pub fn control(leader: &Remote, master: Id, opened: &Opened) -> Result<()> {
+pub fn make_controlling(leader: &Remote, master: Id, opened: &Opened) -> Result<()> {
     let name = ptsname(opened.get(master)?, Vec::new())?;
     let path = leader.stage_path(OsStr::from_bytes(name.as_bytes()).as_ref())?;
     // The descriptor goes with all the others that the process is not meant to have.
@@ -124,15 +128,11 @@ pub fn set_foreground(leader: &Remote, group: i32) -> Result<()> {
 }
 
 impl Terminal {
-    pub fn master_if(&self, device: u64) -> Option<Id> {
-        Some(self.master.as_ref().filter(|_| self.device == device)?.id)
-    }
-
-    pub fn restore(&self, all: &Descriptions, opened: &mut Opened) -> Result<()> {
+    pub fn restore(&self, opened: &mut Opened) -> Result<()> {
         let master = openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?;
         unlockpt(&master)?;
         for &id in &self.slaves {
-            opened.insert(id, open_slave(master.as_fd(), all.flags(id) & OFlags::ACCMODE)?)?;
+            opened.insert(id, open_slave(master.as_fd(), opened.flags(id) & OFlags::ACCMODE)?)?;
         }
         let Some(Master { id, settings, size, output }) = &self.master else { return Ok(()) };
         // Opened even if the job has no slave left, since only closing one makes the master see an end.

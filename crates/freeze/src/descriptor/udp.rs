@@ -8,10 +8,10 @@ use rustix::io::Errno;
 use rustix::net::{SocketType, bind, connect, getpeername, getsockname};
 use serde::{Deserialize, Serialize};
 
-use super::census::Held;
+use super::description::{Description, Id};
+use super::opened::Opened;
 use super::socket_options::{Options, new_socket};
-use super::{Id, Opened, address_taken};
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Socket {
@@ -22,12 +22,12 @@ pub struct Socket {
 }
 
 impl Socket {
-    pub fn capture(held: &Held) -> Result<Self> {
+    pub fn capture(description: &Description) -> Result<Self> {
         Ok(Self {
-            id: held.id,
-            local: getsockname(held)?.try_into()?,
-            peer: getpeername(held).ok().flatten().map(TryInto::try_into).transpose()?,
-            options: Options::capture(held.as_fd())?,
+            id: description.id(),
+            local: getsockname(description)?.try_into()?,
+            peer: getpeername(description).ok().flatten().map(TryInto::try_into).transpose()?,
+            options: Options::capture(description.as_fd())?,
         })
     }
 
@@ -42,7 +42,7 @@ impl Socket {
                     |error| if error == Errno::ADDRNOTAVAIL { any(self.local.port()) } else { Err(error) },
                 )
                 .or_else(|error| if self.peer.is_some() { any(0) } else { Err(error) })
-                .map_err(|error| address_taken(format_args!("UDP {}", self.local), error))?;
+                .map_err(|error| Error::address_taken(format_args!("UDP {}", self.local), error))?;
         }
         if let Some(peer) = self.peer {
             connect(&socket, &peer)?;

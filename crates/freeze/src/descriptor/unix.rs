@@ -20,11 +20,11 @@ use serde_bytes::ByteBuf;
 use snapshot::path::{As, Raw};
 use sys::socket::{set_socket_option, socket_option};
 
-use super::census::Held;
+use super::description::{Description, Id};
+use super::opened::Opened;
 use super::socket_options::{Options, new_socket};
-use super::{Id, Opened, address_taken};
 use crate::error::{Error, Result};
-use crate::files::private::make_way;
+use crate::files::names::free_name;
 
 /// More than the kernel lets one datagram have.
 const MAX_MESSAGE: usize = 8 << 20;
@@ -68,10 +68,11 @@ enum Name {
 
 impl Sockets {
     /// Adds the connections that leave the job to `outside`. They come back closed.
-    pub fn capture(held: &[&Held], outside: &mut Vec<String>) -> Result<Self> {
-        let by_inode = held.iter().map(|socket| (socket.metadata.ino(), socket.id)).collect();
-        held.iter()
-            .map(|held| Ok((held.id, Socket::capture(held, &by_inode, outside)?)))
+    pub fn capture(description: &[&Description], outside: &mut Vec<String>) -> Result<Self> {
+        let by_inode = description.iter().map(|socket| (socket.metadata().ino(), socket.id())).collect();
+        description
+            .iter()
+            .map(|description| Ok((description.id(), Socket::capture(description, &by_inode, outside)?)))
             .collect::<Result<_>>()
             .map(Self)
     }
@@ -113,13 +114,17 @@ impl Sockets {
 }
 
 impl Socket {
-    fn capture(held: &Held, by_inode: &HashMap<u64, Id>, outside: &mut Vec<String>) -> Result<Self> {
-        let not_now = |what| Error::not_now(format_args!("a Unix socket of {} {what}", held.holder));
-        let kind = sockopt::socket_type(held)?;
-        let state = sys::sock_diag::unix_socket(held.metadata.ino())?;
-        let peer_name = net::getpeername(held).ok().flatten().and_then(Name::of);
+    fn capture(
+        description: &Description,
+        by_inode: &HashMap<u64, Id>,
+        outside: &mut Vec<String>,
+    ) -> Result<Self> {
+        let not_now = |what| Error::not_now(format_args!("a Unix socket of {} {what}", description.holder()));
+        let kind = sockopt::socket_type(description)?;
+        let state = sys::sock_diag::unix_socket(description.metadata().ino())?;
+        let peer_name = net::getpeername(description).ok().flatten().and_then(Name::of);
         let role = match (state.peer, peer_name) {
-            _ if sockopt::socket_acceptconn(held)? => match state.waiting {
+            _ if sockopt::socket_acceptconn(description)? => match state.waiting {
                 0 => Role::Listening { backlog: state.backlog },
                 _ => return Err(not_now("has connections that it has not accepted yet")),
             },
@@ -134,31 +139,31 @@ impl Socket {
                 }
                 None => {
                     outside.extend(
-                        held.outside(name.map_or("a Unix socket".to_owned(), |name| name.to_string())),
+                        description.outside(name.map_or("a Unix socket".to_owned(), |name| name.to_string())),
                     );
                     Role::Paired(None)
                 }
             },
         };
-        if held.info()?.number("scm_fds", 10).is_ok_and(|count| count > 0) {
+        if description.info()?.number("scm_fds", 10).is_ok_and(|count| count > 0) {
             return Err(not_now("has descriptors on their way to it"));
         }
         let can_receive = matches!(role, Role::Paired(_)) || kind == SocketType::DGRAM;
-        let mut name = Name::of(net::getsockname(held)?);
-        if let (Some(Name::Path(path)), Some(place)) = (&mut name, held.places.first())
+        let mut name = Name::of(net::getsockname(description)?);
+        if let (Some(Name::Path(path)), Some(descriptor)) = (&mut name, description.descriptors().first())
             && path.is_relative()
         {
-            *path = std::fs::read_link(format!("/proc/{}/cwd", place.process))?.join(&path);
+            *path = std::fs::read_link(format!("/proc/{}/cwd", descriptor.process))?.join(&path);
         }
         Ok(Self {
             kind: kind.as_raw(),
             name,
-            queue: if can_receive { peek(held, kind, state.reading_shut)? } else { Vec::new() },
+            queue: if can_receive { peek(description, kind, state.reading_shut)? } else { Vec::new() },
             role,
             reading_shut: state.reading_shut,
             writing_shut: state.writing_shut,
-            send_buffer: sockopt::socket_send_buffer_size(held)?,
-            options: Options::capture(held.as_fd())?,
+            send_buffer: sockopt::socket_send_buffer_size(description)?,
+            options: Options::capture(description.as_fd())?,
         })
     }
 
@@ -168,9 +173,9 @@ impl Socket {
             if let Name::Path(path) = name
                 && path.symlink_metadata().map_or(true, |found| found.file_type().is_socket())
             {
-                make_way(path)?;
+                free_name(path)?;
             }
-            net::bind(&socket, &name.address()?).map_err(|error| address_taken(name, error))?;
+            net::bind(&socket, &name.address()?).map_err(|error| Error::address_taken(name, error))?;
             if let Name::Path(path) = name {
                 created.push(path.clone());
             }
@@ -199,7 +204,7 @@ impl Socket {
 }
 
 /// Copies every waiting message without consuming any.
-fn peek(socket: &Held, kind: SocketType, reading_shut: bool) -> Result<Vec<(Option<Name>, ByteBuf)>> {
+fn peek(socket: &Description, kind: SocketType, reading_shut: bool) -> Result<Vec<(Option<Name>, ByteBuf)>> {
     let set_offset =
         |value: &[u8]| set_socket_option(socket.as_fd(), libc::SOL_SOCKET, libc::SO_PEEK_OFF, value);
     let before = socket_option(socket.as_fd(), libc::SOL_SOCKET, libc::SO_PEEK_OFF)?;

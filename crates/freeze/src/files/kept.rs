@@ -16,8 +16,8 @@ use serde_bytes::ByteArray;
 use snapshot::path::{As, Raw, Same};
 use sys::stat::Stat;
 
-use crate::Findings;
 use crate::error::{During, Error, Result};
+use crate::findings::Findings;
 
 /// Files up to this size are hashed, so that a copy with another date passes. Larger ones go by their date.
 const MAX_HASHED: u64 = 32 << 20;

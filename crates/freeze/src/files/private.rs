@@ -1,14 +1,14 @@
 //! The job's private directories, which are saved whole and put back at the same paths.
 
 use std::fs::{self, DirBuilder};
-use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use snapshot::path::{As, Raw, Same};
 
-use super::stored::Store;
+use super::names::{free_name, is_ours, taken};
+use super::stored::StoredFiles;
 use crate::error::{During, Error, Result};
 
 /// The most entries that a host's private directories may have between them.
@@ -28,7 +28,7 @@ pub struct PrivateDirectories {
 }
 
 impl PrivateDirectories {
-    pub fn capture(roots: &[PathBuf], store: &mut Store) -> Result<Self> {
+    pub fn capture(roots: &[PathBuf], store: &mut StoredFiles) -> Result<Self> {
         let roots: Vec<_> = roots.iter().filter(|root| root.is_dir()).cloned().collect();
         let mut unvisited = roots.clone();
         let mut saved = Self { roots, ..Self::default() };
@@ -81,30 +81,9 @@ impl PrivateDirectories {
             created.extend(self.roots.iter().find(|&root| root == path).cloned());
         }
         for (path, target) in &self.links {
-            make_way(path)?;
+            free_name(path)?;
             symlink(target, path)?;
         }
         Ok(())
     }
-}
-
-/// Frees a name of what the job left there when it was killed.
-pub fn make_way(path: &Path) -> Result<()> {
-    match fs::symlink_metadata(path) {
-        Ok(found) if is_ours(&found) && !found.is_dir() => Ok(fs::remove_file(path)?),
-        Ok(_) => Err(taken(path)),
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(path
-            .parent()
-            .map_or(Ok(()), |parent| DirBuilder::new().recursive(true).mode(0o700).create(parent))?),
-        Err(error) => Err(error.into()),
-    }
-}
-
-fn is_ours(metadata: &fs::Metadata) -> bool {
-    metadata.uid() == rustix::process::geteuid().as_raw()
-}
-
-fn taken(path: &Path) -> Error {
-    let why = format!("the job needs {}, but something that is not its own is there", path.display());
-    Error::unfit(why, "have it removed, or restart on another host")
 }

@@ -17,8 +17,9 @@ use serde::{Deserialize, Serialize};
 use snapshot::Zeros;
 use snapshot::path::{As, Raw};
 
-use super::{Identity, private, reopen_to_read};
-use crate::bulk::{Bulk, Loader, Source, Window, push_extent};
+use super::names::free_name;
+use super::{Identity, reopen_to_read};
+use crate::blobs::{BlobQueue, Loader, Source, Window, push_extent};
 use crate::error::{During, Error, Result};
 
 const SHARED_MEMORY: &str = "/dev/shm";
@@ -46,14 +47,14 @@ pub struct StoredFile {
 
 /// Collects the files to store during a capture.
 #[derive(Default)]
-pub struct Store {
+pub struct StoredFiles {
     files: Vec<(StoredFile, Source)>,
     ids: HashMap<Identity, StoredId>,
     /// `sem_open` maps a file under one name and keeps it under another, so only a listing finds it.
     in_shared_memory: HashMap<Identity, PathBuf>,
 }
 
-impl Store {
+impl StoredFiles {
     pub fn new() -> Self {
         let entries = fs::read_dir(SHARED_MEMORY).into_iter().flatten().flatten();
         let named = entries.filter_map(|entry| Some((Identity::from(&entry.metadata().ok()?), entry.path())));
@@ -140,7 +141,7 @@ impl Store {
         self.ids.contains_key(&identity) || path.starts_with(SHARED_MEMORY)
     }
 
-    pub fn finish(self, bulk: &mut Bulk) -> Result<Vec<StoredFile>> {
+    pub fn finish(self, blobs: &mut BlobQueue) -> Result<Vec<StoredFile>> {
         let mut files = Vec::new();
         for (index, (file, source)) in self.files.into_iter().enumerate() {
             let extents = match &source {
@@ -148,7 +149,7 @@ impl Store {
                 Source::Windows(windows) => visible_through(windows),
                 Source::Memory(_) | Source::Forked(_) => Vec::new(),
             };
-            bulk.add(blob_name(index), source, extents, Zeros::Omit);
+            blobs.add(blob_name(index), source, extents, Zeros::Omit);
             files.push(file);
         }
         Ok(files)
@@ -209,7 +210,7 @@ impl StoredFile {
     fn create(&self, created: &mut Vec<PathBuf>) -> Result<File> {
         let Some((first, links)) = self.names.split_first() else { return Ok(self.create_unnamed()?) };
         for name in &self.names {
-            private::make_way(name)?;
+            free_name(name)?;
         }
         let file = File::options().read(true).write(true).create_new(true).mode(0o600).open(first)?;
         created.extend(self.names.iter().cloned());
@@ -231,10 +232,10 @@ impl StoredFile {
 }
 
 /// The stored files of an image, back in existence and open for reading and writing.
-/// One that is borrowed and still there has no description here, and is open only for reading.
+/// A borrowed file that is still there has no record here, and is open only for reading.
 pub struct Recreated<'a> {
     files: Vec<(Option<&'a StoredFile>, File)>,
-    /// The borrowed ones whose names cannot be had here, as in another allocation's directory, with their indices.
+    /// The borrowed files whose names cannot be had here, as in another allocation's directory, with their indices.
     nameless: HashMap<&'a Path, usize>,
 }
 

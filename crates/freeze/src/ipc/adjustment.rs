@@ -1,6 +1,6 @@
 //! What `SEM_UNDO` has noted for one process and one semaphore.
 //!
-//! The kernel does not show that, but it refuses with `ERANGE` to take it beyond 16 bits. So it is found by bisection,
+//! The kernel does not show this adjustment, but refuses with `ERANGE` to take it beyond 16 bits. So it is found by bisection,
 //! with lists of operations whose last one always fails. Such a list has no effect.
 
 use std::io;
@@ -22,7 +22,7 @@ pub struct Adjustment {
 }
 
 impl Adjustment {
-    /// That of a semaphore which has this `value`, unless it is zero.
+    /// The process's adjustment of a semaphore that has this `value`, unless the adjustment is zero.
     pub fn find(process: &Remote, set: i32, index: u16, value: u16) -> Option<Self> {
         let is_below = |bound: i32| {
             let total = bound + MOST + 1;
@@ -33,7 +33,7 @@ impl Adjustment {
         };
         let (mut least, mut beyond) = match is_below(0) {
             true => (-MOST - 1, 0),
-            // Where the set has gone or is not ours to change, nothing is below anything.
+            // If the set has gone or may not be changed, no list fails with `ERANGE`.
             false if is_below(1) || !is_below(MOST + 1) => return None,
             false => (1, MOST + 1),
         };

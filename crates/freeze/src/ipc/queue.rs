@@ -5,10 +5,10 @@ use std::mem::offset_of;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use super::{Object, Ownership, field, list};
+use super::objects::{Object, Ownership, field, list};
 use crate::error::{Error, Result, SAVE_IT_YOURSELF};
 use crate::remote::{Remote, SCRATCH_LENGTH};
-use crate::stop::Stopped;
+use crate::stopped::StoppedProcess;
 
 /// What comes before a message's text: its type.
 const HEAD: usize = size_of::<libc::c_long>();
@@ -24,7 +24,7 @@ pub struct Queue {
 }
 
 impl Queue {
-    pub fn capture(process: &Stopped, remote: &Remote, ownership: &Ownership) -> Result<Vec<Self>> {
+    pub fn capture(process: &StoppedProcess, remote: &Remote, ownership: &Ownership) -> Result<Vec<Self>> {
         const MSG_STAT: u64 = 11;
         const MSG_INFO: u64 = 12;
         const PEEK: u64 = (0o40000 | libc::IPC_NOWAIT) as u64;

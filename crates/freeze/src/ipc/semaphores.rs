@@ -5,7 +5,7 @@ use std::mem::offset_of;
 use serde::{Deserialize, Serialize};
 
 use super::adjustment::Adjustment;
-use super::{Object, Ownership, field, list};
+use super::objects::{Object, Ownership, field, list};
 use crate::error::Result;
 use crate::remote::Remote;
 

@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 
 use sys::memory::{Memory, page_size};
 
-use crate::bulk::push_extent;
+use crate::blobs::push_extent;
 
 /// How many bytes are compared at once.
 const BATCH: u64 = 1 << 20;

@@ -1,26 +1,24 @@
 //! One mapping: what backs it, which of its pages must be saved, and how to make it again.
 
-use std::collections::hash_map::{Entry, HashMap};
 use std::fs;
 use std::ops::Range;
-use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 use snapshot::path::{As, Raw};
 use sys::maps::Map;
 use sys::memory::Address;
 
+use super::mapped_files::MappedFiles;
+use super::sysv::SegmentCollector;
 use super::{inheritance, pages};
-use crate::capture::Shared;
-use crate::descriptor::way_out;
-use crate::error::{During, Error, Result};
+use crate::error::{During, Error, Result, help_for};
+use crate::files::Identity;
+use crate::files::collector::FileCollector;
 use crate::files::kept::{Use, can_open};
 use crate::files::stored::StoredId;
-use crate::files::{Files, Identity};
 use crate::remote::Remote;
-use crate::stop::Stopped;
+use crate::stopped::StoppedProcess;
 
 const ADVICE: [(&str, i32); 6] = [
     ("dc", libc::MADV_DONTFORK),
@@ -78,12 +76,13 @@ pub enum Saved {
 
 impl Mapping {
     pub fn capture(
-        process: &Stopped,
+        process: &StoppedProcess,
         map: &Map,
         leader: &Remote,
-        shared: &mut Shared,
+        files: &mut FileCollector,
+        segments: &mut SegmentCollector,
     ) -> Result<(Self, Saved)> {
-        let (backing, mut saved) = classify(process, map, leader, shared)?;
+        let (backing, mut saved) = classify(process, map, leader, files, segments)?;
         // The vDSO keeps its key for `getrandom` in such memory. Two restarts would draw the same numbers from it.
         let is_droppable = map.has_flag("dp");
         // Spares us the page map of a reservation, which may span terabytes.
@@ -120,7 +119,7 @@ impl Mapping {
         matches!(self.backing, Backing::Stored(_) | Backing::Segment(_))
     }
 
-    /// How much of it a forked child would get from `parents`, a mapping of the parent's, if that is of its kind.
+    /// The part of this mapping that a `fork` would copy from `parents`, a mapping of the parent's with the same flags.
     pub fn part_from(&self, parents: &Self) -> Option<Range<u64>> {
         let is_plain = |it: &Self| matches!(it.backing, Backing::Anonymous) && it.guards.is_empty();
         let is_alike = (self.flags, &self.advice) == (parents.flags, &parents.advice);
@@ -131,7 +130,8 @@ impl Mapping {
             .then(|| self.start.0..self.range().end.min(parents.range().end).0)
     }
 
-    /// Makes it of the `part` that a forked process has kept of its parent's. Nothing may be mapped behind that.
+    /// Makes the mapping from the `part` that a forked process has kept of its parent's. Nothing may be mapped right
+    /// behind that part yet.
     pub fn create_from(&self, part: Range<u64>, process: &Remote) -> Result<()> {
         for own in inheritance::without(std::slice::from_ref(&part), &self.inherited) {
             process.call(libc::SYS_madvise, &[own.start, own.end - own.start, libc::MADV_DONTNEED as u64])?;
@@ -167,7 +167,7 @@ impl Mapping {
         match &self.backing {
             Backing::Anonymous => map(libc::MAP_ANONYMOUS, u64::MAX, 0),
             Backing::Kept { path, writable } => map(0, files.number(path, *writable)?, self.offset),
-            Backing::Stored(id) => map(0, files.all.stored.get(*id)?.as_raw_fd() as u64, self.offset),
+            Backing::Stored(id) => map(0, files.number_of_stored(*id)?, self.offset),
             Backing::Segment(id) => process.call(libc::SYS_shmat, &[*id as u64, self.start.0, 0]),
         }?;
         for &advice in &self.advice {
@@ -201,14 +201,20 @@ impl Mapping {
     }
 }
 
-fn classify(process: &Stopped, map: &Map, leader: &Remote, shared: &mut Shared) -> Result<(Backing, Saved)> {
-    let refuse = |name: &str| Error::refused(process, format_args!("it has mapped {name}"), way_out(name));
+fn classify(
+    process: &StoppedProcess,
+    map: &Map,
+    leader: &Remote,
+    files: &mut FileCollector,
+    segments: &mut SegmentCollector,
+) -> Result<(Backing, Saved)> {
+    let refuse = |name: &str| Error::refused(process, format_args!("it has mapped {name}"), help_for(name));
     let has_any = |flags: &[&str]| flags.iter().any(|flag| map.has_flag(flag));
     let anonymous = Ok((Backing::Anonymous, Saved::TouchedPages));
     let path = match map.name() {
         _ if has_any(&["um", "uw", "ui"]) => return Err(refuse("memory served by userfaultfd")),
         _ if map.is_segment() => {
-            return Ok((Backing::Segment(shared.segments.note(process, map, leader)?), Saved::Nothing));
+            return Ok((Backing::Segment(segments.note(process, map, leader)?), Saved::Nothing));
         }
         b"" | b"[heap]" | b"[stack]" => return anonymous,
         b"/dev/zero" if !map.is_shared => return anonymous,
@@ -235,43 +241,19 @@ fn classify(process: &Stopped, map: &Map, leader: &Remote, shared: &mut Shared) 
             false => Ok((Backing::Anonymous, Saved::Everything)),
         };
     } else if !map.is_shared {
-        if named.is_none() || shared.store.is_transient(identity, path) {
+        if named.is_none() || files.stored().is_transient(identity, path) {
             return Ok((Backing::Anonymous, Saved::Everything));
         }
-        shared.keep(process.pid, path, Use::Mapped)?;
+        files.keep(process.pid(), path, Use::Mapped)?;
         return Ok((Backing::Kept { path: path.to_owned(), writable: false }, Saved::ModifiedPages));
     }
     let range = map.offset..map.offset + map.length();
-    if let Some(id) = shared
-        .store
+    if let Some(id) = files
+        .stored()
         .offer_mapped(identity, path, named.is_none(), writable, range, || pages::window(map, leader))?
     {
         return Ok((Backing::Stored(id), Saved::Nothing));
     }
-    shared.keep(process.pid, path, if writable { Use::Written } else { Use::Read })?;
+    files.keep(process.pid(), path, if writable { Use::Written } else { Use::Read })?;
     Ok((Backing::Kept { path: path.to_owned(), writable }, Saved::Nothing))
-}
-
-/// The files that a restore maps, each opened once for all processes.
-pub struct MappedFiles<'a> {
-    all: Files<'a>,
-    kept: HashMap<(PathBuf, bool), OwnedFd>,
-}
-
-impl<'a> MappedFiles<'a> {
-    pub fn new(all: Files<'a>) -> Self {
-        Self { all, kept: HashMap::new() }
-    }
-
-    pub(super) fn open(&mut self, path: &Path, writable: bool) -> Result<()> {
-        if let Entry::Vacant(entry) = self.kept.entry((path.to_owned(), writable)) {
-            entry.insert(self.all.open(path, if writable { OFlags::RDWR } else { OFlags::RDONLY })?);
-        }
-        Ok(())
-    }
-
-    pub(super) fn number(&self, path: &Path, writable: bool) -> Result<u64> {
-        let file = self.kept.get(&(path.to_owned(), writable));
-        file.map(|file| file.as_raw_fd() as u64).ok_or_else(|| Error::failed("its file was not opened"))
-    }
 }

@@ -11,7 +11,7 @@ use rustix::process::Pid;
 use sys::maps::Map;
 use sys::memory::{Address, page_size};
 
-use crate::bulk::{Window, push_extent};
+use crate::blobs::{Window, push_extent};
 use crate::remote::{Remote, SCRATCH_LENGTH};
 
 const PRESENT: u64 = 1 << 63;

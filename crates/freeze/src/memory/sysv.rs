@@ -11,11 +11,11 @@ use sys::maps::Map;
 use sys::memory::{Address, page_size};
 
 use super::pages;
-use crate::bulk::{Bulk, Loader, Source, Window};
+use crate::blobs::{BlobQueue, Loader, Source, Window};
 use crate::error::{During, Error, Result, SAVE_IT_YOURSELF};
-use crate::ipc::field;
+use crate::ipc::objects::{Ownership, field};
 use crate::remote::Remote;
-use crate::stop::Stopped;
+use crate::stopped::StoppedProcess;
 
 /// In a segment's mode: it goes when the last process detaches.
 const REMOVED: u16 = 0o1000;
@@ -31,13 +31,15 @@ struct Segment {
     mode: u16,
     /// Whether it has been created but never attached, and so is empty.
     unused: bool,
-    #[serde(skip)]
-    seen_through: Option<Window>,
 }
 
-impl Segments {
+/// Gathers the job's segments during a capture. Each that is attached comes with a mapping to read it through.
+#[derive(Default)]
+pub struct SegmentCollector(BTreeMap<i32, (Segment, Option<Window>)>);
+
+impl SegmentCollector {
     /// Notes the segment behind a mapping, and returns its id.
-    pub fn note(&mut self, process: &Stopped, map: &Map, leader: &Remote) -> Result<i32> {
+    pub fn note(&mut self, process: &StoppedProcess, map: &Map, leader: &Remote) -> Result<i32> {
         let id = map.source.inode as i32;
         leader.call(libc::SYS_shmctl, &[id as u64, libc::IPC_STAT as u64, leader.scratch()])?;
         let Status { key, mode, size, .. } = Status::fetch(leader)?;
@@ -50,25 +52,18 @@ impl Segments {
         // A segment of huge pages is mapped to the end of its last one, and comes back as ordinary pages.
         let size = if length == size.next_multiple_of(page_size()) { size } else { length };
         if let Entry::Vacant(entry) = self.0.entry(id) {
-            entry.insert(Segment {
-                key,
-                size,
-                mode,
-                unused: false,
-                seen_through: Some(pages::window(map, leader)?),
-            });
+            entry.insert((Segment { key, size, mode, unused: false }, Some(pages::window(map, leader)?)));
         }
         Ok(id)
     }
 
-    /// Notes the segments that the job has made but does not have attached. Must come after all that it has.
-    /// `pids` are the job's own. A `restarted` job has its namespace to itself.
+    /// Notes the segments that the job has made but does not have attached. Call it after [`note`](Self::note) has
+    /// seen every mapping.
     pub fn note_detached(
         &mut self,
-        process: &Stopped,
+        process: &StoppedProcess,
         leader: &Remote,
-        pids: &[i32],
-        restarted: bool,
+        ownership: &Ownership,
     ) -> Result<()> {
         const SHM_STAT: u64 = 13;
         const SHM_INFO: u64 = 14;
@@ -79,10 +74,10 @@ impl Segments {
             };
             let Status { key, mode, size, creator, last_user } = Status::fetch(leader)?;
             match self.0.entry(id as i32) {
-                Entry::Vacant(entry) if restarted || pids.contains(&creator) => match last_user {
-                    None => _ = entry.insert(Segment { key, size, mode, unused: true, seen_through: None }),
+                Entry::Vacant(entry) if ownership.includes(creator) => match last_user {
+                    None => _ = entry.insert((Segment { key, size, mode, unused: true }, None)),
                     // Otherwise it is likelier to be left over from an earlier process with the same pid.
-                    Some(user) if restarted || pids.contains(&user) => {
+                    Some(user) if ownership.includes(user) => {
                         let what = format!("the job has detached System V segment {id} without removing it");
                         return Err(Error::refused(process, what, SAVE_IT_YOURSELF));
                     }
@@ -94,15 +89,20 @@ impl Segments {
         Ok(())
     }
 
-    pub fn add_contents(&mut self, bulk: &mut Bulk) {
-        for (&id, segment) in &mut self.0 {
-            if let Some(window) = segment.seen_through.take() {
+    pub fn finish(self, blobs: &mut BlobQueue) -> Segments {
+        let mut segments = Segments::default();
+        for (id, (segment, window)) in self.0 {
+            if let Some(window) = window {
                 let extents = window.data.clone();
-                bulk.add(blob_name(id), Source::Windows(vec![window]), extents, Zeros::Omit);
+                blobs.add(blob_name(id), Source::Windows(vec![window]), extents, Zeros::Omit);
             }
+            segments.0.insert(id, segment);
         }
+        segments
     }
+}
 
+impl Segments {
     /// Creates them, empty, in the calling process's new IPC namespace.
     pub fn create(&self) -> Result<()> {
         let mut maker = SegmentMaker::default();
@@ -123,7 +123,7 @@ impl Segments {
         Ok(())
     }
 
-    /// Marks for removal those that were. Before everyone has attached, that would destroy them.
+    /// Marks the segments for removal that had been marked. Before everyone has attached, that would destroy them.
     pub fn mark_removed(&self, process: &Remote) -> Result<()> {
         for (&id, _) in self.0.iter().filter(|(_, segment)| segment.mode & REMOVED != 0) {
             process.call(libc::SYS_shmctl, &[id as u64, libc::IPC_RMID as u64, 0])?;
@@ -143,7 +143,7 @@ struct Status {
 }
 
 impl Status {
-    /// Reads the one that a call has left in the scratch area.
+    /// Reads the `shmid_ds` that a call has left in the scratch area.
     fn fetch(process: &Remote) -> Result<Self> {
         let status = process.fetch(size_of::<libc::shmid_ds>())?;
         let was_attached = field::<8>(&status, offset_of!(libc::shmid_ds, shm_atime)) != [0; 8];

@@ -63,7 +63,7 @@ impl Vdso {
                 (piece.end - piece.start, (libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED) as u64);
             process.call(libc::SYS_mremap, &[piece.start.0, length, length, flags, moved(piece.start).0])?;
             if *piece == self.code {
-                process.gadget = moved(process.gadget);
+                process.set_gadget(moved(process.gadget()));
             }
         }
         let moved = |range: &Range<Address>| moved(range.start)..moved(range.end);

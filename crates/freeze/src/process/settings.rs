@@ -11,7 +11,7 @@ use crate::arch;
 use crate::error::{During, Error, Result};
 use crate::proc_links;
 use crate::remote::Remote;
-use crate::stop::Stopped;
+use crate::stopped::StoppedProcess;
 
 const LIMITS: u64 = 16;
 
@@ -29,8 +29,8 @@ pub struct Settings {
 }
 
 impl Settings {
-    pub fn capture(process: &Stopped, umask: u32, remote: &Remote) -> Result<Self> {
-        let link = format!("/proc/{}/cwd", process.pid);
+    pub fn capture(process: &StoppedProcess, umask: u32, remote: &Remote) -> Result<Self> {
+        let link = format!("/proc/{}/cwd", process.pid());
         if fs::metadata(&link)?.nlink() == 0 {
             let help = "keep the directory until the job has ended";
             return Err(Error::refused(process, "its working directory has been removed", help));
@@ -44,7 +44,9 @@ impl Settings {
             personality: remote.call(libc::SYS_personality, &[u32::MAX.into()])?,
             subreaper: remote.ask(libc::SYS_prctl, &[libc::PR_GET_CHILD_SUBREAPER as u64, out])? != [0],
             huge_pages_disabled: remote.call(libc::SYS_prctl, &[libc::PR_GET_THP_DISABLE as u64])? != 0,
-            cpu_features: arch::enabled_features(remote)?,
+            cpu_features: arch::enabled_features(|call, what| {
+                remote.ask(call, &[what, out]).map(|[word]| word)
+            }),
         })
     }
 
@@ -78,7 +80,8 @@ impl Settings {
         remote.call(libc::SYS_personality, &[self.personality])?;
         remote.call(libc::SYS_prctl, &[libc::PR_SET_CHILD_SUBREAPER as u64, self.subreaper.into()])?;
         remote.call(libc::SYS_prctl, &[libc::PR_SET_THP_DISABLE as u64, self.huge_pages_disabled.into()])?;
-        arch::enable_features(remote, self.cpu_features).during("enable its CPU features")?;
+        arch::enable_features(self.cpu_features, |call, arguments| remote.call(call, arguments))
+            .during("enable its CPU features")?;
         for (resource, limit) in (0..).zip(&self.limits) {
             // A hard limit of this host is its administrator's decision.
             let [_, ceiling] = remote.ask(libc::SYS_prlimit64, &[0, resource, 0, remote.scratch()])?;

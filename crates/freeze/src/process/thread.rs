@@ -7,12 +7,13 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use sys::memory::Address;
 
-use super::{interrupted, signals};
+use super::signals;
 use crate::arch::{ExtendedState, Registers};
 use crate::error::{During, Result};
+use crate::interrupted;
+use crate::interrupted::timeout::Timeout;
 use crate::remote::Remote;
-use crate::stop::StoppedThread;
-use crate::waits::timeout::Timeout;
+use crate::stopped::StoppedThread;
 
 /// `capget`'s header: version 3, for the calling thread.
 const CAPABILITY_HEADER: [u32; 2] = [0x2008_0522, 0];
@@ -54,7 +55,7 @@ struct Rseq {
 impl Thread {
     #[cfg_attr(not(target_arch = "x86_64"), allow(unused, reason = "without a port there are no registers"))]
     pub fn capture(stopped: &StoppedThread, remote: &Remote) -> Result<Self> {
-        let (tracee, out) = (stopped.tracee, remote.scratch());
+        let (tracee, out) = (stopped.tracee(), remote.scratch());
         let ask_prctl = |option: i32| remote.ask(libc::SYS_prctl, &[option as u64, out]).map(|[word]| word);
         let rseq = tracee.rseq().during("read its restartable sequences, which takes Linux 5.13")?;
         let mut name = fs::read(format!("/proc/{}/comm", tracee.id()))?;
@@ -62,9 +63,9 @@ impl Thread {
         Ok(Self {
             id: remote.call(libc::SYS_gettid, &[])? as i32,
             name: name.into(),
-            registers: interrupted::for_new_thread(stopped.registers),
+            registers: interrupted::for_new_thread(stopped.registers()),
             extended: ExtendedState::read(tracee)?,
-            signal_mask: stopped.signal_mask,
+            signal_mask: stopped.signal_mask(),
             queued: signals::Queue::of_thread(tracee)?,
             signal_stack: remote.ask(libc::SYS_sigaltstack, &[0, out])?,
             exit_futex: Address(ask_prctl(libc::PR_GET_TID_ADDRESS)?),
@@ -79,7 +80,7 @@ impl Thread {
             nice: rustix::process::getpriority_process(Some(tracee.id()))?,
             capabilities: remote.ask(libc::SYS_capget, &[capability_header(remote)?, out])?,
             no_new_privileges: remote.call(libc::SYS_prctl, &[libc::PR_GET_NO_NEW_PRIVS as u64])? != 0,
-            time_left: stopped.timeout.map(|timeout| timeout.left),
+            time_left: stopped.timeout().map(|timeout| timeout.left),
         })
     }
 
@@ -134,9 +135,9 @@ impl Thread {
 
     /// Gives the thread its own registers back. It can make no more calls for us after this.
     pub fn hand_over(&self, remote: &Remote) -> Result<()> {
-        self.extended.write(remote.tracee).during("set its vector registers")?;
-        self.registers.write(remote.tracee)?;
-        Ok(remote.tracee.set_signal_mask(self.signal_mask)?)
+        self.extended.write(remote.tracee()).during("set its vector registers")?;
+        self.registers.write(remote.tracee())?;
+        Ok(remote.tracee().set_signal_mask(self.signal_mask)?)
     }
 }
 

@@ -7,7 +7,7 @@ use sys::status::Status;
 
 use crate::error::{During, Error, Result, SAVE_IT_YOURSELF};
 use crate::remote::Remote;
-use crate::stop::Stopped;
+use crate::stopped::StoppedProcess;
 
 /// A process's timer ids only count up, so an id is got back by creating all those before it.
 const MAX_ID: u64 = 1 << 16;
@@ -36,13 +36,13 @@ struct PosixTimer {
 }
 
 impl Timers {
-    pub fn capture(process: &Stopped, remote: &Remote) -> Result<Self> {
+    pub fn capture(process: &StoppedProcess, remote: &Remote) -> Result<Self> {
         let mut interval = [Setting::default(); 3];
         for (which, setting) in (0..).zip(&mut interval) {
             *setting = remote.ask(libc::SYS_getitimer, &[which, remote.scratch()])?;
         }
         let mut posix = Vec::new();
-        let listing = format!("\n{}", fs::read_to_string(format!("/proc/{}/timers", process.pid))?);
+        let listing = format!("\n{}", fs::read_to_string(format!("/proc/{}/timers", process.pid()))?);
         for entry in listing.split("\nID: ").skip(1) {
             let Some(mut timer) = PosixTimer::parse(entry).filter(|timer| timer.id < MAX_ID) else {
                 let what = format!("it has created over {MAX_ID} POSIX timers, or one whose thread is gone");

@@ -16,9 +16,9 @@ use sys::memory::{Address, Memory};
 use sys::status::Status;
 use sys::trace::{Stop, Tracee};
 
-use super::timeout::Timeout;
 use crate::arch::{Registers, SYSCALL_INSTRUCTION};
-use crate::process::interrupted::is_interrupted;
+use crate::interrupted::is_interrupted;
+use crate::interrupted::timeout::Timeout;
 
 #[derive(Debug)]
 pub struct Transfer {
@@ -30,7 +30,7 @@ pub struct Transfer {
     /// The address and length of each buffer.
     buffers: Vec<[u64; 2]>,
     is_in_call: bool,
-    pub timeout: Option<Timeout>,
+    timeout: Option<Timeout>,
     is_overdue: bool,
 }
 
@@ -74,6 +74,10 @@ impl Transfer {
             _ => is_blocking_stream(process, descriptor),
         };
         (waits && has_time && transfer.rest().is_some() && would_be_whole()?).then_some(transfer)
+    }
+
+    pub fn timeout(&self) -> Option<Timeout> {
+        self.timeout
     }
 
     /// When the socket's timeout runs out.

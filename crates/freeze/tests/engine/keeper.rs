@@ -114,7 +114,7 @@ impl Job {
         let status = loop {
             self.waits.serve();
             match rustix::process::wait(WaitOptions::NOHANG).unwrap() {
-                Some((thread, status)) if status.stopped() => self.waits.hear(thread, status.as_raw()),
+                Some((thread, status)) if status.stopped() => self.waits.note_stop(thread, status.as_raw()),
                 Some((process, status)) if process == self.rank => break status,
                 _ => std::thread::sleep(Duration::from_millis(1)),
             }

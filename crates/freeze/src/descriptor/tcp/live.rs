@@ -19,8 +19,7 @@ use rustix::net::{self, RecvFlags, sockopt};
 use sys::socket::{grow_receive_buffer, socket_option, unacknowledged_bytes};
 
 use super::buffers::{INTERVAL, TIMEOUT, largest_send_queue};
-use crate::descriptor::census::Held;
-use crate::descriptor::readiness;
+use crate::descriptor::description::{Description, readiness};
 use crate::error::{During, Error, Result};
 
 /// The most closed sockets that a host reports. A connection to one beyond these is taken to lead outside.
@@ -34,8 +33,8 @@ const CLOSED: u8 = 7;
 const CLOSE_WAIT: u8 = 8;
 const LISTENING: u8 = 10;
 
-pub struct Live<'a> {
-    pub held: &'a Held,
+pub struct LiveSocket<'a> {
+    pub description: &'a Description,
     pub cookie: Cookie,
     pub alias: Alias,
     pub role: Role,
@@ -59,8 +58,14 @@ pub enum Role {
 }
 
 /// Looks at each socket, and finds those that are each other's peers.
-pub fn examine<'a>(held: &[&'a Held], aliases: &HashMap<Cookie, Alias>) -> Result<Vec<Live<'a>>> {
-    let mut all = held.iter().map(|held| Live::examine(held, aliases)).collect::<Result<Vec<_>>>()?;
+pub fn examine<'a>(
+    description: &[&'a Description],
+    aliases: &HashMap<Cookie, Alias>,
+) -> Result<Vec<LiveSocket<'a>>> {
+    let mut all = description
+        .iter()
+        .map(|description| LiveSocket::examine(description, aliases))
+        .collect::<Result<Vec<_>>>()?;
     let by_route: HashMap<_, _> =
         all.iter().enumerate().filter_map(|(at, one)| Some((one.route?, at))).collect();
     for socket in &mut all {
@@ -70,20 +75,20 @@ pub fn examine<'a>(held: &[&'a Held], aliases: &HashMap<Cookie, Alias>) -> Resul
 }
 
 /// Empties the send queues as far as the receivers allow, and lists what only other hosts can account for.
-pub fn settle(all: &[Live]) -> Result<HostConnections> {
+pub fn settle(all: &[LiveSocket]) -> Result<HostConnections> {
     // First of all, since other hosts wait for it. How much they have queued cannot be seen from here.
     let unpaired = || all.iter().filter(|socket| socket.far.is_none() && socket.route.is_some());
     let largest = largest_send_queue();
     for socket in unpaired() {
-        let unread = ioctl_fionread(socket.held)? as usize;
-        grow_receive_buffer(socket.held.as_fd(), if unread > 0 { unread + largest } else { 0 })?;
+        let unread = ioctl_fionread(socket.description)? as usize;
+        grow_receive_buffer(socket.description.as_fd(), if unread > 0 { unread + largest } else { 0 })?;
     }
     if let Some(opening) = all.iter().find(|socket| socket.role == Role::Opening) {
         return Err(opening.not_now("is still being opened"));
     }
     await_delivery(all)?;
 
-    let is_listening = |socket: &&Live| matches!(socket.role, Role::Listening { .. });
+    let is_listening = |socket: &&LiveSocket| matches!(socket.role, Role::Listening { .. });
     let interfaces = sys::interface::addresses().during("list the network interfaces")?;
     Ok(HostConnections {
         unpaired: unpaired()
@@ -95,14 +100,14 @@ pub fn settle(all: &[Live]) -> Result<HostConnections> {
     })
 }
 
-fn await_delivery(all: &[Live]) -> Result<()> {
+fn await_delivery(all: &[LiveSocket]) -> Result<()> {
     let mut sending: Vec<_> = all.iter().filter(|socket| socket.route.is_some()).collect();
     let (mut least, mut deadline) = (usize::MAX, Instant::now());
     loop {
         let mut total = 0;
         for sender in std::mem::take(&mut sending) {
             let bytes @ 1.. = sender.undelivered()? else { continue };
-            if let Some(far) = sender.far.map(|far| all[far].held) {
+            if let Some(far) = sender.far.map(|far| all[far].description) {
                 grow_receive_buffer(far.as_fd(), ioctl_fionread(far)? as usize + bytes)?;
             }
             total += bytes;
@@ -132,17 +137,21 @@ fn closing() -> Vec<Route> {
         .collect()
 }
 
-impl<'a> Live<'a> {
-    fn examine(held: &'a Held, aliases: &HashMap<Cookie, Alias>) -> Result<Self> {
-        let Info { state, waiting, backlog, acknowledged } = Info::of(held)?;
-        let (cookie, real, peer, ready) =
-            (sockopt::socket_cookie(held)?, real_address(held)?, real_peer(held), readiness(held)?);
+impl<'a> LiveSocket<'a> {
+    fn examine(description: &'a Description, aliases: &HashMap<Cookie, Alias>) -> Result<Self> {
+        let TcpInfo { state, waiting, backlog, acknowledged } = TcpInfo::of(description)?;
+        let (cookie, real, peer, ready) = (
+            sockopt::socket_cookie(description)?,
+            real_address(description)?,
+            real_peer(description),
+            readiness(description)?,
+        );
         let role = match state {
             SYN_SENT | SYN_RECEIVED => Role::Opening,
             LISTENING if waiting > 0 => Role::Opening,
             LISTENING => Role::Listening { backlog },
             // The error of a failed `connect` cannot be put back, and its caller is about to ask for it.
-            CLOSED if ready.contains(PollFlags::ERR) && acknowledged == 0 && held.is_the_jobs() => {
+            CLOSED if ready.contains(PollFlags::ERR) && acknowledged == 0 && description.belongs_to_job() => {
                 Role::Opening
             }
             CLOSED if !ready.contains(PollFlags::RDHUP) => Role::Unconnected,
@@ -150,14 +159,14 @@ impl<'a> Live<'a> {
         };
         let alias = aliases.get(&cookie).copied().unwrap_or(Alias { local: real, peer });
         let route = peer.map(|peer| (canonical(real), canonical(peer)));
-        Ok(Self { held, cookie, alias, role, far: None, real, route })
+        Ok(Self { description, cookie, alias, role, far: None, real, route })
     }
 
     /// Copies its receive queue without consuming it.
     pub fn unread(&self) -> Result<Vec<u8>> {
-        let mut unread = vec![0; ioctl_fionread(self.held)? as usize];
-        let peek = |into: &mut [u8]| net::recv(self.held, into, RecvFlags::PEEK | RecvFlags::DONTWAIT);
-        if readiness(self.held)?.contains(PollFlags::PRI)
+        let mut unread = vec![0; ioctl_fionread(self.description)? as usize];
+        let peek = |into: &mut [u8]| net::recv(self.description, into, RecvFlags::PEEK | RecvFlags::DONTWAIT);
+        if readiness(self.description)?.contains(PollFlags::PRI)
             || !unread.is_empty() && peek(&mut unread)?.0 < unread.len()
         {
             return Err(self.not_now("has urgent data to be read"));
@@ -166,18 +175,18 @@ impl<'a> Live<'a> {
     }
 
     pub fn peer_has_closed(&self) -> Result<bool> {
-        Ok(readiness(self.held)?.contains(PollFlags::RDHUP))
+        Ok(readiness(self.description)?.contains(PollFlags::RDHUP))
     }
 
     pub fn not_now(&self, what: &str) -> Error {
-        let (holder, address) = (&self.held.holder, canonical(self.alias.local));
+        let (holder, address) = (self.description.holder(), canonical(self.alias.local));
         Error::not_now(format_args!("a TCP connection of {holder} at {address} {what}"))
     }
 
     fn undelivered(&self) -> Result<usize> {
         // A reset throws the queue away, but not its count.
-        Ok(match unacknowledged_bytes(self.held.as_fd())? {
-            bytes if bytes > 0 && Info::of(self.held)?.state != CLOSED => bytes,
+        Ok(match unacknowledged_bytes(self.description.as_fd())? {
+            bytes if bytes > 0 && TcpInfo::of(self.description)?.state != CLOSED => bytes,
             _ => 0,
         })
     }
@@ -187,7 +196,7 @@ impl<'a> Live<'a> {
         Ok(Some(UnpairedEnd {
             cookie: self.cookie,
             route,
-            holder: self.held.holder.clone(),
+            holder: self.description.holder().to_owned(),
             virtual_peer: self.alias.peer.map_or(route.1, canonical),
             peer_has_closed: self.peer_has_closed()?,
             undelivered: self.undelivered()?,
@@ -196,7 +205,7 @@ impl<'a> Live<'a> {
 }
 
 /// Some fields of the kernel's `tcp_info`.
-struct Info {
+struct TcpInfo {
     state: u8,
     /// For a listener: how many connections wait, and how many may.
     waiting: u32,
@@ -205,8 +214,8 @@ struct Info {
     acknowledged: u64,
 }
 
-impl Info {
-    fn of(socket: &Held) -> Result<Self> {
+impl TcpInfo {
+    fn of(socket: &Description) -> Result<Self> {
         let info = socket_option(socket.as_fd(), libc::IPPROTO_TCP, libc::TCP_INFO)?;
         let word = |at: usize| Some(u32::from_ne_bytes(*info.get(at..)?.first_chunk()?));
         let fields = || {

@@ -3,6 +3,8 @@
 //! The kernel restarts a call whose result is one of its private `ERESTART` codes when the thread is let go,
 //! and turns that into `EINTR` if a signal handler runs first. All that is done here is to choose the code.
 
+pub mod timeout;
+
 use std::io;
 
 use libc::c_long;

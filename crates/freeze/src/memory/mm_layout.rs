@@ -1,4 +1,4 @@
-//! The places in an address space that the kernel remembers: program, heap, stack, arguments, environment.
+//! The bounds that the kernel's `mm_struct` keeps: of program, heap, stack, arguments and environment.
 
 use std::fs;
 use std::path::PathBuf;
@@ -8,15 +8,15 @@ use serde_bytes::ByteBuf;
 use snapshot::path::{As, Raw};
 use sys::memory::Address;
 
-use super::MappedFiles;
-use crate::capture::Shared;
+use super::mapped_files::MappedFiles;
 use crate::error::Result;
 use crate::files::Identity;
+use crate::files::collector::FileCollector;
 use crate::files::kept::{Use, can_open};
 use crate::remote::Remote;
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Landmarks {
+pub struct MmLayout {
     /// In the order of the kernel's `prctl_mm_map`.
     addresses: [Address; 11],
     auxiliary_vector: ByteBuf,
@@ -25,8 +25,8 @@ pub struct Landmarks {
     program: Option<PathBuf>,
 }
 
-impl Landmarks {
-    pub fn capture(process: &Remote, shared: &mut Shared) -> Result<Self> {
+impl MmLayout {
+    pub fn capture(process: &Remote, files: &mut FileCollector) -> Result<Self> {
         let pid = process.pid();
         let stat = procfs::process::Process::new(pid.as_raw_pid())?.stat()?;
         let addresses = [
@@ -44,12 +44,12 @@ impl Landmarks {
         ];
         let lasts = |path: &PathBuf| {
             fs::metadata(path).is_ok_and(|found| {
-                can_open(path, &found, false) && !shared.store.is_transient(Identity::from(&found), path)
+                can_open(path, &found, false) && !files.stored().is_transient(Identity::from(&found), path)
             })
         };
         let program = Some(fs::read_link(format!("/proc/{pid}/exe"))?).filter(lasts);
         if let Some(program) = &program {
-            shared.keep(pid, program, Use::Mapped)?;
+            files.keep(pid, program, Use::Mapped)?;
         }
         Ok(Self {
             addresses: addresses.map(|address| Address(address.unwrap_or(0))),

@@ -12,8 +12,8 @@ use rustix::termios::{LocalModes, SpecialCodeIndex, tcgetattr};
 use sys::descriptor::take_descriptor;
 use sys::memory::{Address, Memory};
 
+use super::{CARRY_ON, REPEAT, is_interrupted};
 use crate::arch::{self, Registers};
-use crate::process::interrupted::{CARRY_ON, REPEAT, is_interrupted};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Timeout {

@@ -34,11 +34,15 @@ pub struct Window {
 
 /// The blobs that a capture has yet to write.
 #[derive(Default)]
-pub struct Bulk(Vec<(String, Source, Vec<Range<u64>>, Zeros)>);
+pub struct BlobQueue(Vec<(String, Source, Vec<Range<u64>>, Zeros)>);
 
-impl Bulk {
+impl BlobQueue {
     pub fn add(&mut self, name: String, source: Source, extents: Vec<Range<u64>>, zeros: Zeros) {
         self.0.push((name, source, extents, zeros));
+    }
+
+    pub fn append(&mut self, other: Self) {
+        self.0.extend(other.0);
     }
 
     pub fn write(self, part: &mut PartWriter, progress: &mut dyn FnMut(u64, u64)) -> Result<()> {
