@@ -4,7 +4,6 @@ use std::time::Duration;
 use std::{fmt, fs, io};
 
 use rustix::process::Pid;
-use sys::family::Stat;
 use sys::trace::Tracee;
 
 use crate::arch::Registers;
@@ -34,11 +33,12 @@ impl StoppedProcess {
     pub fn new(pid: Pid, rank: Option<u32>, parent: Option<usize>) -> Self {
         let name = fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
         let name = String::from_utf8_lossy(name.trim_ascii_end()).into_owned();
-        let is_suspended = Stat::of(pid).is_some_and(|stat| stat.is_stopped());
-        Self { pid, rank, parent, name, is_suspended, threads: Vec::new() }
+        Self { pid, rank, parent, name, is_suspended: false, threads: Vec::new() }
     }
 
     pub fn add_thread(&mut self, thread: StoppedThread) {
+        // The state in `/proc` will not do: a suspended thread that was released a moment ago shows as running.
+        self.is_suspended |= thread.tracee.is_suspended().unwrap_or(false);
         self.threads.push(thread);
     }
 

@@ -204,6 +204,16 @@ impl Tracee {
         }
     }
 
+    /// Whether a signal has stopped its process, or a pending `SIGSTOP` is about to. Ask at a [`Stop::Halted`].
+    pub fn is_suspended(self) -> io::Result<bool> {
+        let mut halt: SignalInfo = [0; _];
+        // SAFETY: the kernel writes one `siginfo_t` to `halt`.
+        unsafe { self.request(libc::PTRACE_GETSIGINFO as _, 0, &raw mut halt as usize) }?;
+        let number = |info: &SignalInfo| c_int::from_ne_bytes([info[0], info[1], info[2], info[3]]);
+        let pending = [self.queued_signals(true)?, self.queued_signals(false)?].concat();
+        Ok(number(&halt) != libc::SIGTRAP || pending.iter().any(|info| number(info) == libc::SIGSTOP))
+    }
+
     /// Its registration for restartable sequences. Needs Linux 5.13.
     pub fn rseq(self) -> io::Result<Rseq> {
         let mut rseq = Rseq::default();
