@@ -6,9 +6,13 @@
 pub mod timeout;
 
 use std::io;
+use std::os::fd::AsFd;
 
 use libc::c_long;
+use rustix::process::Pid;
+use sys::descriptor::take_descriptor;
 use sys::memory::{Address, Memory};
+use sys::socket::socket_option;
 use sys::trace::Tracee;
 
 use crate::arch::Registers;
@@ -27,12 +31,27 @@ pub fn is_interrupted(registers: &Registers) -> bool {
 }
 
 /// Amends the registers that a freshly stopped thread will resume with.
-pub fn hide_stop(thread: Tracee, registers: &mut Registers) -> io::Result<()> {
+pub fn hide_stop(process: Pid, thread: Tracee, registers: &mut Registers) -> io::Result<()> {
     // A few calls, `epoll_wait` first among them, fail at any stop. `close` fails only after it has acted.
     if registers.result() == EINTR && registers.call().is_some_and(fails_when_stopped) {
         registers.set_result(REPEAT);
     }
+    clear_stored_interruption(process, registers);
     abort_restartable_sequence(thread, registers)
+}
+
+/// A `recvmmsg` that is interrupted after its first message stores that as the socket's error. The next call on the
+/// socket would fail with it, even with the kernel's private code.
+fn clear_stored_interruption(process: Pid, registers: &Registers) {
+    let [descriptor, _, count, flags, ..] = registers.arguments();
+    let waits = flags as i32 & (libc::MSG_DONTWAIT | libc::MSG_WAITFORONE) == 0;
+    if registers.call() == Some(libc::SYS_recvmmsg)
+        && waits
+        && (1..i64::from(count as u32)).contains(&registers.result())
+        && let Ok(socket) = take_descriptor(process, descriptor as i32)
+    {
+        let _ = socket_option(socket.as_fd(), libc::SOL_SOCKET, libc::SO_ERROR);
+    }
 }
 
 /// The registers for a new thread, for which the kernel has no notes: a sleep is repeated.

@@ -93,7 +93,7 @@ impl StoppedThread {
     ) -> io::Result<Self> {
         let mut registers = Registers::read(tracee)?;
         let timeout = Timeout::find(process, &mut registers, known, slept);
-        interrupted::hide_stop(tracee, &mut registers)?;
+        interrupted::hide_stop(process, tracee, &mut registers)?;
         Ok(Self { tracee, registers, signal_mask: tracee.signal_mask()?, timeout })
     }
 

@@ -3,6 +3,7 @@
 //! The kernel would start some timeouts over, and end a long blocking transfer early. And a thread that was asked to
 //! stop in vain stays traced until it does.
 
+mod remainder;
 mod sleep;
 mod transfer;
 
@@ -123,8 +124,9 @@ impl Waits {
     /// Lets a stopped thread go, which has the registers that it is to run with.
     pub(crate) fn release(&self, process: Pid, thread: Tracee, timeout: Option<Timeout>) -> io::Result<()> {
         let mut registers = Registers::read(thread)?;
-        if let Some(transfer) = Transfer::cut_short(process, thread, registers, timeout) {
-            transfer.proceed()?;
+        if let Some(mut transfer) = Transfer::cut_short(process, thread, registers, timeout)
+            && transfer.proceed()?
+        {
             self.add(process, thread, State::Transferring(transfer.into()));
             return Ok(());
         } else if let Some(timeout) = timeout.filter(|_| is_interrupted(&registers)) {

@@ -104,7 +104,10 @@ fn asked_for(process: Pid, call: c_long, registers: &Registers) -> Option<Durati
     const FUTEX_COMMAND: u64 = 0x7f;
     let [a, b, c, d, ..] = registers.arguments();
     let milliseconds = |count: u64| u64::try_from(count as i32).ok().map(Duration::from_millis);
-    let of_socket = || socket_timeout(take_descriptor(process, a as i32).ok()?, direction(call)?).ok()?;
+    let of = |socket: u64, direction| {
+        socket_timeout(take_descriptor(process, socket as i32).ok()?, direction).ok()?
+    };
+    let of_socket = || of(a, direction(call)?);
     match call {
         libc::SYS_nanosleep => timespec(process, a),
         libc::SYS_clock_nanosleep if b as i32 & libc::TIMER_ABSTIME == 0 && is_wall_time(a) => {
@@ -116,6 +119,7 @@ fn asked_for(process: Pid, call: c_long, registers: &Registers) -> Option<Durati
         libc::SYS_epoll_pwait => milliseconds(d),
         _ if Some(call) == arch::EPOLL_WAIT => milliseconds(d),
         _ if Some(call) == arch::POLL => milliseconds(c),
+        libc::SYS_splice => of(c, sockopt::Timeout::Send).or_else(|| of(a, sockopt::Timeout::Recv)),
         libc::SYS_read | libc::SYS_readv => of_socket().or_else(|| of_terminal(process, a)),
         _ => direction(call).and_then(|_| of_socket()),
     }
@@ -129,7 +133,7 @@ fn of_terminal(process: Pid, number: u64) -> Option<Duration> {
         .then(|| Duration::from_millis(100) * tenths.into())
 }
 
-/// Which timeout applies, if a call's first argument is a socket.
+/// Which timeout applies, if a call is made on a socket.
 fn direction(call: c_long) -> Option<sockopt::Timeout> {
     match call {
         libc::SYS_read | libc::SYS_readv | libc::SYS_preadv2 => Some(sockopt::Timeout::Recv),
@@ -137,7 +141,7 @@ fn direction(call: c_long) -> Option<sockopt::Timeout> {
         libc::SYS_accept | libc::SYS_accept4 => Some(sockopt::Timeout::Recv),
         libc::SYS_write | libc::SYS_writev | libc::SYS_pwritev2 => Some(sockopt::Timeout::Send),
         libc::SYS_sendto | libc::SYS_sendmsg | libc::SYS_sendmmsg => Some(sockopt::Timeout::Send),
-        libc::SYS_sendfile | libc::SYS_connect => Some(sockopt::Timeout::Send),
+        libc::SYS_sendfile | libc::SYS_splice | libc::SYS_connect => Some(sockopt::Timeout::Send),
         _ => None,
     }
 }

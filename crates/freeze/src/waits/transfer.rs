@@ -1,5 +1,4 @@
-//! Finishes a blocking `write`, `send`, `sendfile` or `recv` with `MSG_WAITALL` that a stop has cut short, or a long
-//! read of zeros or random bytes.
+//! Finishes a blocking transfer that a stop has cut short.
 //!
 //! A program that handles no signal may count on such a call being whole. So the thread stays traced and makes further
 //! calls for the rest. It then gets its own registers back, with the sum as the result.
@@ -7,15 +6,12 @@
 use std::io;
 use std::time::Instant;
 
-use libc::c_long;
-use rustix::fs::{FileType, OFlags};
-use rustix::net::{SocketType, sockopt};
 use rustix::process::Pid;
-use sys::descriptor::take_descriptor;
-use sys::memory::{Address, Memory};
+use sys::memory::Address;
 use sys::status::Status;
 use sys::trace::{Stop, Tracee};
 
+use super::remainder::Remainder;
 use crate::arch::{Registers, SYSCALL_INSTRUCTION};
 use crate::interrupted::is_interrupted;
 use crate::interrupted::timeout::Timeout;
@@ -23,57 +19,27 @@ use crate::interrupted::timeout::Timeout;
 #[derive(Debug)]
 pub struct Transfer {
     thread: Tracee,
-    /// The program's own. Their result counts the bytes so far.
+    /// The program's own. Their result counts what has been moved so far.
     registers: Registers,
-    /// The call that moves one buffer, and its flags.
-    call: (c_long, u64),
-    /// The address and length of each buffer.
-    buffers: Vec<[u64; 2]>,
+    remainder: Remainder,
     is_in_call: bool,
     timeout: Option<Timeout>,
     is_overdue: bool,
 }
 
 impl Transfer {
-    /// The one that a stopped thread is returning from too early, if any.
+    /// The transfer that a stopped thread is returning from too early, if any.
     pub fn cut_short(
         process: Pid,
         thread: Tracee,
         mut registers: Registers,
         timeout: Option<Timeout>,
     ) -> Option<Self> {
-        let (memory, [descriptor, pointer, count, flags, _, more_flags]) =
-            (Memory(process), registers.arguments());
-        let vector = |[start, count]: [u64; 2]| -> Option<Vec<[u64; 2]>> {
-            (0..count.min(libc::UIO_MAXIOV as u64))
-                .map(|at| memory.read_words(Address(start + at * 16)).ok())
-                .collect()
-        };
-        let message = || vector(memory.read_words(Address(pointer + 16)).ok()?);
-        let (call, buffers) = match registers.call().filter(|_| registers.result() > 0)? {
-            call @ (libc::SYS_write | libc::SYS_read) => ((call, 0), vec![[pointer, count]]),
-            libc::SYS_pwritev2 if more_flags as i32 == 0 => ((libc::SYS_write, 0), vector([pointer, count])?),
-            libc::SYS_sendfile => ((libc::SYS_sendfile, 0), vec![[0, flags]]),
-            libc::SYS_getrandom => ((libc::SYS_getrandom, 0), vec![[descriptor, pointer]]),
-            libc::SYS_writev => ((libc::SYS_write, 0), vector([pointer, count])?),
-            call @ (libc::SYS_sendto | libc::SYS_recvfrom) => ((call, flags), vec![[pointer, count]]),
-            libc::SYS_sendmsg => ((libc::SYS_sendto, count), message()?),
-            libc::SYS_recvmsg => ((libc::SYS_recvfrom, count), message()?),
-            _ => return None,
-        };
         let has_time = timeout.is_none_or(|timeout| !timeout.left.is_zero());
+        let call = registers.call().filter(|_| registers.result() > 0 && has_time)?;
+        let remainder = Remainder::of(process, (call, registers.arguments()), registers.result() as u64)?;
         let timeout = timeout.map(|timeout| timeout.resume(&mut registers));
-        let transfer =
-            Self { thread, registers, call, buffers, is_in_call: false, timeout, is_overdue: false };
-        let (flags, receives) = (call.1 as i32, call.0 == libc::SYS_recvfrom);
-        let waits = flags & (libc::MSG_DONTWAIT | libc::MSG_PEEK) == 0
-            && (!receives || flags & libc::MSG_WAITALL != 0);
-        let would_be_whole = || match call.0 {
-            libc::SYS_getrandom => Some(true),
-            libc::SYS_read => is_endless(process, descriptor),
-            _ => is_blocking_stream(process, descriptor),
-        };
-        (waits && has_time && transfer.rest().is_some() && would_be_whole()?).then_some(transfer)
+        Some(Self { thread, registers, remainder, is_in_call: false, timeout, is_overdue: false })
     }
 
     pub fn timeout(&self) -> Option<Timeout> {
@@ -85,34 +51,22 @@ impl Transfer {
         self.timeout.filter(|_| !self.is_overdue)?.due()
     }
 
-    /// Has it end with the bytes so far, at the thread's next stop.
+    /// Has the transfer end with what it has moved so far, at the thread's next stop.
     pub fn expire(&mut self) -> io::Result<()> {
         self.is_overdue = true;
         self.thread.interrupt()
     }
 
-    /// What is left of the first buffer that is not done.
-    fn rest(&self) -> Option<[u64; 2]> {
-        let mut done = self.registers.result() as u64;
-        self.buffers.iter().find_map(|&[start, length]| {
-            let rest = (done < length).then(|| [start + done, length - done]);
-            done = done.saturating_sub(length);
-            rest
-        })
-    }
-
-    /// Has the thread make the next call.
-    pub fn proceed(&self) -> io::Result<()> {
-        let (mut registers, [start, length]) = (self.registers, self.rest().unwrap_or_default());
-        let instruction = Address(registers.instruction().0 - SYSCALL_INSTRUCTION.len() as u64);
-        let [first, second, third, ..] = registers.arguments();
-        let arguments = match self.call {
-            (libc::SYS_sendfile, _) => [first, second, third, length],
-            (libc::SYS_getrandom, _) => [start, length, third, 0],
-            (_, flags) => [first, start, length, flags],
+    /// Has the thread make the next call. Returns false, and leaves the thread as it is, if nothing is left to do.
+    pub fn proceed(&mut self) -> io::Result<bool> {
+        let mut registers = self.registers;
+        let Some((number, arguments)) = self.remainder.next_call(registers.result() as u64) else {
+            return Ok(false);
         };
-        registers.prepare_call(instruction, self.call.0, &arguments);
-        registers.write(self.thread).and_then(|()| self.thread.resume_until_syscall(0))
+        let instruction = Address(registers.instruction().0 - SYSCALL_INSTRUCTION.len() as u64);
+        registers.prepare_call(instruction, number, &arguments);
+        registers.write(self.thread)?;
+        self.thread.resume_until_syscall(0).map(|()| true)
     }
 
     /// Deals with a stop. Once the transfer is over, or `must_end`, the thread stays stopped with its own registers,
@@ -127,11 +81,13 @@ impl Transfer {
                 return self.thread.resume_until_syscall(0).map(|()| None);
             }
             Stop::Syscall => {
-                let now = Registers::read(self.thread)?;
-                self.registers.set_result(self.registers.result() + now.result().max(0));
                 self.is_in_call = false;
-                if !must_end && self.rest().is_some() && (now.result() > 0 || is_interrupted(&now)) {
-                    return self.proceed().map(|()| None);
+                let now = Registers::read(self.thread)?;
+                if now.result() > 0 {
+                    self.count(now.result() as u64)?;
+                }
+                if !must_end && (now.result() > 0 || is_interrupted(&now)) && self.proceed()? {
+                    return Ok(None);
                 }
                 0
             }
@@ -144,22 +100,13 @@ impl Transfer {
         };
         self.registers.write(self.thread).map(|()| Some(signal))
     }
-}
 
-/// Whether it is one of the kernel's memory devices, such as `/dev/zero` and `/dev/urandom`.
-fn is_endless(process: Pid, number: u64) -> Option<bool> {
-    let stat = rustix::fs::fstat(take_descriptor(process, number as i32).ok()?).ok()?;
-    Some(
-        FileType::from_raw_mode(stat.st_mode) == FileType::CharacterDevice
-            && rustix::fs::major(stat.st_rdev) == 1,
-    )
-}
-
-fn is_blocking_stream(process: Pid, number: u64) -> Option<bool> {
-    let file = take_descriptor(process, number as i32).ok()?;
-    let is_stream = match FileType::from_raw_mode(rustix::fs::fstat(&file).ok()?.st_mode) {
-        FileType::Socket => sockopt::socket_type(&file) == Ok(SocketType::STREAM),
-        kind => kind == FileType::Fifo || rustix::termios::isatty(&file),
-    };
-    Some(is_stream && !rustix::fs::fcntl_getfl(&file).ok()?.contains(OFlags::NONBLOCK))
+    fn count(&mut self, result: u64) -> io::Result<()> {
+        let before = self.registers.result() as u64;
+        let after = self.remainder.add(before, result)?;
+        self.registers.set_result(after as i64);
+        // The kernel times the next message by itself.
+        self.timeout.take_if(|_| after > before && self.remainder.times_each_step());
+        Ok(())
+    }
 }

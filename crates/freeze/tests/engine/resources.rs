@@ -9,7 +9,7 @@ use rankrun_freeze::Error;
 use crate::cluster::become_root_over_own_mounts;
 use crate::keeper::{Job, compile, has_no_children};
 
-pub const PROGRAMS: [&str; 36] = [
+pub const PROGRAMS: [&str; 37] = [
     "clock",
     "controlling_terminal",
     "epoll",
@@ -46,6 +46,7 @@ pub const PROGRAMS: [&str; 36] = [
     "unix_sockets",
     "whole_transfers",
     "suspended",
+    "whole_batches",
 ];
 
 crate::cases![
