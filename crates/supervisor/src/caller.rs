@@ -17,24 +17,39 @@ use sys::memory::{Address, Memory};
 use sys::seccomp::{Call, Trap};
 use sys::stat::Stat;
 
+use crate::relay::Relay;
+
 /// The most symbolic links that a path may lead through; the kernel's limit.
 const MAX_LINKS: usize = 40;
 
 pub struct Caller<'a> {
     trap: &'a Trap,
     recorder: &'a Recorder,
+    relay: Option<&'a Relay>,
     call: Call,
     thread: Pid,
     is_confined: bool,
 }
 
 impl<'a> Caller<'a> {
-    pub fn new(trap: &'a Trap, recorder: &'a Recorder, call: Call, thread: Pid, is_confined: bool) -> Self {
-        Self { trap, recorder, call, thread, is_confined }
+    pub fn new(
+        trap: &'a Trap,
+        recorder: &'a Recorder,
+        relay: Option<&'a Relay>,
+        call: Call,
+        thread: Pid,
+        is_confined: bool,
+    ) -> Self {
+        Self { trap, recorder, relay, call, thread, is_confined }
     }
 
     pub fn recorder(&self) -> &Recorder {
         self.recorder
+    }
+
+    /// Only a restarted job has one.
+    pub fn relay(&self) -> Option<&Relay> {
+        self.relay
     }
 
     pub fn call(&self) -> &Call {

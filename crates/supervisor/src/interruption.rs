@@ -1,14 +1,17 @@
 //! Has a trapped call repeated that a signal has made fail.
 //!
 //! Until the supervisor receives a call, a handler without `SA_RESTART` makes the call fail with `EINTR`. No program
-//! expects that of a regular file. So the return from every handler is trapped too. If it leads to such a failure, the
-//! thread is sent back to its `syscall` instruction instead, as the kernel would have done with `SA_RESTART`.
+//! expects that of a call that cannot block, such as a write to a regular file or `getsockname`. So the return from
+//! every handler is trapped too. If it leads to such a failure, the thread is sent back to its `syscall` instruction
+//! instead, as the kernel would have done with `SA_RESTART`.
 
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-use libc::{REG_R8, REG_R9, REG_R10, REG_RAX, REG_RCX, REG_RDI, REG_RDX, REG_RIP, REG_RSI, c_long};
-use rustix::fs::FileType;
+use libc::{REG_R8, REG_R9, REG_R10, REG_R11, REG_R12, REG_R13, REG_R14, REG_R15};
+use libc::{REG_RAX, REG_RBP, REG_RBX, REG_RCX, REG_RDI, REG_RDX, REG_RIP, REG_RSI, REG_RSP, c_long};
+use rustix::fs::{FileType, OFlags};
+use sys::call_site::{self, SYSCALL};
 use sys::memory::{Address, Memory};
 use sys::seccomp::Rule;
 use sys::stat::Stat;
@@ -16,34 +19,33 @@ use sys::stat::Stat;
 use crate::caller::Caller;
 use crate::rules;
 
-const SYSCALL: [u8; 2] = [0x0f, 0x05];
-/// How far before that instruction its number is looked for.
-const REACH: usize = 64;
 /// Where the registers begin in a `ucontext`.
 const REGISTERS: u64 = 40;
+/// The order of [`call_site::GeneralRegisters`].
+const GENERAL: [i32; 16] = [
+    REG_RAX, REG_RCX, REG_RDX, REG_RBX, REG_RSP, REG_RBP, REG_RSI, REG_RDI, REG_R8, REG_R9, REG_R10, REG_R11,
+    REG_R12, REG_R13, REG_R14, REG_R15,
+];
 /// How long the caller gets to leave its CPU, without which the kernel does not show its stack pointer.
 const SLEEP_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The caller is about to return from a signal handler.
 pub fn undo(caller: &Caller) -> Option<()> {
     static RULES: LazyLock<Vec<Rule>> = LazyLock::new(rules::all);
-    let memory = Memory(caller.thread());
-    let read = |address, into: &mut [u8]| memory.read(Address(address), into).ok();
-    let (saved, mut words) = (stack_pointer(caller)? + REGISTERS, [[0; 8]; REG_RIP as usize + 1]);
-    read(saved, words.as_flattened_mut())?;
-    let register = |index: i32| u64::from_ne_bytes(words[index as usize]);
-    // `syscall` leaves its return address in rcx.
-    if register(REG_RAX) as i64 != -i64::from(libc::EINTR) || register(REG_RCX) != register(REG_RIP) {
+    let (memory, saved) = (Memory(caller.thread()), Address(stack_pointer(caller)? + REGISTERS));
+    let words: [u64; REG_RIP as usize + 1] = memory.read_words(saved).ok()?;
+    let register = |index: i32| words[index as usize];
+    if register(REG_RAX) as i64 != -i64::from(libc::EINTR) {
         return None;
     }
-    let (instruction, mut code) =
-        (register(REG_RIP).checked_sub(SYSCALL.len() as u64)?, [0; REACH + SYSCALL.len()]);
-    read(instruction.checked_sub(REACH as u64)?, &mut code)?;
-    let number = number_before(code.strip_suffix(&SYSCALL)?)?;
+    let number = call_site::number(memory, Address(register(REG_RIP)), &GENERAL.map(register))?;
     let arguments = [REG_RDI, REG_RSI, REG_RDX, REG_R10, REG_R8, REG_R9].map(register);
-    if Rule::traps(&RULES, number, arguments) && !may_block(caller, number, arguments) {
-        for (index, value) in [(REG_RAX, number as u64), (REG_RIP, instruction)] {
-            memory.write(Address(saved + 8 * index as u64), &value.to_ne_bytes()).ok()?;
+    let is_trapped = Rule::traps(&RULES, number, arguments)
+        || caller.relay().is_some_and(|relay| relay.takes(number, arguments));
+    if is_trapped && !may_block(caller, number, arguments) {
+        for (index, value) in [(REG_RAX, number as u64), (REG_RIP, register(REG_RIP) - SYSCALL.len() as u64)]
+        {
+            memory.write(saved + 8 * index as u64, &value.to_ne_bytes()).ok()?;
         }
     }
     None
@@ -61,44 +63,25 @@ fn stack_pointer(caller: &Caller) -> Option<u64> {
     }
 }
 
-/// The failure has overwritten the call's number, but libraries load that as a constant just before.
-fn number_before(code: &[u8]) -> Option<c_long> {
-    let start = code.windows(2).rposition(|bytes| bytes == SYSCALL).map_or(0, |earlier| earlier + 2);
-    (start..code.len()).rev().find_map(|at| match code[at..] {
-        // `mov $NUMBER, %eax`, in either encoding.
-        [0xb8, low, high @ 0..2, 0, 0, ..] | [0xc7, 0xc0, low, high @ 0..2, 0, 0, ..] => {
-            Some(u16::from_le_bytes([low, high]).into())
-        }
-        _ => None,
-    })
-}
-
 /// Whether the call may have failed in the kernel itself, as the program intended.
 fn may_block(caller: &Caller, number: c_long, [a, b, c, ..]: [u64; 6]) -> bool {
     let is_stream = |stat: Stat| !matches!(stat.kind, FileType::RegularFile | FileType::Directory);
-    let is_open_stream = |number| Stat::cached(&caller.descriptor(number).link()).map_or(true, is_stream);
+    let is_blocking_stream = |number| {
+        let descriptor = caller.descriptor(number);
+        Stat::cached(&descriptor.link()).map_or(true, is_stream)
+            && !descriptor.describe().is_ok_and(|description| description.flags.contains(OFlags::NONBLOCK))
+    };
     let is_fifo = |directory, path| {
         let found = caller.path(path).and_then(|path| caller.follow(directory, &path)?.1);
         found.is_some_and(|found| found.kind == FileType::Fifo)
     };
     match number {
-        libc::SYS_write | libc::SYS_writev | libc::SYS_pwritev2 => is_open_stream(a),
-        libc::SYS_sendfile => is_open_stream(a) || is_open_stream(b),
-        libc::SYS_splice => is_open_stream(a) || is_open_stream(c),
+        libc::SYS_write | libc::SYS_writev | libc::SYS_pwritev2 => is_blocking_stream(a),
+        libc::SYS_accept | libc::SYS_accept4 | libc::SYS_connect => is_blocking_stream(a),
+        libc::SYS_sendfile => is_blocking_stream(a) || is_blocking_stream(b),
+        libc::SYS_splice => is_blocking_stream(a) || is_blocking_stream(c),
         libc::SYS_openat | libc::SYS_openat2 => is_fifo(a, b),
         libc::SYS_open | libc::SYS_creat => is_fifo(libc::AT_FDCWD as u64, a),
         _ => false,
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::number_before;
-
-    #[test]
-    fn a_number_counts_only_if_no_other_call_has_used_it() {
-        assert_eq!(number_before(&[0xb8, 2, 0, 0, 0, 0xb8, 1, 1, 0, 0, 0x89, 0xfe]), Some(libc::SYS_openat));
-        assert_eq!(number_before(&[0x48, 0xc7, 0xc0, 15, 0, 0, 0]), Some(libc::SYS_rt_sigreturn));
-        assert_eq!(number_before(&[0xb8, 83, 0, 0, 0, 0x0f, 0x05, 0xc3, 0x31, 0xc0]), None);
     }
 }

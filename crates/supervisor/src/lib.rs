@@ -2,7 +2,7 @@
 //!
 //! Ranks run under a seccomp filter from their first instruction. Its calls are answered by threads of an ancestor of
 //! the ranks, since only an ancestor may read their memory under Yama. A thread can have one such filter only, so the
-//! calls by which a restarted job's addresses are translated come here too, and are passed on.
+//! calls that a restarted job's init answers come here too, and are passed on.
 //!
 //! This is no sandbox. It trusts the job not to change a call's arguments while that waits.
 

@@ -4,13 +4,12 @@
 //! thread is always ready to receive, however long the others take.
 
 use std::io;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use journal::Recorder;
 use rustix::event::{PollFd, PollFlags, Timespec};
-use sys::seccomp::{Answer, Call, Trap};
+use sys::seccomp::{Answer, Call, Relayed, Trap};
 use sys::signal::spawn_with_signals_blocked;
 
 use crate::caller::Caller;
@@ -33,13 +32,13 @@ pub struct Listener {
 }
 
 impl Listener {
-    pub fn start((trap, relay): (Trap, Option<OwnedFd>), recorder: &Arc<Recorder>) -> io::Result<()> {
+    pub fn start((trap, relayed): (Trap, Option<Relayed>), recorder: &Arc<Recorder>) -> io::Result<()> {
         if !trap.is_supported() {
             recorder.abandon_for_good("the kernel is older than Linux 5.14".into());
         }
         trap.share_cpu();
         let trap = Arc::new(trap);
-        let relay = relay.map(|socket| Relay::start(trap.clone(), socket)).transpose()?;
+        let relay = relayed.map(|relayed| Relay::start(trap.clone(), relayed)).transpose()?;
         let (is_confined, threads, idle) = Default::default();
         Arc::new(Self { trap, relay, recorder: recorder.clone(), is_confined, threads, idle }).add_thread()
     }
@@ -84,7 +83,14 @@ impl Listener {
             self.is_confined.store(true, Ordering::Relaxed);
         } else if let Some(thread) = call.thread {
             let is_confined = self.is_confined.load(Ordering::Relaxed);
-            return calls::handle(&Caller::new(&self.trap, &self.recorder, call, thread, is_confined));
+            return calls::handle(&Caller::new(
+                &self.trap,
+                &self.recorder,
+                self.relay.as_deref(),
+                call,
+                thread,
+                is_confined,
+            ));
         }
         Outcome::Answer(Answer::Proceed)
     }

@@ -1,5 +1,7 @@
 //! Safe wrappers for the parts of Linux that rankrun uses.
 
+#[cfg(target_arch = "x86_64")]
+pub mod call_site;
 pub mod descriptor;
 pub mod event;
 pub mod family;

@@ -10,7 +10,7 @@ use libc::{c_long, seccomp_data};
 use rustix::io::Errno;
 use rustix::process::Pid;
 
-pub use self::enrolment::{Enrolled, Enrolment, Enrolments};
+pub use self::enrolment::{Enrolled, Enrolment, Enrolments, Relayed};
 pub use self::filter::{Filter, Rule, Test};
 use crate::checked;
 

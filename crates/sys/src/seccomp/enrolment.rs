@@ -9,6 +9,9 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use super::{Filter, Rule, Trap, Wait};
 use crate::passing;
 
+/// A message is an error number, then any relayed rules. The trap and the relay's socket are attached to it.
+const MAX_MESSAGE: usize = 4096;
+
 /// The processes' end.
 #[derive(Debug)]
 pub struct Enrolment {
@@ -21,8 +24,17 @@ pub struct Enrolment {
 #[derive(Debug)]
 pub struct Enrolments(OwnedFd);
 
-/// A trap, and the socket that came with it. Or why a process runs without the filter.
-pub type Enrolled = Result<(Trap, Option<OwnedFd>), Errno>;
+/// The calls of a filter that are for a second supervisor.
+#[derive(Debug)]
+pub struct Relayed {
+    /// Which calls those are.
+    pub rules: Vec<Rule>,
+    /// Where to pass them on to.
+    pub socket: OwnedFd,
+}
+
+/// A new filter's trap, or why a process runs without the filter.
+pub type Enrolled = Result<(Trap, Option<Relayed>), Errno>;
 
 impl Enrolment {
     /// Both ends, for a filter with these rules.
@@ -35,8 +47,8 @@ impl Enrolment {
     /// Installs the filter, or tells the supervisor why that is impossible. Allocates nothing.
     pub fn enrol_alone(&self) -> io::Result<()> {
         match Trap::install(&self.filter, Wait::Killable) {
-            Ok(trap) => self.send(0, &[trap.as_fd()]),
-            Err(error) => self.send(error.raw_os_error(), &[]),
+            Ok(trap) => self.send(&0i32.to_ne_bytes(), &[trap.as_fd()]),
+            Err(error) => self.send(&error.raw_os_error().to_ne_bytes(), &[]),
         }
     }
 
@@ -44,11 +56,13 @@ impl Enrolment {
     /// takes all calls, and passes those that are not its own on to `relay`.
     pub fn enrol_with(&self, rules: &[Rule], relay: BorrowedFd) -> io::Result<Trap> {
         let trap = Trap::install(&Filter::new(&[&self.rules, rules].concat()), Wait::Killable)?;
-        self.send(0, &[trap.as_fd(), relay]).map(|()| trap)
+        let message =
+            [&0i32.to_ne_bytes()[..], &rmp_serde::to_vec(rules).map_err(io::Error::other)?].concat();
+        self.send(&message, &[trap.as_fd(), relay]).map(|()| trap)
     }
 
-    fn send(&self, error: i32, descriptors: &[BorrowedFd]) -> io::Result<()> {
-        passing::send(&self.socket, &error.to_ne_bytes(), descriptors).map(drop)
+    fn send(&self, message: &[u8], descriptors: &[BorrowedFd]) -> io::Result<()> {
+        passing::send(&self.socket, message, descriptors).map(drop)
     }
 }
 
@@ -57,17 +71,22 @@ impl Iterator for Enrolments {
 
     /// Waits for the next process. There is none once the other end is closed.
     fn next(&mut self) -> Option<Enrolled> {
-        let (mut error, mut descriptors) = ([0; 4], Vec::new());
+        let (mut message, mut descriptors) = ([0; MAX_MESSAGE], Vec::new());
         loop {
-            match passing::receive(&self.0, &mut error, &mut descriptors).map_err(super::errno) {
+            match passing::receive(&self.0, &mut message, &mut descriptors).map_err(super::errno) {
                 Ok(0) => return None,
                 Ok(_) => break,
                 Err(Errno::INTR) => {}
                 Err(error) => return Some(Err(error)),
             }
         }
-        let mut descriptors = descriptors.into_iter();
-        let trap = descriptors.next().ok_or_else(|| Errno::from_raw_os_error(i32::from_ne_bytes(error)));
-        Some(trap.map(|trap| (trap.into(), descriptors.next())))
+        let ((error, rules), mut descriptors) = (message.split_first_chunk()?, descriptors.into_iter());
+        let Some(trap) = descriptors.next() else {
+            return Some(Err(Errno::from_raw_os_error(i32::from_ne_bytes(*error))));
+        };
+        let relayed = descriptors.next().map(|socket| {
+            rmp_serde::from_slice(rules).map(|rules| Relayed { rules, socket }).map_err(|_| Errno::BADMSG)
+        });
+        Some(relayed.transpose().map(|relayed| (trap.into(), relayed)))
     }
 }

@@ -6,12 +6,13 @@ use libc::{
     BPF_ABS, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W, c_long, seccomp_data, sock_filter,
 };
 use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
 
 /// How seccomp names this program's system call convention. Calls in any other pass the filter.
 const ARCHITECTURE: u32 = if cfg!(target_arch = "aarch64") { 0xc000_00b7 } else { 0xc000_003e };
 
 /// A condition on the argument with this index. All but `Negative` look at its low 32 bits.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Test {
     /// It is this.
     Is(usize, u32),
@@ -30,7 +31,7 @@ pub enum Test {
 }
 
 /// What happens to a call that passes some tests. The first rule that fits decides.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Rule {
     call: c_long,
     tests: Vec<Test>,
