@@ -7,6 +7,7 @@ pub mod timeout;
 
 use std::io;
 use std::os::fd::AsFd;
+use std::time::Duration;
 
 use libc::c_long;
 use rustix::process::Pid;
@@ -15,7 +16,8 @@ use sys::memory::{Address, Memory};
 use sys::socket::socket_option;
 use sys::trace::Tracee;
 
-use crate::arch::Registers;
+use crate::arch::{Registers, SYSCALL_INSTRUCTION};
+use crate::remote::Remote;
 
 const EINTR: i64 = -libc::EINTR as i64;
 /// `ERESTARTSYS`: make the same call again, unless a handler without `SA_RESTART` runs.
@@ -28,6 +30,32 @@ pub const CARRY_ON: i64 = -516;
 /// Whether the thread's call has not ended, but for the stop.
 pub fn is_interrupted(registers: &Registers) -> bool {
     [EINTR, REPEAT_UNLESS_TOLD_NOT_TO, REPEAT, CARRY_ON].contains(&registers.result())
+}
+
+/// A thread may stop again after the kernel has sent it back to its system call instruction, but before it has got
+/// there. This gives it registers that say so plainly, lest the call's number be taken for a result.
+pub fn undo_rewind(process: Pid, registers: &mut Registers) {
+    let (number, mut rewound) = (registers.result(), *registers);
+    rewound.set_call(number);
+    let code = match number {
+        libc::SYS_restart_syscall => Some(CARRY_ON),
+        _ if rewound.is_call_marked() => Some(REPEAT),
+        _ if registers.call() == Some(number) => None,
+        _ => return,
+    };
+    let mut next = vec![0; SYSCALL_INSTRUCTION.len()];
+    if Memory(process).read(registers.instruction(), &mut next).is_err() || next != SYSCALL_INSTRUCTION {
+        return;
+    }
+    match code {
+        // Back into the interrupted call, so that its timeout is found.
+        Some(code) => {
+            rewound.jump(registers.instruction() + next.len() as u64);
+            rewound.set_result(code);
+            *registers = rewound;
+        }
+        None => registers.set_call(-1),
+    }
 }
 
 /// Amends the registers that a freshly stopped thread will resume with.
@@ -54,7 +82,8 @@ fn clear_stored_interruption(process: Pid, registers: &Registers) {
     }
 }
 
-/// The registers for a new thread, for which the kernel has no notes: a sleep is repeated.
+/// The registers for a new thread, for which the kernel has no notes: the call is repeated. If it is not known which
+/// call `restart_syscall` stands for, that call fails as if a handler had run.
 pub fn for_new_thread(mut registers: Registers) -> Registers {
     match registers.call() {
         Some(libc::SYS_restart_syscall) if registers.result() == CARRY_ON => registers.set_result(EINTR),
@@ -62,6 +91,20 @@ pub fn for_new_thread(mut registers: Registers) -> Registers {
         _ => {}
     }
     registers
+}
+
+/// Has a new thread begin the sleep that its `registers` are to repeat, for the time that was `left`, and interrupts it.
+/// The kernel then has its notes again, and tells the true remainder if a handler ends the sleep.
+pub fn resume_sleep(thread: &Remote, registers: &mut Registers, left: Duration) -> io::Result<()> {
+    let [a, b, _, d, ..] = registers.arguments();
+    let (clock, remainder) = match registers.call().filter(|_| registers.result() == REPEAT) {
+        Some(libc::SYS_nanosleep) => (libc::CLOCK_MONOTONIC as u64, b),
+        Some(libc::SYS_clock_nanosleep) => (a, d),
+        _ => return Ok(()),
+    };
+    let time = thread.stage(&[left.as_secs(), left.subsec_nanos().into()])?;
+    registers.set_result(thread.call_interrupted(libc::SYS_clock_nanosleep, &[clock, 0, time, remainder])?);
+    Ok(())
 }
 
 fn fails_when_stopped(call: c_long) -> bool {

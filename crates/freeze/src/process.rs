@@ -15,6 +15,7 @@ use self::signals::{Handlers, Queue};
 pub use self::thread::Thread;
 use self::timers::Timers;
 use crate::error::{During, Result};
+use crate::interrupted::timeout::Timeout;
 use crate::remote::{Remote, THREAD_FLAGS};
 use crate::stopped::StoppedProcess;
 use crate::tree::RestoredTree;
@@ -52,16 +53,20 @@ impl Execution {
         std::iter::once(Ok(*leader)).chain(others).collect::<Result<_>>().during("create its threads")
     }
 
-    /// The last step of a restore: afterwards the process is itself again, and only waits to be let go.
-    pub fn restore(&self, pid: i32, leader: &Remote, threads: &[Remote]) -> Result<()> {
+    /// The last step of a restore: afterwards the process is itself again, and only waits to be let go. Returns
+    /// each thread's timeout.
+    pub fn restore(&self, pid: i32, leader: &Remote, threads: &[Remote]) -> Result<Vec<Option<Timeout>>> {
         self.settings.restore(leader)?;
         self.handlers.restore(leader)?;
         self.queued.restore(leader, pid, None)?;
         self.timers.restore(leader)?;
+        let mut restored = Vec::new();
         for (thread, remote) in self.threads.iter().zip(threads) {
-            thread.restore(pid, remote).during(format_args!("restore thread {}", thread.id))?;
+            let registers =
+                thread.restore(pid, remote).during(format_args!("restore thread {}", thread.id))?;
+            restored.push((thread, remote, registers));
         }
         leader.unmap_scratch()?;
-        self.threads.iter().zip(threads).try_for_each(|(thread, remote)| thread.hand_over(remote))
+        restored.into_iter().map(|(thread, remote, registers)| thread.hand_over(remote, registers)).collect()
     }
 }

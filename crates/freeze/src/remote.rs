@@ -139,13 +139,32 @@ impl Remote {
         registers.write(self.tracee)
     }
 
+    /// Makes a call that is interrupted as soon as it would block. Returns its result as the kernel has it.
+    pub fn call_interrupted(&self, number: c_long, arguments: &[u64]) -> io::Result<i64> {
+        self.prepare(number, arguments)?;
+        self.run_to_boundary()?;
+        self.tracee.interrupt()?;
+        self.run_to_boundary()?;
+        Ok(Registers::read(self.tracee)?.result())
+    }
+
     fn run(&self, number: c_long, arguments: &[u64]) -> io::Result<(u64, Option<Tracee>)> {
         self.prepare(number, arguments)?;
-        let (mut boundaries, mut signal, mut child) = (0, 0, None);
-        while boundaries < 2 {
+        self.run_to_boundary()?;
+        let child = self.run_to_boundary()?;
+        match Registers::read(self.tracee)?.result() {
+            error @ -4095..0 => Err(io::Error::from_raw_os_error(-error as i32)),
+            result => Ok((result as u64, child)),
+        }
+    }
+
+    /// Lets the thread run until it enters or leaves a call. Returns the thread or process that it created on the way.
+    fn run_to_boundary(&self) -> io::Result<Option<Tracee>> {
+        let (mut signal, mut child) = (0, None);
+        loop {
             self.tracee.resume_until_syscall(std::mem::take(&mut signal))?;
             match self.tracee.wait_until(None)?.unwrap_or(Stop::Exited) {
-                Stop::Syscall => boundaries += 1,
+                Stop::Syscall => return Ok(child),
                 Stop::Spawned(pid) => child = Some(Tracee::spawned(pid)),
                 // It cannot be blocked. Once delivered, it takes effect when we let the thread go.
                 Stop::Signal(libc::SIGSTOP) => signal = libc::SIGSTOP,
@@ -155,10 +174,6 @@ impl Remote {
                 Stop::Halted => {}
                 Stop::Exited => return Err(io::Error::from_raw_os_error(libc::ESRCH)),
             }
-        }
-        match Registers::read(self.tracee)?.result() {
-            error @ -4095..0 => Err(io::Error::from_raw_os_error(-error as i32)),
-            result => Ok((result as u64, child)),
         }
     }
 }

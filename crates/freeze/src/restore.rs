@@ -181,9 +181,9 @@ fn rebuild(
     for (living, pid, leader, threads, action) in filled {
         living.descriptors.install(pid, &leader, &image.descriptions, &opened).during(&action)?;
         living.adjustments.iter().try_for_each(|noted| noted.restore(&leader)).during(&action)?;
-        living.execution.restore(pid, &leader, &threads).during(&action)?;
-        let saved = threads.iter().zip(&living.execution.threads);
-        all_threads.extend(saved.map(|(thread, saved)| (leader.pid(), thread.tracee(), saved.timeout())));
+        let timeouts = living.execution.restore(pid, &leader, &threads).during(&action)?;
+        let with_timeouts = threads.iter().zip(timeouts);
+        all_threads.extend(with_timeouts.map(|(thread, timeout)| (leader.pid(), thread.tracee(), timeout)));
     }
     image.descriptions.queues.iter().try_for_each(|queue| queue.finish(&namespace.template()))?;
     suspended

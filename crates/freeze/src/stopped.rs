@@ -92,6 +92,7 @@ impl StoppedThread {
         slept: impl FnOnce() -> Option<Duration>,
     ) -> io::Result<Self> {
         let mut registers = Registers::read(tracee)?;
+        interrupted::undo_rewind(process, &mut registers);
         let timeout = Timeout::find(process, &mut registers, known, slept);
         interrupted::hide_stop(process, tracee, &mut registers)?;
         Ok(Self { tracee, registers, signal_mask: tracee.signal_mask()?, timeout })

@@ -51,6 +51,10 @@ impl Registers {
         match *self {}
     }
 
+    pub fn call_in_code(&self, _: Memory) -> Option<libc::c_long> {
+        match *self {}
+    }
+
     pub fn arguments(&self) -> [u64; 6] {
         match *self {}
     }

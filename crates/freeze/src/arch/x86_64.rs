@@ -10,13 +10,13 @@ use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
-use sys::memory::Address;
+use sys::memory::{Address, Memory};
 use sys::trace::{RegisterSet, Tracee};
 
 pub use self::trampolines::widen as widen_trampolines;
 use crate::error::{Error, Result};
 
-pub const SYSCALL_INSTRUCTION: &[u8] = &[0x0f, 0x05];
+pub const SYSCALL_INSTRUCTION: &[u8] = &sys::call_site::SYSCALL;
 
 /// Calls that newer architectures lack.
 pub const POLL: Option<libc::c_long> = Some(libc::SYS_poll);
@@ -71,6 +71,13 @@ impl Registers {
     /// The system call that the thread is on its way out of, if any.
     pub fn call(&self) -> Option<libc::c_long> {
         Some((self.0[ORIG_RAX] as i32).into()).filter(|&number| number >= 0)
+    }
+
+    /// The system call that the code before its instruction has made, where that can be told.
+    pub fn call_in_code(&self, memory: Memory) -> Option<libc::c_long> {
+        use libc::{R8, R9, R10, R11, R12, R13, R14, R15, RAX, RBP, RBX, RCX, RDI, RDX, RSI, RSP};
+        let general = [RAX, RCX, RDX, RBX, RSP, RBP, RSI, RDI, R8, R9, R10, R11, R12, R13, R14, R15];
+        sys::call_site::number(memory, self.instruction(), &general.map(|register| self.0[register as usize]))
     }
 
     pub fn arguments(&self) -> [u64; 6] {

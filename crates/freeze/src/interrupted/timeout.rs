@@ -18,24 +18,36 @@ use crate::arch::{self, Registers};
 #[derive(Clone, Copy, Debug)]
 pub struct Timeout {
     call: c_long,
+    arguments: [u64; 6],
     /// The instruction after the call.
-    place: Address,
-    /// What was left at `noted`.
-    pub left: Duration,
+    instruction: Address,
+    /// What was left at `noted`. A call without a relative timeout is noted only for its number, which the kernel
+    /// replaces by that of `restart_syscall`.
+    left: Option<Duration>,
     noted: Instant,
-    /// Whether the kernel has started it over.
+    /// Whether the kernel has started the timeout over.
     is_repeated: bool,
 }
 
 impl Timeout {
     /// For the call that `registers` are in.
-    pub fn new(registers: &Registers, left: Duration) -> Option<Self> {
-        let (call, place) = (registers.call()?, registers.instruction());
-        Some(Self { call, place, left, noted: Instant::now(), is_repeated: false })
+    pub fn new(registers: &Registers, left: Option<Duration>) -> Option<Self> {
+        let (call, arguments, instruction) =
+            (registers.call()?, registers.arguments(), registers.instruction());
+        (left.is_some() || registers.result() == CARRY_ON).then(|| Self {
+            call,
+            arguments,
+            instruction,
+            left,
+            noted: Instant::now(),
+            is_repeated: false,
+        })
     }
 
-    /// That of a thread which has just stopped. `known` is from an earlier stop, and `slept` says for how long the
-    /// thread has waited. Ends the call if its time is up.
+    /// The timeout of a thread that has just stopped. `known` is from an earlier stop, and `slept` says for how long
+    /// the thread has waited. Ends the call if its time is up.
+    ///
+    /// Replaces `restart_syscall` in `registers` by the call that it stands for, which a new thread will have to make.
     pub fn find(
         process: Pid,
         registers: &mut Registers,
@@ -43,22 +55,20 @@ impl Timeout {
         slept: impl FnOnce() -> Option<Duration>,
     ) -> Option<Self> {
         let may_be_halfway = |call| registers.result() > 0 && direction(call).is_some();
-        let call = registers.call().filter(|&call| is_interrupted(registers) || may_be_halfway(call))?;
-        let is_same = |known: &Self| match known.is_repeated {
-            true => registers.is_call_marked(),
-            false => call == libc::SYS_restart_syscall && known.place == registers.instruction(),
+        let mut call = registers.call().filter(|&call| is_interrupted(registers) || may_be_halfway(call))?;
+        let Some(known) = known.filter(|known| known.is_for(registers)) else {
+            if call == libc::SYS_restart_syscall {
+                // Something else has interrupted the call before: job control, a debugger or a frozen control group.
+                call = registers.call_in_code(Memory(process)).filter(|&call| is_carried_on(call))?;
+                registers.set_call(call);
+            }
+            let unslept =
+                || Some(asked_for(process, call, registers)?.saturating_sub(slept().unwrap_or_default()));
+            return Self::new(registers, remainder(process, call, registers).or_else(unslept));
         };
-        let Some(known) = known.filter(is_same) else {
-            let left = match remainder(process, call, registers) {
-                Some(left) => left,
-                None => asked_for(process, call, registers)?.saturating_sub(slept().unwrap_or_default()),
-            };
-            return Self::new(registers, left);
-        };
-        // The kernel does not say what `restart_syscall` stands for, and a new thread will need to know.
         registers.set_call(known.call);
-        let left = known.left.saturating_sub(known.noted.elapsed());
-        if known.is_repeated && left.is_zero() && is_interrupted(registers) {
+        let left = known.left.map(|left| left.saturating_sub(known.noted.elapsed()));
+        if known.is_repeated && left == Some(Duration::ZERO) && is_interrupted(registers) {
             registers.set_result(expiry(process, known.call, registers));
             return None;
         } else if known.is_repeated && registers.result() == CARRY_ON {
@@ -67,34 +77,54 @@ impl Timeout {
         Self::new(registers, left)
     }
 
+    /// Whether a thread with these registers is still in the call that this was noted for.
+    fn is_for(&self, registers: &Registers) -> bool {
+        let is_carried_on = registers.call() == Some(libc::SYS_restart_syscall)
+            && (self.instruction, self.arguments) == (registers.instruction(), registers.arguments());
+        registers.is_call_marked() || !self.is_repeated && is_carried_on
+    }
+
+    /// What was left when the thread stopped.
+    pub fn left(&self) -> Option<Duration> {
+        self.left
+    }
+
     /// The thread is about to run again, with `registers`.
     pub fn resume(self, registers: &mut Registers) -> Self {
-        if registers.result() == CARRY_ON {
-            return self;
-        }
         registers.mark_call();
-        // The time that the job stood still does not count, since a peer could not answer then.
-        Self { noted: Instant::now(), is_repeated: true, ..self }
+        match registers.result() {
+            CARRY_ON => self,
+            // The time that the job stood still does not count, since a peer could not answer then.
+            _ => Self { noted: Instant::now(), is_repeated: true, ..self },
+        }
     }
 
     /// When the call has to be ended, unless the kernel sees to that.
     pub fn due(&self) -> Option<Instant> {
-        self.noted.checked_add(self.left).filter(|_| self.is_repeated)
+        self.noted.checked_add(self.left?).filter(|_| self.is_repeated)
     }
 
     /// False if a thread is seen to be elsewhere by now, and need not be disturbed.
     pub fn may_be_awaited_by(&self, thread: Pid) -> bool {
         let call = std::fs::read_to_string(format!("/proc/{thread}/syscall")).unwrap_or_default();
-        call.trim_end().ends_with(&format!(" {}", self.place)) || call.starts_with("running")
+        call.trim_end().ends_with(&format!(" {}", self.instruction)) || call.starts_with("running")
     }
+}
+
+/// Whether the kernel goes on with such a call through `restart_syscall`.
+fn is_carried_on(call: c_long) -> bool {
+    [libc::SYS_nanosleep, libc::SYS_clock_nanosleep, libc::SYS_futex].contains(&call)
+        || Some(call) == arch::POLL
 }
 
 /// What an interrupted sleep has told the program.
 fn remainder(process: Pid, call: c_long, registers: &Registers) -> Option<Duration> {
-    let [_, b, _, d, ..] = registers.arguments();
+    let [a, b, _, d, ..] = registers.arguments();
     match call {
         libc::SYS_nanosleep if registers.result() == CARRY_ON => timespec(process, b),
-        libc::SYS_clock_nanosleep if registers.result() == CARRY_ON => timespec(process, d),
+        libc::SYS_clock_nanosleep if registers.result() == CARRY_ON && is_wall_time(a) => {
+            timespec(process, d)
+        }
         _ => None,
     }
 }

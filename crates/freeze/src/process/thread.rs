@@ -80,16 +80,12 @@ impl Thread {
             nice: rustix::process::getpriority_process(Some(tracee.id()))?,
             capabilities: remote.ask(libc::SYS_capget, &[capability_header(remote)?, out])?,
             no_new_privileges: remote.call(libc::SYS_prctl, &[libc::PR_GET_NO_NEW_PRIVS as u64])? != 0,
-            time_left: stopped.timeout().map(|timeout| timeout.left),
+            time_left: stopped.timeout().and_then(|timeout| timeout.left()),
         })
     }
 
     pub fn instruction(&self) -> Address {
         self.registers.instruction()
-    }
-
-    pub fn timeout(&self) -> Option<Timeout> {
-        Timeout::new(&self.registers, self.time_left?)
     }
 
     /// The size of its stack for signal handlers, if it has one.
@@ -98,8 +94,9 @@ impl Thread {
         (flags as i32 & libc::SS_DISABLE == 0).then_some(size)
     }
 
-    /// Restores all but the registers. The thread loses the namespace's capabilities here.
-    pub fn restore(&self, process: i32, remote: &Remote) -> Result<()> {
+    /// Restores all but the registers, and returns the general ones for [`hand_over`](Self::hand_over). The thread
+    /// loses the namespace's capabilities here.
+    pub fn restore(&self, process: i32, remote: &Remote) -> Result<Registers> {
         let prctl = |option: i32, value| remote.call(libc::SYS_prctl, &[option as u64, value]);
         prctl(libc::PR_SET_NAME, remote.stage_at(0, &[&self.name[..], &[0]].concat())?)?;
 
@@ -130,14 +127,21 @@ impl Thread {
         }
         // Last, because a change of credentials may clear it.
         prctl(libc::PR_SET_PDEATHSIG, self.parent_death_signal)?;
-        Ok(())
+
+        let mut registers = self.registers;
+        if let Some(left) = self.time_left {
+            interrupted::resume_sleep(remote, &mut registers, left).during("resume its sleep")?;
+        }
+        Ok(registers)
     }
 
-    /// Gives the thread its own registers back. It can make no more calls for us after this.
-    pub fn hand_over(&self, remote: &Remote) -> Result<()> {
+    /// Gives the thread its own registers back. It can make no more calls for us after this. Returns the timeout of
+    /// the call that it is in.
+    pub fn hand_over(&self, remote: &Remote, registers: Registers) -> Result<Option<Timeout>> {
         self.extended.write(remote.tracee()).during("set its vector registers")?;
-        self.registers.write(remote.tracee())?;
-        Ok(remote.tracee().set_signal_mask(self.signal_mask)?)
+        registers.write(remote.tracee())?;
+        remote.tracee().set_signal_mask(self.signal_mask)?;
+        Ok(Timeout::new(&registers, self.time_left))
     }
 }
 

@@ -4,7 +4,7 @@
 //! calls for the rest. It then gets its own registers back, with the sum as the result.
 
 use std::io;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rustix::process::Pid;
 use sys::memory::Address;
@@ -35,7 +35,7 @@ impl Transfer {
         mut registers: Registers,
         timeout: Option<Timeout>,
     ) -> Option<Self> {
-        let has_time = timeout.is_none_or(|timeout| !timeout.left.is_zero());
+        let has_time = timeout.is_none_or(|timeout| timeout.left() != Some(Duration::ZERO));
         let call = registers.call().filter(|_| registers.result() > 0 && has_time)?;
         let remainder = Remainder::of(process, (call, registers.arguments()), registers.result() as u64)?;
         let timeout = timeout.map(|timeout| timeout.resume(&mut registers));

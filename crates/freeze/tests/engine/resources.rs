@@ -5,11 +5,12 @@ use std::process::Command;
 
 use procfs::Current;
 use rankrun_freeze::Error;
+use rustix::process::{Signal, kill_process};
 
 use crate::cluster::become_root_over_own_mounts;
 use crate::keeper::{Job, compile, has_no_children};
 
-pub const PROGRAMS: [&str; 37] = [
+pub const PROGRAMS: [&str; 38] = [
     "clock",
     "controlling_terminal",
     "epoll",
@@ -46,6 +47,7 @@ pub const PROGRAMS: [&str; 37] = [
     "unix_sockets",
     "whole_transfers",
     "suspended",
+    "remainders",
     "whole_batches",
 ];
 
@@ -57,6 +59,7 @@ crate::cases![
     lazy_binding_gets_room_for_wider_registers,
     timeouts_run_out_under_snapshots_that_come_more_often,
     timeouts_run_out_over_restarts_that_come_more_often,
+    waits_that_job_control_has_interrupted_go_on_after_a_restart,
     job_runs_on_after_the_disk_has_filled,
     shell_script_is_restarted_ten_times,
     private_directory_comes_back_as_it_was,
@@ -187,4 +190,14 @@ fn job_runs_on_after_the_disk_has_filled() {
     let error = job.save().unwrap_err();
     assert!(matches!(error, Error::Storage(_)) && error.to_string().contains("make room there"), "{error}");
     job.finish();
+}
+
+fn waits_that_job_control_has_interrupted_go_on_after_a_restart() {
+    let mut program = compile("remainders");
+    program.arg("stop");
+    let mut job = Job::spawn(program);
+    job.await_stop();
+    kill_process(job.rank, Signal::CONT).unwrap();
+    job.expect("ready");
+    job.restart().finish();
 }
