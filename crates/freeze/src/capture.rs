@@ -1,11 +1,13 @@
 //! Turns a stopped job into an image, leaving the job as it was.
 
+use std::collections::BTreeSet;
 use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
 
 use netvirt::{HostConnections, Pairing, Translations};
 use snapshot::PartWriter;
 use sys::family::is_dead;
+use sys::ipc::QUEUE_DIRECTORY;
 use sys::maps::{self, Map};
 use sys::memory::Memory;
 
@@ -20,6 +22,7 @@ use crate::host::{HostRecord, HostView};
 use crate::image::{Image, Living, Process, State};
 use crate::ipc::SystemV;
 use crate::ipc::objects::Ownership;
+use crate::ipc::posix_queue::Queue;
 use crate::memory::AddressSpace;
 use crate::memory::sysv::SegmentCollector;
 use crate::memory::vdso::Vdso;
@@ -35,7 +38,7 @@ pub struct LocalFiles {
     pub private: Vec<PathBuf>,
     /// Directories for temporary files. A small file there that the job has open is made again where it is missing.
     pub temporary: Vec<PathBuf>,
-    /// What the job has made in `/dev/shm`, whether or not it is open.
+    /// What the job has made in `/dev/shm`, and its POSIX queues as paths in `/dev/mqueue`, whether open or not.
     pub shared_memory: Vec<PathBuf>,
 }
 
@@ -47,7 +50,10 @@ struct Capture<'a> {
     ownership: Ownership<'a>,
     /// How many living processes have yet to be visited.
     unvisited: usize,
-    /// These two are the same for all processes, so the first is asked.
+    /// The job's POSIX queues that no process has open.
+    closed_queues: BTreeSet<&'a PathBuf>,
+    /// These three are the same for all processes, so the first is asked.
+    queues: Vec<Queue>,
     view: Option<HostView>,
     system_v: SystemV,
 }
@@ -142,8 +148,12 @@ impl Frozen {
         let private = PrivateDirectories::capture(&local.private, files.stored())?;
         let (inventory, listed) = self.inventory(ours)?;
         let open = inventory.count();
-        let (descriptions, masters) =
+        let (mut descriptions, masters) =
             inventory.capture(&translations.aliases, pairing, &mut files, outside)?;
+
+        let (mut closed_queues, shared_memory): (BTreeSet<_>, BTreeSet<_>) =
+            local.shared_memory.iter().partition(|path| path.starts_with(QUEUE_DIRECTORY));
+        descriptions.queues.iter().filter_map(Queue::path).for_each(|open| _ = closed_queues.remove(&open));
 
         let pids = Vec::from_iter(listed.iter().map(|(ids, _)| ids.pid));
         let mut capture = Capture {
@@ -152,6 +162,8 @@ impl Frozen {
             blobs: BlobQueue::default(),
             ownership: Ownership { pids: &pids, is_alone: self.init().is_some() },
             unvisited: self.processes().iter().filter(|process| !process.is_zombie()).count(),
+            closed_queues,
+            queues: Vec::new(),
             view: None,
             system_v: SystemV::default(),
         };
@@ -169,9 +181,10 @@ impl Frozen {
             processes.push(Process { ids, is_suspended: self.stays_suspended(process), state });
         }
 
-        let Capture { files, segments, mut blobs, view, system_v, .. } = capture;
+        let Capture { files, segments, mut blobs, queues, view, system_v, .. } = capture;
+        descriptions.queues.extend(queues);
         let (kept, mut stored) = files.finish();
-        local.shared_memory.iter().try_for_each(|path| stored.add_shared(path))?;
+        shared_memory.into_iter().try_for_each(|path| stored.add_shared(path))?;
         let stored = stored.finish(&mut blobs)?;
         require_room(open + stored.len() + kept.count_mapped())?;
         let (host, segments) = (HostRecord::capture(view)?, segments.finish(&mut blobs));
@@ -202,6 +215,10 @@ impl Capture<'_> {
             if self.view.is_none() {
                 self.view = Some(HostView::capture(leader)?);
                 self.system_v = SystemV::capture(process, leader, &self.ownership)?;
+                for path in &self.closed_queues {
+                    let queue = Queue::capture_closed(path, leader);
+                    self.queues.extend(queue.during(format_args!("save {}", path.display()))?);
+                }
             }
             let (memory, pages) = AddressSpace::capture(
                 process,

@@ -40,7 +40,7 @@ pub struct Restored {
     pub ours: Vec<(u64, OwnedFd)>,
     /// Files and whole directories for the caller to remove when the job has ended.
     pub created: Vec<PathBuf>,
-    /// The job's files in `/dev/shm`.
+    /// The job's files in `/dev/shm` and its POSIX queues, for the next [`LocalFiles`](crate::LocalFiles).
     pub shared_memory: Vec<PathBuf>,
     init: Pid,
     tree: RestoredTree,
@@ -192,12 +192,13 @@ fn rebuild(
     stored.protect()?;
     let ours = image.descriptions.ours(&opened)?;
     let (init, tree) = namespace.finish()?;
+    let queues = image.descriptions.queues.iter().filter_map(|queue| queue.path());
     Ok(Restored {
         ranks,
         ours,
         created: Vec::new(),
         stored: Vec::new(),
-        shared_memory: shared_names(&image.stored).cloned().collect(),
+        shared_memory: shared_names(&image.stored).cloned().chain(queues).collect(),
         init,
         tree,
         threads: all_threads,

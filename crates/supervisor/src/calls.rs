@@ -11,7 +11,7 @@ use sys::stat::Stat;
 
 use crate::caller::Caller;
 use crate::outcome::Outcome;
-use crate::{mappings, rules, watched};
+use crate::{mappings, queues, rules, watched};
 
 const HERE: u64 = libc::AT_FDCWD as u64;
 const NO_FOLLOW: u64 = libc::AT_SYMLINK_NOFOLLOW as u64;
@@ -35,6 +35,8 @@ pub fn handle(caller: &Caller) -> Outcome {
         }
         #[cfg(target_arch = "x86_64")]
         libc::SYS_rt_sigreturn => crate::interruption::undo(caller).and(None),
+        libc::SYS_mq_open => queues::create(caller, a).and(None),
+        libc::SYS_mq_unlink => queues::unlink(caller, a).and(None),
         libc::SYS_bind => {
             caller.bind(b, c);
             Some(Outcome::Relay)

@@ -15,6 +15,7 @@ mod interruption;
 mod listener;
 mod mappings;
 mod outcome;
+mod queues;
 mod relay;
 mod rules;
 mod watched;
@@ -31,6 +32,7 @@ use sys::seccomp::{Enrolment, Enrolments};
 use sys::signal::spawn_with_signals_blocked;
 
 use self::listener::Listener;
+pub use self::queues::created_queues;
 
 /// Closes that come within this time are noted together, so that a burst of them costs the job no wake-ups.
 const CLOSING_INTERVAL: Duration = Duration::from_millis(2);

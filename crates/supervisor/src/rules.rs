@@ -109,6 +109,8 @@ pub fn all() -> Vec<Rule> {
         Rule::trap(libc::SYS_fcntl, &[low, high, Is(1, libc::F_DUPFD_CLOEXEC as u32)]),
         Rule::trap(libc::SYS_dup, &[low, high]),
         Rule::trap(libc::SYS_dup3, &[low, high]),
+        Rule::trap(libc::SYS_mq_open, &[HasAny(1, libc::O_CREAT as u32)]),
+        Rule::trap(libc::SYS_mq_unlink, &[]),
         // Their writes pass no filter. Libraries fall back on plain calls, which also keeps the job fit to be saved.
         Rule::refuse(libc::SYS_io_uring_setup, Errno::NOSYS),
         Rule::refuse(libc::SYS_io_setup, Errno::NOSYS),

@@ -2,6 +2,7 @@
 
 #![cfg(target_arch = "x86_64")]
 
+use std::ffi::CString;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixDatagram;
 use std::path::Path;
@@ -61,4 +62,19 @@ fn run(name: &str, arguments: &[&str], relayed: &[libc::c_long]) {
 #[test]
 fn signals_make_no_trapped_call_fail_unless_it_blocks() {
     run("signalled", &[], &[libc::SYS_getsockname, libc::SYS_accept]);
+}
+
+#[test]
+fn only_queues_that_the_job_has_made_and_left_count_as_its_own() {
+    let [made, gone, others] =
+        ["made", "gone", "others"].map(|name| format!("{name}-{}", std::process::id()));
+    sys::ipc::PosixQueue::create(&CString::new(&*others).unwrap(), [1, 8]).unwrap();
+    run(
+        "queues",
+        &[&format!("+{made}"), &format!("+{gone}"), &format!("-{gone}"), &format!("+{others}")],
+        &[],
+    );
+    let created = rankrun_supervisor::created_queues();
+    run("queues", &[&format!("-{made}"), &format!("-{others}")], &[]);
+    assert_eq!(created, [Path::new("/dev/mqueue").join(made)]);
 }

@@ -9,6 +9,9 @@ use libc::{c_int, c_long, c_void};
 
 use crate::checked;
 
+/// Where Linux systems show POSIX queues. A path below it names a queue, whether or not anything is mounted there.
+pub const QUEUE_DIRECTORY: &str = "/dev/mqueue";
+
 const NEW: c_int = libc::IPC_CREAT | libc::IPC_EXCL;
 
 /// Creates a set of System V semaphores. Ids must come in ascending order. One that `is_used` gets a `sem_otime`.
@@ -33,22 +36,40 @@ pub fn create_semaphores(
 }
 
 /// Creates a System V message queue. Ids must come in ascending order. Each message begins with its type.
+///
+/// `capacity` is its `msg_qbytes`. Only root gets more than the kernel's default.
 pub fn create_queue<'a>(
     id: c_int,
     key: libc::key_t,
     mode: u16,
+    capacity: Option<u64>,
     messages: impl Iterator<Item = &'a [u8]>,
 ) -> io::Result<()> {
     // SAFETY: this call takes only numbers.
     let create = || unsafe { libc::msgget(key, NEW | c_int::from(mode)) };
     // SAFETY: removal ignores the null argument.
     create_as(id, "msg", create, |other| unsafe { libc::msgctl(other, libc::IPC_RMID, ptr::null_mut()) })?;
+    // SAFETY: all fields of a `msqid_ds` are integers.
+    let mut status: libc::msqid_ds = unsafe { std::mem::zeroed() };
+    // SAFETY: the kernel writes one `msqid_ds`.
+    checked(unsafe { libc::msgctl(id, libc::IPC_STAT, &raw mut status) })?;
+    let (default, capacity) = (status.msg_qbytes, capacity.unwrap_or(status.msg_qbytes));
+    let mut resize = |bytes| {
+        status.msg_qbytes = bytes;
+        // SAFETY: the kernel reads one `msqid_ds`.
+        match checked(unsafe { libc::msgctl(id, libc::IPC_SET, &raw mut status) }) {
+            Err(error) if error.raw_os_error() == Some(libc::EPERM) => Ok(()),
+            outcome => outcome.map(drop),
+        }
+    };
+    // The capacity may have been lowered below what the queue held.
+    resize(capacity.max(default))?;
     for message in messages {
         let length = message.len().checked_sub(size_of::<c_long>()).ok_or(io::ErrorKind::InvalidData)?;
         // SAFETY: the kernel reads the type and `length` bytes after it, which is all of `message`.
         checked(unsafe { libc::msgsnd(id, message.as_ptr().cast(), length, libc::IPC_NOWAIT) })?;
     }
-    Ok(())
+    resize(capacity)
 }
 
 /// Where `/proc/sys` is read-only, an id can only be had by using up all before it.
@@ -146,6 +167,20 @@ impl PosixQueue<'_> {
         };
         // SAFETY: the descriptor is new, so nothing else owns it.
         Ok(unsafe { OwnedFd::from_raw_fd(checked(number)? as c_int) })
+    }
+
+    /// Whether this process's IPC namespace has a queue of this name, be it another user's.
+    pub fn exists(name: &CStr) -> bool {
+        let flags = c_long::from(libc::O_RDONLY);
+        // SAFETY: the kernel only reads the name.
+        match checked(unsafe { libc::syscall(libc::SYS_mq_open, name.as_ptr(), flags, 0usize, 0usize) }) {
+            Ok(number) => {
+                // SAFETY: the descriptor is new, so nothing else owns it.
+                drop(unsafe { OwnedFd::from_raw_fd(number as c_int) });
+                true
+            }
+            Err(error) => error.kind() != io::ErrorKind::NotFound,
+        }
     }
 
     /// The most messages, and the most bytes in one.

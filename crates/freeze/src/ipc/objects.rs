@@ -34,11 +34,11 @@ impl Ownership<'_> {
 
     /// The kernel notes only who last used an object. A needless copy does no harm, so an object counts as the job's
     /// unless all its last users are alive and outside the job.
-    pub fn covers(&self, last_users: &[i32]) -> bool {
+    pub fn covers(&self, last_users: impl IntoIterator<Item = i32>) -> bool {
         let is_stranger =
             |pid: i32| !self.pids.contains(&pid) && Pid::from_raw(pid).is_some_and(|it| !is_dead(it));
-        let mut users = last_users.iter().filter(|&&pid| pid != 0).peekable();
-        self.is_alone || users.peek().is_none() || !users.all(|&pid| is_stranger(pid))
+        let mut users = last_users.into_iter().filter(|&pid| pid != 0).peekable();
+        self.is_alone || users.peek().is_none() || !users.all(is_stranger)
     }
 }
 

@@ -1,4 +1,6 @@
-//! A POSIX message queue that the job has open. It cannot be peeked at, so its messages are taken out and put back.
+//! A POSIX message queue that the job has made or has open.
+//!
+//! It cannot be peeked at, so its messages are taken out and put back. That must not be done to other programs' queues.
 
 use std::ffi::{CString, OsStr};
 use std::fs::File;
@@ -6,20 +8,21 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
-use sys::ipc::PosixQueue;
+use sys::descriptor::take_descriptor;
+use sys::ipc::{PosixQueue, QUEUE_DIRECTORY};
 
-use crate::error::{During, Result};
+use crate::error::{During, Error, Result, SAVE_IT_YOURSELF};
 use crate::files::reopen;
 use crate::remote::Remote;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Queue {
-    /// Without its slash. One that had lost its name has a made-up one until all its holders have opened it.
+    /// Without its slash. A queue that had been unlinked gets a made-up name until all its holders have opened it.
     name: ByteBuf,
     is_unlinked: bool,
     mode: u32,
@@ -53,6 +56,25 @@ impl Queue {
         };
         let (is_unlinked, mode) = (metadata.nlink() == 0, metadata.mode() & 0o777);
         Ok(Some(Self { name: name.into(), is_unlinked, mode, limits, messages }))
+    }
+
+    /// Captures a queue that no process has open, unless it has been unlinked. `process` is any of the job's.
+    pub fn capture_closed(path: &Path, process: &Remote) -> Result<Option<Self>> {
+        let name = process.stage_path(path.strip_prefix(QUEUE_DIRECTORY).unwrap_or(path))?;
+        let number = match process.call(libc::SYS_mq_open, &[name, libc::O_RDONLY as u64]) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            number => number?,
+        };
+        let file = take_descriptor(process.pid(), number as i32);
+        process.call(libc::SYS_close, &[number])?;
+        let refused =
+            || Error::refused(path.display(), "it is a message queue with mq_notify", SAVE_IT_YOURSELF);
+        Self::capture(file?.as_fd(), path)?.ok_or_else(refused).map(Some)
+    }
+
+    /// Its name below [`QUEUE_DIRECTORY`], unless it has been unlinked.
+    pub fn path(&self) -> Option<PathBuf> {
+        (!self.is_unlinked).then(|| Path::new(QUEUE_DIRECTORY).join(OsStr::from_bytes(&self.name)))
     }
 
     /// Creates it in the calling process's new IPC namespace.

@@ -14,6 +14,8 @@ use crate::stopped::StoppedProcess;
 const HEAD: usize = size_of::<libc::c_long>();
 /// The longest text. The kernel's limit is this too, unless `kernel.msgmax` has been raised.
 const MAX_TEXT: u64 = 8192;
+/// The most bytes that a queue in a new IPC namespace takes, unless root raises that.
+const DEFAULT_CAPACITY: usize = 16384;
 const _: () = assert!(MAX_TEXT < SCRATCH_LENGTH);
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -21,6 +23,9 @@ pub struct Queue {
     queue: Object,
     /// Oldest first, each as `msgsnd` takes it.
     messages: Vec<ByteBuf>,
+    /// Its `msg_qbytes`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    capacity: Option<u64>,
 }
 
 impl Queue {
@@ -32,10 +37,10 @@ impl Queue {
         let mut queues = Vec::new();
         for (queue, status) in list(remote, size_of::<libc::msqid_ds>(), (MSG_INFO, MSG_STAT), control)? {
             let users = [offset_of!(libc::msqid_ds, msg_lspid), offset_of!(libc::msqid_ds, msg_lrpid)];
-            if !ownership.covers(&users.map(|offset| i32::from_ne_bytes(field(&status, offset)))) {
+            if !ownership.covers(users.map(|offset| i32::from_ne_bytes(field(&status, offset)))) {
                 continue;
             }
-            let mut messages = Vec::new();
+            let mut messages = Vec::<ByteBuf>::new();
             loop {
                 let arguments = [queue.id as u64, remote.scratch(), MAX_TEXT, messages.len() as u64, PEEK];
                 match remote.call(libc::SYS_msgrcv, &arguments) {
@@ -52,13 +57,25 @@ impl Queue {
                     },
                 }
             }
-            queues.push(Self { queue, messages });
+            let bytes: usize = messages.iter().map(|message| message.len() - HEAD).sum();
+            if bytes > DEFAULT_CAPACITY && !rustix::process::geteuid().is_root() {
+                let what = format!("System V queue {} holds over {DEFAULT_CAPACITY} bytes", queue.id);
+                return Err(Error::refused(process, what, SAVE_IT_YOURSELF));
+            }
+            let capacity = u64::from_ne_bytes(field(&status, offset_of!(libc::msqid_ds, msg_qbytes)));
+            queues.push(Self { queue, messages, capacity: Some(capacity) });
         }
         Ok(queues)
     }
 
     pub fn create(&self) -> Result<()> {
         let Object { id, key, mode } = self.queue;
-        Ok(sys::ipc::create_queue(id, key, mode, self.messages.iter().map(|message| &message[..]))?)
+        Ok(sys::ipc::create_queue(
+            id,
+            key,
+            mode,
+            self.capacity,
+            self.messages.iter().map(|message| &message[..]),
+        )?)
     }
 }

@@ -25,14 +25,15 @@ impl Semaphores {
         let control = |index, command| (libc::SYS_semctl, vec![index, 0, command]);
         let mut sets = Vec::new();
         for (set, status) in list(remote, size_of::<libc::semid_ds>(), (SEM_INFO, SEM_STAT), control)? {
-            let ask = |command: i32| {
-                remote.call(libc::SYS_semctl, &[set.id as u64, 0, command as u64, remote.scratch()])
+            let ask = |index: usize, command: i32| {
+                remote
+                    .call(libc::SYS_semctl, &[set.id as u64, index as u64, command as u64, remote.scratch()])
             };
-            // Another program may have removed its own meanwhile.
-            if ask(libc::GETPID).is_ok_and(|user| ownership.covers(&[user as i32]))
-                && ask(libc::GETALL).is_ok()
-            {
-                let count = usize::from_ne_bytes(field(&status, offset_of!(libc::semid_ds, sem_nsems)));
+            let count = usize::from_ne_bytes(field(&status, offset_of!(libc::semid_ds, sem_nsems)));
+            // These calls fail if another program has removed its own set meanwhile.
+            let last_users =
+                (0..count).map_while(|index| ask(index, libc::GETPID).ok()).map(|pid| pid as i32);
+            if ownership.covers(last_users) && ask(0, libc::GETALL).is_ok() {
                 let values =
                     remote.fetch(2 * count)?.as_chunks().0.iter().copied().map(u16::from_ne_bytes).collect();
                 let is_used = field::<8>(&status, offset_of!(libc::semid_ds, sem_otime)) != [0; 8];

@@ -26,6 +26,8 @@ pub struct Job {
     /// Our ends of its streams, by label.
     pub ours: Vec<(u64, OwnedFd)>,
     pub private: Vec<PathBuf>,
+    /// Its files in shared memory and its POSIX queues.
+    pub made: Vec<PathBuf>,
     pub restored: Option<Restored>,
     pub resolver: Option<SocketAddr>,
     pub waits: Waits,
@@ -63,6 +65,7 @@ impl Job {
             rank,
             ours,
             private: Vec::new(),
+            made: Vec::new(),
             restored: None,
             resolver: None,
             waits: Waits::default(),
@@ -163,6 +166,7 @@ impl Job {
                 rank,
                 ours,
                 private: Vec::new(),
+                made: restored.shared_memory.clone(),
                 restored: Some(restored),
                 resolver: Some(resolvers[host() as usize].address()),
                 waits,
@@ -178,7 +182,11 @@ impl Job {
         let pairings = netvirt::pair(&(0..).zip(gather(frozen.settle(&ours)?)).collect())?;
         let pending = Directory::create(format!("snapshots-{}", host()).as_ref())?.lock()?.begin()?;
         let mut part = PartWriter::create(pending.path(), 0, Compression::None)?;
-        let files = LocalFiles { private: self.private.clone(), ..LocalFiles::default() };
+        let files = LocalFiles {
+            private: self.private.clone(),
+            shared_memory: self.made.clone(),
+            ..LocalFiles::default()
+        };
         self.outside.replace(frozen.capture(&ours, &files, &pairings[&host()], &mut part, &mut |_, _| {})?);
         barrier();
         Ok(pending.commit(1, vec![part.finish()?], Vec::new())?)

@@ -1,6 +1,7 @@
 //! Everything that a process may hold comes back, and is none the worse for having been saved.
 
 use std::fs;
+use std::path::Path;
 use std::process::Command;
 
 use procfs::Current;
@@ -60,6 +61,8 @@ crate::cases![
     timeouts_run_out_under_snapshots_that_come_more_often,
     timeouts_run_out_over_restarts_that_come_more_often,
     waits_that_job_control_has_interrupted_go_on_after_a_restart,
+    semaphores_are_the_jobs_if_it_was_the_last_to_use_any,
+    queue_that_the_job_has_made_and_closed_comes_back,
     job_runs_on_after_the_disk_has_filled,
     shell_script_is_restarted_ten_times,
     private_directory_comes_back_as_it_was,
@@ -200,4 +203,27 @@ fn waits_that_job_control_has_interrupted_go_on_after_a_restart() {
     kill_process(job.rank, Signal::CONT).unwrap();
     job.expect("ready");
     job.restart().finish();
+}
+
+fn semaphores_are_the_jobs_if_it_was_the_last_to_use_any() {
+    let mut job = Job::spawn(compile("shared_semaphores"));
+    let set = job.line().parse().unwrap();
+    job.expect("ready");
+    // SAFETY: this command takes only numbers.
+    assert_eq!(unsafe { libc::semctl(set, 0, libc::SETVAL, 3) }, 0);
+    let job = job.restart();
+    // SAFETY: as above.
+    unsafe { libc::semctl(set, 0, libc::IPC_RMID) };
+    job.finish();
+}
+
+fn queue_that_the_job_has_made_and_closed_comes_back() {
+    let name = format!("closed-{}", std::process::id());
+    let mut program = compile("closed_queue");
+    program.arg(format!("/{name}"));
+    let mut job = Job::start(program);
+    job.made = [&name, "unlinked"].map(|name| Path::new("/dev/mqueue").join(name)).into();
+    let snapshot = job.save().unwrap();
+    job.finish();
+    Job::restore(&snapshot).unwrap().0.restart().finish();
 }

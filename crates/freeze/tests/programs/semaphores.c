@@ -1,4 +1,4 @@
-/* System V semaphores and message queues keep their ids, keys, values, messages and what SEM_UNDO has noted. */
+/* System V semaphores and message queues keep their ids, keys, values, capacities, messages and what SEM_UNDO has noted. */
 #include "check.h"
 
 #include <sys/msg.h>
@@ -11,6 +11,8 @@ int main(void) {
     int set = semget(key, 2, IPC_CREAT | IPC_EXCL | 0600), queue = msgget(IPC_PRIVATE, 0600);
     CHECK(semctl(set, 0, SETALL, (unsigned short[]){5, 32000}) == 0);
     CHECK(msgsnd(queue, &first, 6, 0) == 0 && msgsnd(queue, &second, 7, 0) == 0);
+    struct msqid_ds limits;
+    CHECK(msgctl(queue, IPC_STAT, &limits) == 0 && (limits.msg_qbytes = 10, msgctl(queue, IPC_SET, &limits)) == 0);
     int told[2];
     CHECK(pipe(told) == 0);
     pid_t holder = fork();
@@ -20,6 +22,7 @@ int main(void) {
     }
     CHECK(gives(told[0], "held"));
     snapshot();
+    CHECK(msgctl(queue, IPC_STAT, &limits) == 0 && limits.msg_qbytes == 10);
     struct semid_ds status;
     CHECK(semctl(set, 0, IPC_STAT, &status) == 0 && status.sem_otime != 0);
     CHECK(semctl(set, 0, GETVAL) == 2 && semctl(set, 1, GETVAL) == 32700);
