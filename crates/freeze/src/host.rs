@@ -26,13 +26,16 @@ pub struct HostRecord {
     pub view: Option<HostView>,
 }
 
-/// The host as the ranks see it, which after a restart is not how we do.
+/// The host as the ranks see it, which after a restart differs from what the caller sees.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct HostView {
     name: ByteBuf,
     /// In nanoseconds.
     monotonic: i64,
     boottime: i64,
+    /// The pid that the ranks know their parent by.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    parent: Option<i32>,
 }
 
 impl HostRecord {
@@ -80,6 +83,7 @@ impl HostRecord {
 }
 
 impl HostView {
+    /// `process` is a rank, or an orphan if no rank is left.
     pub fn capture(process: &Remote) -> Result<Self> {
         const FIELD: usize = 65;
         let read = |clock: libc::clockid_t| {
@@ -92,13 +96,18 @@ impl HostView {
             name: name.collect::<Vec<_>>().into(),
             monotonic: read(libc::CLOCK_MONOTONIC)?,
             boottime: read(libc::CLOCK_BOOTTIME)?,
+            parent: Some(process.call(libc::SYS_getppid, &[])? as i32).filter(|&parent| parent > 0),
         })
     }
 
     /// This host as it is, for a trial restore.
     pub fn present() -> Self {
         let name = rustix::system::uname().nodename().to_bytes().to_vec().into();
-        Self { name, monotonic: now(ClockId::Monotonic), boottime: now(ClockId::Boottime) }
+        Self { name, monotonic: now(ClockId::Monotonic), boottime: now(ClockId::Boottime), parent: None }
+    }
+
+    pub fn parent(&self) -> Option<i32> {
+        self.parent
     }
 
     /// Sets the calling process's new namespaces up, so that the clocks go on from where they stood.

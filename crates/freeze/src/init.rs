@@ -1,4 +1,4 @@
-//! The init of a restarted job's pid namespace, which answers the job's trapped calls about addresses.
+//! The init of a restarted job's pid namespace, which answers the job's trapped calls about addresses and parents.
 //!
 //! It lives exactly as long as the ranks may, and waits for nothing but its one `poll`.
 
@@ -9,7 +9,9 @@ use std::os::unix::net::UnixStream;
 use netvirt::{Translations, Translator};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
-use sys::seccomp::{Call, Enrolment, Filter, Trap, Wait};
+use rustix::process::Pid;
+use sys::seccomp::{Answer, Call, Enrolment, Filter, Rule, Trap, Wait};
+use sys::status::Status;
 
 use crate::error::{During, Error, Result};
 use crate::proc_links::ProcLinks;
@@ -17,6 +19,8 @@ use crate::proc_links::ProcLinks;
 /// What runs in the init.
 pub struct Init {
     translator: Translator,
+    /// What `getppid` gave the ranks before the restart. Their new parent is outside the namespace, and has no pid in it.
+    parent: Option<i32>,
     control: UnixStream,
 }
 
@@ -29,7 +33,7 @@ impl InitHandle {
     /// Puts this process and its future offspring under the seccomp filter, and hands the trap to the init. With
     /// `files`, the file supervisor receives all trapped calls, and relays the init's to it.
     pub fn install_filter(&self, files: Option<&Enrolment>) -> io::Result<()> {
-        let rules = Translator::rules();
+        let rules = [Translator::rules(), vec![Rule::trap(libc::SYS_getppid, &[])]].concat();
         let (inits_end, supervisors_end) =
             socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
         let trap = match files {
@@ -58,9 +62,9 @@ impl InitHandle {
 }
 
 impl Init {
-    pub fn new(translator: Translator) -> io::Result<(Self, InitHandle)> {
+    pub fn new(translator: Translator, parent: Option<i32>) -> io::Result<(Self, InitHandle)> {
         let (control, handle) = UnixStream::pair()?;
-        Ok((Self { translator, control }, InitHandle(handle)))
+        Ok((Self { translator, parent, control }, InitHandle(handle)))
     }
 
     /// Every descriptor that it owns.
@@ -114,7 +118,12 @@ impl Init {
     fn handle(&mut self, trap: &Trap, call: Call) {
         // A trapped call is the only sign of a new process that the init gets.
         let process = ProcLinks::own().and_then(|links| links.admit(call.thread?));
-        self.translator.handle(trap, call, process);
+        if call.number == libc::SYS_getppid {
+            let parent = self.parent.filter(|_| process.or(call.thread).is_some_and(is_sibling));
+            trap.answer(&call, parent.map_or(Answer::Proceed, |parent| Answer::Value(parent.into())));
+        } else {
+            self.translator.handle(trap, call, process);
+        }
     }
 
     fn send_translations(&mut self) -> io::Result<()> {
@@ -123,4 +132,10 @@ impl Init {
         rmp_serde::encode::write(&mut handle, &self.translator.translations()).map_err(io::Error::other)?;
         handle.flush()
     }
+}
+
+/// Whether a thread's process has the same parent as the init, as the ranks have.
+fn is_sibling(thread: Pid) -> bool {
+    let parent = |status: io::Result<Status>| status.ok()?.number("PPid");
+    parent(Status::of(thread)).is_some_and(|its| Some(its) == parent(Status::in_directory("/proc/self")))
 }

@@ -19,7 +19,8 @@ use crate::init::{Init, InitHandle};
 use crate::memory::vdso::{self, Vdso};
 use crate::proc_links::ProcLinks;
 use crate::process::signals;
-use crate::remote::{Remote, SCRATCH_LENGTH};
+use crate::remote::{Remote, SCRATCH_LENGTH, THREAD_FLAGS};
+use crate::stopped::StoppedThread;
 use crate::tree::RestoredTree;
 
 pub const REMEDY: &str = "allow user namespaces. On Ubuntu 24.04 or later, have an administrator install \
@@ -84,6 +85,27 @@ impl RestoreNamespace {
 
     pub fn tree(&mut self) -> &mut RestoredTree {
         &mut self.tree
+    }
+
+    /// Gives the init a thread with this id, which sleeps for good. A rank that watches its old parent with `kill` then
+    /// finds it alive, and no new process gets that pid.
+    pub fn reserve_pid(&mut self, id: i32) -> Result<()> {
+        let is_free = id != 1 && procfs::sys::kernel::pid_max().map_or(true, |limit| id < limit);
+        let Some(init) = self.tree.init().filter(|_| is_free) else { return Ok(()) };
+        let tracee = Tracee::seize(init)?;
+        tracee.interrupt()?;
+        tracee.wait()?;
+        tracee.follow_offspring()?;
+        let stopped = StoppedThread::examine(init, tracee, None, || None)?;
+        let mut remote = Remote::new(tracee, Vdso::find(&sys::maps::list(init)?)?.gadget(Memory(init))?)?;
+        remote.map_scratch(None)?;
+        let sleeper = self.tree.spawn(&remote, id, THREAD_FLAGS, 0)?;
+        // With no descriptor, no timeout and every signal blocked, this never returns. So the thread needs no stack.
+        sleeper.prepare(libc::SYS_ppoll, &[])?;
+        self.tree.detach(sleeper.tracee())?;
+        remote.unmap_scratch()?;
+        stopped.put_back()?;
+        Ok(tracee.detach()?)
     }
 
     /// Makes sure that the job's `/proc` shows everything that has been created.

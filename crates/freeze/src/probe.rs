@@ -25,7 +25,7 @@ pub fn probe() -> Result<()> {
     let resolver = Resolver::with_addresses(0, VirtualAddresses::of_this_machine()?, listener)?;
     // The resolver needs no secret: it is open for a moment only, and knows of no listener.
     let (init, handle) =
-        Init::new(Translator::new(JobNetwork::new(resolver, &[], &[]), Aliases::new(false)?))?;
+        Init::new(Translator::new(JobNetwork::new(resolver, &[], &[]), Aliases::new(false)?), None)?;
     let mut namespace =
         RestoreNamespace::new(&HostView::present(), &|| Ok(()), Vec::new(), init, (&handle, None))?;
     let template = namespace.template();

@@ -145,8 +145,9 @@ fn rebuild(
     image.living().try_for_each(|living| living.memory.open_files(&mut mapped))?;
 
     let occupied = image.living().flat_map(|living| living.memory.occupied()).collect();
-    let (present, (init, handle)) = (HostView::present(), Init::new(Translator::new(network, aliases))?);
+    let present = HostView::present();
     let view = image.host.view.as_ref().unwrap_or(&present);
+    let (init, handle) = Init::new(Translator::new(network, aliases), view.parent())?;
     let create_ipc = || {
         image.segments.create().and_then(|()| image.system_v.create())?;
         image.descriptions.queues.iter().try_for_each(|queue| queue.create())
@@ -174,6 +175,10 @@ fn rebuild(
         }
     }
     image.segments.mark_removed(&namespace.template())?;
+
+    if let Some(parent) = view.parent() {
+        namespace.reserve_pid(parent).during("reserve the pid of the ranks' old parent")?;
+    }
 
     // Every pid exists by now, which descriptors into /proc need, and no timer runs while memory loads.
     namespace.link_into_proc()?;

@@ -54,6 +54,13 @@ impl RestoredTree {
         Ok(dead.reap()?)
     }
 
+    /// Lets one member run, and forgets it.
+    pub fn detach(&mut self, member: Tracee) -> Result<()> {
+        member.detach()?;
+        self.traced.retain(|&tracee| tracee != member);
+        Ok(())
+    }
+
     /// Leaves the members to the caller, which is to let them run.
     pub fn release(&mut self) {
         (self.init, self.traced) = (None, Vec::new());

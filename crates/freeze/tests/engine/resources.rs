@@ -11,7 +11,7 @@ use rustix::process::{Signal, kill_process};
 use crate::cluster::become_root_over_own_mounts;
 use crate::keeper::{Job, compile, has_no_children};
 
-pub const PROGRAMS: [&str; 38] = [
+pub const PROGRAMS: [&str; 39] = [
     "clock",
     "controlling_terminal",
     "epoll",
@@ -48,6 +48,7 @@ pub const PROGRAMS: [&str; 38] = [
     "unix_sockets",
     "whole_transfers",
     "suspended",
+    "parent",
     "remainders",
     "whole_batches",
 ];
@@ -129,6 +130,7 @@ fn job_is_restarted_where_part_of_proc_is_covered() {
     cover_proc("echo mask >mask && mount --bind mask /proc/sys/kernel/random/boot_id");
     rankrun_freeze::probe().unwrap();
     Job::start(compile("covered_proc")).restart().restart().restart().finish();
+    Job::start(compile("parent")).restart().finish();
 }
 
 fn segments_keep_their_ids_where_proc_sys_is_read_only() {
