@@ -19,7 +19,8 @@ use crate::proc_links::ProcLinks;
 /// What runs in the init.
 pub struct Init {
     translator: Translator,
-    /// What `getppid` gave the ranks before the restart. Their new parent is outside the namespace, and has no pid in it.
+    /// What `getppid` gave the ranks before the restart. Their new parent is outside the namespace, and has no pid in
+    /// it.
     parent: Option<i32>,
     control: UnixStream,
 }

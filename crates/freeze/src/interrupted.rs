@@ -93,8 +93,8 @@ pub fn for_new_thread(mut registers: Registers) -> Registers {
     registers
 }
 
-/// Has a new thread begin the sleep that its `registers` are to repeat, for the time that was `left`, and interrupts it.
-/// The kernel then has its notes again, and tells the true remainder if a handler ends the sleep.
+/// Has a new thread begin the sleep that its `registers` are to repeat, for the time that was `left`, and interrupts
+/// it. The kernel then has its notes again, and tells the true remainder if a handler ends the sleep.
 pub fn resume_sleep(thread: &Remote, registers: &mut Registers, left: Duration) -> io::Result<()> {
     let [a, b, _, d, ..] = registers.arguments();
     let (clock, remainder) = match registers.call().filter(|_| registers.result() == REPEAT) {
@@ -113,7 +113,7 @@ fn fails_when_stopped(call: c_long) -> bool {
     call != libc::SYS_close && call != libc::SYS_rt_sigreturn
 }
 
-/// The kernel would do this itself, but the calls that we make the thread run hide where it was.
+/// The kernel would abort the sequence itself, but the calls that we have the thread make hide where it was stopped.
 fn abort_restartable_sequence(thread: Tracee, registers: &mut Registers) -> io::Result<()> {
     let area = thread.rseq().map_or(0, |rseq| rseq.area);
     if area == 0 {

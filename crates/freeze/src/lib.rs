@@ -3,9 +3,8 @@
 //! To save, with a barrier across the job's hosts after each step: [`Frozen::stop`]; [`Frozen::settle`];
 //! [`netvirt::pair`], once, on what all hosts returned; [`Frozen::capture`]; [`Frozen::resume`] or [`Frozen::kill`].
 //!
-//! To restart, likewise: [`check()`] and [`netvirt::Resolver::new`]; [`restore()`];
-//! [`Restored::release`]. [`probe()`] says beforehand whether a machine can do
-//! either.
+//! To restart, likewise: [`check()`] and [`netvirt::Resolver::new`]; [`restore()`]; [`Restored::release`].
+//! [`probe()`] says beforehand whether a machine can do either.
 //!
 //! A *host* is one part of a snapshot: the ranks that once shared a machine, with one process as their
 //! parent. Several may be restarted on one machine. A job on one host takes the same steps.

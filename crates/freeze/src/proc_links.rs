@@ -28,12 +28,12 @@ pub struct ProcLinks {
 }
 
 impl ProcLinks {
-    /// For a process inside the job's namespaces. There are none if its `/proc` is real.
+    /// The links of this process, which is inside the job's namespaces. `None` if its `/proc` is real.
     pub fn own() -> Option<Self> {
         Self::under("/".into())
     }
 
-    /// Those of a process of the job, for one outside its namespaces.
+    /// The links of a process of the job, as seen from outside its namespaces.
     pub fn of(process: Pid) -> Option<Self> {
         Self::under(format!("/proc/{process}/root").into())
     }

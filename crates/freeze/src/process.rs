@@ -34,7 +34,7 @@ pub struct Execution {
 impl Execution {
     pub fn capture(process: &StoppedProcess, leader: &Remote) -> Result<Self> {
         let umask = Status::of(process.pid())?.umask().unwrap_or(0o022);
-        // Timers before signals: one that fires in between is then seen twice, rather than never.
+        // Timers come before signals: a timer that fires in between is then seen twice, rather than never.
         let timers = Timers::capture(process, leader)?;
         let threads =
             process.threads().iter().map(|thread| Thread::capture(thread, &leader.alike(thread.tracee())?));

@@ -87,8 +87,8 @@ pub fn restore(
 
 impl Restored {
     /// Cuts the job's outputs back to their length at the snapshot, keeping their tails in `keep_tails_in`. That is
-    /// the best that can be done without a journal, as for a snapshot of format 1. What is at or below an `exempt` path stays.
-    /// Call it once all hosts are restored, so that a restart which fails changes nothing.
+    /// the best that can be done without a journal, as for a snapshot of format 1. What is at or below an `exempt` path
+    /// stays. Call it once all hosts are restored, so that a restart which fails changes nothing.
     pub fn cut_back(&mut self, keep_tails_in: &Path, exempt: &[PathBuf]) -> Result<Vec<Cut>> {
         std::mem::take(&mut self.kept).cut_back(keep_tails_in, exempt)
     }

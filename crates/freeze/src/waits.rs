@@ -1,7 +1,7 @@
-//! Sees threads through the system calls that a stop has interrupted, after they have been let go.
+//! Finishes the system calls that a stop has interrupted, after their threads have been released.
 //!
-//! The kernel would start some timeouts over, and end a long blocking transfer early. And a thread that was asked to
-//! stop in vain stays traced until it does.
+//! The kernel would start some timeouts over, and end a long blocking transfer early. Also, a thread that did not stop
+//! in time stays traced until it does stop.
 
 mod remainder;
 mod sleep;
@@ -38,9 +38,9 @@ struct Wait {
 
 #[derive(Debug)]
 enum State {
-    /// It is not traced.
+    /// The thread is not traced. It is stopped again if the timeout runs out.
     Timed(Timeout),
-    /// It has been asked to stop.
+    /// The thread has been asked to stop.
     Stopping(Option<Timeout>),
     Transferring(Box<Transfer>),
 }
@@ -121,7 +121,7 @@ impl Waits {
         Ok(())
     }
 
-    /// Lets a stopped thread go, which has the registers that it is to run with.
+    /// Lets a stopped thread go. The thread must have the registers that it is to run with.
     pub(crate) fn release(&self, process: Pid, thread: Tracee, timeout: Option<Timeout>) -> io::Result<()> {
         let mut registers = Registers::read(thread)?;
         if let Some(mut transfer) = Transfer::cut_short(process, thread, registers, timeout)
@@ -209,7 +209,7 @@ impl Stopper {
     }
 }
 
-/// Any other stop cancels the request for one.
+/// Delivers a signal and asks again for a stop, since the stop for the signal has cancelled the earlier request.
 fn stop_again(thread: Tracee, signal: i32) -> io::Result<()> {
     thread.interrupt().and_then(|()| thread.resume(signal))
 }

@@ -104,8 +104,8 @@ impl Translator {
         self.serve_lookups(trap);
     }
 
-    /// Answers a trapped call, now or in a later [`serve`](Self::serve). `process` is that of the calling thread; without
-    /// it, the process is looked up in `/proc`.
+    /// Answers a trapped call, now or in a later [`serve`](Self::serve). `process` is that of the calling thread;
+    /// without it, the process is looked up in `/proc`.
     pub fn handle(&mut self, trap: &Trap, call: Call, process: Option<Pid>) {
         let outcome = if call.number == libc::SYS_ioctl {
             Ok(Some(self.show_interfaces(trap, &call)))

@@ -1,8 +1,8 @@
 //! Passes a restarted job's calls about addresses and parents on to its init, which answers them itself.
 //!
 //! Such a call may block for good, as `accept` does, but the filter makes signals and stops wait for the answer. A
-//! thread that a signal or a stop has woken goes back to sleep in state `D`. The relay looks for that state, and answers
-//! that the call was interrupted.
+//! thread that a signal or a stop has woken goes back to sleep in state `D`. The relay looks for that state, and
+//! answers that the call was interrupted.
 
 use std::io;
 use std::sync::Arc;

@@ -96,8 +96,8 @@ fn open_with(path: &Path, flags: OFlags, mode: u64, mask: u32) -> Result<OwnedFd
     file
 }
 
-/// Gives the caller a watched number if one can be had, and else the lowest, unless `least` forbids that. `file` must be
-/// closed before the answer is sent, or a lock on it could outlive the caller's own `close`.
+/// Gives the caller a watched number if one can be had, and else the lowest, unless `least` forbids that. `file` must
+/// be closed before the answer is sent, or a lock on it could outlive the caller's own `close`.
 fn hand_over(caller: &Caller, file: &OwnedFd, least: u32, close_on_exec: bool) -> Result<Answer, Errno> {
     let give = |number| caller.give(file.as_fd(), number, close_on_exec).map(|it| Answer::Value(it.into()));
     let is_free = |number: &u32| !caller.descriptor((*number).into()).is_open();

@@ -131,7 +131,8 @@ impl Trap {
         self.add(call, file, (libc::SECCOMP_ADDFD_FLAG_SEND, 0), close_on_exec).map(drop)
     }
 
-    /// Gives a caller, which waits on, a descriptor for `file`: `number`, or else the lowest that is free. Returns which.
+    /// Gives a caller, which waits on, a descriptor for `file`: `number`, or else the lowest that is free. Returns
+    /// which.
     pub fn give(
         &self,
         call: &Call,

@@ -66,7 +66,8 @@ impl Inventory {
         tcp::live::settle(&self.tcp_sockets(aliases)?).during("empty the job's TCP send queues")
     }
 
-    /// Has the module for each kind capture its descriptions. Describes the connections that leave the job in `outside`.
+    /// Has the module for each kind capture its descriptions. Describes the connections that leave the job in
+    /// `outside`.
     pub fn capture(
         self,
         aliases: &HashMap<Cookie, Alias>,
@@ -95,7 +96,7 @@ impl Inventory {
                         Protocol::Unix => unix.push(description),
                         Protocol::Tcp => {}
                         Protocol::Udp => all.udp.push(udp::Socket::capture(description)?),
-                        // The C library has one for as long as it takes to list the network interfaces.
+                        // The C library has such a socket for as long as it takes to list the network interfaces.
                         Protocol::Other(family) if family == AddressFamily::NETLINK.as_raw() => {
                             return Err(Error::not_now(format_args!(
                                 "{} has a netlink socket open",

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::os::fd::RawFd;
 
 /// The duplications, each from one number to another, that give each key of `wanted` what its value has now. They use
-/// at most one number besides. One from a number to itself stands for a descriptor that is in its place.
+/// at most one number besides. A duplication from a number to itself stands for a descriptor that is in its place.
 pub fn order(wanted: &BTreeMap<RawFd, RawFd>) -> Vec<(RawFd, RawFd)> {
     let (placed, mut pending): (BTreeMap<_, _>, _) =
         wanted.iter().map(|(&to, &from)| (to, from)).partition(|(to, from)| to == from);

@@ -101,9 +101,9 @@ impl Sockets {
                     Role::Paired(Some(peer)) => send_whole(opened.get(peer)?, message, None)?,
                     Role::Paired(None) => send_whole(closed[&id].as_fd(), message, None)?,
                     _ => {
-                        let stranger = new_socket(AddressFamily::UNIX, SocketType::DGRAM)?;
+                        let unnamed = new_socket(AddressFamily::UNIX, SocketType::DGRAM)?;
                         let sender = self.0.iter().find(|(_, sender)| from.is_some() && sender.name == *from);
-                        let sender = sender.map_or(Ok(stranger.as_fd()), |(&id, _)| opened.get(id))?;
+                        let sender = sender.map_or(Ok(unnamed.as_fd()), |(&id, _)| opened.get(id))?;
                         send_whole(sender, message, socket.name.as_ref())?;
                     }
                 }

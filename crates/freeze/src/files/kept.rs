@@ -1,7 +1,7 @@
 //! Files that stay where they are: programs, libraries, inputs and outputs.
 //!
-//! The image only notes how each looked. Taking them back is the journal's job. A snapshot that has none, as those
-//! of format 1, can only have its outputs cut back to their old length.
+//! The image only notes how each looked. Taking them back is the journal's job. A snapshot without a journal, as
+//! in format 1, can only have its outputs cut back to their old length.
 
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File, Permissions};
@@ -19,7 +19,7 @@ use sys::stat::Stat;
 use crate::error::{During, Error, Result};
 use crate::findings::Findings;
 
-/// Files up to this size are hashed, so that a copy with another date passes. Larger ones go by their date.
+/// Files up to this size are hashed, so that a copy with another date passes. Larger files go by their date.
 const MAX_HASHED: u64 = 32 << 20;
 /// The bits of a mode that let a file's owner read and write.
 const OWNER_ACCESS: u32 = 0o600;

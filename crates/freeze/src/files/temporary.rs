@@ -8,8 +8,8 @@ use rustix::process::Pid;
 /// A larger file is not copied into the image.
 const MAX_COPIED: u64 = 32 << 20;
 
-/// Whether the image should hold a copy of a file that `process` uses. One in its working directory is the user's to
-/// provide, wherever that is.
+/// Whether the image should hold a copy of a file that `process` uses. A file in the process's working
+/// directory is the user's to provide, even if that directory is a temporary one.
 pub fn wants_copy(process: Pid, path: &Path, directories: &[PathBuf]) -> bool {
     let Some(temporary) = directories.iter().find(|directory| path.starts_with(directory)) else {
         return false;

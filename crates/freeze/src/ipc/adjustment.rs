@@ -1,7 +1,7 @@
 //! What `SEM_UNDO` has noted for one process and one semaphore.
 //!
-//! The kernel does not show this adjustment, but refuses with `ERANGE` to take it beyond 16 bits. So it is found by bisection,
-//! with lists of operations whose last one always fails. Such a list has no effect.
+//! The kernel does not show this adjustment, but refuses with `ERANGE` to take it beyond 16 bits. So it is found by
+//! bisection, with lists of operations whose last one always fails. Such a list has no effect.
 
 use std::io;
 

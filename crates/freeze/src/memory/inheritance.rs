@@ -12,8 +12,8 @@ use crate::blobs::push_extent;
 /// How many bytes are compared at once.
 const BATCH: u64 = 1 << 20;
 
-/// Those of the `candidates` that hold the same in both. Without root, the kernel tells only that a page is shared, and
-/// not with whom.
+/// The pages among `candidates` that hold the same bytes in child and parent. Without root, the kernel tells only that
+/// a page is shared, and not with whom.
 pub fn alike(candidates: &[Range<u64>], child: Memory, parent: Memory) -> io::Result<Vec<Range<u64>>> {
     let (mut alike, size, mut buffers) = (Vec::new(), page_size(), [Vec::new(), Vec::new()]);
     let files = [child.as_file()?, parent.as_file()?];

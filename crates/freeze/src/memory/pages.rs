@@ -32,9 +32,9 @@ pub struct PageMap(File);
 #[derive(Default)]
 pub struct Pages {
     pub private: Vec<Range<u64>>,
-    /// Those of them that another process may have too, since a `fork`.
+    /// The private pages that another process may have too, since a `fork`.
     pub forked: Vec<Range<u64>>,
-    /// Those that fault on any access.
+    /// The pages that fault on any access.
     pub guards: Vec<Range<u64>>,
 }
 

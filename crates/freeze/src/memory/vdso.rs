@@ -1,7 +1,7 @@
 //! The vDSO: code and clock data that the kernel maps into every process.
 //!
-//! It cannot be saved, because its data is the running kernel's. The new process's own is moved to where the
-//! old one was, since the C library holds pointers into it.
+//! It cannot be saved, because its data is the running kernel's. The new process's vDSO is moved to where
+//! the old vDSO was, since the C library holds pointers into it.
 
 use std::ops::Range;
 

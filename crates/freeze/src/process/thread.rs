@@ -113,7 +113,7 @@ impl Thread {
         }
         self.queued.restore(remote, process, Some(self.id))?;
 
-        // These two only affect speed, and this host may have other CPUs or allow less.
+        // Affinity and priority only affect speed, and this host may have other CPUs or allow less.
         if let Some(mask) = &self.affinity {
             let _ =
                 remote.call(libc::SYS_sched_setaffinity, &[0, mask.len() as u64, remote.stage_at(0, mask)?]);

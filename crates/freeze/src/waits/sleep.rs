@@ -23,7 +23,8 @@ struct Statistics {
     sleeps: u64,
 }
 
-/// By CPU, a reading of the scheduler's clock there and when that was taken. Each CPU leaves out other stolen time.
+/// By CPU, a reading of the scheduler's clock there and when that was taken. The clocks differ, since each
+/// leaves out the time that a hypervisor stole from its CPU.
 #[derive(Default)]
 pub struct CpuClocks(HashMap<usize, Option<(Duration, Instant)>>);
 
@@ -35,7 +36,7 @@ impl Sleep {
         Some(Self { thread, then, cpu, seen: Instant::now() })
     }
 
-    /// For how long at least, if the stop is what has ended that sleep.
+    /// How long the thread has slept at least. `None` if it woke up before the stop.
     pub fn length(&self, clocks: &mut CpuClocks) -> Option<Duration> {
         Statistics::read(&self.thread.to_string()).filter(|now| now.sleeps == self.then.sleeps + 1)?;
         let (reading, taken) = (*clocks.0.entry(self.cpu).or_insert_with(|| read_clock(self.cpu)))?;

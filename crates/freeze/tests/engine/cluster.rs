@@ -14,7 +14,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 /// This host's number and its line to the other. Unset in a case that has only one.
-static PLACE: OnceLock<(u32, UnixStream)> = OnceLock::new();
+static THIS_HOST: OnceLock<(u32, UnixStream)> = OnceLock::new();
 
 pub fn become_root_over_own_mounts() {
     let (user, group) = (geteuid().as_raw(), getegid().as_raw());
@@ -31,7 +31,7 @@ pub fn on_two_hosts(case: fn(u32)) {
         let line = lines.pop().unwrap();
         if sys::process::fork().unwrap().is_none() {
             drop(lines);
-            PLACE.set((host, line)).unwrap();
+            THIS_HOST.set((host, line)).unwrap();
             rustix::process::set_child_subreaper(Some(getpid())).unwrap();
             plug_in(host);
             process::exit(std::panic::catch_unwind(|| case(host)).is_err().into());
@@ -43,19 +43,19 @@ pub fn on_two_hosts(case: fn(u32)) {
 }
 
 pub fn host() -> u32 {
-    PLACE.get().map_or(0, |&(host, _)| host)
+    THIS_HOST.get().map_or(0, |&(host, _)| host)
 }
 
 /// Where the other host reaches this one.
 pub fn address() -> IpAddr {
     let addresses = sys::interface::addresses().unwrap().into_iter().map(|address| address.ip);
-    let mut outward = addresses.filter(|ip| PLACE.get().is_some() && !ip.is_loopback());
+    let mut outward = addresses.filter(|ip| THIS_HOST.get().is_some() && !ip.is_loopback());
     outward.next().unwrap_or(Ipv4Addr::LOCALHOST.into())
 }
 
 /// Every host's value, in order of host.
 pub fn gather<T: Serialize + DeserializeOwned>(own: T) -> Vec<T> {
-    let Some((host, line)) = PLACE.get() else { return vec![own] };
+    let Some((host, line)) = THIS_HOST.get() else { return vec![own] };
     (&*line).write_all(&rmp_serde::to_vec(&own).unwrap()).unwrap();
     let other = rmp_serde::from_read(line).expect("the other host has failed");
     if *host == 0 { vec![own, other] } else { vec![other, own] }

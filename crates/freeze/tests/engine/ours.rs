@@ -25,6 +25,16 @@ const PMI: u64 = 10;
 const LISTENER: u64 = 11;
 const EARLY: u64 = 12;
 const ABANDONED: u64 = 13;
+const TERMINAL: u64 = 14;
+
+/// Starts a script whose descriptor 7 is a terminal of ours.
+fn with_terminal(script: &str) -> Job {
+    let ((master, slave), mut command) = (sys::terminal::open((24, 80)).unwrap(), shell(script));
+    Setup { descriptor: Some((slave, 7)), ..Setup::default() }.apply(&mut command);
+    let mut job = Job::spawn(command);
+    job.ours.push((TERMINAL, master));
+    job
+}
 
 #[track_caller]
 fn expect(mut end: impl Read, text: &str) {
@@ -72,12 +82,8 @@ fn pipes_keep_unread_bytes_after_either_end_has_closed() {
 }
 
 fn terminal_keeps_unread_output_after_the_rank_has_closed_it() {
-    const TERMINAL: u64 = 10;
-    let (master, slave) = sys::terminal::open((24, 80)).unwrap();
-    let mut command = shell("echo parting >&7; exec 7>&-; echo ready; read go");
-    Setup { descriptor: Some((slave, 7)), ..Setup::default() }.apply(&mut command);
-    let mut job = Job::start(command);
-    job.ours.push((TERMINAL, master));
+    let mut job = with_terminal("echo parting >&7; exec 7>&-; echo ready; read go");
+    job.expect("ready");
     let job = job.restart();
     let (mut terminal, mut output): (File, _) = (job.end(TERMINAL), String::new());
     assert_eq!(terminal.read_to_string(&mut output).unwrap_err().raw_os_error(), Some(libc::EIO));
@@ -97,13 +103,7 @@ fn port_stays_taken_for_the_job_though_its_socket_has_really_lost_it() {
 }
 
 fn full_terminal_is_waited_out_and_loses_no_output() {
-    const TERMINAL: u64 = 10;
-    let (master, slave) = sys::terminal::open((24, 80)).unwrap();
-
-    let mut command = shell("exec seq 10000 >&7");
-    Setup { descriptor: Some((slave, 7)), ..Setup::default() }.apply(&mut command);
-    let mut job = Job::spawn(command);
-    job.ours.push((TERMINAL, master));
+    let job = with_terminal("exec seq 10000 >&7");
     while ioctl_fionread(job.end(TERMINAL)).unwrap() < 4095 {
         std::thread::yield_now();
     }

@@ -105,9 +105,7 @@ fn rank_that_has_just_exited_is_left_for_its_parent() {
 fn connection_to_the_name_service_comes_back_closed() {
     std::fs::create_dir_all("sss/pipes").unwrap();
     let service = UnixListener::bind("sss/pipes/nss").unwrap();
-    let mut command = shell("echo ready; read go; cat <&7");
-    let descriptor = Some((UnixStream::connect("sss/pipes/nss").unwrap().into(), 7));
-    Setup { descriptor, ..Setup::default() }.apply(&mut command);
+    let client = UnixStream::connect("sss/pipes/nss").unwrap();
     let _accepted = service.accept().unwrap();
-    Job::start(command).restart().finish();
+    holding_descriptor(client, "echo ready; read go; cat <&7").restart().finish();
 }
