@@ -4,7 +4,8 @@
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use wire::{Bootstrap, Contact, Order, Report, StartRequest, decode, encode};
+use proto::{Bootstrap, Order, Report, StartRequest};
+use wire::{Contact, decode, encode};
 
 fn check<T: Serialize + DeserializeOwned>(body: &[u8]) {
     if let Ok(message) = decode::<T>(body) {

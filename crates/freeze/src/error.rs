@@ -65,6 +65,11 @@ impl Error {
         Self::Unfit { why: why.to_string(), help }
     }
 
+    pub(crate) fn address_taken(address: impl Display, error: rustix::io::Errno) -> Self {
+        let help = "stop whatever has that address now, or restart on a host where the job can have it";
+        Self::unfit(format_args!("the job's address {address} cannot be had: {error}"), help)
+    }
+
     pub(crate) fn failed(what: impl Display) -> Self {
         Self::Failed { what: what.to_string() }
     }
@@ -76,6 +81,20 @@ impl From<snapshot::Error> for Error {
             snapshot::Error::Copy { .. } => Self::failed(error),
             _ if error.is_damage() => Self::Damaged(error),
             _ => Self::Storage(error),
+        }
+    }
+}
+
+impl From<netvirt::Error> for Error {
+    fn from(error: netvirt::Error) -> Self {
+        match error {
+            netvirt::Error::Unsettled { why } => Self::NotNow { why },
+            netvirt::Error::Unreachable { .. } => Self::unfit(
+                error,
+                "see whether that host has failed; hosts must reach each other by TCP, on any port",
+            ),
+            netvirt::Error::Snapshot(error) => error.into(),
+            _ => Self::failed(error),
         }
     }
 }
@@ -109,5 +128,19 @@ impl<T, E: Into<Error>> During<T> for Result<T, E> {
             Error::Failed { what } => Error::failed(format_args!("cannot {action}: {what}")),
             other => other,
         })
+    }
+}
+
+/// What to do about a device or kernel object, going by its name, that cannot be saved.
+pub(crate) fn help_for(name: &str) -> &'static str {
+    let mentions = |words: &[&str]| words.iter().any(|word| name.contains(word));
+    if mentions(&["nvidia", "/dev/kfd", "/dev/dri"]) {
+        "a GPU's state cannot be saved from outside; have the program save itself, with rankrun's library and --checkpoint-mode app"
+    } else if mentions(&["infiniband", "/dev/hfi", "/dev/cxi", "/dev/xpmem", "/dev/knem"]) {
+        "have the MPI library use only shared memory and TCP"
+    } else if mentions(&["io_uring"]) {
+        "turn io_uring off (in PyTorch, with USE_LIBUV=0)"
+    } else {
+        SAVE_IT_YOURSELF
     }
 }

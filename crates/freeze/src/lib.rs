@@ -1,11 +1,10 @@
 //! Captures and rebuilds one host's processes, from outside, with ptrace and without root.
 //!
 //! To save, with a barrier across the job's hosts after each step: [`Frozen::stop`]; [`Frozen::settle`];
-//! [`pair`], once, on what all hosts returned; [`Frozen::capture`]; [`Frozen::resume`] or [`Frozen::kill`].
+//! [`netvirt::pair`], once, on what all hosts returned; [`Frozen::capture`]; [`Frozen::resume`] or [`Frozen::kill`].
 //!
-//! To restart, likewise: [`check()`] and [`Door::new`]; [`restore()`], with all doors' nameplates;
-//! [`Restored::release`]. [`probe()`] says beforehand whether a machine can do
-//! either.
+//! To restart, likewise: [`check()`] and [`netvirt::Resolver::new`]; [`restore()`]; [`Restored::release`].
+//! [`probe()`] says beforehand whether a machine can do either.
 //!
 //! A *host* is one part of a snapshot: the ranks that once shared a machine, with one process as their
 //! parent. Several may be restarted on one machine. A job on one host takes the same steps.
@@ -14,35 +13,38 @@
 //! ignore `SIGCHLD`. Each kind of kernel resource has one module, which defines its record in the image and
 //! both captures and restores it. `docs/checkpoint-engine.md` has the method and the limits.
 
-mod address;
 mod arch;
-mod bulk;
+mod blobs;
 mod capture;
 mod check;
 mod descriptor;
 mod error;
 mod files;
+mod findings;
+mod frozen;
 mod host;
 mod image;
+mod init;
+mod interrupted;
 mod ipc;
 mod memory;
-mod network;
+mod namespace;
 mod probe;
 mod proc_links;
 mod process;
 mod remote;
 mod restore;
-mod stop;
+mod stopped;
+mod tree;
 mod waits;
 
 pub use capture::LocalFiles;
-pub use check::{Findings, check};
+pub use check::check;
 pub use error::Error;
 pub use files::kept::Cut;
-pub use network::cut::{Ends, Pairing, pair};
-pub use network::door::{Door, Nameplate};
+pub use findings::Findings;
+pub use frozen::Frozen;
 pub use probe::probe;
 pub use restore::{Restored, restore};
 pub use rustix::process::Pid;
-pub use stop::Frozen;
 pub use waits::Waits;

@@ -4,46 +4,45 @@ use std::net::{Ipv4Addr, TcpListener};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
 
-use rustix::process::{PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
-use sys::trace::descriptor::compare_descriptions;
+use netvirt::Aliases;
+use netvirt::Resolver;
+use netvirt::VirtualAddresses;
+use netvirt::{JobNetwork, Translator};
+use sys::descriptor::take_descriptor;
+use sys::kcmp::compare_descriptions;
 
-use crate::descriptor::unix_diag;
 use crate::error::{Error, Result};
-use crate::host::View;
-use crate::network::aliases::Aliases;
-use crate::network::door::Door;
-use crate::network::homes::Homes;
-use crate::network::supervisor::Supervisor;
-use crate::restore::cradle::{Cradle, REMEDY};
+use crate::host::HostView;
+use crate::init::Init;
+use crate::namespace::{REMEDY, RestoreNamespace};
 
 /// Creates namespaces and a process with a chosen pid in them, takes a descriptor from it, and removes it
 /// all again. Takes some milliseconds, and leaves no child behind. An [`Error::Unfit`] has the remedy.
 pub fn probe() -> Result<()> {
     crate::arch::require_support()?;
     let (socket, _peer) = UnixStream::pair()?;
-    let door = Door::with_homes(0, Homes::here()?, TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?)?;
-    // The door is open for a moment only, and has nothing behind it to tell of.
-    let (supervisor, control) = Supervisor::new(door.among(&[], &[]), Aliases::new(false)?)?;
-    let mut cradle = Cradle::new(&View::present(), &|| Ok(()), Vec::new(), supervisor, (&control, None))?;
-    let process = cradle.spawn_sibling(300).map_err(|error| match error {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+    let resolver = Resolver::with_addresses(0, VirtualAddresses::of_this_machine()?, listener)?;
+    // The resolver needs no secret: it is open for a moment only, and knows of no listener.
+    let (init, handle) =
+        Init::new(Translator::new(JobNetwork::new(resolver, &[], &[]), Aliases::new(false)?), None)?;
+    let mut namespace =
+        RestoreNamespace::new(&HostView::present(), &|| Ok(()), Vec::new(), init, (&handle, None))?;
+    let template = namespace.template();
+    let process = namespace.tree().spawn_sibling(&template, 300).map_err(|error| match error {
         Error::Failed { what } => {
             Error::unfit(format_args!("a process cannot be given its old pid: {what}"), REMEDY)
         }
         other => other,
     })?;
 
-    let take_and_compare = || {
-        let process = pidfd_open(process.pid(), PidfdFlags::empty())?;
-        compare_descriptions(
-            pidfd_getfd(process, socket.as_raw_fd(), PidfdGetfdFlags::empty())?.as_fd(),
-            socket.as_fd(),
-        )
-    };
+    let take_and_compare =
+        || compare_descriptions(take_descriptor(process.pid(), socket.as_raw_fd())?.as_fd(), socket.as_fd());
     take_and_compare().map_err(|error| {
         let help = "let the container use pidfd_getfd and kcmp; in Docker, pass --cap-add SYS_PTRACE";
         Error::unfit(format_args!("a child's descriptors cannot be examined: {error}"), help)
     })?;
-    unix_diag::ask(rustix::fs::fstat(&socket)?.st_ino).map(drop).map_err(|error| {
+    sys::sock_diag::unix_socket(rustix::fs::fstat(&socket)?.st_ino).map(drop).map_err(|error| {
         let help = "have an administrator run `modprobe unix_diag`";
         Error::unfit(format_args!("the kernel does not say how Unix sockets are connected: {error}"), help)
     })

@@ -9,20 +9,27 @@ use std::path::Path;
 
 use libc::c_long;
 use rustix::process::Pid;
+use sys::memory::{Address, Memory};
 use sys::trace::{Stop, Tracee};
 
-use crate::address::{Address, Memory};
 use crate::arch::Registers;
 
 /// Room for the longest path, or for a structure and what it points to.
 pub const SCRATCH_LENGTH: u64 = 64 << 10;
+/// What `pthread_create` has a new thread share.
+pub const THREAD_FLAGS: libc::c_int = libc::CLONE_VM
+    | libc::CLONE_FS
+    | libc::CLONE_FILES
+    | libc::CLONE_SIGHAND
+    | libc::CLONE_THREAD
+    | libc::CLONE_SYSVSEM;
 
 /// A stopped thread whose registers and signal mask are ours to overwrite.
 #[derive(Clone, Copy, Debug)]
 pub struct Remote {
-    pub tracee: Tracee,
+    tracee: Tracee,
     /// A system call instruction.
-    pub gadget: Address,
+    gadget: Address,
     /// Where arguments and results that are passed by pointer go.
     scratch: Address,
     registers: Registers,
@@ -38,6 +45,19 @@ impl Remote {
     /// Takes over a thread whose address space is this one's, or a copy of it.
     pub fn alike(&self, tracee: Tracee) -> io::Result<Self> {
         Ok(Self { scratch: self.scratch, ..Self::new(tracee, self.gadget)? })
+    }
+
+    pub fn tracee(&self) -> Tracee {
+        self.tracee
+    }
+
+    pub fn gadget(&self) -> Address {
+        self.gadget
+    }
+
+    /// For when the vDSO has moved.
+    pub fn set_gadget(&mut self, gadget: Address) {
+        self.gadget = gadget;
     }
 
     pub fn pid(&self) -> Pid {
@@ -119,13 +139,32 @@ impl Remote {
         registers.write(self.tracee)
     }
 
+    /// Makes a call that is interrupted as soon as it would block. Returns its result as the kernel has it.
+    pub fn call_interrupted(&self, number: c_long, arguments: &[u64]) -> io::Result<i64> {
+        self.prepare(number, arguments)?;
+        self.run_to_boundary()?;
+        self.tracee.interrupt()?;
+        self.run_to_boundary()?;
+        Ok(Registers::read(self.tracee)?.result())
+    }
+
     fn run(&self, number: c_long, arguments: &[u64]) -> io::Result<(u64, Option<Tracee>)> {
         self.prepare(number, arguments)?;
-        let (mut boundaries, mut signal, mut child) = (0, 0, None);
-        while boundaries < 2 {
+        self.run_to_boundary()?;
+        let child = self.run_to_boundary()?;
+        match Registers::read(self.tracee)?.result() {
+            error @ -4095..0 => Err(io::Error::from_raw_os_error(-error as i32)),
+            result => Ok((result as u64, child)),
+        }
+    }
+
+    /// Lets the thread run until it enters or leaves a call. Returns the thread or process that it created on the way.
+    fn run_to_boundary(&self) -> io::Result<Option<Tracee>> {
+        let (mut signal, mut child) = (0, None);
+        loop {
             self.tracee.resume_until_syscall(std::mem::take(&mut signal))?;
-            match crate::stop::next_stop(self.tracee)? {
-                Stop::Syscall => boundaries += 1,
+            match self.tracee.wait_until(None)?.unwrap_or(Stop::Exited) {
+                Stop::Syscall => return Ok(child),
                 Stop::Spawned(pid) => child = Some(Tracee::spawned(pid)),
                 // It cannot be blocked. Once delivered, it takes effect when we let the thread go.
                 Stop::Signal(libc::SIGSTOP) => signal = libc::SIGSTOP,
@@ -135,10 +174,6 @@ impl Remote {
                 Stop::Halted => {}
                 Stop::Exited => return Err(io::Error::from_raw_os_error(libc::ESRCH)),
             }
-        }
-        match Registers::read(self.tracee)?.result() {
-            error @ -4095..0 => Err(io::Error::from_raw_os_error(-error as i32)),
-            result => Ok((result as u64, child)),
         }
     }
 }

@@ -1,34 +1,34 @@
 //! Rebuilds a job from its image, as children of the caller.
 
-pub(crate) mod cradle;
-
 use std::fs;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
+use netvirt::Aliases;
+use netvirt::{JobNetwork, Resolver, ResolverInfo};
+use netvirt::{Translator, reconnect};
 use rustix::process::Pid;
 use snapshot::PartReader;
 use sys::seccomp::Enrolment;
 use sys::trace::Tracee;
 
-use self::cradle::{Brood, Cradle};
-use crate::bulk::Loader;
-use crate::descriptor::{Opened, RaisedLimit};
+use crate::blobs::Loader;
+use crate::descriptor::Opened;
+use crate::descriptor::limit::RaisedLimit;
 use crate::error::{During, Error, Result};
-use crate::files::Files;
 use crate::files::kept::{Cut, KeptFiles};
+use crate::files::sources::FileSources;
 use crate::files::stored::{Recreated, shared_names};
-use crate::host::View;
+use crate::host::HostView;
 use crate::image::{Image, Process, State};
+use crate::init::{Init, InitHandle};
+use crate::interrupted::timeout::Timeout;
 use crate::memory::MappedFiles;
-use crate::network::aliases::Aliases;
-use crate::network::door::{Door, Nameplate, Neighbourhood};
-use crate::network::rejoin::rejoin;
-use crate::network::supervisor::{Control, Supervisor};
-use crate::process::{Thread, family};
+use crate::namespace::RestoreNamespace;
+use crate::process::{Thread, ids, zombie};
 use crate::remote::Remote;
+use crate::tree::RestoredTree;
 use crate::waits::Waits;
-use crate::waits::timeout::Timeout;
 
 /// A job that has been rebuilt. Dropping it before [`release`](Self::release) kills the ranks and removes
 /// what was created; afterwards it does nothing. Keep it, for the next [`Frozen::stop`](crate::Frozen::stop).
@@ -40,13 +40,13 @@ pub struct Restored {
     pub ours: Vec<(u64, OwnedFd)>,
     /// Files and whole directories for the caller to remove when the job has ended.
     pub created: Vec<PathBuf>,
-    /// The job's files in `/dev/shm`.
-    pub shared_memory: Vec<PathBuf>,
+    /// The job's temporary files, those in `/dev/shm`, and its POSIX queues, for the next [`LocalFiles`](crate::LocalFiles).
+    pub made: Vec<PathBuf>,
     init: Pid,
-    brood: Brood,
+    tree: RestoredTree,
     /// With their processes, until they are released.
     threads: Vec<(Pid, Tracee, Option<Timeout>)>,
-    pub(crate) supervisor: Control,
+    init_handle: InitHandle,
     /// The files that were made from the image, which stay unless the restore fails.
     stored: Vec<PathBuf>,
     /// Empty once the outputs have been cut back.
@@ -57,13 +57,13 @@ pub struct Restored {
 /// [`check()`](crate::check()). None is changed, but for [`Findings::in_image`](crate::Findings::in_image).
 ///
 /// All hosts must do this at the same time, since they first make their connections again; one gives up after
-/// a minute without a sign of the others. `nameplates` are those of all their doors. `secret` is the same on
+/// a minute without a sign of the others. `resolvers` are those of all hosts. `secret` is the same on
 /// all, random, and new for each restart. `files` is the supervisor of the job's files, if it has one.
 /// `progress` is told how many bytes are done, and of how many.
 pub fn restore(
     part: &PartReader,
-    door: Door,
-    nameplates: &[Nameplate],
+    resolver: Resolver,
+    resolvers: &[ResolverInfo],
     secret: &[u8],
     files: Option<&Enrolment>,
     progress: &mut dyn FnMut(u64, u64),
@@ -72,8 +72,8 @@ pub fn restore(
     image.check_host(part)?;
     let _limit = RaisedLimit::new();
     let (mut created, mut stored) = (Vec::new(), Vec::new());
-    let (around, mut loader) = (door.among(nameplates, secret), Loader::new(part, progress));
-    match rebuild(&image, around, files, &mut loader, &mut created, &mut stored) {
+    let (network, mut loader) = (JobNetwork::new(resolver, resolvers, secret), Loader::new(part, progress));
+    match rebuild(&image, network, files, &mut loader, &mut created, &mut stored) {
         Ok(mut restored) => {
             (restored.created, restored.stored, restored.kept) = (created, stored, image.kept);
             Ok(restored)
@@ -87,8 +87,8 @@ pub fn restore(
 
 impl Restored {
     /// Cuts the job's outputs back to their length at the snapshot, keeping their tails in `keep_tails_in`. That is
-    /// the best that can be done without a journal, as for a snapshot of format 1. What is at or below an `exempt` path stays.
-    /// Call it once all hosts are restored, so that a restart which fails changes nothing.
+    /// the best that can be done without a journal, as for a snapshot of format 1. What is at or below an `exempt` path
+    /// stays. Call it once all hosts are restored, so that a restart which fails changes nothing.
     pub fn cut_back(&mut self, keep_tails_in: &Path, exempt: &[PathBuf]) -> Result<Vec<Cut>> {
         std::mem::take(&mut self.kept).cut_back(keep_tails_in, exempt)
     }
@@ -96,9 +96,9 @@ impl Restored {
     /// Lets the ranks run. Call it once all hosts have cut back, since they may share files.
     pub fn release(&mut self, waits: &Waits) {
         self.kept = KeptFiles::default();
-        self.brood.let_go();
+        self.tree.release();
         for (process, thread, timeout) in self.threads.drain(..).rev() {
-            // One that has been killed meanwhile is left for the caller to reap.
+            // A thread that has been killed meanwhile is left for the caller to reap.
             let _ = waits.release(process, thread, timeout);
         }
     }
@@ -109,11 +109,15 @@ impl Restored {
     pub fn init(&self) -> Pid {
         self.init
     }
+
+    pub(crate) fn init_handle(&self) -> &InitHandle {
+        &self.init_handle
+    }
 }
 
 impl Drop for Restored {
     fn drop(&mut self) {
-        if self.brood.is_held() {
+        if self.tree.init().is_some() {
             remove(&self.created);
             remove(&self.stored);
         }
@@ -122,128 +126,140 @@ impl Drop for Restored {
 
 fn rebuild(
     image: &Image,
-    mut around: Neighbourhood,
+    mut network: JobNetwork,
     files: Option<&Enrolment>,
     loader: &mut Loader,
     created: &mut Vec<PathBuf>,
     stored: &mut Vec<PathBuf>,
 ) -> Result<Restored> {
     // First, while the other hosts are at the same point.
-    let rejoined = rejoin(image.descriptions.links(), &mut around, &mut || loader.idle())?;
-    let mut aliases = Aliases::new(around.is_reached_by_ipv4())?;
+    let reconnected = reconnect(image.descriptions.links(), &mut network, &mut || loader.idle())?;
+    let mut aliases = Aliases::new(network.is_reached_by_ipv4())?;
 
     // Everything that the processes will hold or map is opened here first, for them to inherit.
     image.private.restore(created)?;
+    image.made.restore_directories();
     let stored = Recreated::new(&image.stored, loader, stored)?;
-    let all_files = Files { kept: &image.kept, stored: &stored };
-    let opened = image.descriptions.open(all_files, rejoined, &mut aliases, created)?;
+    let all_files = FileSources::new(&image.kept, &stored);
+    let opened = image.descriptions.open(all_files, reconnected, &mut aliases, created)?;
     let mut mapped = MappedFiles::new(all_files);
     image.living().try_for_each(|living| living.memory.open_files(&mut mapped))?;
 
     let occupied = image.living().flat_map(|living| living.memory.occupied()).collect();
-    let (present, (supervisor, control)) = (View::present(), Supervisor::new(around, aliases)?);
+    let present = HostView::present();
     let view = image.host.view.as_ref().unwrap_or(&present);
-    let furnish = || {
+    let (init, handle) = Init::new(Translator::new(network, aliases), view.parent())?;
+    let create_ipc = || {
         image.segments.create().and_then(|()| image.system_v.create())?;
         image.descriptions.queues.iter().try_for_each(|queue| queue.create())
     };
-    let mut cradle = Cradle::new(view, &furnish, occupied, supervisor, (&control, files))?;
-    image.segments.fill(&cradle.founder, loader)?;
-    let leaders = create_processes(image, &mut cradle, &opened, &mapped, loader)?;
-    family::join_groups(&Vec::from_iter(image.processes.iter().map(|process| &process.kinship)), &leaders)?;
+    let mut namespace = RestoreNamespace::new(view, &create_ipc, occupied, init, (&handle, files))?;
+    image.segments.fill(&namespace.template(), loader)?;
+    let leaders = create_processes(image, &mut namespace, &opened, &mapped, loader)?;
+    ids::join_groups(&Vec::from_iter(image.processes.iter().map(|process| &process.ids)), &leaders)?;
 
     let (mut ranks, mut filled, mut suspended) = (Vec::new(), Vec::new(), Vec::new());
     for (process, leader) in image.processes.iter().zip(leaders) {
-        let (kinship, action) = (&process.kinship, action(process));
+        let (ids, action) = (&process.ids, action(process));
         match &process.state {
             State::Zombie { wait_status } => {
-                family::die(&leader, *wait_status, &mut cradle).during(action)?
+                zombie::die(&leader, *wait_status, namespace.tree()).during(action)?
             }
             State::Living(living) => {
-                let places = Vec::from_iter(living.execution.threads.iter().map(Thread::instruction));
-                living.memory.adapt(leader.memory(), &places).during(&action)?;
-                let threads = living.execution.create_threads(&leader, &mut cradle).during(&action)?;
-                ranks.extend(
-                    kinship.rank.filter(|_| kinship.parent.is_none()).map(|rank| (rank, leader.pid())),
-                );
+                let instructions = Vec::from_iter(living.execution.threads.iter().map(Thread::instruction));
+                living.memory.adapt(leader.memory(), &instructions).during(&action)?;
+                let threads = living.execution.create_threads(&leader, namespace.tree()).during(&action)?;
+                ranks.extend(ids.rank.filter(|_| ids.parent.is_none()).map(|rank| (rank, leader.pid())));
                 suspended.extend(process.is_suspended.then(|| leader.pid()));
-                filled.push((living, kinship.pid, leader, threads, action));
+                filled.push((living, ids.pid, leader, threads, action));
             }
         }
     }
-    image.segments.mark_removed(&cradle.founder)?;
+    image.segments.mark_removed(&namespace.template())?;
+
+    if let Some(parent) = view.parent() {
+        namespace.reserve_pid(parent).during("reserve the pid of the ranks' old parent")?;
+    }
 
     // Every pid exists by now, which descriptors into /proc need, and no timer runs while memory loads.
-    cradle.publish()?;
+    namespace.link_into_proc()?;
     let mut all_threads = Vec::new();
     for (living, pid, leader, threads, action) in filled {
         living.descriptors.install(pid, &leader, &image.descriptions, &opened).during(&action)?;
         living.adjustments.iter().try_for_each(|noted| noted.restore(&leader)).during(&action)?;
-        living.execution.restore(pid, &leader, &threads).during(&action)?;
-        let saved = threads.iter().zip(&living.execution.threads);
-        all_threads.extend(saved.map(|(thread, saved)| (leader.pid(), thread.tracee, saved.timeout())));
+        let timeouts = living.execution.restore(pid, &leader, &threads).during(&action)?;
+        let with_timeouts = threads.iter().zip(timeouts);
+        all_threads.extend(with_timeouts.map(|(thread, timeout)| (leader.pid(), thread.tracee(), timeout)));
     }
-    image.descriptions.queues.iter().try_for_each(|queue| queue.finish(&cradle.founder))?;
+    image.descriptions.queues.iter().try_for_each(|queue| queue.finish(&namespace.template()))?;
     suspended
         .into_iter()
         .try_for_each(|pid| rustix::process::kill_process(pid, rustix::process::Signal::STOP))?;
     stored.protect()?;
     let ours = image.descriptions.ours(&opened)?;
-    let (init, brood) = cradle.finish()?;
+    let (init, tree) = namespace.finish()?;
+    let queues = image.descriptions.queues.iter().filter_map(|queue| queue.path());
     Ok(Restored {
         ranks,
         ours,
         created: Vec::new(),
         stored: Vec::new(),
-        shared_memory: shared_names(&image.stored).cloned().collect(),
+        made: shared_names(&image.stored).chain(image.made.names()).cloned().chain(queues).collect(),
         init,
-        brood,
+        tree,
         threads: all_threads,
-        supervisor: control,
+        init_handle: handle,
         kept: KeptFiles::default(),
     })
 }
 
-/// Creates every process, and gives it its memory. Forking is cheap only while the parent is empty, so all come before
-/// any memory, but for those that inherit pages and their descendants.
+/// Creates every process, and gives it its memory. Forking is cheap only while the parent is empty, so all processes
+/// are created before any gets its memory. The exceptions are those that inherit pages, and their descendants.
 fn create_processes(
     image: &Image,
-    cradle: &mut Cradle,
+    namespace: &mut RestoreNamespace,
     opened: &Opened,
     mapped: &MappedFiles,
     loader: &mut Loader,
 ) -> Result<Vec<Remote>> {
+    let template = namespace.template();
     let mut early = Vec::<Option<Remote>>::new();
     for process in &image.processes {
-        let parent = process.kinship.parent.map(|index| early.get(index).ok_or(index)).transpose();
+        let parent = process.ids.parent.map(|index| early.get(index).ok_or(index)).transpose();
         early.push(match parent.map_err(|_| Error::failed("a process comes before its parent"))? {
             Some(None) => None,
             Some(_) if process.memory().is_some_and(|memory| memory.inherits()) => None,
-            parent => Some(process.kinship.create(parent.and_then(Option::as_ref), cradle, opened)?),
+            parent => Some(process.ids.create(
+                parent.and_then(Option::as_ref).unwrap_or(&template),
+                namespace.tree(),
+                opened,
+            )?),
         });
     }
     let mut leaders = Vec::new();
     for (process, early) in image.processes.iter().zip(early) {
-        let parent = process.kinship.parent.filter(|_| early.is_none());
+        let parent = process.ids.parent.filter(|_| early.is_none());
         let mut leader = match early {
             Some(leader) => leader,
-            None => process.kinship.create(parent.map(|index| &leaders[index]), cradle, opened)?,
+            None => process.ids.create(
+                parent.map_or(&template, |index| &leaders[index]),
+                namespace.tree(),
+                opened,
+            )?,
         };
         if let Some(memory) = process.memory() {
-            let start = (&cradle.parked, parent.and_then(|index| image.processes[index].memory()));
-            memory
-                .restore(process.kinship.pid, &mut leader, start, mapped, loader)
-                .during(action(process))?;
+            let start = (namespace.parked_vdso(), parent.and_then(|index| image.processes[index].memory()));
+            memory.restore(process.ids.pid, &mut leader, start, mapped, loader).during(action(process))?;
         }
         leaders.push(leader);
     }
     Ok(leaders)
 }
 
-fn action(Process { kinship, .. }: &Process) -> String {
-    match kinship.rank {
-        Some(rank) => format!("restore process {} of rank {rank}", kinship.pid),
-        None => format!("restore process {}", kinship.pid),
+fn action(Process { ids, .. }: &Process) -> String {
+    match ids.rank {
+        Some(rank) => format!("restore process {} of rank {rank}", ids.pid),
+        None => format!("restore process {}", ids.pid),
     }
 }
 

@@ -1,10 +1,10 @@
-//! Sees threads through the system calls that a stop has interrupted, after they have been let go.
+//! Finishes the system calls that a stop has interrupted, after their threads have been released.
 //!
-//! The kernel would start some timeouts over, and end a long blocking transfer early. And a thread that was asked to
-//! stop in vain stays traced until it does.
+//! The kernel would start some timeouts over, and end a long blocking transfer early. Also, a thread that did not stop
+//! in time stays traced until it does stop.
 
+mod remainder;
 mod sleep;
-pub(crate) mod timeout;
 mod transfer;
 
 use std::cell::RefCell;
@@ -17,11 +17,11 @@ use rustix::process::Pid;
 use sys::trace::{Stop, Tracee};
 
 use self::sleep::{CpuClocks, Sleep};
-use self::timeout::Timeout;
 use self::transfer::Transfer;
 use crate::arch::Registers;
-use crate::process::interrupted::is_interrupted;
-use crate::stop::{StoppedThread, next_stop_before};
+use crate::interrupted::is_interrupted;
+use crate::interrupted::timeout::Timeout;
+use crate::stopped::StoppedThread;
 
 /// The threads that still need their tracer. Clones share them. Keep one for as long as the job runs, and call
 /// [`serve`](Self::serve) at every `SIGCHLD` and at its [`deadline`](Self::deadline).
@@ -33,14 +33,14 @@ struct Wait {
     process: Pid,
     state: State,
     /// A stop that the caller's `wait` has taken.
-    heard: Option<Stop>,
+    noted_stop: Option<Stop>,
 }
 
 #[derive(Debug)]
 enum State {
-    /// It is not traced.
+    /// The thread is not traced. It is stopped again if the timeout runs out.
     Timed(Timeout),
-    /// It has been asked to stop.
+    /// The thread has been asked to stop.
     Stopping(Option<Timeout>),
     Transferring(Box<Transfer>),
 }
@@ -58,8 +58,11 @@ impl Waits {
     }
 
     /// Takes the status of a stop that the caller got while it waited for any child.
-    pub fn hear(&self, thread: Pid, wait_status: i32) {
-        self.0.borrow_mut().entry(thread).and_modify(|wait| wait.heard = Some(Stop::of(wait_status >> 8)));
+    pub fn note_stop(&self, thread: Pid, wait_status: i32) {
+        self.0
+            .borrow_mut()
+            .entry(thread)
+            .and_modify(|wait| wait.noted_stop = Some(Stop::of(wait_status >> 8)));
     }
 
     /// Does what is due, without waiting. Not while the job is frozen.
@@ -75,8 +78,8 @@ impl Waits {
         }
     }
 
-    fn advance(&self, thread: Tracee, Wait { process, state, heard }: Wait) -> io::Result<()> {
-        let stop = || heard.map_or_else(|| thread.poll(), |stop| Ok(Some(stop)));
+    fn advance(&self, thread: Tracee, Wait { process, state, noted_stop }: Wait) -> io::Result<()> {
+        let stop = || noted_stop.map_or_else(|| thread.poll(), |stop| Ok(Some(stop)));
         let state = match state {
             State::Timed(timeout) if !timeout.may_be_awaited_by(thread.id()) => return Ok(()),
             State::Timed(timeout) => {
@@ -92,7 +95,9 @@ impl Waits {
                 Some(_) => {
                     let stopped = StoppedThread::examine(process, thread, timeout, || None);
                     let stopped = stopped.inspect_err(|_| drop(thread.detach()))?;
-                    return stopped.put_back().and_then(|()| self.release(process, thread, stopped.timeout));
+                    return stopped
+                        .put_back()
+                        .and_then(|()| self.release(process, thread, stopped.timeout()));
                 }
             },
             State::Transferring(mut transfer) => match stop()?.map(|stop| transfer.advance(stop, false)) {
@@ -110,11 +115,12 @@ impl Waits {
         Ok(())
     }
 
-    /// Lets a stopped thread go, which has the registers that it is to run with.
+    /// Lets a stopped thread go. The thread must have the registers that it is to run with.
     pub(crate) fn release(&self, process: Pid, thread: Tracee, timeout: Option<Timeout>) -> io::Result<()> {
         let mut registers = Registers::read(thread)?;
-        if let Some(transfer) = Transfer::cut_short(process, thread, registers, timeout) {
-            transfer.proceed()?;
+        if let Some(mut transfer) = Transfer::cut_short(process, thread, registers, timeout)
+            && transfer.proceed()?
+        {
             self.add(process, thread, State::Transferring(transfer.into()));
             return Ok(());
         } else if let Some(timeout) = timeout.filter(|_| is_interrupted(&registers)) {
@@ -125,11 +131,11 @@ impl Waits {
     }
 
     fn add(&self, process: Pid, thread: Tracee, state: State) {
-        self.0.borrow_mut().insert(thread.id(), Wait { process, state, heard: None });
+        self.0.borrow_mut().insert(thread.id(), Wait { process, state, noted_stop: None });
     }
 
     pub(crate) fn stopper(&self) -> Stopper {
-        self.0.borrow_mut().retain(|thread, _| !crate::stop::is_dead(*thread));
+        self.0.borrow_mut().retain(|thread, _| !sys::family::is_dead(*thread));
         Stopper { waits: self.clone(), clocks: CpuClocks::default() }
     }
 }
@@ -153,13 +159,13 @@ impl Stopper {
     /// Stops a traced thread. If that times out, the thread is let go as soon as it does stop.
     pub fn stop(&mut self, process: Pid, thread: Tracee, deadline: Instant) -> io::Result<StoppedThread> {
         let known = self.waits.0.borrow_mut().remove(&thread.id());
-        let (state, mut heard) = known.map_or((None, None), |wait| (Some(wait.state), wait.heard));
+        let (state, mut noted_stop) = known.map_or((None, None), |wait| (Some(wait.state), wait.noted_stop));
         let (mut transfer, mut sleep) = (None, None);
         let timeout;
         match state {
             Some(State::Stopping(known)) => timeout = known,
             Some(State::Transferring(unfinished)) => {
-                timeout = unfinished.timeout;
+                timeout = unfinished.timeout();
                 transfer = Some(thread.interrupt().map(|()| unfinished)?);
             }
             state => {
@@ -170,7 +176,7 @@ impl Stopper {
         }
         loop {
             let Some(stop) =
-                heard.take().map_or_else(|| next_stop_before(thread, deadline), |it| Ok(Some(it)))?
+                noted_stop.take().map_or_else(|| thread.wait_until(Some(deadline)), |it| Ok(Some(it)))?
             else {
                 self.waits.add(
                     process,
@@ -197,7 +203,7 @@ impl Stopper {
     }
 }
 
-/// Any other stop cancels the request for one.
+/// Delivers a signal and asks again for a stop, since the stop for the signal has cancelled the earlier request.
 fn stop_again(thread: Tracee, signal: i32) -> io::Result<()> {
     thread.interrupt().and_then(|()| thread.resume(signal))
 }

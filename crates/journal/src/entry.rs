@@ -169,3 +169,14 @@ impl From<&Stat> for Attributes {
         Self { mode: stat.mode, owner: stat.owner }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_present_formats_entries_are_read_whole() {
+        samples::assert_schema::<Header>("journal-header");
+        samples::assert_schema::<Entry>("journal-entry");
+    }
+}

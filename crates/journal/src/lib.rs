@@ -23,6 +23,6 @@ pub use entry::Batch;
 pub use error::Error;
 pub use history::Share;
 pub use log::Log;
-pub use recorder::{Changes, Interval, Open, Recorder, Rename, Sink, Target, Write};
+pub use recorder::{Changes, Interval, LocalNames, Open, Recorder, Rename, Sink, Target, Write};
 pub use sharing::{Sighting, Usage};
 pub use undo::{Action, Conflict, Difference, Options, Plan, Rollback};

@@ -109,7 +109,9 @@ impl Log {
                 log.abandon();
             }
         };
-        sys::signal::spawn_deaf_thread("journal-sync", sync).map(drop).at("start a thread for", &self.path)
+        sys::signal::spawn_with_signals_blocked("journal-sync", sync)
+            .map(drop)
+            .at("start a thread for", &self.path)
     }
 
     /// Marks the interval as one that cannot be undone, by emptying its log: that works on a full disk too.

@@ -3,10 +3,11 @@
 mod authorship;
 mod changes;
 mod contents;
+mod local_names;
 mod names;
 mod places;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -16,15 +17,14 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use rustix::fs::inotify;
 
-pub use self::changes::{Changes, Target};
-pub use self::contents::{Open, Write};
-pub use self::names::Rename;
-pub(crate) use self::places::{SHARED_MEMORY, take_within};
 use crate::error::{At, Error, Result};
 use crate::{Batch, Journal};
 
-/// The most names in shared memory that are remembered.
-const MAX_SHARED: usize = 1 << 16;
+pub use self::changes::{Changes, Target};
+pub use self::contents::{Open, Write};
+pub use self::local_names::LocalNames;
+pub use self::names::Rename;
+pub(crate) use self::places::{SHARED_MEMORY, take_within};
 
 /// The way to the log, which may be on another host.
 pub trait Sink: Send + Sync {
@@ -61,16 +61,18 @@ pub struct Recorder {
     blindness: OnceLock<String>,
     /// A directory on each file system that was changed in an interval which has ended.
     unsynced: Mutex<BTreeMap<PathBuf, File>>,
-    /// The names that the job has made in shared memory, in any interval.
-    shared_memory: Mutex<BTreeSet<PathBuf>>,
+    /// The names that the job has made in shared memory, and among temporary files, in any interval.
+    local_names: Mutex<[LocalNames; 2]>,
 }
 
 impl Recorder {
-    /// Its entries go to `sink`.
-    pub fn new(sink: Arc<dyn Sink>) -> Self {
+    /// Its entries go to `sink`. It also remembers the `temporary` names.
+    pub fn new(sink: Arc<dyn Sink>, temporary: LocalNames) -> Self {
         let closings = inotify::init(inotify::CreateFlags::CLOEXEC | inotify::CreateFlags::NONBLOCK);
-        let (changes, blindness, unsynced, shared_memory) = Default::default();
-        Self { sink, changes, closings: closings.ok().map(Arc::new), blindness, unsynced, shared_memory }
+        let (changes, blindness, unsynced) = Default::default();
+        let local_names =
+            Mutex::new([LocalNames::new(vec![places::SHARED_MEMORY.into()], Vec::new()), temporary]);
+        Self { sink, changes, closings: closings.ok().map(Arc::new), blindness, unsynced, local_names }
     }
 
     /// Ends the present interval, and begins `next`. The job must be stopped, or gone.
@@ -89,13 +91,8 @@ impl Recorder {
         let changes = current.as_mut()?;
         changes.limit();
         let noted = note(changes).and_then(|value| changes.flush().map(|()| value));
-        for name in changes.new_in_shared_memory.drain(..) {
-            let mut names = self.shared_memory.lock();
-            if names.len() == MAX_SHARED {
-                names.retain(|name| name.exists());
-            }
-            let has_room = names.len() < MAX_SHARED;
-            names.extend(has_room.then_some(name));
+        for name in changes.new_names.drain(..) {
+            self.local_names.lock().iter_mut().for_each(|names| names.offer(&name));
         }
         match noted {
             Ok(value) => return Some(value),
@@ -123,11 +120,9 @@ impl Recorder {
         self.unsynced.lock().extend(roots);
     }
 
-    /// What the job has made in `/dev/shm` and left there, which no other host has. The job must be stopped.
-    pub fn shared_memory(&self) -> Vec<PathBuf> {
-        let mut names = self.shared_memory.lock();
-        names.retain(|name| name.exists());
-        names.iter().cloned().collect()
+    /// What the job has made and left in `/dev/shm` and among temporary files. The job must be stopped.
+    pub fn local_names(&self) -> Vec<PathBuf> {
+        self.local_names.lock().iter_mut().flat_map(LocalNames::list).collect()
     }
 
     /// Call this before the job makes its own changes durable.

@@ -26,7 +26,7 @@ const MAX_CLOCK_SKEW: i64 = 120;
 type Mount = (u32, PathBuf);
 
 /// The file systems that each host has changed in some intervals.
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub struct Usage {
     /// With the interval, the host, and that host's number for it.
     volumes: Vec<(u64, u32, u32, Volume)>,

@@ -13,10 +13,10 @@ use std::ops::Range;
 use bytes::Bytes;
 use plan::RankSet;
 use serde::{Deserialize, Serialize};
-use wire::{Audience, DaemonId, DaemonSet, FenceAlgorithm, Message, Tag};
+use wire::{Audience, DaemonId, DaemonSet, Message, Tag};
 
-use crate::Error;
 use crate::schedule::{Pattern, Schedule};
+use crate::{Error, FenceAlgorithm};
 
 /// The most fences that may be open on a daemon.
 pub(crate) const MAX_OPEN: usize = 4096;

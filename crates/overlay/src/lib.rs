@@ -2,6 +2,7 @@
 //!
 //! Each is a state machine that does no I/O and reads no clock. Calls go in, and `poll` says what to do.
 
+mod algorithm;
 mod fence;
 mod fetch;
 mod liveness;
@@ -9,6 +10,7 @@ mod router;
 mod schedule;
 mod tree;
 
+pub use algorithm::FenceAlgorithm;
 pub use fence::{FenceId, FenceOutput, Fences};
 pub use fetch::{FetchOutput, Fetches};
 pub use liveness::{Change, Liveness, Timing};

@@ -3,8 +3,8 @@
 use bytes::Bytes;
 use plan::RankSet;
 use rand::prelude::*;
-use rankrun_overlay::{FenceId, FenceOutput, Fences};
-use wire::{Audience, DaemonId, FenceAlgorithm, Message};
+use rankrun_overlay::{FenceAlgorithm, FenceId, FenceOutput, Fences};
+use wire::{Audience, DaemonId, Message};
 
 struct Case {
     id: FenceId,

@@ -17,6 +17,16 @@ impl Error {
         Self { problem: problem.into(), help: help.into() }
     }
 
+    /// What is wrong, and where.
+    pub fn problem(&self) -> &str {
+        &self.problem
+    }
+
+    /// What to do about it.
+    pub fn help(&self) -> &str {
+        &self.help
+    }
+
     pub(crate) fn at(self, place: impl Display) -> Self {
         Self { problem: format!("{place}: {}", self.problem), ..self }
     }

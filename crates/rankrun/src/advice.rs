@@ -3,9 +3,9 @@
 use std::path::Path;
 
 use clap::Command;
-use runtime::{Failure, status};
+use proto::{Error, Kind};
 
-use crate::{arguments, mpiexec, torchrun};
+use crate::{grammar, mpiexec, torchrun};
 
 /// Flags, mostly of `srun`, and what stands for them here.
 const FLAGS: [(&str, &str); 10] = [
@@ -29,10 +29,10 @@ fn look_up(table: &[(&str, &'static str)], name: &str) -> Option<&'static str> {
 
 /// Refuses a word that clap would misread as several short options, or mistake for one that is spelt alike.
 /// `next` is the word after it.
-pub fn check_option(word: &str, next: Option<&str>, run: &Command) -> Result<(), Failure> {
+pub fn check_option(word: &str, next: Option<&str>, run: &Command) -> Result<(), Error> {
     let flag = word.split('=').next().unwrap_or_default();
     let (name, is_long) = (flag.trim_start_matches('-'), flag.starts_with("--"));
-    let is_own = arguments::long_option(name, run).is_some() || name == "help";
+    let is_own = grammar::long_option(name, run).is_some() || name == "help";
     let is_short = |letter| letter == 'h' || run.get_arguments().any(|it| it.get_short() == Some(letter));
     let help = if is_long && is_own || !is_long && name.len() == 1 && name.starts_with(is_short) {
         return Ok(());
@@ -43,7 +43,7 @@ pub fn check_option(word: &str, next: Option<&str>, run: &Command) -> Result<(),
         value.and_then(|value| translate(ours, value)).unwrap_or_else(|| format!("use {ours}"))
     } else if mpiexec::flag_names().any(|known| known == name) {
         "`rankrun mpiexec` takes the flags of mpirun".into()
-    } else if arguments::long_option(&name.replace('_', "-"), &torchrun::grammar()).is_some() {
+    } else if grammar::long_option(&name.replace('_', "-"), &torchrun::grammar()).is_some() {
         "`rankrun torchrun` takes the flags of torchrun".into()
     } else if flag.starts_with("-h") {
         // clap would print the help, and exit 0.
@@ -51,7 +51,7 @@ pub fn check_option(word: &str, next: Option<&str>, run: &Command) -> Result<(),
     } else {
         return Ok(());
     };
-    Err(Failure::usage(format!("{flag:.40} is not an option\n  help: {help}")))
+    Err(Error::usage(format!("{flag:.40} is not an option")).help(help))
 }
 
 /// The help for an option of ours that reads its value otherwise than `srun` reads `value`.
@@ -91,7 +91,7 @@ fn slurm_seconds(time: &str) -> Option<u64> {
 }
 
 /// Refuses a first word that is nearly a command, and no program here.
-pub fn check_command(word: &str, grammar: &Command) -> Result<(), Failure> {
+pub fn check_command(word: &str, grammar: &Command) -> Result<(), Error> {
     let is_alike = |name: &&str| word.len() > 3 && strsim::osa_distance(word, name) <= 1 + name.len() / 8;
     let alike = || grammar.get_subcommands().map(Command::get_name).find(is_alike);
     let Some(meant) = look_up(&COMMANDS, word).or_else(alike) else { return Ok(()) };
@@ -99,22 +99,6 @@ pub fn check_command(word: &str, grammar: &Command) -> Result<(), Failure> {
     if Path::new(word).is_file() || std::env::split_paths(&search).any(|place| place.join(word).is_file()) {
         return Ok(());
     }
-    Err(Failure::new(
-        status::NOT_FOUND,
-        format!(
-            "{word} is neither a command nor a program here\n  help: did you mean `rankrun {meant}`? `rankrun run {word}` looks on the job's hosts"
-        ),
-    ))
-}
-
-/// Refuses a hostfile in the place of a list of hosts. A file may well be named after a host, so its name has to tell.
-pub fn check_hosts(list: &str) -> Result<(), Failure> {
-    let tells =
-        list.contains('/') || list.ends_with(".txt") || ["hosts", "hostfile", "machinefile"].contains(&list);
-    if tells && Path::new(list).is_file() {
-        return Err(Failure::usage(format!(
-            "-H takes names of hosts, and {list} is a file\n  help: use --hostfile"
-        )));
-    }
-    Ok(())
+    let help = format!("did you mean `rankrun {meant}`? `rankrun run {word}` looks on the job's hosts");
+    Err(Error::new(Kind::NotFound, format!("{word} is neither a command nor a program here")).help(help))
 }

@@ -5,6 +5,8 @@ mod arguments;
 mod bench;
 mod commands;
 mod completion;
+mod grammar;
+mod launch;
 mod manual;
 mod mpiexec;
 mod options;
@@ -14,7 +16,7 @@ mod values;
 
 use std::process::ExitCode;
 
-use runtime::Failure;
+use proto::Error;
 
 // With the unwinder linked in, the binary needs no libgcc_s on the hosts that it sends itself to.
 #[cfg(target_env = "gnu")]
@@ -32,9 +34,9 @@ fn main() -> ExitCode {
     let called = std::path::PathBuf::from(words.next().unwrap_or_default());
     let mut words: Vec<_> = words.collect();
     let outcome = match &words[..] {
-        [flag] if flag == runtime::DAEMON_FLAG => return runtime::run_daemon().into(),
-        [flag] if flag == runtime::BUILD_ID_FLAG => runtime::build_id()
-            .map_err(Failure::cannot("read rankrun's own executable"))
+        [flag] if flag == link::start::DAEMON_FLAG => return daemon::run().into(),
+        [flag] if flag == link::start::BUILD_ID_FLAG => link::start::build_id()
+            .map_err(Error::cannot("read rankrun's own executable"))
             .and_then(|id| render::print(id + "\n")),
         [flag, line @ ..] if flag == completion::FLAG => {
             render::print(completion::answer(&Vec::from_iter(line.iter().map(|it| it.display().to_string()))))
@@ -52,10 +54,10 @@ fn main() -> ExitCode {
     outcome.map_or_else(report, |()| ExitCode::SUCCESS)
 }
 
-fn report(failure: Failure) -> ExitCode {
-    if !failure.message.is_empty() {
-        runtime::warn(&failure);
+fn report(failure: Error) -> ExitCode {
+    if !failure.is_silent() {
+        launcher::warn(&failure);
     }
-    runtime::pass_on_interruption();
-    failure.status.into()
+    link::wait::pass_on_interruption();
+    failure.status().into()
 }

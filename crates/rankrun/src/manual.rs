@@ -6,7 +6,7 @@ use std::path::Path;
 use clap::{Command, CommandFactory};
 use clap_mangen::Man;
 use clap_mangen::roff::{Roff, roman};
-use runtime::Failure;
+use proto::Error;
 
 use crate::options::CommandLine;
 
@@ -29,10 +29,10 @@ pub fn grammar() -> Command {
     grammar
 }
 
-pub fn write_pages(directory: &Path) -> Result<(), Failure> {
+pub fn write_pages(directory: &Path) -> Result<(), Error> {
     std::fs::create_dir_all(directory)
         .and_then(|()| write_page(grammar(), directory))
-        .map_err(Failure::cannot(&format!("write to {}", directory.display())))
+        .map_err(Error::cannot(&format!("write to {}", directory.display())))
 }
 
 /// Writes those of its subcommands too.

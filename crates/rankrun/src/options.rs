@@ -1,13 +1,16 @@
 //! The commands and their options, which are also the text of `--help`.
 
+pub mod bench;
+
 use std::ffi::OsString;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Args, Parser, Subcommand, value_parser};
+use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
+use overlay::FenceAlgorithm;
 use plan::{BindTo, HostList, MapBy};
-use wire::{FenceAlgorithm, Network, Readers};
+use proto::{Network, Readers};
 
 use crate::values;
 
@@ -106,7 +109,7 @@ pub enum Command {
     },
     /// Measure communication between hosts or ranks
     #[command(subcommand)]
-    Bench(crate::bench::Bench),
+    Bench(bench::Bench),
     /// Run a job with the flags of mpiexec or mpirun
     Mpiexec {
         #[arg(skip)]
@@ -128,7 +131,7 @@ pub enum Command {
     /// Print the script that completes rankrun's commands and options in a shell
     Completions {
         /// The shell
-        shell: crate::completion::Shell,
+        shell: Shell,
     },
     /// Write the manual pages into a directory
     ManPages {
@@ -314,7 +317,7 @@ pub struct Placement {
 pub struct Joining {
     /// Meet the other hosts at tcp://HOST:PORT, in the shared directory file:///DIR, or through redis://HOST
     #[arg(long, value_name = "URL", value_parser = values::Place, requires = "nodes", conflicts_with_all = ["hosts", "hostfile", "ship", "spare"])]
-    pub join: Option<runtime::Place>,
+    pub join: Option<launcher::Place>,
     /// How many hosts join; --ppn gives this one's ranks, or -n those of all
     #[arg(long, value_name = "N", value_parser = values::nodes, requires = "join")]
     pub nodes: Option<RangeInclusive<u32>>,
@@ -388,4 +391,11 @@ pub struct Links {
     /// Explain each step, with its time
     #[arg(short, long)]
     pub verbose: bool,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum Shell {
+    Bash,
+    Fish,
+    Zsh,
 }

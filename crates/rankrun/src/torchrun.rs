@@ -8,13 +8,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgAction, CommandFactory, FromArgMatches, Parser};
+use launcher::{Job, Join, Place, Program};
 use plan::{HostList, ProgramRequest};
-use runtime::{Failure, Job, Join, Logs, Place, Presentation, Program};
-use wire::{Elastic, Network, Readers, Settings};
+use proto::{Elastic, Error, Limits, Logs, Network, Presentation, Readers, Settings};
 
-use crate::commands::{self, Launch};
+use crate::launch::{self, Launch};
 use crate::options::{Admission, Checkpoints, Links, Schedule, TIMES};
-use crate::{arguments, values};
+use crate::{grammar, values};
 
 const STATIC_PORT: u16 = 29500;
 const C10D_PORT: u16 = 29400;
@@ -136,7 +136,7 @@ fn refused(_: &str) -> Result<String, String> {
 
 fn workers(text: &str) -> Result<u32, String> {
     let cpus = || sys::process::allowed_cpus().map_or(1, |cpus| cpus.len() as u32);
-    match (text, runtime::gpus()) {
+    match (text, environment::gpus()) {
         ("gpu", 0) => Err("this node has no GPU".into()),
         ("cpu", _) | ("auto", 0) => Ok(cpus()),
         ("gpu" | "auto", gpus) => Ok(gpus),
@@ -157,13 +157,13 @@ pub fn grammar() -> clap::Command {
     })
 }
 
-pub fn translate(words: Vec<OsString>) -> Result<Launch, Failure> {
+pub fn translate(words: Vec<OsString>) -> Result<Launch, Error> {
     let line = grammar().try_get_matches_from(words).and_then(|matches| Torchrun::from_arg_matches(&matches));
-    line.map_err(|error| arguments::failure(&error, "`rankrun torchrun --help` lists the flags"))?.launch()
+    line.map_err(|error| grammar::failure(&error, "`rankrun torchrun --help` lists the flags"))?.launch()
 }
 
 impl Torchrun {
-    fn launch(self) -> Result<Launch, Failure> {
+    fn launch(self) -> Result<Launch, Error> {
         let is_static = self.rdzv_backend == "static";
         let is_named = !self.rdzv_endpoint.is_empty() || self.master_port.is_some_and(|port| port != 0);
         let is_standalone = self.standalone || *self.nnodes.end() == 1 && is_static && !is_named;
@@ -186,7 +186,7 @@ impl Torchrun {
             .filter(|base| base != "/dev/null")
             .map(std::path::absolute)
             .transpose()
-            .map_err(Failure::cannot("find --log-dir"))?;
+            .map_err(Error::cannot("find --log-dir"))?;
         let elastic = Elastic {
             logs: base.map(|base| base.join(format!("{}_{unique:.8}", run_id.replace('/', "_")))),
             is_virtual: self.virtual_local_rank,
@@ -198,11 +198,12 @@ impl Torchrun {
             shown: self.local_ranks_filter.clone(),
         });
 
-        let survival = self.schedule.amend(self.checkpoints.survival());
+        let mode = self.checkpoints.mode();
+        let policy = self.schedule.amend(self.checkpoints.policy());
         let mut variables = vec![
             ("ROLE_NAME", self.role),
             ("TORCHELASTIC_RUN_ID", run_id),
-            ("TORCHELASTIC_MAX_RESTARTS", survival.max_restarts.to_string()),
+            ("TORCHELASTIC_MAX_RESTARTS", policy.max_restarts.to_string()),
             ("TORCHELASTIC_SIGNALS_TO_HANDLE", self.idle.signals_to_handle),
             // Rank 0 serves the store, which is therefore empty in every attempt.
             ("TORCHELASTIC_USE_AGENT_STORE", "False".into()),
@@ -239,27 +240,28 @@ impl Torchrun {
             gpus_per_rank: self.virtual_local_rank.then_some(1),
             ..Settings::default()
         };
-        let patience = std::env::var("TORCH_ELASTIC_SHUTDOWN_TIMEOUT")
+        let inherited = std::env::var("TORCH_ELASTIC_SHUTDOWN_TIMEOUT")
             .ok()
             .and_then(|seconds| values::duration(&seconds).ok());
         let job = Job {
-            name: self.name.or_else(|| Some(runtime::default_name(&script))),
-            hosts: Some(HostList::single(&runtime::this_host())),
+            name: self.name.or_else(|| Some(launcher::default_name(&script))),
+            hosts: Some(HostList::single(&launcher::this_host())),
             elastic: Some(elastic),
             programs: vec![program],
             settings: self.links.amend(settings),
-            presentation: Presentation {
-                logs,
-                grace: self.shutdown_timeout.or(patience).unwrap_or(Duration::from_secs(30)),
-                ..Presentation::default()
+            presentation: Presentation { logs, ..Presentation::default() },
+            limits: Limits {
+                timeout: None,
+                grace: self.shutdown_timeout.or(inherited).unwrap_or(Duration::from_secs(30)),
             },
-            survival,
+            mode,
+            policy,
             ..Job::default()
         };
         Ok(Launch { job, join, dry_run: self.dry_run, json: false })
     }
 
-    fn endpoint(&self, is_static: bool) -> Result<(String, u16), Failure> {
+    fn endpoint(&self, is_static: bool) -> Result<(String, u16), Error> {
         match self.rdzv_endpoint.as_str() {
             "" if is_static => Ok((
                 self.master_addr.clone().unwrap_or("127.0.0.1".into()),
@@ -269,23 +271,23 @@ impl Torchrun {
             endpoint => {
                 let parts = values::endpoint(endpoint, Some(if is_static { STATIC_PORT } else { C10D_PORT }));
                 parts.map_err(|help| {
-                    Failure::usage(format!("--rdzv-endpoint cannot be {endpoint:.80}\n  help: {help}"))
+                    Error::usage(format!("--rdzv-endpoint cannot be {endpoint:.80}")).help(help)
                 })
             }
         }
     }
 
-    fn join(&self, place: Place, run_id: &str, is_static: bool) -> Result<Join, Failure> {
+    fn join(&self, place: Place, run_id: &str, is_static: bool) -> Result<Join, Error> {
         let seconds = |keys: &[&str], default| {
             let mut pairs = self.rdzv_conf.split(',').filter_map(|pair| pair.split_once('='));
             let value =
                 pairs.find(|(key, _)| keys.contains(&key.trim())).map_or(default, |(_, value)| value.trim());
             values::duration(value).map_err(|help| {
-                Failure::usage(format!("--rdzv-conf cannot have {}={value:.40}\n  help: {help}", keys[0]))
+                Error::usage(format!("--rdzv-conf cannot have {}={value:.40}", keys[0])).help(help)
             })
         };
         let join =
-            commands::join(place, self.nnodes.clone(), is_static.then_some(self.node_rank), &self.admission)?;
+            launch::join(place, self.nnodes.clone(), is_static.then_some(self.node_rank), &self.admission)?;
         Ok(Join {
             run_id: Some(run_id.into()),
             slots: self.nproc_per_node,
@@ -301,7 +303,7 @@ impl Torchrun {
 }
 
 /// The streams that `text` names, for each local rank.
-fn streams(text: &str, workers: u32) -> Result<Vec<u8>, Failure> {
+fn streams(text: &str, workers: u32) -> Result<Vec<u8>, Error> {
     let read = || {
         let mask = |mask: &str| mask.trim().parse().ok().filter(|&mask: &u8| mask <= 3);
         let mut streams = vec![if text.contains(':') { 0 } else { mask(text)? }; workers as usize];
@@ -313,9 +315,8 @@ fn streams(text: &str, workers: u32) -> Result<Vec<u8>, Failure> {
         Some(streams)
     };
     read().ok_or_else(|| {
-        Failure::usage(format!(
-            "{text:.40} names no streams\n  help: give 0 to 3, or those by local rank, as in 0:1,1:2"
-        ))
+        Error::usage(format!("{text:.40} names no streams"))
+            .help("give 0 to 3, or those by local rank, as in 0:1,1:2")
     })
 }
 
@@ -334,11 +335,11 @@ fn python() -> OsString {
     std::env::var_os("PYTHON_EXEC").or(beside).unwrap_or("python3".into())
 }
 
-fn network_of(host: &str) -> Result<Network, Failure> {
+fn network_of(host: &str) -> Result<Network, Error> {
     let address = (host, 0).to_socket_addrs().ok().and_then(|mut addresses| addresses.next());
     address
         .map(|address| Network::Subnet(address.ip().into()))
-        .ok_or_else(|| Failure::usage(format!("--local-addr names {host:.80}, which has no address")))
+        .ok_or_else(|| Error::usage(format!("--local-addr names {host:.80}, which has no address")))
 }
 
 #[cfg(test)]

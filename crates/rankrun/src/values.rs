@@ -7,10 +7,10 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use clap::builder::{PathBufValueParser, TypedValueParser};
-use store::{Serve, Url};
-
+use overlay::FenceAlgorithm;
 use plan::Rank;
-use wire::{FenceAlgorithm, Network, Readers};
+use proto::{Network, Readers};
+use store::{Serve, Url};
 
 /// Ten years. A deadline must fit the clock.
 const MAX_SECONDS: f64 = 10.0 * 365.0 * 86400.0;
@@ -124,7 +124,7 @@ pub fn endpoint(text: &str, default_port: Option<u16>) -> Result<(String, u16), 
 pub struct Place;
 
 impl clap::builder::TypedValueParser for Place {
-    type Value = runtime::Place;
+    type Value = launcher::Place;
 
     fn parse_ref(
         &self,
@@ -134,10 +134,12 @@ impl clap::builder::TypedValueParser for Place {
     ) -> Result<Self::Value, clap::Error> {
         let text = text.to_string_lossy();
         let problem = match text.parse() {
-            _ if text.starts_with(['/', '.']) => return Ok(runtime::Place::Directory((*text).into())),
-            Ok(Url::Directory(path)) => return Ok(runtime::Place::Directory(path)),
-            Ok(Url::Tcp { host, port, serve: Serve::IfFirst }) => return Ok(runtime::Place::Tcp(host, port)),
-            Ok(Url::Redis(url)) => return Ok(runtime::Place::Redis(url)),
+            _ if text.starts_with(['/', '.']) => return Ok(launcher::Place::Directory((*text).into())),
+            Ok(Url::Directory(path)) => return Ok(launcher::Place::Directory(path)),
+            Ok(Url::Tcp { host, port, serve: Serve::IfFirst }) => {
+                return Ok(launcher::Place::Tcp(host, port));
+            }
+            Ok(Url::Redis(url)) => return Ok(launcher::Place::Redis(url)),
             Err(error) if text.starts_with("redis:") => error.to_string(),
             _ => "give tcp://HOST:PORT, file:///DIRECTORY or redis://HOST[:PORT]".to_owned(),
         };

@@ -21,7 +21,9 @@ pub fn path(version: u32, record: &str) -> PathBuf {
 
 /// `values` are the samples' records, each with its version.
 pub fn assert_kept(record: &str, shape: &Shape, values: &[(u32, Value)]) {
-    for version in BTreeSet::from_iter(values.iter().map(|(version, _)| *version)) {
+    for version in BTreeSet::from_iter(
+        values.iter().map(|(version, _)| *version).chain(values.is_empty().then_some(FORMAT_VERSION)),
+    ) {
         let mut held = BTreeSet::new();
         values.iter().filter(|it| it.0 == version).for_each(|(_, value)| shape.note_held(value, &mut held));
         let line =
@@ -40,6 +42,15 @@ pub fn assert_kept(record: &str, shape: &Shape, values: &[(u32, Value)]) {
              help: keep a stored name with #[serde(rename = \"...\")]",
             file.display(),
             lost.join("\n")
+        );
+        let gained =
+            Vec::from_iter(today.iter().filter(|new| !pinned.lines().any(|old| old == *new)).map(|it| &**it));
+        assert!(
+            version < FORMAT_VERSION || today.iter().eq(pinned.lines()),
+            "`{record}` has another order than in {}, or stores these too:\n{}\n\
+             help: if the format is meant to change, see README.md in this crate",
+            file.display(),
+            gained.join("\n")
         );
     }
 }

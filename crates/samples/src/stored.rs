@@ -25,18 +25,18 @@ pub struct Sample {
 impl Sample {
     /// Those of every format.
     pub fn all() -> Vec<Self> {
-        let entries = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../runtime/tests")).unwrap();
+        let entries = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/snapshots")).unwrap();
         let mut names = Vec::from_iter(entries.map(|entry| entry.unwrap().file_name().display().to_string()));
         names.sort();
         names.iter().filter(|name| name.starts_with("sample-v")).map(|name| Self::open(name)).collect()
     }
 
-    /// The one in this directory of `crates/runtime/tests`.
+    /// The one in this directory of `snapshots`.
     pub fn open(name: &str) -> Self {
         let copy = tempfile::tempdir().unwrap();
         let path = copy.path().join("snapshot-000001");
         fs::create_dir(&path).unwrap();
-        let stored = Path::new(env!("CARGO_MANIFEST_DIR")).join("../runtime/tests").join(name);
+        let stored = Path::new(env!("CARGO_MANIFEST_DIR")).join("snapshots").join(name);
         for file in fs::read_dir(stored).unwrap().map(Result::unwrap) {
             fs::copy(file.path(), path.join(file.file_name())).unwrap();
         }

@@ -1,16 +1,13 @@
-//! Drives the overlay's real code on a modelled cluster, at sizes that no test bed has.
+//! Drives rankrun's real protocols and its real coordinator on modelled hosts, in virtual time.
 //!
-//! Real are the placement, the router, the fences, the watch on liveness, and every frame, which is encoded and
-//! decoded. Modelled are time (see [`Model`]), and the few lines of the daemon and the launcher that connect those.
-//! The job is that of an MPI program which does nothing: start, two fences, exit.
+//! | Simulation | Asks |
+//! |---|---|
+//! | [`simulate`], which the binary runs | how long a launch and a fence take, at sizes that no test bed has |
+//! | [`faults`], which the tests run | whether a job keeps its promises, whichever step of its life goes wrong |
 
-mod daemon;
-mod heap;
-mod launcher;
-mod machinery;
-mod model;
-mod world;
+mod agenda;
+pub mod faults;
+mod job;
+mod scale;
 
-pub use heap::Counting;
-pub use model::{Model, Outcome};
-pub use world::simulate;
+pub use scale::{Counting, Model, Outcome, simulate};

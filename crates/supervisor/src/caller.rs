@@ -4,30 +4,77 @@
 
 use std::ffi::OsString;
 use std::fs;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Component, Path, PathBuf};
 
 use journal::Recorder;
 use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags};
+use rustix::io::Errno;
 use rustix::process::Pid;
 use sys::descriptor::Descriptor;
+use sys::memory::{Address, Memory};
 use sys::seccomp::{Call, Trap};
 use sys::stat::Stat;
+
+use crate::relay::Relay;
 
 /// The most symbolic links that a path may lead through; the kernel's limit.
 const MAX_LINKS: usize = 40;
 
 pub struct Caller<'a> {
-    pub trap: &'a Trap,
-    pub recorder: &'a Recorder,
-    pub call: Call,
-    pub thread: Pid,
-    /// Whether it may have other mounts or fewer rights than this process.
-    pub is_confined: bool,
+    trap: &'a Trap,
+    recorder: &'a Recorder,
+    relay: Option<&'a Relay>,
+    call: Call,
+    thread: Pid,
+    is_confined: bool,
 }
 
-impl Caller<'_> {
+impl<'a> Caller<'a> {
+    pub fn new(
+        trap: &'a Trap,
+        recorder: &'a Recorder,
+        relay: Option<&'a Relay>,
+        call: Call,
+        thread: Pid,
+        is_confined: bool,
+    ) -> Self {
+        Self { trap, recorder, relay, call, thread, is_confined }
+    }
+
+    pub fn recorder(&self) -> &Recorder {
+        self.recorder
+    }
+
+    /// Only a restarted job has one.
+    pub fn relay(&self) -> Option<&Relay> {
+        self.relay
+    }
+
+    pub fn call(&self) -> &Call {
+        &self.call
+    }
+
+    pub fn thread(&self) -> Pid {
+        self.thread
+    }
+
+    /// Whether it may have other mounts or fewer rights than this process.
+    pub fn is_confined(&self) -> bool {
+        self.is_confined
+    }
+
+    /// Whether it is still in the call, and so whether its id and its pointers still mean what they did.
+    pub fn is_waiting(&self) -> bool {
+        self.trap.is_waiting(&self.call)
+    }
+
+    /// Gives it a descriptor for `file`: `number`, or else the lowest that is free. Returns which.
+    pub fn give(&self, file: BorrowedFd, number: Option<u32>, close_on_exec: bool) -> Result<i32, Errno> {
+        self.trap.give(&self.call, file, number, close_on_exec)
+    }
+
     pub fn descriptor(&self, number: u64) -> Descriptor {
         Descriptor { thread: self.thread, number: number as u32 }
     }
@@ -35,7 +82,7 @@ impl Caller<'_> {
     /// Up to `length` bytes of its memory.
     fn some_bytes(&self, address: u64, length: usize) -> Option<Vec<u8>> {
         let mut bytes = vec![0; length];
-        let length = sys::memory::read(self.thread, address, &mut bytes).inspect_err(|error| {
+        let length = Memory(self.thread).read_some(Address(address), &mut bytes).inspect_err(|error| {
             if error.kind() == std::io::ErrorKind::PermissionDenied {
                 self.recorder.abandon(format!("process {} does not let its memory be read", self.thread));
             }
@@ -67,7 +114,7 @@ impl Caller<'_> {
 
     /// The real path of the name that `path` ends in, from the caller's descriptor `directory`.
     pub fn locate(&self, directory: u64, path: &Path) -> Option<PathBuf> {
-        // This process has other files under these names.
+        // In this process, `/proc/self` and `/dev/fd` would lead to the supervisor's own files.
         let own = ["/proc/self", "/proc/thread-self"].iter().find_map(|own| path.strip_prefix(own).ok());
         let (base, rest) = match (own, path.strip_prefix("/dev/fd"), path.strip_prefix("/")) {
             _ if path.as_os_str().is_empty() => return None,

@@ -2,7 +2,7 @@
 //!
 //! Ranks run under a seccomp filter from their first instruction. Its calls are answered by threads of an ancestor of
 //! the ranks, since only an ancestor may read their memory under Yama. A thread can have one such filter only, so the
-//! calls by which a restarted job's addresses are translated come here too, and are passed on.
+//! calls that a restarted job's init answers come here too, and are passed on.
 //!
 //! This is no sandbox. It trusts the job not to change a call's arguments while that waits.
 
@@ -14,6 +14,8 @@ mod calls;
 mod interruption;
 mod listener;
 mod mappings;
+mod outcome;
+mod queues;
 mod relay;
 mod rules;
 mod watched;
@@ -27,9 +29,10 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::process::Pid;
 use sys::descriptor::Descriptor;
 use sys::seccomp::{Enrolment, Enrolments};
-use sys::signal::spawn_deaf_thread;
+use sys::signal::spawn_with_signals_blocked;
 
 use self::listener::Listener;
+pub use self::queues::created_queues;
 
 /// Closes that come within this time are noted together, so that a burst of them costs the job no wake-ups.
 const CLOSING_INTERVAL: Duration = Duration::from_millis(2);
@@ -42,7 +45,7 @@ pub fn enrolment() -> io::Result<(Enrolment, Enrolments)> {
 /// Starts the threads that answer the ranks. They last as long as this process.
 pub fn serve(enrolments: Enrolments, recorder: &Arc<Recorder>) -> io::Result<()> {
     let (for_calls, for_closings) = (recorder.clone(), recorder.clone());
-    spawn_deaf_thread("supervisor", move || {
+    spawn_with_signals_blocked("supervisor", move || {
         for enrolled in enrolments {
             let started = enrolled.map_err(io::Error::from).and_then(|it| Listener::start(it, &for_calls));
             if let Err(error) = started {
@@ -50,7 +53,7 @@ pub fn serve(enrolments: Enrolments, recorder: &Arc<Recorder>) -> io::Result<()>
             }
         }
     })?;
-    spawn_deaf_thread("closings", move || {
+    spawn_with_signals_blocked("closings", move || {
         let Some(closings) = for_closings.closings() else { return };
         while rustix::event::poll(&mut [PollFd::new(&closings, PollFlags::IN)], None).is_ok() {
             for_closings.note_closings();
@@ -61,7 +64,7 @@ pub fn serve(enrolments: Enrolments, recorder: &Arc<Recorder>) -> io::Result<()>
 }
 
 /// Tells a recorder, at the start of an interval, what the stopped `processes` can already write to.
-pub fn take_stock(processes: &[Pid], recorder: &Recorder) {
+pub fn record_open_files(processes: &[Pid], recorder: &Recorder) {
     recorder.record(|changes| {
         for &process in processes {
             let unreadable = |source| journal::Error::Io {

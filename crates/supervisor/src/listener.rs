@@ -4,17 +4,17 @@
 //! thread is always ready to receive, however long the others take.
 
 use std::io;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use journal::Recorder;
 use rustix::event::{PollFd, PollFlags, Timespec};
-use sys::seccomp::{Answer, Call, Trap};
-use sys::signal::spawn_deaf_thread;
+use sys::seccomp::{Answer, Call, Relayed, Trap};
+use sys::signal::spawn_with_signals_blocked;
 
 use crate::caller::Caller;
-use crate::calls::{self, Outcome};
+use crate::calls;
+use crate::outcome::Outcome;
 use crate::relay::Relay;
 use crate::rules::CONFINING;
 
@@ -32,13 +32,13 @@ pub struct Listener {
 }
 
 impl Listener {
-    pub fn start((trap, relay): (Trap, Option<OwnedFd>), recorder: &Arc<Recorder>) -> io::Result<()> {
+    pub fn start((trap, relayed): (Trap, Option<Relayed>), recorder: &Arc<Recorder>) -> io::Result<()> {
         if !trap.is_supported() {
             recorder.abandon_for_good("the kernel is older than Linux 5.14".into());
         }
         trap.share_cpu();
         let trap = Arc::new(trap);
-        let relay = relay.map(|socket| Relay::start(trap.clone(), socket)).transpose()?;
+        let relay = relayed.map(|relayed| Relay::start(trap.clone(), relayed)).transpose()?;
         let (is_confined, threads, idle) = Default::default();
         Arc::new(Self { trap, relay, recorder: recorder.clone(), is_confined, threads, idle }).add_thread()
     }
@@ -49,7 +49,7 @@ impl Listener {
         }
         let listener = self.clone();
         self.idle.fetch_add(1, Ordering::Relaxed);
-        let thread = spawn_deaf_thread("supervisor", move || listener.run());
+        let thread = spawn_with_signals_blocked("supervisor", move || listener.run());
         thread.map(drop).inspect_err(|_| _ = self.idle.fetch_sub(1, Ordering::Relaxed))
     }
 
@@ -64,7 +64,7 @@ impl Listener {
                 }
             };
             if self.idle.fetch_sub(1, Ordering::Relaxed) == 1 {
-                // Those that there are will do, more slowly.
+                // If no thread can be started, the present ones take the calls in turn.
                 let _ = self.add_thread();
             }
             let outcome = self.handle(call);
@@ -72,8 +72,8 @@ impl Listener {
             self.idle.fetch_add(1, Ordering::Relaxed);
             match (outcome, &self.relay) {
                 (Outcome::Answer(answer), _) => self.trap.answer(&call, answer),
-                (Outcome::NotOurs, Some(relay)) => relay.pass_on(call),
-                (Outcome::NotOurs, None) => self.trap.answer(&call, Answer::Proceed),
+                (Outcome::Relay, Some(relay)) => relay.pass_on(call),
+                (Outcome::Relay, None) => self.trap.answer(&call, Answer::Proceed),
             }
         }
     }
@@ -83,13 +83,14 @@ impl Listener {
             self.is_confined.store(true, Ordering::Relaxed);
         } else if let Some(thread) = call.thread {
             let is_confined = self.is_confined.load(Ordering::Relaxed);
-            return calls::handle(&Caller {
-                trap: &self.trap,
-                recorder: &self.recorder,
+            return calls::handle(&Caller::new(
+                &self.trap,
+                &self.recorder,
+                self.relay.as_deref(),
                 call,
                 thread,
                 is_confined,
-            });
+            ));
         }
         Outcome::Answer(Answer::Proceed)
     }

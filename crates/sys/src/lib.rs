@@ -1,10 +1,14 @@
 //! Safe wrappers for the parts of Linux that rankrun uses.
 
+#[cfg(target_arch = "x86_64")]
+pub mod call_site;
 pub mod descriptor;
+pub mod event;
 pub mod family;
 pub mod file;
 pub mod interface;
 pub mod ipc;
+pub mod kcmp;
 pub mod maps;
 pub mod memory;
 pub mod namespace;
@@ -13,6 +17,8 @@ pub mod peer;
 pub mod process;
 pub mod seccomp;
 pub mod signal;
+pub mod sock_diag;
+pub mod socket;
 pub mod spawn;
 pub mod stat;
 pub mod status;

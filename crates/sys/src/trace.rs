@@ -1,12 +1,13 @@
 //! Stops, inspects and steers the threads of another process, with ptrace.
 
-pub mod descriptor;
-
 use std::io;
 use std::mem::MaybeUninit;
+use std::time::{Duration, Instant};
 
 use libc::{c_int, c_long};
 use rustix::process::Pid;
+
+use crate::family::is_dead;
 
 /// The kernel's `siginfo_t`, which has this size everywhere.
 pub type SignalInfo = [u8; 128];
@@ -122,6 +123,25 @@ impl Tracee {
         }
     }
 
+    /// Waits until `deadline` for its next stop. Unlike [`wait`](Self::wait), this notices a dead leader whose
+    /// other threads are not yet reaped.
+    pub fn wait_until(self, deadline: Option<Instant>) -> io::Result<Option<Stop>> {
+        const SPIN: Duration = Duration::from_micros(100);
+        const LONGEST_PAUSE: Duration = Duration::from_millis(5);
+        let start = Instant::now();
+        loop {
+            if let stop @ Some(_) = self.poll()? {
+                return Ok(stop);
+            }
+            match start.elapsed() {
+                waited if waited < SPIN => std::hint::spin_loop(),
+                waited if waited > LONGEST_PAUSE && is_dead(self.0) => return Ok(Some(Stop::Exited)),
+                waited if deadline.is_some_and(|deadline| start + waited > deadline) => return Ok(None),
+                waited => std::thread::sleep((waited / 8).min(LONGEST_PAUSE)),
+            }
+        }
+    }
+
     /// Its next stop, if that has happened.
     pub fn poll(self) -> io::Result<Option<Stop>> {
         self.next_stop(libc::WNOHANG)
@@ -182,6 +202,16 @@ impl Tracee {
                 _ => queue.push(info),
             }
         }
+    }
+
+    /// Whether a signal has stopped its process, or a pending `SIGSTOP` is about to. Ask at a [`Stop::Halted`].
+    pub fn is_suspended(self) -> io::Result<bool> {
+        let mut halt: SignalInfo = [0; _];
+        // SAFETY: the kernel writes one `siginfo_t` to `halt`.
+        unsafe { self.request(libc::PTRACE_GETSIGINFO as _, 0, &raw mut halt as usize) }?;
+        let number = |info: &SignalInfo| c_int::from_ne_bytes([info[0], info[1], info[2], info[3]]);
+        let pending = [self.queued_signals(true)?, self.queued_signals(false)?].concat();
+        Ok(number(&halt) != libc::SIGTRAP || pending.iter().any(|info| number(info) == libc::SIGSTOP))
     }
 
     /// Its registration for restartable sequences. Needs Linux 5.13.

@@ -53,13 +53,13 @@ pub struct Tag(pub u16);
 impl Tag {
     /// Nothing; a ping carries it.
     pub const NONE: Self = Self(0);
-    /// A [`Bootstrap`](crate::Bootstrap).
+    /// A `Bootstrap`.
     pub const BOOTSTRAP: Self = Self(1);
-    /// An [`Order`](crate::Order).
+    /// An `Order`.
     pub const ORDER: Self = Self(2);
-    /// A [`Report`](crate::Report).
+    /// A `Report`.
     pub const REPORT: Self = Self(3);
-    /// A [`StartRequest`](crate::StartRequest).
+    /// A `StartRequest`.
     pub const START: Self = Self(4);
     /// A step of a fence.
     pub const FENCE: Self = Self(5);
@@ -71,12 +71,12 @@ impl Tag {
     pub const HUB: Self = Self(8);
     /// A step of one of that library's fences.
     pub const HUB_FENCE: Self = Self(9);
-    /// In a [`Trial`](crate::Trial), a message to be sent back.
-    pub const TRIAL_PING: Self = Self(10);
+    /// In a benchmark, a message to be sent back.
+    pub const BENCHMARK_PING: Self = Self(10);
     /// That message on its way back.
-    pub const TRIAL_PONG: Self = Self(11);
-    /// A step of a trial's fence.
-    pub const TRIAL_FENCE: Self = Self(12);
+    pub const BENCHMARK_PONG: Self = Self(11);
+    /// A step of a benchmark's fence.
+    pub const BENCHMARK_FENCE: Self = Self(12);
     /// Entries for the journal of the job's files, or the answer to them.
     pub const JOURNAL: Self = Self(13);
 }

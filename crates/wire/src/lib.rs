@@ -1,13 +1,10 @@
-//! Frames, the handshake, contact URIs and the messages between rankrun's processes.
+//! Frames, the handshake and contact URIs: how bytes travel between rankrun's processes.
 //!
 //! Nothing here does I/O or reads a clock. `docs/protocol.md` describes the bytes.
 
 mod contact;
 mod frame;
 mod handshake;
-mod message;
-pub mod path;
-mod spec;
 
 use bytes::Bytes;
 use serde::Serialize;
@@ -18,13 +15,6 @@ pub use frame::{
     Audience, DaemonId, DaemonSet, Decoder, Epoch, Frame, Kind, Lane, MAX_PAYLOAD, Message, Tag,
 };
 pub use handshake::{ANSWER_BYTES, Caller, Cipher, GREETING_BYTES, Identity, JobKey, MAX_RECORD, SEAL_BYTES};
-pub use message::{
-    Channel, Ending, Exit, Facts, Go, Loss, Order, Problem, Ready, Report, StartRequest, Stream, Thread,
-    Trial, Work,
-};
-pub use spec::{
-    Bootstrap, Build, Elastic, FenceAlgorithm, Network, Program, Readers, Settings, Spec, Starter, Variables,
-};
 
 /// Why bytes from a peer were refused. The connection that they came on is of no further use.
 #[derive(Debug, thiserror::Error)]

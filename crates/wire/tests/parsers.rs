@@ -55,29 +55,6 @@ proptest! {
     }
 
     #[test]
-    fn a_damaged_body_is_refused_or_is_another_report(at: prop::sample::Index, byte: u8) {
-        let mut body = encode(&Report::Stalled(plan::RankSet::all(9), 3, Default::default())).to_vec();
-        *at.get_mut(&mut body) = byte;
-        if let Ok(report) = decode::<Report>(&body) {
-            prop_assert!(decode::<Report>(&encode(&report)).is_ok());
-        }
-    }
-
-    #[test]
-    fn a_damaged_order_is_refused_or_reads_back(at: prop::sample::Index, byte: u8) {
-        let mut body = encode(&Order::Inquire(plan::RankSet::all(9), 3, true)).to_vec();
-        *at.get_mut(&mut body) = byte;
-        if let Ok(order) = decode::<Order>(&body) {
-            prop_assert_eq!(encode(&decode::<Order>(&encode(&order)).unwrap()), encode(&order));
-        }
-    }
-
-    #[test]
-    fn noise_is_no_bootstrap(noise: Vec<u8>) {
-        prop_assert!(decode::<Bootstrap>(&noise).is_err());
-    }
-
-    #[test]
     fn a_damaged_greeting_or_answer_is_refused(at: prop::sample::Index, flips in 1..=u8::MAX) {
         let (mut greeting, caller) = identity(2, 0, 7).call(DaemonId(1)).unwrap();
         let (_, mut answer, _) = identity(1, 0, 7).answer(&greeting).unwrap();

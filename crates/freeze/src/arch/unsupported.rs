@@ -4,15 +4,12 @@ use std::io;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
+use sys::memory::{Address, Memory};
 use sys::trace::Tracee;
 
-use super::SocketCall;
-use crate::address::{Address, Memory};
 use crate::error::{Error, Result};
-use crate::remote::Remote;
 
 pub const SYSCALL_INSTRUCTION: &[u8] = &[];
-pub const SOCKET_CALLS: &[(libc::c_long, SocketCall)] = &[];
 
 pub const POLL: Option<libc::c_long> = None;
 pub const EPOLL_WAIT: Option<libc::c_long> = None;
@@ -51,6 +48,10 @@ impl Registers {
     }
 
     pub fn call(&self) -> Option<libc::c_long> {
+        match *self {}
+    }
+
+    pub fn call_in_code(&self, _: Memory) -> Option<libc::c_long> {
         match *self {}
     }
 
@@ -100,12 +101,12 @@ pub fn signal_frame_size() -> u64 {
     0
 }
 
-pub fn enabled_features(_: &Remote) -> Result<u64> {
-    Err(refusal())
+pub fn enabled_features(_: impl FnOnce(libc::c_long, u64) -> io::Result<u64>) -> u64 {
+    0
 }
 
-pub fn enable_features(_: &Remote, _: u64) -> Result<()> {
-    Err(refusal())
+pub fn enable_features(_: u64, _: impl FnOnce(libc::c_long, &[u64]) -> io::Result<u64>) -> io::Result<()> {
+    Ok(())
 }
 
 pub fn instruction_sets() -> Result<Vec<String>> {

@@ -1,6 +1,6 @@
 //! The x86-64 part: registers, the system call convention, XSAVE state and instruction sets.
 
-#[path = "trampolines.rs"]
+#[path = "x86_64/trampolines.rs"]
 mod trampolines;
 
 use std::arch::x86_64::__cpuid_count;
@@ -10,25 +10,13 @@ use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
+use sys::memory::{Address, Memory};
 use sys::trace::{RegisterSet, Tracee};
 
 pub use self::trampolines::widen as widen_trampolines;
-use super::SocketCall;
-use crate::address::Address;
 use crate::error::{Error, Result};
-use crate::remote::Remote;
 
-pub const SYSCALL_INSTRUCTION: &[u8] = &[0x0f, 0x05];
-
-pub const SOCKET_CALLS: &[(libc::c_long, SocketCall)] = &[
-    (libc::SYS_bind, SocketCall::Bind),
-    (libc::SYS_listen, SocketCall::Listen),
-    (libc::SYS_connect, SocketCall::Connect),
-    (libc::SYS_accept, SocketCall::Accept),
-    (libc::SYS_accept4, SocketCall::AcceptWithFlags),
-    (libc::SYS_getsockname, SocketCall::OwnName),
-    (libc::SYS_getpeername, SocketCall::PeerName),
-];
+pub const SYSCALL_INSTRUCTION: &[u8] = &sys::call_site::SYSCALL;
 
 /// Calls that newer architectures lack.
 pub const POLL: Option<libc::c_long> = Some(libc::SYS_poll);
@@ -85,11 +73,19 @@ impl Registers {
         Some((self.0[ORIG_RAX] as i32).into()).filter(|&number| number >= 0)
     }
 
+    /// The system call that the code before its instruction has made, where that can be told.
+    pub fn call_in_code(&self, memory: Memory) -> Option<libc::c_long> {
+        use libc::{R8, R9, R10, R11, R12, R13, R14, R15, RAX, RBP, RBX, RCX, RDI, RDX, RSI, RSP};
+        let general = [RAX, RCX, RDX, RBX, RSP, RBP, RSI, RDI, R8, R9, R10, R11, R12, R13, R14, R15];
+        sys::call_site::number(memory, self.instruction(), &general.map(|register| self.0[register as usize]))
+    }
+
     pub fn arguments(&self) -> [u64; 6] {
         ARGUMENTS.map(|register| self.0[register as usize])
     }
 
-    /// Makes that call, when it is repeated, tell from any later one. The kernel ignores a number's upper half.
+    /// Marks the call, so that its repetition can be told from any later call. The kernel ignores the upper half of
+    /// a call's number.
     pub fn mark_call(&mut self) {
         self.0[ORIG_RAX] |= 1 << 32;
     }
@@ -102,7 +98,7 @@ impl Registers {
         self.0[ORIG_RAX] = number as u64;
     }
 
-    /// What that call returns: an error is a small negative number.
+    /// What the call returns: an error is a small negative number.
     pub fn result(&self) -> i64 {
         self.0[RAX] as i64
     }
@@ -135,23 +131,23 @@ impl ExtendedState {
         }
         let components = (2..64)
             .filter(|index| in_use & 1 << index != 0)
-            .filter_map(|index| Some((index, area.get(place_of(index))?.to_vec().into())))
+            .filter_map(|index| Some((index, area.get(component_range(index))?.to_vec().into())))
             .collect();
         Ok(Self { legacy: area[LEGACY].to_vec().into(), in_use, components })
     }
 
     pub fn write(&self, thread: Tracee) -> Result<()> {
         let mut area = xsave_area(thread)?;
-        let mut copy = |place: Range<usize>, bytes: &[u8]| {
-            area.get_mut(place)
+        let mut copy = |range: Range<usize>, bytes: &[u8]| {
+            area.get_mut(range)
                 .filter(|room| room.len() == bytes.len())
                 .map(|room| room.copy_from_slice(bytes))
         };
         let mut in_use = self.in_use & 0b11;
         copy(LEGACY, &self.legacy);
-        // One that this CPU lacks, yet `check` let pass, belongs to no instruction set: protection keys.
+        // `check` has compared the instruction sets, so the only component that this CPU may lack is protection keys.
         for (&index, bytes) in &self.components {
-            in_use |= copy(place_of(index), bytes).map_or(0, |()| 1 << index);
+            in_use |= copy(component_range(index), bytes).map_or(0, |()| 1 << index);
         }
         copy(IN_USE, &in_use.to_le_bytes());
         Ok(thread.set_registers(RegisterSet::X86Extended, &area)?)
@@ -166,7 +162,7 @@ fn xsave_area(thread: Tracee) -> io::Result<Vec<u8>> {
 }
 
 #[allow(unused_unsafe, reason = "CPUID is a safe function only in newer releases of Rust")]
-fn place_of(component: u32) -> Range<usize> {
+fn component_range(component: u32) -> Range<usize> {
     // SAFETY: every x86-64 CPU has CPUID.
     let leaf = unsafe { __cpuid_count(0xd, component) };
     leaf.ebx as usize..(leaf.ebx + leaf.eax) as usize
@@ -177,7 +173,7 @@ fn xsave_size(components: u64) -> u64 {
     const HEADER_END: usize = 576;
     (2..64)
         .filter(|index| components & 1 << index != 0)
-        .map(|index| place_of(index).end)
+        .map(|index| component_range(index).end)
         .fold(HEADER_END, usize::max) as u64
 }
 
@@ -187,18 +183,22 @@ pub fn signal_frame_size() -> u64 {
     xsave_size(!(1 << TILE_DATA)) + CONTEXT
 }
 
-/// The CPU features that a process has had to ask the kernel for.
-pub fn enabled_features(process: &Remote) -> Result<u64> {
+/// The CPU features that a process has had to ask the kernel for. `ask` has the process make a call with one argument
+/// and a pointer, and returns the word that the kernel wrote there.
+pub fn enabled_features(ask: impl FnOnce(libc::c_long, u64) -> io::Result<u64>) -> u64 {
     const GET_PERMISSIONS: u64 = 0x1022;
     // Kernels that lack the call have no such features.
-    let permitted = process.ask(libc::SYS_arch_prctl, &[GET_PERMISSIONS, process.scratch()]);
-    Ok(permitted.map_or(0, |[components]| components & 1 << TILE_DATA))
+    ask(libc::SYS_arch_prctl, GET_PERMISSIONS).map_or(0, |components| components & 1 << TILE_DATA)
 }
 
-pub fn enable_features(process: &Remote, features: u64) -> Result<()> {
+/// Asks for those features again. `call` has the process make a system call.
+pub fn enable_features(
+    features: u64,
+    call: impl FnOnce(libc::c_long, &[u64]) -> io::Result<u64>,
+) -> io::Result<()> {
     const REQUEST_PERMISSION: u64 = 0x1023;
     if features != 0 {
-        process.call(libc::SYS_arch_prctl, &[REQUEST_PERMISSION, TILE_DATA.into()])?;
+        call(libc::SYS_arch_prctl, &[REQUEST_PERMISSION, TILE_DATA.into()])?;
     }
     Ok(())
 }

@@ -1,25 +1,25 @@
 //! Files that stay where they are: programs, libraries, inputs and outputs.
 //!
-//! The image only notes how each looked. Taking them back is the journal's job. A snapshot that has none, as those
-//! of format 1, can only have its outputs cut back to their old length.
+//! The image only notes how each looked. Taking them back is the journal's job. A snapshot without a journal, as
+//! in format 1, can only have its outputs cut back to their old length.
 
 use std::collections::BTreeMap;
-use std::fs::{self, DirBuilder, File, Permissions};
-use std::io::{self, Read, Seek, SeekFrom};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::fs::{self, File, Permissions};
+use std::io::{self, Read};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, Mode, OFlags};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteArray;
+use snapshot::path::{As, Raw, Same};
 use sys::stat::Stat;
 
-use crate::Findings;
 use crate::error::{During, Error, Result};
-use snapshot::path::{As, Raw, Same};
+use crate::findings::Findings;
 
-/// Files up to this size are hashed, so that a copy with another date passes. Larger ones go by their date.
+/// Files up to this size are hashed, so that a copy with another date passes. Larger files go by their date.
 const MAX_HASHED: u64 = 32 << 20;
 /// The bits of a mode that let a file's owner read and write.
 const OWNER_ACCESS: u32 = 0o600;
@@ -72,6 +72,10 @@ impl KeptFiles {
     /// How many the job has mapped, or may have.
     pub fn count_mapped(&self) -> usize {
         self.0.values().filter(|kept| kept.used == Use::Mapped).count()
+    }
+
+    pub fn has_copy(&self, path: &Path) -> bool {
+        self.0.get(path).is_some_and(|kept| kept.has_copy)
     }
 
     pub fn note_copy(&mut self, path: &Path) {
@@ -215,21 +219,8 @@ fn cut_back(path: &Path, size: u64, keep_in: &Path) -> io::Result<Option<Cut>> {
     if Stat::fresh(path)?.size <= size {
         return Ok(None);
     }
-    let mut file = File::options().read(true).write(true).open(path)?;
-    DirBuilder::new().recursive(true).mode(0o700).create(keep_in)?;
-    let name: String = path.file_name().unwrap_or_default().to_string_lossy().chars().take(50).collect();
-    let mut number = 1u64;
-    let (mut tail, kept_as) = loop {
-        let candidate = keep_in.join(format!("{name}.from-{size}.{number}"));
-        match File::options().write(true).create_new(true).mode(0o600).open(&candidate) {
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => number += 1,
-            created => break (created?, candidate),
-        }
-    };
-    file.seek(SeekFrom::Start(size))?;
-    let bytes = io::copy(&mut file, &mut tail)?;
-    tail.sync_all()?;
-    File::open(keep_in)?.sync_all()?;
+    let file = File::options().read(true).write(true).open(path)?;
+    let (kept_as, bytes) = snapshot::cut_off::keep_tail(&file, size, path, keep_in)?;
     file.set_len(size)?;
     Ok(Some(Cut { file: path.to_owned(), bytes, kept_as }))
 }

@@ -9,9 +9,9 @@ use std::os::unix::fs::FileExt;
 use procfs::Current;
 use rustix::process::Pid;
 use sys::maps::Map;
+use sys::memory::{Address, page_size};
 
-use crate::address::{Address, page_size};
-use crate::bulk::{Window, push_extent};
+use crate::blobs::{Window, push_extent};
 use crate::remote::{Remote, SCRATCH_LENGTH};
 
 const PRESENT: u64 = 1 << 63;
@@ -32,9 +32,9 @@ pub struct PageMap(File);
 #[derive(Default)]
 pub struct Pages {
     pub private: Vec<Range<u64>>,
-    /// Those of them that another process may have too, since a `fork`.
+    /// The private pages that another process may have too, since a `fork`.
     pub forked: Vec<Range<u64>>,
-    /// Those that fault on any access.
+    /// The pages that fault on any access.
     pub guards: Vec<Range<u64>>,
 }
 

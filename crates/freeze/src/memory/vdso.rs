@@ -1,7 +1,7 @@
 //! The vDSO: code and clock data that the kernel maps into every process.
 //!
-//! It cannot be saved, because its data is the running kernel's. The new process's own is moved to where the
-//! old one was, since the C library holds pointers into it.
+//! It cannot be saved, because its data is the running kernel's. The new process's vDSO is moved to where
+//! the old vDSO was, since the C library holds pointers into it.
 
 use std::ops::Range;
 
@@ -9,8 +9,8 @@ use rustix::process::getpid;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteArray;
 use sys::maps::{self, Map};
+use sys::memory::{Address, Memory};
 
-use crate::address::{Address, Memory};
 use crate::arch::SYSCALL_INSTRUCTION;
 use crate::error::{Error, Result};
 use crate::remote::Remote;
@@ -63,7 +63,7 @@ impl Vdso {
                 (piece.end - piece.start, (libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED) as u64);
             process.call(libc::SYS_mremap, &[piece.start.0, length, length, flags, moved(piece.start).0])?;
             if *piece == self.code {
-                process.gadget = moved(process.gadget);
+                process.set_gadget(moved(process.gadget()));
             }
         }
         let moved = |range: &Range<Address>| moved(range.start)..moved(range.end);

@@ -5,14 +5,15 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
+use sys::memory::Address;
 
-use super::{interrupted, signals};
-use crate::address::Address;
+use super::signals;
 use crate::arch::{ExtendedState, Registers};
 use crate::error::{During, Result};
+use crate::interrupted;
+use crate::interrupted::timeout::Timeout;
 use crate::remote::Remote;
-use crate::stop::StoppedThread;
-use crate::waits::timeout::Timeout;
+use crate::stopped::StoppedThread;
 
 /// `capget`'s header: version 3, for the calling thread.
 const CAPABILITY_HEADER: [u32; 2] = [0x2008_0522, 0];
@@ -54,7 +55,7 @@ struct Rseq {
 impl Thread {
     #[cfg_attr(not(target_arch = "x86_64"), allow(unused, reason = "without a port there are no registers"))]
     pub fn capture(stopped: &StoppedThread, remote: &Remote) -> Result<Self> {
-        let (tracee, out) = (stopped.tracee, remote.scratch());
+        let (tracee, out) = (stopped.tracee(), remote.scratch());
         let ask_prctl = |option: i32| remote.ask(libc::SYS_prctl, &[option as u64, out]).map(|[word]| word);
         let rseq = tracee.rseq().during("read its restartable sequences, which takes Linux 5.13")?;
         let mut name = fs::read(format!("/proc/{}/comm", tracee.id()))?;
@@ -62,9 +63,9 @@ impl Thread {
         Ok(Self {
             id: remote.call(libc::SYS_gettid, &[])? as i32,
             name: name.into(),
-            registers: interrupted::for_new_thread(stopped.registers),
+            registers: interrupted::for_new_thread(stopped.registers()),
             extended: ExtendedState::read(tracee)?,
-            signal_mask: stopped.signal_mask,
+            signal_mask: stopped.signal_mask(),
             queued: signals::Queue::of_thread(tracee)?,
             signal_stack: remote.ask(libc::SYS_sigaltstack, &[0, out])?,
             exit_futex: Address(ask_prctl(libc::PR_GET_TID_ADDRESS)?),
@@ -79,16 +80,12 @@ impl Thread {
             nice: rustix::process::getpriority_process(Some(tracee.id()))?,
             capabilities: remote.ask(libc::SYS_capget, &[capability_header(remote)?, out])?,
             no_new_privileges: remote.call(libc::SYS_prctl, &[libc::PR_GET_NO_NEW_PRIVS as u64])? != 0,
-            time_left: stopped.timeout.map(|timeout| timeout.left),
+            time_left: stopped.timeout().and_then(|timeout| timeout.left()),
         })
     }
 
     pub fn instruction(&self) -> Address {
         self.registers.instruction()
-    }
-
-    pub fn timeout(&self) -> Option<Timeout> {
-        Timeout::new(&self.registers, self.time_left?)
     }
 
     /// The size of its stack for signal handlers, if it has one.
@@ -97,8 +94,9 @@ impl Thread {
         (flags as i32 & libc::SS_DISABLE == 0).then_some(size)
     }
 
-    /// Restores all but the registers. The thread loses the namespace's capabilities here.
-    pub fn restore(&self, process: i32, remote: &Remote) -> Result<()> {
+    /// Restores all but the registers, and returns the general ones for [`hand_over`](Self::hand_over). The thread
+    /// loses the namespace's capabilities here.
+    pub fn restore(&self, process: i32, remote: &Remote) -> Result<Registers> {
         let prctl = |option: i32, value| remote.call(libc::SYS_prctl, &[option as u64, value]);
         prctl(libc::PR_SET_NAME, remote.stage_at(0, &[&self.name[..], &[0]].concat())?)?;
 
@@ -115,7 +113,7 @@ impl Thread {
         }
         self.queued.restore(remote, process, Some(self.id))?;
 
-        // These two only affect speed, and this host may have other CPUs or allow less.
+        // Affinity and priority only affect speed, and this host may have other CPUs or allow less.
         if let Some(mask) = &self.affinity {
             let _ =
                 remote.call(libc::SYS_sched_setaffinity, &[0, mask.len() as u64, remote.stage_at(0, mask)?]);
@@ -129,14 +127,21 @@ impl Thread {
         }
         // Last, because a change of credentials may clear it.
         prctl(libc::PR_SET_PDEATHSIG, self.parent_death_signal)?;
-        Ok(())
+
+        let mut registers = self.registers;
+        if let Some(left) = self.time_left {
+            interrupted::resume_sleep(remote, &mut registers, left).during("resume its sleep")?;
+        }
+        Ok(registers)
     }
 
-    /// Gives the thread its own registers back. It can make no more calls for us after this.
-    pub fn hand_over(&self, remote: &Remote) -> Result<()> {
-        self.extended.write(remote.tracee).during("set its vector registers")?;
-        self.registers.write(remote.tracee)?;
-        Ok(remote.tracee.set_signal_mask(self.signal_mask)?)
+    /// Gives the thread its own registers back. It can make no more calls for us after this. Returns the timeout of
+    /// the call that it is in.
+    pub fn hand_over(&self, remote: &Remote, registers: Registers) -> Result<Option<Timeout>> {
+        self.extended.write(remote.tracee()).during("set its vector registers")?;
+        registers.write(remote.tracee())?;
+        remote.tracee().set_signal_mask(self.signal_mask)?;
+        Ok(Timeout::new(&registers, self.time_left))
     }
 }
 

@@ -10,7 +10,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use rankrun_freeze::{Cut, Door, Error, Frozen, LocalFiles, Pid, Restored, Waits};
+use netvirt::Resolver;
+use rankrun_freeze::{Cut, Error, Frozen, LocalFiles, Pid, Restored, Waits};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{WaitOptions, waitpid};
 use snapshot::storage::Directory;
@@ -26,8 +27,10 @@ pub struct Job {
     /// Our ends of its streams, by label.
     pub ours: Vec<(u64, OwnedFd)>,
     pub private: Vec<PathBuf>,
+    /// Its files in shared memory and its POSIX queues.
+    pub made: Vec<PathBuf>,
     pub restored: Option<Restored>,
-    pub door: Option<SocketAddr>,
+    pub resolver: Option<SocketAddr>,
     pub waits: Waits,
     /// The connections to the outside, at the last snapshot.
     pub outside: RefCell<Vec<String>>,
@@ -63,8 +66,9 @@ impl Job {
             rank,
             ours,
             private: Vec::new(),
+            made: Vec::new(),
             restored: None,
-            door: None,
+            resolver: None,
             waits: Waits::default(),
             outside: RefCell::default(),
         }
@@ -114,7 +118,7 @@ impl Job {
         let status = loop {
             self.waits.serve();
             match rustix::process::wait(WaitOptions::NOHANG).unwrap() {
-                Some((thread, status)) if status.stopped() => self.waits.hear(thread, status.as_raw()),
+                Some((thread, status)) if status.stopped() => self.waits.note_stop(thread, status.as_raw()),
                 Some((process, status)) if process == self.rank => break status,
                 _ => std::thread::sleep(Duration::from_millis(1)),
             }
@@ -149,10 +153,10 @@ impl Job {
     pub fn restore(snapshot: &Snapshot) -> Result<(Self, Vec<Cut>), Error> {
         let part = part_of(snapshot);
         rankrun_freeze::check(&part)?.unusable.pop().map_or(Ok(()), |(_, error)| Err(error))?;
-        let door = Door::new(&part, TcpListener::bind((cluster::address(), 0)).unwrap())?;
-        let nameplates = gather(door.nameplate());
+        let resolver = Resolver::new(&part, TcpListener::bind((cluster::address(), 0)).unwrap())?;
+        let resolvers = gather(resolver.info());
         let mut restored =
-            rankrun_freeze::restore(&part, door, &nameplates, b"secret", None, &mut |_, _| {})?;
+            rankrun_freeze::restore(&part, resolver, &resolvers, b"secret", None, &mut |_, _| {})?;
         let cuts = restored.cut_back(Path::new("cut-off"), &[])?;
         barrier();
         let waits = Waits::default();
@@ -163,8 +167,9 @@ impl Job {
                 rank,
                 ours,
                 private: Vec::new(),
+                made: restored.made.clone(),
                 restored: Some(restored),
-                door: Some(nameplates[host() as usize].door),
+                resolver: Some(resolvers[host() as usize].address()),
                 waits,
                 outside: RefCell::default(),
             },
@@ -175,12 +180,13 @@ impl Job {
     pub fn capture(&self, frozen: &Frozen) -> Result<Snapshot, Error> {
         let ours: Vec<_> = self.ours.iter().map(|(label, end)| (*label, end.as_fd())).collect();
         barrier();
-        let pairings = rankrun_freeze::pair(&(0..).zip(gather(frozen.settle(&ours)?)).collect())?;
+        let pairings = netvirt::pair(&(0..).zip(gather(frozen.settle(&ours)?)).collect())?;
         let catalog = Catalog::new(Directory::create(format!("snapshots-{}", host()).as_ref())?);
         let pending = Lock::take(&catalog)?.begin()?;
         let mut part =
             PartWriter::create(catalog.storage(), &key::part(pending.seq(), 0), 0, Compression::None)?;
-        let files = LocalFiles { private: self.private.clone(), ..LocalFiles::default() };
+        let files =
+            LocalFiles { private: self.private.clone(), made: self.made.clone(), ..LocalFiles::default() };
         self.outside.replace(frozen.capture(&ours, &files, &pairings[&host()], &mut part, &mut |_, _| {})?);
         barrier();
         Ok(pending.commit(1, vec![part.finish()?], Vec::new())?)

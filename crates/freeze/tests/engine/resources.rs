@@ -1,15 +1,17 @@
 //! Everything that a process may hold comes back, and is none the worse for having been saved.
 
 use std::fs;
+use std::path::Path;
 use std::process::Command;
 
 use procfs::Current;
 use rankrun_freeze::Error;
+use rustix::process::{Signal, kill_process};
 
 use crate::cluster::become_root_over_own_mounts;
 use crate::keeper::{Job, compile, has_no_children};
 
-pub const PROGRAMS: [&str; 36] = [
+pub const PROGRAMS: [&str; 39] = [
     "clock",
     "controlling_terminal",
     "epoll",
@@ -46,6 +48,9 @@ pub const PROGRAMS: [&str; 36] = [
     "unix_sockets",
     "whole_transfers",
     "suspended",
+    "parent",
+    "remainders",
+    "whole_batches",
 ];
 
 crate::cases![
@@ -56,6 +61,9 @@ crate::cases![
     lazy_binding_gets_room_for_wider_registers,
     timeouts_run_out_under_snapshots_that_come_more_often,
     timeouts_run_out_over_restarts_that_come_more_often,
+    waits_that_job_control_has_interrupted_go_on_after_a_restart,
+    semaphores_are_the_jobs_if_it_was_the_last_to_use_any,
+    queue_that_the_job_has_made_and_closed_comes_back,
     job_runs_on_after_the_disk_has_filled,
     shell_script_is_restarted_ten_times,
     private_directory_comes_back_as_it_was,
@@ -122,6 +130,7 @@ fn job_is_restarted_where_part_of_proc_is_covered() {
     cover_proc("echo mask >mask && mount --bind mask /proc/sys/kernel/random/boot_id");
     rankrun_freeze::probe().unwrap();
     Job::start(compile("covered_proc")).restart().restart().restart().finish();
+    Job::start(compile("parent")).restart().finish();
 }
 
 fn segments_keep_their_ids_where_proc_sys_is_read_only() {
@@ -186,4 +195,37 @@ fn job_runs_on_after_the_disk_has_filled() {
     let error = job.save().unwrap_err();
     assert!(matches!(error, Error::Storage(_)) && error.to_string().contains("make room there"), "{error}");
     job.finish();
+}
+
+fn waits_that_job_control_has_interrupted_go_on_after_a_restart() {
+    let mut program = compile("remainders");
+    program.arg("stop");
+    let mut job = Job::spawn(program);
+    job.await_stop();
+    kill_process(job.rank, Signal::CONT).unwrap();
+    job.expect("ready");
+    job.restart().finish();
+}
+
+fn semaphores_are_the_jobs_if_it_was_the_last_to_use_any() {
+    let mut job = Job::spawn(compile("shared_semaphores"));
+    let set = job.line().parse().unwrap();
+    job.expect("ready");
+    // SAFETY: this command takes only numbers.
+    assert_eq!(unsafe { libc::semctl(set, 0, libc::SETVAL, 3) }, 0);
+    let job = job.restart();
+    // SAFETY: as above.
+    unsafe { libc::semctl(set, 0, libc::IPC_RMID) };
+    job.finish();
+}
+
+fn queue_that_the_job_has_made_and_closed_comes_back() {
+    let name = format!("closed-{}", std::process::id());
+    let mut program = compile("closed_queue");
+    program.arg(format!("/{name}"));
+    let mut job = Job::start(program);
+    job.made = [&name, "unlinked"].map(|name| Path::new("/dev/mqueue").join(name)).into();
+    let snapshot = job.save().unwrap();
+    job.finish();
+    Job::restore(&snapshot).unwrap().0.restart().finish();
 }

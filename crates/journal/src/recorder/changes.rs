@@ -48,7 +48,7 @@ pub struct Changes {
     pub(super) identities: HashMap<Identity, Key>,
     pub(super) batch: Batch,
     /// For the recorder to take.
-    pub(super) new_in_shared_memory: Vec<PathBuf>,
+    pub(super) new_names: Vec<PathBuf>,
     sink: Arc<dyn Sink>,
     began: Time,
     last_number: u64,
@@ -138,7 +138,7 @@ impl Changes {
             batch: Batch { interval: interval.number, ..Batch::default() },
             began: (now.tv_sec, now.tv_nsec as u32),
             last_number: 0,
-            new_in_shared_memory: Vec::new(),
+            new_names: Vec::new(),
             is_complete: true,
             interval,
             sink,

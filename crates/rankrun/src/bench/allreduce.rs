@@ -2,29 +2,18 @@
 
 use std::time::{Duration, Instant};
 
-use clap::Args;
-use collective::{Algorithm, Context, Op};
-use runtime::Failure;
+use collective::{Context, Op};
+use proto::{Error, Kind};
 use serde::Serialize;
 
 use super::Times;
+use crate::options::bench::Allreduce;
 
 const WARM_UP_CALLS: usize = 2;
 const MOST_CALLS: usize = 1000;
 const TIME_FOR_EACH: Duration = Duration::from_millis(500);
-const MAX_BYTES: usize = 1 << 30;
 /// Values are below this, plus the rank. Their sums are then exact for some thousands of ranks.
 const PERIOD: u32 = 251;
-
-#[derive(Debug, Args)]
-pub struct Plan {
-    /// auto, recursive-doubling, ring, halving-doubling, bcube or two-level
-    #[arg(long, value_name = "NAME", default_value = "auto")]
-    algorithm: Algorithm,
-    /// Sizes in bytes, or with K, M or G
-    #[arg(long, value_name = "LIST", default_value = "8,4K,256K,16M", value_delimiter = ',', value_parser = size)]
-    sizes: Vec<usize>,
-}
 
 #[derive(Serialize)]
 pub struct Report {
@@ -43,17 +32,11 @@ pub struct Size {
     pub times: Times,
 }
 
-fn size(text: &str) -> Result<usize, String> {
-    let bytes =
-        super::size(text).filter(|&bytes| bytes <= MAX_BYTES && bytes.is_multiple_of(size_of::<f32>()));
-    bytes.ok_or_else(|| "give multiples of 4 bytes up to 1G, such as 8,4K,16M".into())
+fn failure(error: collective::Error) -> Error {
+    Error::new(Kind::Exit(1), error.to_string())
 }
 
-fn failure(error: collective::Error) -> Failure {
-    Failure::new(1, error.to_string())
-}
-
-impl Plan {
+impl Allreduce {
     /// The options that give a rank this plan.
     pub fn words(&self) -> Vec<String> {
         let sizes: Vec<_> = self.sizes.iter().map(usize::to_string).collect();
@@ -61,21 +44,21 @@ impl Plan {
     }
 
     /// Takes part as a rank. Rank 0 gets the report.
-    pub fn measure(&self) -> Result<Option<Report>, Failure> {
+    pub fn measure(&self) -> Result<Option<Report>, Error> {
         let world = Context::from_env().map_err(failure)?;
         let size = |&bytes: &usize| Ok(Size { bytes, times: self.time_allreduce(&world, bytes)? });
         let report = Report {
             ranks: world.size(),
             hosts: world.hosts(),
             algorithm: self.algorithm.to_string(),
-            sizes: self.sizes.iter().map(size).collect::<Result<_, Failure>>()?,
+            sizes: self.sizes.iter().map(size).collect::<Result<_, Error>>()?,
             make_context: time_making(&world, 20, Context::from_env)?,
             duplicate_context: time_making(&world, MOST_CALLS, || world.duplicate())?,
         };
         Ok((world.rank() == 0).then_some(report))
     }
 
-    fn time_allreduce(&self, world: &Context, bytes: usize) -> Result<Times, Failure> {
+    fn time_allreduce(&self, world: &Context, bytes: usize) -> Result<Times, Error> {
         // Beyond this many ranks, the rest add zeros, so that sums stay exact.
         const CONTRIBUTORS: u32 = 4096;
         let (rank, ranks) = (world.rank() as u32, (world.size() as u32).min(CONTRIBUTORS));
@@ -91,7 +74,10 @@ impl Plan {
             }
             let wanted = |index: u32| (index % PERIOD * ranks + ranks * (ranks - 1) / 2) as f32;
             if !(0..).zip(&data).all(|(index, &sum)| sum == wanted(index)) {
-                return Err(Failure::new(1, format!("rank {rank} got a wrong sum of {bytes} bytes")));
+                return Err(Error::new(
+                    Kind::Exit(1),
+                    format!("rank {rank} got a wrong sum of {bytes} bytes"),
+                ));
             }
         }
     }
@@ -101,7 +87,7 @@ fn time_making(
     world: &Context,
     most: usize,
     make: impl Fn() -> collective::Result<Context>,
-) -> Result<Times, Failure> {
+) -> Result<Times, Error> {
     let mut series = Series::new(world, most);
     while series.time(&make)?.is_some() {}
     series.summarise()
@@ -122,7 +108,7 @@ impl<'a> Series<'a> {
     }
 
     /// `None`, with no call, once there are enough.
-    fn time<T>(&mut self, call: impl FnOnce() -> collective::Result<T>) -> Result<Option<T>, Failure> {
+    fn time<T>(&mut self, call: impl FnOnce() -> collective::Result<T>) -> Result<Option<T>, Error> {
         // This lines the ranks up, and makes them all stop at the same call.
         let mut seconds = [self.began.elapsed().as_secs_f64()];
         self.world.allreduce(&mut seconds, Op::Max).map_err(failure)?;
@@ -138,7 +124,7 @@ impl<'a> Series<'a> {
     }
 
     /// Each figure is that of the rank for which it is worst.
-    fn summarise(mut self) -> Result<Times, Failure> {
+    fn summarise(mut self) -> Result<Times, Error> {
         let Times { calls, min_us, p50_us, p99_us, max_us } =
             Times::of(&mut self.samples[WARM_UP_CALLS..]).unwrap_or_default();
         let mut figures = [min_us, p50_us, p99_us, max_us];

@@ -2,29 +2,13 @@
 
 use std::time::Duration;
 
-use clap::Args;
-use runtime::{Failure, Subject, Timing};
+use launcher::{Subject, Timing};
+use overlay::FenceAlgorithm;
+use proto::{Error, Settings};
 use serde::Serialize;
-use wire::{FenceAlgorithm, Settings};
 
 use super::Times;
-use crate::options::{Hosts, Links};
-
-const MAX_BYTES: usize = 64 << 20;
-
-#[derive(Debug, Args)]
-pub struct Plan {
-    /// Sizes in bytes, or with K or M [default: 8,4K,256K,4M for pingpong; 0,64,4K,32K,256K for fence]
-    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = size)]
-    sizes: Vec<usize>,
-    #[command(flatten)]
-    hosts: Hosts,
-    /// Print JSON
-    #[arg(long)]
-    pub json: bool,
-    #[command(flatten)]
-    links: Links,
-}
+use crate::options::bench::Overlay;
 
 #[derive(Serialize)]
 pub struct Report {
@@ -43,19 +27,13 @@ pub struct Outcome {
     pub mb_per_s: f64,
 }
 
-fn size(text: &str) -> Result<usize, String> {
-    super::size(text)
-        .filter(|&bytes| bytes <= MAX_BYTES)
-        .ok_or_else(|| "give sizes up to 64M, such as 8,4K,1M".into())
-}
-
-impl Plan {
-    pub fn ping_pong(self) -> Result<Report, Failure> {
+impl Overlay {
+    pub fn ping_pong(self) -> Result<Report, Error> {
         self.measure(&[Subject::Direct, Subject::ByTree], &[8, 4 << 10, 256 << 10, 4 << 20])
     }
 
     /// By the algorithm of `--fence`, or else by each.
-    pub fn fence(self) -> Result<Report, Failure> {
+    pub fn fence(self) -> Result<Report, Error> {
         let algorithms = self.links.fence.map_or(FenceAlgorithm::ALL.to_vec(), |chosen| vec![chosen]);
         self.measure(
             &Vec::from_iter(algorithms.into_iter().map(Subject::Fence)),
@@ -63,12 +41,14 @@ impl Plan {
         )
     }
 
-    fn measure(self, subjects: &[Subject], usual_sizes: &[usize]) -> Result<Report, Failure> {
+    fn measure(self, subjects: &[Subject], usual_sizes: &[usize]) -> Result<Report, Error> {
         let sizes = if self.sizes.is_empty() { usual_sizes } else { &self.sizes };
         let (hosts, timings) =
-            runtime::time(self.hosts.read()?, self.links.amend(Settings::default()), subjects, sizes)?;
+            launcher::time(self.hosts.read()?, self.links.amend(Settings::default()), subjects, sizes)?;
         if timings.iter().any(|timing| timing.rounds.is_empty()) {
-            runtime::warn("the two hosts cannot reach each other directly, so their messages go by the tree");
+            launcher::warn(
+                "the two hosts cannot reach each other directly, so their messages go by the tree",
+            );
         }
         let outcome = |Timing { subject, bytes, rounds }: Timing| {
             let (by, received) = match subject {

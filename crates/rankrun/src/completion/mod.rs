@@ -4,16 +4,11 @@
 //! Those beside this file pass the line to `rankrun --complete`. That prints what the shell is to look for by itself,
 //! and then a line for each word that it offers, with a tab before the word's meaning.
 
-use clap::{Arg, Command, ValueEnum};
+use clap::{Arg, Command};
+
+use crate::options::Shell;
 
 pub const FLAG: &str = "--complete";
-
-#[derive(Clone, Copy, Debug, ValueEnum)]
-pub enum Shell {
-    Bash,
-    Fish,
-    Zsh,
-}
 
 impl Shell {
     pub fn script(self) -> &'static str {
@@ -61,7 +56,7 @@ fn within(command: &Command, before: &[String], typed: &str) -> Offer {
             given = usize::from(word != ":");
         } else if !word.starts_with('-') {
             given += 1;
-        } else if let Some(option) = crate::arguments::awaiting_value(word, command)
+        } else if let Some(option) = crate::grammar::awaiting_value(word, command)
             && words.next().is_none()
         {
             return values(option);
@@ -86,7 +81,7 @@ fn values(argument: &Arg) -> Offer {
     let mut words = Vec::from_iter(argument.get_possible_values().iter().map(|it| it.get_name().to_owned()));
     for part in name.split('|') {
         if part == "JOB" && argument.is_positional() {
-            words.extend(runtime::control::list().into_iter().flatten().map(|job| job.name));
+            words.extend(launcher::control::list().into_iter().flatten().map(|job| job.name));
         } else if part.starts_with(char::is_lowercase) {
             words.push(part.to_owned());
         }

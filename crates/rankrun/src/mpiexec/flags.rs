@@ -1,5 +1,7 @@
 //! The flags of the other launchers: whose each is, and what it means.
 
+use Meaning::*;
+
 use super::Dialect::{self, Hydra, Intel, OpenMpi};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,8 +47,6 @@ pub enum Meaning {
     /// Changes nothing here. It has so many values.
     Idle(usize),
 }
-
-use Meaning::*;
 
 const FLAGS: &[(&str, Option<Dialect>, Meaning)] = &[
     ("n np", None, Ranks),

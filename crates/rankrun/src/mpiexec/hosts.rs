@@ -2,16 +2,16 @@
 
 use std::collections::{HashMap, HashSet};
 
+use launcher::Job;
 use plan::{BindTo, Binding, Host, HostList, MapBy};
-use runtime::{Failure, Job};
-use wire::Facts;
+use proto::{Error, Facts};
 
 use super::line::{Line, Per, unsupported};
 use super::{Dialect, dialect};
 
 /// Sets the job's hosts, order and binding. Returns the hosts of each program that has its own.
-pub fn arrange(line: &Line, job: &mut Job) -> Result<Vec<Option<HostList>>, Failure> {
-    let contents = line.hostfile.as_ref().map(|path| runtime::read_input(path, "hostfile")).transpose()?;
+pub fn arrange(line: &Line, job: &mut Job) -> Result<Vec<Option<HostList>>, Error> {
+    let contents = line.hostfile.as_ref().map(|path| launcher::read_input(path, "hostfile")).transpose()?;
     let text = contents.as_deref().map(String::from_utf8_lossy);
     let dialect = dialect(line, text.as_deref())?;
     let list =
@@ -25,7 +25,7 @@ pub fn arrange(line: &Line, job: &mut Job) -> Result<Vec<Option<HostList>>, Fail
     }
 
     // Where no count is stated, each launcher has its own idea of one.
-    let (allocation, is_counted) = (runtime::allocation()?, line.apps.iter().all(|app| app.ranks.is_some()));
+    let (allocation, is_counted) = (launcher::allocation()?, line.apps.iter().all(|app| app.ranks.is_some()));
     let (hosts, by_cores) = match (named, line.hostfile.as_ref().zip(contents.as_ref())) {
         (Some(named), _) => {
             let bare = bare_names(
@@ -43,7 +43,7 @@ pub fn arrange(line: &Line, job: &mut Job) -> Result<Vec<Option<HostList>>, Fail
         (None, None) => match allocation.clone() {
             Some(allocation) => (allocation, HashSet::new()),
             None => {
-                let here = runtime::this_host();
+                let here = launcher::this_host();
                 let by_cores = (dialect != Dialect::Hydra && (!is_counted || line.forbids_oversubscription))
                     .then(|| here.to_lowercase());
                 (HostList::single(&here), by_cores.into_iter().collect())
@@ -73,9 +73,8 @@ pub fn arrange(line: &Line, job: &mut Job) -> Result<Vec<Option<HostList>>, Fail
     if wanted > room
         && (line.forbids_oversubscription || dialect == Dialect::OpenMpi && line.density.is_some())
     {
-        return Err(Failure::usage(format!(
-            "{wanted} ranks do not fit into {room} slots\n  help: give more hosts, or fewer ranks"
-        )));
+        return Err(Error::usage(format!("{wanted} ranks do not fit into {room} slots"))
+            .help("give more hosts, or fewer ranks"));
     }
     job.settings.binding = binding(line, facts.values().next())?;
     if line.counts_threads && job.settings.binding.binds() {
@@ -97,8 +96,8 @@ fn bare_names<'a>(entries: impl Iterator<Item = &'a str>) -> HashSet<String> {
 }
 
 /// Asks the hosts what they are made of, which takes a start of their daemons.
-fn examine(hosts: &HostList, job: &Job) -> Result<HashMap<String, Facts>, Failure> {
-    let examination = runtime::examine(Some(hosts.clone()), job.settings.clone())?;
+fn examine(hosts: &HostList, job: &Job) -> Result<HashMap<String, Facts>, Error> {
+    let examination = launcher::examine(Some(hosts.clone()), job.settings.clone())?;
     examination.failure.map_or(Ok(()), Err)?;
     Ok(examination.hosts.into_iter().filter_map(|(name, finding)| Some((name, finding?.facts))).collect())
 }
@@ -113,7 +112,7 @@ fn objects(facts: &Facts, per: Per) -> u32 {
     count.max(1) as u32
 }
 
-fn binding(line: &Line, facts: Option<&Facts>) -> Result<Binding, Failure> {
+fn binding(line: &Line, facts: Option<&Facts>) -> Result<Binding, Error> {
     let (mut map_by, mut implied, mut cpus_per_rank) =
         (line.map_by.unwrap_or_default(), line.implied_binding, line.cpus_per_rank);
     if let Some(rank_by) = line.rank_by.as_deref().filter(|&by| by.parse() != Ok(map_by)) {

@@ -5,12 +5,11 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use plan::{BindTo, MapBy};
-use runtime::Failure;
-use wire::Variables;
+use proto::{Error, Variables};
 
 use super::Dialect;
 use super::flags::{self, Meaning};
-use crate::{arguments, commands, values};
+use crate::{grammar, launch, values};
 
 /// One program, with the flags that stand before it.
 #[derive(Debug, Default)]
@@ -70,7 +69,7 @@ struct Parser {
 }
 
 impl Line {
-    pub fn parse(words: Vec<OsString>) -> Result<Self, Failure> {
+    pub fn parse(words: Vec<OsString>) -> Result<Self, Error> {
         let mut parser = Parser {
             words: from_environment().into_iter().chain(words).collect(),
             line: Self::default(),
@@ -83,7 +82,7 @@ impl Line {
             match text.strip_prefix("--").or(text.strip_prefix('-')).filter(|_| text != "-") {
                 Some("") => {}
                 Some(flag) => parser.flag(&text, flag)?,
-                None if text == ":" => return Err(Failure::usage("a `:` must stand between two programs")),
+                None if text == ":" => return Err(Error::usage("a `:` must stand between two programs")),
                 None => {
                     let length =
                         parser.words.iter().position(|word| word == ":").unwrap_or(parser.words.len());
@@ -94,7 +93,7 @@ impl Line {
             }
         }
         if expects_program && !parser.line.wants_help && !parser.line.wants_version {
-            return Err(Failure::usage("no program is named\n  help: mpiexec -n 4 ./solver"));
+            return Err(Error::usage("no program is named").help("mpiexec -n 4 ./solver"));
         }
         let mut line = parser.line;
         if (line.agent.is_some() || line.agent_arguments.is_some())
@@ -134,11 +133,11 @@ fn from_environment() -> Vec<OsString> {
 }
 
 impl Parser {
-    fn flag(&mut self, spelt: &str, flag: &str) -> Result<(), Failure> {
+    fn flag(&mut self, spelt: &str, flag: &str) -> Result<(), Error> {
         let (name, attached) = flag.split_once('=').map_or((flag, None), |(name, value)| (name, Some(value)));
         attached.into_iter().for_each(|value| self.words.push_front(value.into()));
         let Some((dialect, meaning)) = flags::find(name) else {
-            let takes_value = arguments::run_option(name).ok_or_else(|| unsupported(spelt))?;
+            let takes_value = grammar::run_option(name).ok_or_else(|| unsupported(spelt))?;
             self.line.native.push(format!("--{name}").into());
             let value = takes_value.then(|| self.value(spelt)).transpose()?;
             self.line.native.extend(value);
@@ -148,19 +147,19 @@ impl Parser {
         self.apply(spelt, meaning)
     }
 
-    fn value(&mut self, flag: &str) -> Result<OsString, Failure> {
-        self.words.pop_front().ok_or_else(|| Failure::usage(format!("{flag} needs a value")))
+    fn value(&mut self, flag: &str) -> Result<OsString, Error> {
+        self.words.pop_front().ok_or_else(|| Error::usage(format!("{flag} needs a value")))
     }
 
-    fn text(&mut self, flag: &str) -> Result<String, Failure> {
+    fn text(&mut self, flag: &str) -> Result<String, Error> {
         Ok(self.value(flag)?.to_string_lossy().into_owned())
     }
 
-    fn count(&mut self, flag: &str) -> Result<u32, Failure> {
+    fn count(&mut self, flag: &str) -> Result<u32, Error> {
         count(flag, &self.text(flag)?)
     }
 
-    fn apply(&mut self, flag: &str, meaning: Meaning) -> Result<(), Failure> {
+    fn apply(&mut self, flag: &str, meaning: Meaning) -> Result<(), Error> {
         match meaning {
             Meaning::Ranks => self.app.ranks = Some(self.count(flag)?),
             Meaning::Host => self.text(flag).map(|hosts| self.app.hosts.push(hosts))?,
@@ -200,7 +199,7 @@ impl Parser {
             Meaning::Env | Meaning::GlobalEnv => {
                 let name = self.value(flag)?;
                 let variable = if name.as_encoded_bytes().contains(&b'=') {
-                    commands::variables(&[name])?
+                    launch::variables(&[name])?
                 } else {
                     vec![(name, self.value(flag)?)]
                 };
@@ -246,25 +245,27 @@ impl Parser {
 
     /// Like Open MPI, this only warns of a variable that is not set.
     fn export(&mut self, setting: OsString) {
-        match commands::variables(&[setting]) {
+        match launch::variables(&[setting]) {
             Ok(variable) if self.line.apps.is_empty() => self.line.variables.extend(variable),
             Ok(variable) => self.app.variables.extend(variable),
-            Err(failure) => runtime::warn(failure.message.lines().next().unwrap_or_default()),
+            Err(failure) => launcher::warn(failure.headline()),
         }
     }
 
     /// Each line of such a file is a program with its flags, or flags for all that follow.
-    fn read_file(&mut self, flag: &str, path: PathBuf) -> Result<(), Failure> {
+    fn read_file(&mut self, flag: &str, path: PathBuf) -> Result<(), Error> {
         if std::mem::replace(&mut self.has_read_file, true) {
-            return Err(Failure::usage(format!("{flag} may be given only once")));
+            return Err(Error::usage(format!("{flag} may be given only once")));
         }
-        let contents = runtime::read_input(&path, "file of programs")?;
+        let contents = launcher::read_input(&path, "file of programs")?;
         let text = plan::normalize_text(&contents).replace("\\\n", " ");
         let mut words = Vec::new();
         for (number, line) in (1..).zip(text.lines()) {
-            let unclosed = || Failure::usage(format!("{}:{number}: a quote is not closed", path.display()));
-            let mut own: Vec<_> =
-                shlex::split(line).ok_or_else(unclosed)?.into_iter().map(OsString::from).collect();
+            let unclosed = || Error::usage(format!("{}:{number}: a quote is not closed", path.display()));
+            let own = shlex::split(line).ok_or_else(unclosed)?;
+            own.iter()
+                .try_for_each(|word| plan::require_decoded(word, &path.display().to_string(), number))?;
+            let mut own = Vec::from_iter(own.into_iter().map(OsString::from));
             own.pop_if(|last| last == ":");
             let probe = Parser {
                 words: own.clone().into(),
@@ -274,7 +275,7 @@ impl Parser {
             };
             let names_program = probe
                 .reaches_program()
-                .map_err(|failure| Failure::usage(format!("{}:{number}: {failure}", path.display())))?;
+                .map_err(|failure| failure.during(format!("{}:{number}", path.display())))?;
             words.extend(own.into_iter().chain(names_program.then(|| ":".into())));
         }
         words.pop_if(|last| last == ":");
@@ -282,7 +283,7 @@ impl Parser {
         Ok(())
     }
 
-    fn reaches_program(mut self) -> Result<bool, Failure> {
+    fn reaches_program(mut self) -> Result<bool, Error> {
         while let Some(word) = self.words.pop_front().map(|word| word.to_string_lossy().into_owned()) {
             match word.strip_prefix('-') {
                 Some(flag) => self.flag(&word, flag.trim_start_matches('-'))?,
@@ -295,7 +296,7 @@ impl Parser {
 
 impl Line {
     /// `node`, `socket:PE=4`, `ppr:2:socket:pe=2` and the like.
-    fn map(&mut self, flag: &str, policy: &str) -> Result<(), Failure> {
+    fn map(&mut self, flag: &str, policy: &str) -> Result<(), Error> {
         let (lower, refusal) = (policy.to_lowercase(), || unsupported(&format!("{flag} {policy}")));
         let mut parts = lower.split([':', ',']);
         match parts.next().unwrap_or_default() {
@@ -329,7 +330,7 @@ impl Line {
     }
 
     /// `core`, `none`, or Hydra's `core:4`.
-    fn bind(&mut self, flag: &str, policy: &str) -> Result<(), Failure> {
+    fn bind(&mut self, flag: &str, policy: &str) -> Result<(), Error> {
         let (lower, refusal) = (policy.to_lowercase(), || unsupported(&format!("{flag} {policy}")));
         let (object, modifier) = lower.split_once(':').unwrap_or((&lower, ""));
         self.bind_to = Some(object.parse().map_err(|_| refusal())?);
@@ -341,12 +342,11 @@ impl Line {
     }
 }
 
-fn count(flag: &str, text: &str) -> Result<u32, Failure> {
-    values::count(text).map_err(|help| Failure::usage(format!("{flag} cannot be {text:.40}\n  help: {help}")))
+fn count(flag: &str, text: &str) -> Result<u32, Error> {
+    values::count(text).map_err(|help| Error::usage(format!("{flag} cannot be {text:.40}")).help(help))
 }
 
-pub fn unsupported(what: &str) -> Failure {
-    Failure::usage(format!(
-        "mpiexec's {what:.80} is not supported, and ignoring it could change the result\n  help: `rankrun mpiexec --help` lists the flags that are"
-    ))
+pub fn unsupported(what: &str) -> Error {
+    Error::usage(format!("mpiexec's {what:.80} is not supported, and ignoring it could change the result"))
+        .help("`rankrun mpiexec --help` lists the flags that are")
 }

@@ -9,10 +9,10 @@ mod line;
 use std::ffi::OsString;
 
 use plan::ProgramRequest;
-use runtime::Failure;
+use proto::{Error, Kind};
 
 use self::line::{App, Line};
-use crate::commands::Launch;
+use crate::launch::Launch;
 
 pub use self::flags::names as flag_names;
 
@@ -36,7 +36,7 @@ enum Dialect {
     Intel,
 }
 
-pub fn translate(words: Vec<OsString>) -> Result<Launch, Failure> {
+pub fn translate(words: Vec<OsString>) -> Result<Launch, Error> {
     let line = match Line::parse(words)? {
         line if line.wants_help => return Err(finished(format!("Usage: {USAGE}\n\n{}", help()))),
         line if line.wants_version => {
@@ -47,12 +47,12 @@ pub fn translate(words: Vec<OsString>) -> Result<Launch, Failure> {
     let inherited = std::env::vars_os().map(|(name, _)| name);
     let mut names = inherited.chain(line.variables.iter().map(|(name, _)| name.clone()));
     if let Some(name) = names.find(|name| name == "I_MPI_PIN_PROCESSOR_LIST" || name == "I_MPI_PIN_DOMAIN") {
-        runtime::warn(format!(
-            "{} binds no ranks here\n  help: use -bind-to and -cpus-per-rank",
-            name.display()
-        ));
+        launcher::warn(
+            Error::usage(format!("{} binds no ranks here", name.display()))
+                .help("use -bind-to and -cpus-per-rank"),
+        );
     }
-    let mut launch = crate::arguments::options_alone(&line.native)?.launch()?;
+    let mut launch = crate::grammar::options_alone(&line.native)?.launch()?;
     let job = &mut launch.job;
     job.presentation.label = line.label.clone().or(job.presentation.label.take());
     let own_hosts = hosts::arrange(&line, job)?;
@@ -62,7 +62,7 @@ pub fn translate(words: Vec<OsString>) -> Result<Launch, Failure> {
         // `-path` is searched first, and PATH after it.
         let mut found =
             app.path.iter().flat_map(std::env::split_paths).map(|directory| directory.join(&name));
-        runtime::Program {
+        launcher::Program {
             path: found
                 .find(|path| path.is_file())
                 .and_then(|path| std::path::absolute(path).ok())
@@ -77,12 +77,12 @@ pub fn translate(words: Vec<OsString>) -> Result<Launch, Failure> {
     Ok(launch)
 }
 
-fn finished(text: String) -> Failure {
-    crate::render::print(text).err().unwrap_or(Failure::new(0, ""))
+fn finished(text: String) -> Error {
+    crate::render::print(text).err().unwrap_or(Error::new(Kind::Exit(0), ""))
 }
 
 /// From the user's word, the flags, the hostfile or the library that the program links, in that order.
-fn dialect(line: &Line, hostfile: Option<&str>) -> Result<Dialect, Failure> {
+fn dialect(line: &Line, hostfile: Option<&str>) -> Result<Dialect, Error> {
     let is_intel = std::env::var_os("I_MPI_ROOT").is_some();
     let hydra = if is_intel { Dialect::Intel } else { Dialect::Hydra };
     match std::env::var("RANKRUN_MPIEXEC").unwrap_or_default().as_str() {
@@ -91,9 +91,8 @@ fn dialect(line: &Line, hostfile: Option<&str>) -> Result<Dialect, Failure> {
         "intel" => return Ok(Dialect::Intel),
         "" => {}
         other => {
-            return Err(Failure::usage(format!(
-                "RANKRUN_MPIEXEC is {other:.40}\n  help: set it to openmpi, hydra or intel"
-            )));
+            return Err(Error::usage(format!("RANKRUN_MPIEXEC is {other:.40}"))
+                .help("set it to openmpi, hydra or intel"));
         }
     }
     let of_entry = |entry: &str| match entry.split('#').next()? {
@@ -106,7 +105,10 @@ fn dialect(line: &Line, hostfile: Option<&str>) -> Result<Dialect, Failure> {
         (name, _) => name.starts_with("libmpich").then_some(Dialect::Hydra),
     };
     let linked = || {
-        line.apps.iter().flat_map(|app| runtime::libraries(&app.words[0])).find_map(|name| of_library(&name))
+        line.apps
+            .iter()
+            .flat_map(|app| environment::libraries(&app.words[0]))
+            .find_map(|name| of_library(&name))
     };
     let flagged = line.dialect.map(|dialect| if dialect == Dialect::Hydra { hydra } else { dialect });
     let told = flagged.or_else(|| hostfile?.lines().find_map(of_entry)).or_else(linked);

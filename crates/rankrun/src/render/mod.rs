@@ -1,37 +1,38 @@
 //! Results as text for people, or as JSON.
 
-mod bench;
 pub mod restart;
 mod stacks;
 
 use std::io::{self, BufWriter, Write};
 
 use indicatif::HumanBytes;
+use launcher::control::RunningJob;
+use launcher::{Examination, Inspection};
 use plan::{HostId, Rank};
-use runtime::control::{RankStatus, RunningJob, Saved};
-use runtime::{Examination, Failure, Inspection, Plan, printable};
+use proto::control::{RankStatus, Saved};
+use proto::text::printable;
+use proto::{Error, Plan};
 use serde::{Serialize, Serializer};
 
-pub use bench::{allreduce, fence, ping_pong};
 pub use stacks::stacks;
 
-pub fn print(text: String) -> Result<(), Failure> {
+pub fn print(text: String) -> Result<(), Error> {
     write(|out| out.write_all(printable(&text).as_bytes()))
 }
 
-fn print_json(value: &impl Serialize) -> Result<(), Failure> {
+pub fn print_json(value: &impl Serialize) -> Result<(), Error> {
     write(|out| serde_json::to_writer(&mut *out, value).map_err(io::Error::from).and_then(|()| writeln!(out)))
 }
 
-fn write(fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), Failure> {
+fn write(fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), Error> {
     let mut out = BufWriter::new(io::stdout().lock());
     match fill(&mut out).and_then(|()| out.flush()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        outcome => outcome.map_err(Failure::cannot("write to stdout")),
+        outcome => outcome.map_err(Error::cannot("write to stdout")),
     }
 }
 
-fn table<const N: usize>(heading: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+pub fn table<const N: usize>(heading: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
     let rows: Vec<_> = [heading.map(String::from)].into_iter().chain(rows).collect();
     let widths: [_; N] =
         std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
@@ -50,7 +51,7 @@ fn word(state: impl Serialize) -> String {
     serde_json::to_value(state).ok().and_then(|value| Some(value.as_str()?.to_owned())).unwrap_or_default()
 }
 
-pub fn jobs(jobs: &[RunningJob], json: bool) -> Result<(), Failure> {
+pub fn jobs(jobs: &[RunningJob], json: bool) -> Result<(), Error> {
     let row = |job: &RunningJob| {
         [job.id.clone(), job.name.clone(), word(job.state), job.ranks.to_string(), job.hosts.to_string()]
     };
@@ -61,7 +62,7 @@ pub fn jobs(jobs: &[RunningJob], json: bool) -> Result<(), Failure> {
     }
 }
 
-pub fn ranks(ranks: &[RankStatus], json: bool) -> Result<(), Failure> {
+pub fn ranks(ranks: &[RankStatus], json: bool) -> Result<(), Error> {
     let row = |it: &RankStatus| {
         [
             it.rank.to_string(),
@@ -81,11 +82,11 @@ pub fn saved(saved: &Saved) -> String {
     format!("snapshot {} is durable: {} in {}\n", saved.seq, HumanBytes(saved.bytes), saved.path.display())
 }
 
-pub fn snapshots(inspection: &Inspection, json: bool) -> Result<(), Failure> {
+pub fn snapshots(inspection: &Inspection, json: bool) -> Result<(), Error> {
     if json {
         return print_json(&inspection.snapshots);
     }
-    let row = |it: &runtime::Inspected| {
+    let row = |it: &launcher::Inspected| {
         let state = match &it.damage {
             Some(_) => "damaged",
             None if it.complete && !it.exact => "inexact",
@@ -115,8 +116,8 @@ pub fn snapshots(inspection: &Inspection, json: bool) -> Result<(), Failure> {
 }
 
 /// What `--dry-run` shows.
-pub fn placement(plan: &Plan, json: bool) -> Result<(), Failure> {
-    let (placement, tuning) = (&plan.spec.placement, plan.tuning());
+pub fn placement(plan: &Plan, json: bool) -> Result<(), Error> {
+    let (placement, tuning) = (&plan.spec.job.placement, launcher::tuning(&plan.spec));
     if json {
         return print_json(&DryRun { ranks: placement, tuning: tuning.into_iter().collect() });
     }
@@ -125,7 +126,7 @@ pub fn placement(plan: &Plan, json: bool) -> Result<(), Failure> {
         let programs: std::collections::BTreeSet<_> =
             ranks.iter().map(|rank| placement.program_of(rank)).collect();
         let programs: Vec<_> =
-            programs.into_iter().map(|index| plan.spec.programs[index].path.to_string_lossy()).collect();
+            programs.into_iter().map(|index| plan.spec.job.programs[index].path.to_string_lossy()).collect();
         [host.name, ranks.to_string(), programs.join(", ")]
     };
     let mut text = table(["HOST", "RANKS", "PROGRAM"], placement.hosts().iter().zip(0..).map(row));
@@ -157,8 +158,8 @@ fn each_rank<S: Serializer>(placement: &&plan::Placement, serializer: S) -> Resu
 }
 
 pub fn examination(examination: &Examination) -> String {
-    let row = |(host, finding): &(String, Option<runtime::Finding>)| {
-        let Some(runtime::Finding { address, round_trip, facts }) = finding else {
+    let row = |(host, finding): &(String, Option<launcher::Finding>)| {
+        let Some(launcher::Finding { address, round_trip, facts }) = finding else {
             return [host, "not up", "", "", "", "", ""].map(String::from);
         };
         [

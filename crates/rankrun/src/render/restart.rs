@@ -1,11 +1,12 @@
 //! What `restart --dry-run` shows.
 
-use runtime::{Action, Failure, Preview};
+use launcher::{Action, Preview};
+use proto::Error;
 use serde_json::json;
 
 use super::{print, print_json, table};
 
-pub fn preview(preview: &Preview, is_json: bool) -> Result<(), Failure> {
+pub fn preview(preview: &Preview, is_json: bool) -> Result<(), Error> {
     let Preview { snapshot, hosts, files, unlisted, conflicts, .. } = preview;
     let files = files.iter().map(|file| (word(file.action), file.path.to_string_lossy()));
     if is_json {

@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 
 use plan::RankSet;
-use runtime::control::StackGroup;
+use proto::control::StackGroup;
 
 #[derive(Default)]
 struct Node<'a> {
@@ -29,11 +29,13 @@ pub fn stacks(groups: &[StackGroup]) -> String {
     }
     let mut text = String::new();
     for (process, node) in &root.callees {
-        text += &format!("{}: {process}\n", runtime::ranks(&node.ranks()));
+        text += &format!("{}: {process}\n", proto::text::ranks(&node.ranks()));
         node.draw("  ", &mut text);
     }
     text.extend(
-        unread.into_iter().map(|(why, runs)| format!("{}: no stack: {why}\n", runtime::ranks(&runs.into()))),
+        unread
+            .into_iter()
+            .map(|(why, runs)| format!("{}: no stack: {why}\n", proto::text::ranks(&runs.into()))),
     );
     text
 }
@@ -68,7 +70,7 @@ impl<'a> Node<'a> {
             node.callees.iter().map(|(name, callee)| (callee.ranks(), name, callee)).collect();
         branches.sort_by_key(|(ranks, ..)| ranks.len());
         for (ranks, name, callee) in branches {
-            *text += &format!("{indent}+ {}: {name}\n", runtime::ranks(&ranks));
+            *text += &format!("{indent}+ {}: {name}\n", proto::text::ranks(&ranks));
             callee.draw(&format!("{indent}    "), text);
         }
     }
@@ -76,7 +78,7 @@ impl<'a> Node<'a> {
 
 #[cfg(test)]
 mod tests {
-    use wire::Thread;
+    use proto::Thread;
 
     use super::*;
 

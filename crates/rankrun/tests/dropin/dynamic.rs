@@ -1,6 +1,6 @@
 //! Jobs that change while they run: spawning, names, sessions, and ranks that die while the others go on.
 
-use crate::harness::{Mpi, Site, peer};
+use testkit::{Mpi, Site, peer};
 
 const SPAWNERS: [Mpi; 3] = [Mpi::OpenMpi4, Mpi::OpenMpi5, Mpi::Mpich5];
 

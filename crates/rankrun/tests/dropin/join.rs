@@ -1,6 +1,6 @@
 //! `--join`: every host starts its own rankrun.
 
-use crate::harness::{Job, Mpi, Signal, Site, installed};
+use testkit::{Job, Mpi, Signal, Site, installed};
 
 const NODES: [&str; 4] = ["node1", "node2", "node3", "node4"];
 

@@ -1,9 +1,9 @@
 //! The example manifest: a real API server judges it, and its command runs on test hosts.
 
 use serde_json::Value;
+use testkit::{Mpi, Signal, Site, peer, retry};
 
 use crate::digest;
-use crate::harness::{Mpi, Signal, Site, peer, retry};
 
 const SERVERS: &str = r#"
 openssl genrsa -out key.pem 2048 2>/dev/null

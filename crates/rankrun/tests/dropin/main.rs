@@ -1,8 +1,5 @@
 //! rankrun in the place of other launchers, and inside schedulers. The real ones are the judges.
 
-#[path = "../harness/mod.rs"]
-mod harness;
-
 mod dynamic;
 mod join;
 mod kubernetes;
@@ -12,6 +9,6 @@ mod slurm;
 mod torchrun;
 
 /// The last line of what `churn` prints when nothing interrupts it.
-fn digest(site: &harness::Site, command: &str) -> String {
+fn digest(site: &testkit::Site, command: &str) -> String {
     site.rankrun(command).run().assert_ok().stdout().lines().last().unwrap().to_owned()
 }

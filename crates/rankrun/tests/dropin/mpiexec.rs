@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::harness::{Mpi, Site, installed, peer};
+use testkit::{Mpi, Site, installed, peer};
 
 /// Prints where a rank is and what it was given.
 const SHOW: &str =
@@ -152,7 +152,7 @@ fn a_job_of_mpiexecs_can_be_saved_and_resumed() {
         || site.rankrun("mpiexec -n 1 --checkpoint-dir snaps --resume").script("echo ready; cat").start();
     let mut job = start();
     job.await_output("ready");
-    job.signal(crate::harness::Signal::TERM);
+    job.signal(testkit::Signal::TERM);
     job.finish().assert_status(75);
     let mut job = start();
     job.send("back\n");
@@ -189,7 +189,10 @@ fn the_parameters_that_are_for_the_launcher_are_obeyed() {
     assert!(site.read("asked").starts_with("-p 12345 "));
     site.write(
         "apps",
-        "-n 1 echo a\r# b\r-n 1 echo c\r".encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>(),
+        "\u{feff}-n 1 echo a\r# b\r-n 1 echo c\r"
+            .encode_utf16()
+            .flat_map(u16::to_le_bytes)
+            .collect::<Vec<_>>(),
     );
     site.rankrun("mpiexec --app apps").run().assert_ok().assert_lines(["a", "c"]);
 }

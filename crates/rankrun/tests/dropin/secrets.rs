@@ -2,7 +2,7 @@
 
 use std::os::unix::fs::MetadataExt;
 
-use crate::harness::{ORDINARY_USER, Site};
+use testkit::{ORDINARY_USER, Site};
 
 const SECRET: &str = ".config/rankrun/secret";
 const WAYS: [&str; 3] = [
@@ -12,7 +12,7 @@ const WAYS: [&str; 3] = [
 ];
 
 /// Node 0 or 1 of a job that meets in this way, with the directory `home` for its home.
-fn node<'a>(site: &'a Site, way: &str, node: usize, home: &str, option: &str) -> crate::harness::Launch<'a> {
+fn node<'a>(site: &'a Site, way: &str, node: usize, home: &str, option: &str) -> testkit::Launch<'a> {
     std::fs::create_dir_all(site.path(home)).unwrap();
     let line = way.replace("meet-in", "./meet").replace("NODE", &node.to_string()).replace("OPTION", option);
     site.rankrun(&line).args(["echo $RANK"]).env("HOME", site.path(home)).on(["node1", "node2"][node])

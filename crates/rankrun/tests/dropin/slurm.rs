@@ -1,7 +1,8 @@
 //! Inside real Slurm, on hosts where ssh cannot be used.
 
+use testkit::{Launch, Mpi, Site, eventually, installed};
+
 use crate::digest;
-use crate::harness::{Launch, Mpi, Site, eventually, installed};
 
 fn slurm(nodes: u32) -> Option<Site> {
     installed("/usr/sbin/slurmctld")?;

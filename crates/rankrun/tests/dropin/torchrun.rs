@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::harness::{Job, Signal, Site, peer};
+use testkit::{Job, Signal, Site, peer};
 
 const SHOW: &str = r#"
 import os, sys

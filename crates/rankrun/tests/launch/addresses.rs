@@ -1,6 +1,7 @@
 //! Finding a path between hosts.
 
-use crate::harness::{Mpi, Site};
+use testkit::{Mpi, Site};
+
 use crate::{AWAIT_GO, IDLE};
 
 /// A container bridge, with the address that it has on every host.

@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
-use crate::harness::Site;
+use testkit::Site;
 
 #[test]
 fn awkward_arguments_arrive_unchanged() {

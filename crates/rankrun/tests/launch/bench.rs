@@ -1,6 +1,6 @@
 //! `rankrun bench`. What it measures is never asserted.
 
-use crate::harness::Site;
+use testkit::Site;
 
 #[test]
 fn allreduce_prints_a_row_for_each_size_and_for_contexts() {

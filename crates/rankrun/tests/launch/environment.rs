@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
-use crate::harness::{Mpi, Site, require};
+use testkit::{Mpi, Site, require};
 
 #[test]
 fn every_rank_is_told_who_it_is_in_the_words_of_rankrun_pytorch_and_open_mpi() {

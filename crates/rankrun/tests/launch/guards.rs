@@ -2,8 +2,9 @@
 //!
 //! The strangers run on a cluster's head, where the only sockets are the test's own.
 
+use testkit::{Job, Launch, ORDINARY_USER, Site};
+
 use crate::AWAIT_GO;
-use crate::harness::{Job, Launch, ORDINARY_USER, Site};
 
 const LINK_PORT: &str = "7000";
 

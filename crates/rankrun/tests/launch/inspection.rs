@@ -3,8 +3,8 @@
 //! A cluster's head shows only the test's own jobs.
 
 use serde_json::json;
+use testkit::{Job, Mpi, ORDINARY_USER, Signal, Site, eventually};
 
-use crate::harness::{Job, Mpi, ORDINARY_USER, Signal, Site, eventually};
 use crate::{AWAIT_GO, IDLE};
 
 fn solver(site: &Site, script: &str) -> Job {
@@ -36,7 +36,7 @@ fn ps_of_a_job_gives_each_ranks_pid_as_its_host_sees_it() {
         json!({"rank": rank.parse::<u32>().unwrap(), "host": host, "pid": pid.parse::<u32>().unwrap(), "state": state})
     };
     let expected = json!(Vec::from_iter(job.so_far().lines().iter().map(rank)));
-    crate::harness::retry(|| match site.rankrun("ps solver --json").run().json() {
+    testkit::retry(|| match site.rankrun("ps solver --json").run().json() {
         listed if listed == expected => Ok(()),
         listed => Err(format!("{listed} is not {expected}")),
     });

@@ -1,6 +1,6 @@
 //! Unmodified programs of every library, on one host and on several.
 
-use crate::harness::{Mpi, Site, installed, peer, require_root};
+use testkit::{Mpi, Site, installed, peer, require_root};
 
 /// What `churn 60` prints on four ranks under Open MPI's own launcher.
 const CHURN: &str = "started\ndigest cc61bcc4ebf1f615\n";

@@ -1,8 +1,5 @@
 //! Launching, as a user sees it: every test runs the real binary.
 
-#[path = "../harness/mod.rs"]
-mod harness;
-
 mod addresses;
 mod arguments;
 mod bench;

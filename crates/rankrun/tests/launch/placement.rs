@@ -1,6 +1,6 @@
 //! Which host runs each rank.
 
-use crate::harness::Site;
+use testkit::Site;
 
 /// The hosts of ranks 0, 1, and so on.
 #[track_caller]
@@ -71,7 +71,7 @@ fn this_host_needs_no_ssh_by_any_of_its_names() {
 #[test]
 fn a_host_may_be_listed_under_two_names() {
     let Some(site) = Site::cluster(1) else { return };
-    let Some(()) = site.build(crate::harness::Mpi::OpenMpi4, "workloads/hello.c") else { return };
+    let Some(()) = site.build(testkit::Mpi::OpenMpi4, "workloads/hello.c") else { return };
     site.rankrun("-H localhost,head,node1,10.77.0.1 ./hello")
         .run()
         .assert_ok()

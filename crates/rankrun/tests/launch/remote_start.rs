@@ -2,9 +2,10 @@
 
 use std::fs;
 
+use testkit::{Site, installed};
+
 use crate::IDLE;
 use crate::addresses::firewall;
-use crate::harness::{Site, installed};
 
 const STOP_SSHD: &str = "kill $(cat /run/sshd.pid); while ss -Hltn sport 22 | grep -q .; do sleep 0.02; done";
 
@@ -142,7 +143,7 @@ fn a_name_or_an_sshd_that_comes_up_late_is_waited_for() {
     site.prepare("node2", STOP_SSHD);
     site.write_script("counting-ssh", r#"ssh "$@" || { status=$?; touch failed-$1; exit $status; }"#);
     let job = site.rankrun("-H node[1-2] --ssh ./counting-ssh --start-timeout 2m hostname").start();
-    crate::harness::eventually("both have failed", || {
+    testkit::eventually("both have failed", || {
         ["failed-node1", "failed-node2"].iter().all(|it| site.path(it).exists())
     });
     edit(&site, "hosts", |hosts| hosts.replace("unborn", "node1"));

@@ -1,6 +1,6 @@
 //! The variables that rankrun sets, against the libraries that are touchiest about memory and transports.
 
-use crate::harness::{Mpi, Site};
+use testkit::{Mpi, Site};
 
 /// Has `hosts` seem to have an RDMA device.
 fn pretend_rdma(site: &Site, hosts: &str) {

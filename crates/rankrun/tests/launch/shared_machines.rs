@@ -1,6 +1,6 @@
 //! Binding, limits, and other jobs on the same host.
 
-use crate::harness::{Mpi, Site, require};
+use testkit::{Mpi, Site, require};
 
 const SHOW_CPUS: &str = "sed -n 's/Cpus_allowed_list:.//p' /proc/self/status";
 

@@ -1,7 +1,8 @@
 //! Stdin, stdout and stderr, through pipes and files.
 
+use testkit::{Site, retry};
+
 use crate::AWAIT_GO;
-use crate::harness::{Site, retry};
 
 fn write_noise(site: &Site, bytes: u64) -> String {
     let outcome = site.shell(&format!("head -c {bytes} /dev/urandom | tee noise | cksum")).run();

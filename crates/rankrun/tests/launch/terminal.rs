@@ -1,7 +1,8 @@
 //! rankrun on a terminal, and under a shell's job control.
 
+use testkit::{Job, Signal, Site, eventually};
+
 use crate::AWAIT_GO;
-use crate::harness::{Job, Signal, Site, eventually};
 
 fn interactive_shell(site: &Site) -> Job {
     let mut shell = site.shell("PS1='ready> ' exec bash --norc --noediting -i").on_terminal().start();

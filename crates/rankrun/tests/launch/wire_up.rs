@@ -1,7 +1,8 @@
 //! What ranks get from the PMIx and PMI servers.
 
+use testkit::{Mpi, Site, installed};
+
 use crate::AWAIT_GO;
-use crate::harness::{Mpi, Site, installed};
 
 const FENCES: [&str; 4] = ["auto", "tree", "ring", "bruck"];
 

@@ -1,6 +1,7 @@
 //! The C library.
 
-use crate::harness::Site;
+use testkit::Site;
+
 use crate::{STRICT_C, build};
 
 #[test]

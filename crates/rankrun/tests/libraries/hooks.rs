@@ -1,6 +1,7 @@
 //! Checkpoint hooks, from C and from Python.
 
-use crate::harness::{Outcome, Site};
+use testkit::{Outcome, Site};
+
 use crate::{build, with_python};
 
 const PROGRAMS: [&str; 2] = ["./hooks", "python hooks.py"];

@@ -2,9 +2,6 @@
 //!
 //! The programs in `tests/libraries` hold most of the checks, since a Python process is slow to start.
 
-#[path = "../harness/mod.rs"]
-mod harness;
-
 mod c;
 mod hooks;
 mod manual;
@@ -12,7 +9,7 @@ mod python;
 mod stores;
 mod torch;
 
-use harness::{Launch, Site, peer};
+use testkit::{Launch, Site, peer};
 
 const STRICT_C: &str = "-std=gnu11 -Wall -Wextra -Wpedantic -Werror -pthread";
 
@@ -24,7 +21,7 @@ fn build(site: &Site, name: &str) -> Option<()> {
 
 /// A shell line that has the package, `python`, `torchrun` and the programs of `tests/libraries`.
 fn with_python<'a>(site: &'a Site, line: &str) -> Option<Launch<'a>> {
-    let programs = std::fs::read_dir(harness::fixture("libraries")).unwrap();
+    let programs = std::fs::read_dir(testkit::fixture("libraries")).unwrap();
     for name in programs.map(|entry| entry.unwrap().file_name().into_string().unwrap()) {
         if name.ends_with(".py") && !site.path(&name).exists() {
             site.copy(&format!("libraries/{name}"));

@@ -1,6 +1,7 @@
 //! The examples in `docs/libraries.md`.
 
-use crate::harness::Site;
+use testkit::Site;
+
 use crate::{STRICT_C, with_python};
 
 fn examples(language: &str) -> Vec<&'static str> {

@@ -1,6 +1,7 @@
 //! The Python package, without PyTorch.
 
-use crate::harness::{Site, peer};
+use testkit::{Site, peer};
+
 use crate::with_python;
 
 #[test]

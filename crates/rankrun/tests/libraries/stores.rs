@@ -1,6 +1,6 @@
 //! Whom a `tcp://` store lets in.
 
-use crate::harness::{ORDINARY_USER, Site};
+use testkit::{ORDINARY_USER, Site};
 
 #[test]
 fn a_tcp_store_is_for_those_with_its_users_secret() {
@@ -8,7 +8,7 @@ fn a_tcp_store_is_for_those_with_its_users_secret() {
     site.build_example("store_user");
     site.shell("mkdir second; install -d -o 65534 theirs").run().assert_ok();
     let client = || site.shell("./store_user tcp://node1:7000 </dev/null").on("node2");
-    let refused = |launch: crate::harness::Launch<'_>| {
+    let refused = |launch: testkit::Launch<'_>| {
         let outcome = launch.run();
         assert!(outcome.assert_status(1).stderr().contains("share no home"), "{outcome}");
     };
@@ -33,7 +33,7 @@ fn a_tcp_store_is_for_those_with_its_users_secret() {
 
 #[test]
 fn pytorchs_open_store_on_another_host_is_used_only_when_the_url_says_so() {
-    let Some((site, python)) = Site::cluster(2).zip(crate::harness::peer("torch/bin/python")) else { return };
+    let Some((site, python)) = Site::cluster(2).zip(testkit::peer("torch/bin/python")) else { return };
     site.build_example("store_user");
     let script =
         "import torch.distributed as d; s = d.TCPStore('node1', 7000, is_master=True); print('up'); input()";

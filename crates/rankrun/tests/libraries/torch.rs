@@ -1,6 +1,7 @@
 //! The backend for `torch.distributed`, under rankrun and under the stock torchrun.
 
-use crate::harness::Site;
+use testkit::Site;
+
 use crate::{build, with_python};
 
 /// A cluster's host gives torchrun ports that no other test can take.

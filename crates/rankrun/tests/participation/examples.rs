@@ -1,6 +1,6 @@
 //! The programs in `examples/`.
 
-use crate::harness::{Mpi, Signal, Site, eventually, installed, peer};
+use testkit::{Mpi, Signal, Site, eventually, installed, peer};
 
 #[test]
 fn the_task_farm_outlives_a_dead_worker_and_a_lost_host() {

@@ -1,6 +1,7 @@
 //! Hooks, safe points and critical sections around snapshots of memory images.
 
-use crate::harness::{Signal, Site};
+use testkit::{Signal, Site};
+
 use crate::{Puppets, snapshots};
 
 const SAVABLE: &str = "--checkpoint-dir snaps";

@@ -1,7 +1,8 @@
 //! What the others hear of a lost rank or host.
 
+use testkit::Site;
+
 use crate::Puppets;
-use crate::harness::Site;
 
 #[test]
 fn handlers_hear_of_a_dead_rank_and_every_call_that_involves_it_names_it() {

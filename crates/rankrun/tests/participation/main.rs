@@ -1,8 +1,5 @@
 //! Programs that take part in their job through the client library, under the real binary.
 
-#[path = "../harness/mod.rs"]
-mod harness;
-
 mod examples;
 mod hooks;
 mod losses;
@@ -10,7 +7,7 @@ mod messages;
 mod saving;
 mod values;
 
-use harness::{Job, Launch, Outcome, Site};
+use testkit::{Job, Launch, Outcome, Site};
 
 /// A job of `tests/programs/puppet.rs`.
 struct Puppets {

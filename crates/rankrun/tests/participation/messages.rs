@@ -1,7 +1,8 @@
 //! Messages between ranks and tools.
 
+use testkit::{ORDINARY_USER, Signal, Site, eventually};
+
 use crate::Puppets;
-use crate::harness::{ORDINARY_USER, Signal, Site, eventually};
 
 #[test]
 fn messages_are_matched_by_tag_and_sender_and_keep_their_order() {

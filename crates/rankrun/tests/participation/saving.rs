@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use crate::harness::{Signal, Site, eventually, fixture};
+use testkit::{Signal, Site, eventually, fixture};
+
 use crate::{Puppets, snapshots};
 
 const SAVES_ITSELF: &str = "--checkpoint-dir snaps --checkpoint-mode app";
@@ -91,7 +92,7 @@ fn the_stored_snapshot_of_format_1_restarts_with_its_files_and_its_messages() {
     let Some(site) = Site::cluster(1) else { return };
     site.build_example("puppet");
     // It is of two ranks of `/tmp/sample/puppet`. Never write it again.
-    let stored = fixture("../crates/runtime/tests/sample-v1-app");
+    let stored = fixture("../crates/samples/snapshots/sample-v1-app");
     ["manifest", "part-0"].iter().for_each(|name| {
         site.write(&format!("snaps/snapshot-000001/{name}"), std::fs::read(stored.join(name)).unwrap())
     });

@@ -1,7 +1,8 @@
 //! Facts, values and fences.
 
+use testkit::Site;
+
 use crate::Puppets;
-use crate::harness::Site;
 
 #[test]
 fn a_rank_knows_its_job_and_a_program_by_itself_is_a_job_of_one() {

@@ -1,6 +1,6 @@
 //! The Tab key, pressed in real shells.
 
-use crate::harness::{Site, installed};
+use testkit::{Site, installed};
 
 /// Each is typed after `rankrun`, with what the line is then to be.
 const LINES: [(&str, &str); 7] = [

@@ -2,9 +2,6 @@
 //!
 //! `tests/clean-root` does the same with release builds, on a system that has nothing else.
 
-#[path = "../harness/mod.rs"]
-mod harness;
-
 mod completions;
 mod manual;
 mod packages;
@@ -12,5 +9,5 @@ mod packages;
 use std::path::PathBuf;
 
 fn repository() -> PathBuf {
-    harness::fixture("..").canonicalize().unwrap()
+    testkit::fixture("..").canonicalize().unwrap()
 }

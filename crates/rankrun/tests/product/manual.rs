@@ -5,7 +5,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::harness::{Job, Mpi, Site, peer};
+use testkit::{Job, Mpi, Site, peer};
+
 use crate::repository;
 
 /// A line that starts so builds rankrun. `tests/clean-root` runs those, and `bench/run.py` is its own test.

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::Command;
 
-use crate::harness::{Mpi, Site, installed, require_root, tool};
+use testkit::{Mpi, Site, installed, require_root, tool};
 
 const DPKG: &str = "dpkg --root=$PWD/root --force-depends --force-script-chrootless --log=/dev/null";
 

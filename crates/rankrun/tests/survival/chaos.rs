@@ -5,8 +5,8 @@
 use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
+use testkit::{Mpi, Process, Site};
 
-use crate::harness::{Mpi, Process, Site};
 use crate::hosts::YIELD;
 use crate::{dawdle, kill, setting, uninterrupted};
 

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use collective::{Context, Op, Options};
+use testkit::{Site, timeout};
 
-use crate::harness::{Site, patience};
 use crate::stop;
 
 const AS_RANK: &str = "RANKRUN_TEST_AS_RANK";
@@ -12,7 +12,7 @@ const AS_RANK: &str = "RANKRUN_TEST_AS_RANK";
 /// Sums, and checks each sum, until rank 0 finds the file `enough`. Only then do opposite corners of a lazy
 /// mesh first talk, at addresses that they learned on the old hosts.
 fn rank() {
-    let options = Options { timeout: patience(), ..Options::default() };
+    let options = Options { timeout: timeout(), ..Options::default() };
     let world = Context::from_env_with(options.clone()).unwrap();
     let lazy = Context::from_env_with(Options { lazy: true, ..options }).unwrap();
     let (rank, size, background) = (world.rank(), world.size(), world.duplicate().unwrap());

@@ -2,7 +2,8 @@
 
 use std::os::unix::fs::PermissionsExt;
 
-use crate::harness::{Signal, Site, eventually};
+use testkit::{Signal, Site, eventually};
+
 use crate::{COUNTER, Named, conclude, count, counter, snapshots, stop};
 
 #[test]

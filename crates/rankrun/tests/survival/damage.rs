@@ -2,7 +2,8 @@
 
 use std::fs;
 
-use crate::harness::{Signal, Site};
+use testkit::{Signal, Site};
+
 use crate::{Named, conclude, count, counter, snapshots, stop};
 
 #[test]
@@ -66,7 +67,7 @@ fn after_a_full_disk_the_job_runs_on_and_the_last_snapshot_stands() {
 
 #[test]
 fn another_users_snapshot_is_refused() {
-    let Some(()) = crate::harness::require_root() else { return };
+    let Some(()) = testkit::require_root() else { return };
     let site = Site::local().unprivileged();
     stop(counter(&site, ""));
     site.rankrun("restart snaps").user(0).run().assert_fails(125, &["another user"]);

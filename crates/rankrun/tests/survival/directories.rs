@@ -1,6 +1,7 @@
 //! Naming a checkpoint directory: one that cannot be had, and one that stands for its job.
 
-use crate::harness::Site;
+use testkit::Site;
+
 use crate::{COUNTER, Named, conclude, count, counter};
 
 #[test]
@@ -24,7 +25,7 @@ fn a_url_is_refused_before_anything_is_created() {
 #[test]
 fn the_help_for_a_directory_that_all_users_share_names_a_subdirectory_that_works() {
     let Some(site) = Site::cluster(1) else { return };
-    for user in [0, crate::harness::ORDINARY_USER] {
+    for user in [0, testkit::ORDINARY_USER] {
         let run =
             |directory: &str| site.rankrun(&format!("--checkpoint-dir {directory} true")).user(user).run();
         let message = run("/tmp").assert_fails(125, &["subdirectory"]).messages().remove(0);

@@ -1,6 +1,7 @@
 //! The job's own files, when it has run on beyond its snapshot.
 
-use crate::harness::{Job, Signal, Site};
+use testkit::{Job, Signal, Site};
+
 use crate::{Named, conclude, stop};
 
 /// Saves a job that has written `a` through `script`, lets it write `b`, and kills it.

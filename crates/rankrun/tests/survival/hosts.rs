@@ -1,6 +1,7 @@
 //! Jobs on several hosts that go on on others.
 
-use crate::harness::{Job, Mpi, Process, Signal, Site, installed, peer};
+use testkit::{Job, Mpi, Process, Signal, Site, installed, peer};
+
 use crate::recovery::stall_a_snapshot;
 use crate::{Named, conclude, count, counter, stop, uninterrupted};
 
@@ -111,7 +112,7 @@ fn a_move_loses_and_repeats_no_output_however_often_it_is_made() {
     let options = "--label --checkpoint-dir snaps -H node[1-2] --spare node4";
     let mut job =
         site.shell(&format!("exec rankrun --name {} {options} ./chatter >out", site.job_name())).start();
-    crate::harness::eventually("it runs", || site.path("out").metadata().is_ok_and(|file| file.len() > 0));
+    testkit::eventually("it runs", || site.path("out").metadata().is_ok_and(|file| file.len() > 0));
     for (options, hosts) in [
         ("--off node1 --onto node3", ["node3", "node2"]),
         ("--off node2", ["node3", "node4"]),
@@ -166,7 +167,7 @@ fn hpcc_succeeds_after_a_move() {
     let job = site
         .named(&format!("--name JOB -n 4 -H node[1-2] --spare node3 --checkpoint-dir snaps {YIELD} hpcc"))
         .start();
-    crate::harness::eventually("it has begun", || site.path("hpccoutf.txt").exists());
+    testkit::eventually("it has begun", || site.path("hpccoutf.txt").exists());
     site.named("migrate JOB --off node2").run().assert_ok();
     job.finish().assert_ok();
     assert_eq!(site.read("hpccoutf.txt").matches("\nSuccess=1\n").count(), 1);

@@ -2,8 +2,8 @@
 
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
+use testkit::{Mpi, Signal, Site, installed, peer};
 
-use crate::harness::{Mpi, Signal, Site, installed, peer};
 use crate::{conclude, dawdle, stop, uninterrupted};
 
 /// Stops `command` once it has printed `cue`, and restarts it with nothing of it left in between.

@@ -1,6 +1,7 @@
 //! Output that is in files goes back with the job: redirected stdout and stderr, and the files of `--output`.
 
-use crate::harness::{Job, Signal, Site, eventually};
+use testkit::{Job, Signal, Site, eventually};
+
 use crate::{conclude, stop};
 
 /// Prints each line of its stdin as `printf` would, and fails at `fail` the first time.

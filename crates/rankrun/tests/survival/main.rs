@@ -1,8 +1,5 @@
 //! Jobs that are saved, restarted, moved and recovered, through the real binary.
 
-#[path = "../harness/mod.rs"]
-mod harness;
-
 mod chaos;
 mod collectives;
 mod commands;
@@ -22,9 +19,9 @@ mod testbed;
 
 use std::time::Duration;
 
-use harness::{Job, Launch, Outcome, Process, Signal, Site};
 use rand::Rng;
 use rand::rngs::SmallRng;
+use testkit::{Job, Launch, Outcome, Process, Signal, Site};
 
 /// A rank that numbers the lines of its stdin, so that a test decides how far it comes.
 const COUNTER: &str =

@@ -1,6 +1,7 @@
 //! Jobs that go back to a snapshot, or to their start, by themselves.
 
-use crate::harness::{Mpi, Process, Signal, Site, eventually};
+use testkit::{Mpi, Process, Signal, Site, eventually};
+
 use crate::hosts::YIELD;
 use crate::{COUNTER, Named, conclude, count, counter, stop, uninterrupted};
 

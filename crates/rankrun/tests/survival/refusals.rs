@@ -1,6 +1,7 @@
 //! What cannot be saved or restarted is refused by name, and the job is none the worse.
 
-use crate::harness::Site;
+use testkit::Site;
+
 use crate::{COUNTER, Named, conclude, count, counter};
 
 #[test]
@@ -19,7 +20,7 @@ fn a_periodic_snapshot_that_is_refused_is_reported_once() {
 
 #[test]
 fn a_host_without_user_namespaces_says_so_at_the_start_and_in_doctor() {
-    let Some(()) = crate::harness::require_root() else { return };
+    let Some(()) = testkit::require_root() else { return };
     let site = Site::local();
     crate::stop(counter(&site, ""));
     let confined = |command: &str| {

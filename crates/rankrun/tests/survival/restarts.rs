@@ -1,6 +1,7 @@
 //! A snapshot that is called good restarts, on another host and in another allocation, or else an earlier one does.
 
-use crate::harness::{Job, Mpi, Signal, Site, installed, peer, require_root};
+use testkit::{Job, Mpi, Signal, Site, installed, peer, require_root};
+
 use crate::hosts::YIELD;
 use crate::{COUNTER, Named, conclude, count, stop, uninterrupted};
 
@@ -27,6 +28,29 @@ fn a_tmpdir_that_has_gone_is_not_missed() {
     stop(ready(job(1)));
     std::fs::remove_dir_all(site.path("scratch/1")).unwrap();
     conclude(job(2)).assert_ok().assert_stdout("kept\n");
+}
+
+#[test]
+fn what_the_job_made_and_closed_in_a_tmpdir_that_has_gone_comes_back_each_time() {
+    let site = Site::local();
+    site.shell("mkdir job tmp; echo theirs >tmp/other").run().assert_ok();
+    let script = "cd $TMPDIR; mkdir -p empty new/deep; echo one >new/deep/file; mv new renamed; echo two >draft; \
+        mv draft top; cd /; for _ in 1 2; do echo ready; read -r go; done; cd $TMPDIR; cat renamed/deep/file top; ls";
+    let job = || {
+        let job = site.rankrun("--checkpoint-dir snaps --resume --wdir job").script(script);
+        job.env("TMPDIR", site.path("tmp")).start()
+    };
+    stop(ready(job()));
+    std::fs::remove_dir_all(site.path("tmp")).unwrap();
+    let mut second = job();
+    second.send("go\n");
+    stop(ready(second));
+    std::fs::remove_dir_all(site.path("tmp")).unwrap();
+    let outcome = conclude(job());
+    outcome.assert_ok();
+    let stdout = outcome.stdout();
+    let listed = Vec::from_iter(stdout.lines().filter(|name| !name.starts_with("rankrun.")));
+    assert_eq!(listed, ["one", "two", "empty", "renamed", "top"]);
 }
 
 #[test]

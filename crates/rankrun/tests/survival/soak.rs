@@ -4,8 +4,8 @@
 
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
+use testkit::{Mpi, Signal, Site};
 
-use crate::harness::{Mpi, Signal, Site};
 use crate::{dawdle, kill, setting, uninterrupted};
 
 const JOB: &str = "-n 3 ./churn 200 2";

@@ -1,6 +1,7 @@
 //! Stdin and output across a snapshot: nothing is lost, and nothing comes twice.
 
-use crate::harness::{Signal, Site, eventually};
+use testkit::{Signal, Site, eventually};
+
 use crate::{conclude, count, counter, stop};
 
 /// Reads a line, waits for a file, and then copies the rest.

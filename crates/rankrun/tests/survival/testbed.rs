@@ -1,6 +1,6 @@
 //! The test bed itself, where the other tests would show a fault of its own only now and then.
 
-use crate::harness::Site;
+use testkit::Site;
 
 #[test]
 fn a_crashed_host_boots_while_packets_arrive_for_it() {

@@ -1,6 +1,7 @@
 //! A host crashes, is cut off or freezes. It alone is named, and no rank outlives the job anywhere.
 
-use crate::harness::{Job, Process, Signal, Site, eventually};
+use testkit::{Job, Process, Signal, Site, eventually};
+
 use crate::{AWAIT_GO, IDLE, outlast_the_host_timeout, short_host_timeout};
 
 /// One idle rank on each of `nodes` hosts, in a tree that has several levels.

@@ -1,7 +1,8 @@
 //! A rank fails: the status is its own, and one message says so.
 
+use testkit::{Mpi, Site};
+
 use crate::AWAIT_GO;
-use crate::harness::{Mpi, Site};
 
 const LIBRARIES: [Mpi; 4] = [Mpi::OpenMpi4, Mpi::OpenMpi5, Mpi::Mpich5, Mpi::Intel];
 

@@ -1,6 +1,7 @@
 //! Signals to the launcher, and time limits.
 
-use crate::harness::{Job, Signal, Site, eventually};
+use testkit::{Job, Signal, Site, eventually};
+
 use crate::{AWAIT_GO, IDLE, outlast_the_host_timeout, short_host_timeout};
 
 /// A rank that runs `action` on SIGTERM. A child that it forked after `up` could miss that signal, and would stay.

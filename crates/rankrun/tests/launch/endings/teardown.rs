@@ -1,7 +1,8 @@
 //! Nothing outlives a job, whichever of its processes dies and however.
 
+use testkit::{Job, Mpi, Process, Signal, Site};
+
 use crate::IDLE;
-use crate::harness::{Job, Mpi, Process, Signal, Site};
 
 /// Leaves a child, a child in a session of its own, and an orphan that ignores SIGTERM.
 const BROOD: &str = "sleep 999 & setsid sleep 999 & (trap '' TERM HUP; setsid sleep 999 >/dev/null 2>&1 &)";

@@ -1,9 +1,9 @@
 //! `--dry-run`, `--no-rollback`, `inspect` and pruning; and restarts and journals that fail.
 
 use serde_json::json;
+use testkit::{Signal, eventually};
 
 use super::{Puppet, crash, files, other, restart, site_with, tree};
-use crate::harness::{Signal, eventually};
 use crate::{conclude, kill, snapshots};
 
 #[test]

@@ -1,7 +1,8 @@
 //! Files that several hosts change, hosts that are lost, and hosts that do not see the checkpoint directory.
 
+use testkit::{Signal, Site};
+
 use super::{PYTHON, Puppet, crash, files, furnish, restart};
-use crate::harness::{Signal, Site};
 use crate::{Named, conclude};
 
 fn cluster(nodes: u32, files: &[(&str, &str)]) -> Option<Site> {
@@ -73,7 +74,7 @@ fn a_job_whose_journal_has_no_room_runs_on_and_says_so() {
     let job = Puppet::start(&site, "--keep 1").save();
     let mut job = job.run("open('big', 'w').write('new')");
     job.job.await_message("No space left on device");
-    crate::harness::eventually("there is a new snapshot", || crate::snapshots(&site) == [2]);
+    testkit::eventually("there is a new snapshot", || crate::snapshots(&site) == [2]);
     job.run("open('big', 'a').write(' and more')").crash();
     restart(&site, "").assert_status(0);
     assert_eq!(site.read("files/big"), "new");

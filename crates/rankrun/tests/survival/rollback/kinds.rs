@@ -1,7 +1,8 @@
 //! Each way of changing a file is undone, and costs the journal no more than it must.
 
+use testkit::Site;
+
 use super::{Puppet, files, is_cut_off, other, restart, site_with};
-use crate::harness::Site;
 
 /// `before` runs before the snapshot and `after` after it. A restart must leave no trace of the second.
 #[track_caller]

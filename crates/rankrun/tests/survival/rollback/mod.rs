@@ -11,8 +11,9 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use testkit::{Job, Outcome, Signal, Site, eventually, installed};
+
 use crate::conclude;
-use crate::harness::{Job, Outcome, Signal, Site, eventually, installed};
 
 /// One that an ordinary user can run.
 const PYTHON: &str = "/usr/bin/python3";

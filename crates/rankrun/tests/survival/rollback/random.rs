@@ -5,9 +5,9 @@
 use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
+use testkit::{Job, Site, eventually, installed};
 
 use super::{PYTHON, crash, tree};
-use crate::harness::{Job, Site, eventually, installed};
 use crate::{Named, dawdle, kill, setting};
 
 const STEPS: u64 = 60;

@@ -1,0 +1,313 @@
+//! Takes a snapshot. Whatever goes wrong, the job runs on, and the snapshots before this one stand.
+//!
+//! | Memory images | A program that saves itself |
+//! |---|---|
+//! | hooks | hooks, which write the files |
+//! | freeze; bring TCP and the daemons' messages to rest | bring the daemons' messages to rest; ranks save theirs |
+//! | write the parts; begin the journal's next interval | write the parts |
+//! | resume | resume |
+//! | relay; sync the job's files; commit | relay; commit |
+
+mod hooks;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use hub::HookSummary;
+use plan::{HostId, RankSet};
+use proto::control::{JobState, Response, Saved};
+use proto::request::{
+    Count, Destination, FlushOutput, Freeze, Part, SaveFiles, SaveImages, Settle, SyncFiles,
+};
+use proto::text::period;
+use proto::{Error, Event, Kind, Order, Spec, Traffic};
+use snapshot::Compression;
+use tracing::info;
+use wire::DaemonId;
+
+use super::{recording, relay};
+use crate::attempt::{Attempt, PhaseError};
+use crate::barrier::{ask_each, ask_hosts};
+use crate::control::{AfterCheckpoint, Caller, Checkpoint};
+use crate::hang_guard::HangGuard;
+use crate::interface::{Output, StreamOrder};
+use crate::task::{
+    Abandon, Begin, Commit, ContinueJournal, MarkInput, MarkOutput, MeasureJournal, RestorePoint, SavedOutput,
+};
+
+const WHAT: &str = "cannot save the job";
+/// How long a snapshot waits for a moment at which the job can be saved.
+const RETRY_TIMEOUT: Duration = Duration::from_secs(30);
+/// The first and the longest pause between tries.
+const RETRY_PAUSE: (Duration, Duration) = (Duration::from_millis(2), Duration::from_millis(500));
+
+/// A snapshot that is durable.
+struct Taken {
+    saved: Saved,
+    point: Box<RestorePoint>,
+    /// Whether hooks wait to hear what follows it.
+    has_hooks: bool,
+}
+
+/// What the hosts have written, and the ranks that had exited by then.
+type Written = (Vec<(DaemonId, Part)>, RankSet);
+
+/// Takes a snapshot, and answers those who asked for it. Returns it if the job is to be killed, to stop or to move.
+pub(super) async fn checkpoint(
+    attempt: &mut Attempt<'_>,
+    guard: &mut HangGuard,
+    Checkpoint { after, otherwise }: Checkpoint,
+) -> Option<(Box<RestorePoint>, AfterCheckpoint)> {
+    let outcome = save(attempt, guard, &after).await;
+    let (now, has_failed, is_over) = (attempt.now(), attempt.has_failed(), attempt.is_over());
+    let queue = attempt.control_mut().queue_mut();
+    let Taken { saved, point, .. } = match outcome {
+        Ok(taken) => taken,
+        Err(error) => {
+            let is_unheard = queue.finish(&Response::Failed(error.clone()), now).is_empty();
+            let is_news = is_unheard && !is_over && queue.is_news(&error);
+            attempt.port().emit(Event::SnapshotFailed { error, is_news });
+            // A job that has failed keeps its own cause, but must not be recovered.
+            otherwise
+                .filter(|_| has_failed || !is_over)
+                .into_iter()
+                .for_each(|error| attempt.interrupt(error));
+            return None;
+        }
+    };
+    let response = Response::Saved(saved);
+    match after {
+        AfterCheckpoint::Continue => {
+            queue.finish(&response, now);
+            return None;
+        }
+        AfterCheckpoint::Stop => {
+            queue.serve_all();
+            queue.finish(&response, now).into_iter().for_each(Caller::hold);
+        }
+        AfterCheckpoint::Move(_) => queue.tell(&response),
+    }
+    Some((point, after))
+}
+
+/// Tries until a snapshot is taken, or its hindrance has lasted too long.
+async fn save(
+    attempt: &mut Attempt<'_>,
+    guard: &mut HangGuard,
+    after: &AfterCheckpoint,
+) -> Result<Taken, Error> {
+    let (began, mut pause) = (attempt.now(), RETRY_PAUSE.0);
+    while !attempt.is_over() {
+        let failure = match try_to_save(attempt, guard, after).await {
+            // A rank that was killed meanwhile, or a host that was lost, does not spoil a snapshot that is whole.
+            Ok(taken) if *after == AfterCheckpoint::Continue => {
+                resume(attempt, true);
+                return Ok(taken);
+            }
+            Ok(taken) => {
+                // Ranks that are not frozen would run on from when their daemon hangs up until they are killed.
+                if taken.has_hooks || attempt.spec().saves_itself() {
+                    hooks::run_stop_hooks(attempt).await;
+                }
+                return Ok(taken);
+            }
+            Err(failure) => failure,
+        };
+        resume(attempt, true);
+        // Only a forced shutdown does not wait for this.
+        let _ = attempt.perform(Abandon).await;
+        let Some((error, timeout)) = judge(attempt, failure) else { break };
+        if attempt.now() - began >= timeout {
+            return Err(error);
+        }
+        info!("trying again in {}: {error}", period(pause));
+        attempt.wait_until(Some(attempt.now() + pause), Attempt::is_over).await;
+        pause = (pause * 2).min(RETRY_PAUSE.1);
+    }
+    Err(Error::launcher("the job ended before it could be saved"))
+}
+
+/// The error of a try, and for how long further tries are worth it. `None` if the job is ending.
+fn judge(attempt: &Attempt<'_>, failure: PhaseError) -> Option<(Error, Duration)> {
+    let timeout = |error: &Error| match error.kind() {
+        Kind::NotNow => RETRY_TIMEOUT,
+        // A stop that has been asked for meanwhile gets a try of its own.
+        Kind::Stuck if !attempt.control().queue().is_stopping() => {
+            attempt.plan().policy.timeout.unwrap_or(RETRY_TIMEOUT)
+        }
+        _ => Duration::ZERO,
+    };
+    match failure {
+        PhaseError::Ending => None,
+        PhaseError::Launcher(error) if error.kind() == Kind::NotNow => Some((error, hooks::timeout(attempt))),
+        PhaseError::Launcher(error) => Some((error, Duration::ZERO)),
+        PhaseError::Hosts(errors) => {
+            let (daemon, error) = errors.into_iter().min_by_key(|(_, error)| timeout(error))?;
+            let timeout = timeout(&error);
+            Some((error.on(&attempt.spec().host_name(daemon)), timeout))
+        }
+    }
+}
+
+/// Thaws the ranks, and with `ends_hooks` lets their hooks return too. Doing so twice does no harm.
+fn resume(attempt: &mut Attempt<'_>, ends_hooks: bool) {
+    if attempt.monitor().state() == JobState::Saving {
+        attempt.order_hosts(Order::Thaw);
+        attempt.port().send(Output::Streams(StreamOrder::ResumeOutput));
+        attempt.monitor_mut().set_state(JobState::Running);
+    }
+    if ends_hooks {
+        hooks::resume(attempt);
+    }
+}
+
+async fn try_to_save(
+    attempt: &mut Attempt<'_>,
+    guard: &mut HangGuard,
+    after: &AfterCheckpoint,
+) -> Result<Taken, PhaseError> {
+    let (to, plan, spec) = (begin(attempt).await?, attempt.plan(), attempt.spec());
+    let (asked, goes_on) = (attempt.now(), *after == AfterCheckpoint::Continue);
+
+    // Stdin still flows meanwhile, since a rank may need it to get to its safe point.
+    let (summary, traffic) = hooks::quiesce(attempt).await?;
+    attempt.monitor_mut().set_state(JobState::Saving);
+    attempt.perform(MarkInput).await?;
+    let (frozen, age) = (attempt.now(), attempt.monitor().age());
+    let (written, exited) = match spec.saves_itself() {
+        true => write_files(attempt, to, after, &summary, traffic).await?,
+        false => write_images(attempt, guard, to, after).await?,
+    };
+    if goes_on {
+        resume(attempt, !summary.awaits_commit);
+        info!("the job was frozen for {}", period(attempt.now() - frozen));
+    }
+
+    let outside = written.iter().flat_map(|(_, part)| part.outside.iter().cloned());
+    outside.for_each(|connection| attempt.port().emit(Event::OutsideConnection(connection)));
+    let kept = written.iter().filter(|(_, part)| part.is_kept).map(|(daemon, part)| (*daemon, part.summary));
+    relay::upload(attempt, &Vec::from_iter(kept)).await?;
+    if spec.takes_images() {
+        ask_hosts(attempt, SyncFiles).await?;
+    }
+
+    let mut parts = Vec::from_iter(written.into_iter().map(|(_, part)| part.summary));
+    parts.sort_by_key(|part| part.host);
+    // The attempt's settings may have limits that hold for a recovery alone.
+    let spec = Spec { settings: plan.spec.settings.clone(), ..Spec::clone(&spec) };
+    // A job that recovers by itself must be able to get back to before a hang.
+    let may_hang = spec.takes_images() && plan.policy.every.is_some() && plan.policy.max_restarts > 0;
+    let spared = if may_hang { guard.spared(age) } else { Vec::new() };
+    // Stop hooks run after the snapshot and may write files, so with hooks it cannot be marked final.
+    let is_final = !goes_on && !summary.has_hooks;
+    let point =
+        Box::new(RestorePoint { seq: to.seq, parts, spec, exited, age, output: SavedOutput::InFlight });
+    let committed = attempt.perform(Commit { point: point.clone(), is_final, spared }).await?;
+
+    guard.commit(to.seq);
+    let took = attempt.now() - asked;
+    committed.unpruned.into_iter().for_each(|error| attempt.port().emit(Event::Warning(error)));
+    attempt.port().emit(Event::Snapshot { seq: to.seq, took });
+    info!("snapshot {} is durable, after {}", to.seq, period(took));
+    Ok(Taken { saved: committed.saved, point, has_hooks: summary.has_hooks })
+}
+
+async fn begin(attempt: &mut Attempt<'_>) -> Result<Destination, PhaseError> {
+    let begun = match require_static(attempt) {
+        Ok(()) => attempt.perform(Begin).await,
+        Err(error) => Err(error.into()),
+    };
+    if let Err(PhaseError::Launcher(_)) = begun {
+        // A program that has asked for the snapshot waits until it hears that one has begun.
+        let _ = hooks::count_safe_points(attempt).await;
+    }
+    let compression = if attempt.plan().policy.compress { Compression::Lz4 } else { Compression::None };
+    begun.map(|(seq, token)| Destination { seq, token, compression })
+}
+
+async fn write_images(
+    attempt: &mut Attempt<'_>,
+    guard: &mut HangGuard,
+    to: Destination,
+    after: &AfterCheckpoint,
+) -> Result<Written, PhaseError> {
+    let spec = attempt.spec();
+    let frozen = ask_hosts(attempt, Freeze).await?;
+    let settled = ask_hosts(attempt, Settle).await?;
+    await_quiet(attempt, frozen.traffic, settled.traffic).await?;
+    let ends = settled.each.into_iter().filter_map(|(daemon, ends)| Some((spec.host_of(daemon)?.0, ends)));
+    let pairings = netvirt::pair(&BTreeMap::from_iter(ends))
+        .map_err(|error| PhaseError::Hosts(vec![(DaemonId::ROOT, Error::of_engine(WHAT, error))]))?;
+    let requests = pairings
+        .into_iter()
+        .map(|(host, pairing)| (spec.daemon_on(HostId(host)), SaveImages { to, pairing }));
+    let written = ask_each(attempt, requests).await?.each;
+    require_static(attempt)?;
+
+    // Only now has every host sent its unwritten data to the file server.
+    guard.interval_ended(attempt.perform(MeasureJournal).await?);
+    let interval = attempt.perform(ContinueJournal { snapshot: to.seq }).await?;
+    recording::record(attempt, guard, interval).await?;
+
+    let exited = attempt.monitor().processes().exited();
+    let is_stopping = match after {
+        AfterCheckpoint::Continue => false,
+        // A stop that was asked for meanwhile takes the place of a move.
+        AfterCheckpoint::Move(_) => attempt.control().queue().is_stopping(),
+        AfterCheckpoint::Stop => true,
+    };
+    guard.note_output(attempt.perform(MarkOutput { is_stopping }).await?);
+    Ok((written, exited))
+}
+
+/// `summary` and `traffic` are from the end of the hooks.
+async fn write_files(
+    attempt: &mut Attempt<'_>,
+    to: Destination,
+    after: &AfterCheckpoint,
+    summary: &HookSummary,
+    traffic: Traffic,
+) -> Result<Written, PhaseError> {
+    let counted = ask_hosts(attempt, Count).await?;
+    await_quiet(attempt, traffic, counted.traffic).await?;
+    hooks::save_messages(attempt).await?;
+    require_static(attempt)?;
+    let exited = attempt.monitor().processes().exited();
+    if *after == AfterCheckpoint::Continue && !summary.awaits_commit {
+        hooks::resume(attempt);
+    }
+    let written = ask_hosts(attempt, SaveFiles { to }).await?.each;
+    let is_stopping = *after == AfterCheckpoint::Stop;
+    if is_stopping {
+        ask_hosts(attempt, FlushOutput).await?;
+    }
+    attempt.perform(MarkOutput { is_stopping }).await?;
+    Ok((written, exited))
+}
+
+fn require_static(attempt: &Attempt<'_>) -> Result<(), Error> {
+    let why = match (attempt.is_dynamic(), attempt.monitor().processes().has_failures()) {
+        (true, _) => "its ranks have spawned others, or used published names",
+        (_, true) => "one of its ranks has died",
+        _ => return Ok(()),
+    };
+    Err(Error::failed(WHAT, why, "let the program write restart files of its own"))
+}
+
+/// Counts the daemons' messages until all that were sent by the end of one count had come by the end of the count
+/// before. Then no message is between hosts, and no fence is done on one host and open on another.
+async fn await_quiet(
+    attempt: &mut Attempt<'_>,
+    mut earlier: Traffic,
+    mut later: Traffic,
+) -> Result<(), PhaseError> {
+    let deadline = attempt.now() + hooks::timeout(attempt);
+    while earlier.received != later.sent {
+        if attempt.now() > deadline {
+            let help = "keep their other threads quiet from on_save on";
+            return Err(Error::failed(WHAT, "its ranks do not stop sending", help).into());
+        }
+        earlier = std::mem::replace(&mut later, ask_hosts(attempt, Count).await?.traffic);
+    }
+    Ok(())
+}

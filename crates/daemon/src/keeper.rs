@@ -1,0 +1,321 @@
+//! The keeper: the ranks' parent. It spawns, reaps, signals and traces them, and does whatever may wait for a disk.
+//!
+//! It has one thread and blocks freely. It ends the job by itself when its daemon dies or falls silent.
+
+mod channel;
+mod cleanup;
+mod handle;
+mod messages;
+mod preflight;
+mod reaper;
+mod record;
+mod restore;
+mod save;
+mod saved_files;
+mod session;
+mod spawn;
+mod undo;
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use freeze::{Frozen, Waits};
+use journal::Sighting;
+use overlay::{Change, Liveness, Timing};
+use plan::Rank;
+use proto::Error;
+use proto::request::{Reply, Request};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::process::{Pid, Rlimit, Signal};
+use sys::seccomp::Enrolment;
+use tracing::debug;
+
+use self::channel::Channel;
+pub(crate) use self::cleanup::temporary_directories;
+pub(crate) use self::handle::KeeperHandle;
+pub(crate) use self::messages::{Command, Notice};
+pub(crate) use self::preflight::Preflight;
+use self::reaper::Reaper;
+use self::restore::Restorer;
+use self::save::Saver;
+pub(crate) use self::saved_files::{RESTORED, SAVING};
+use self::session::{Session, out_of_turn};
+use self::spawn::Spawner;
+pub(crate) use self::spawn::{PMI_FD, RankStreams};
+use self::undo::Undo;
+use crate::reply::ReplyTo;
+
+/// How long killed processes may take to go before they are reported as left.
+const KILL_TIMEOUT: Duration = Duration::from_secs(10);
+/// How many ranks are started before the daemon is woken for them, and before any is reaped.
+const SPAWNS_PER_TURN: usize = 8;
+
+struct Keeper {
+    session: Session,
+    /// `None` if this host cannot run its ranks.
+    spawner: Option<Spawner>,
+    reaper: Reaper,
+    saver: Saver,
+    restorer: Restorer,
+    undo: Undo,
+    /// The ranks' timeouts that a snapshot has interrupted.
+    waits: Waits,
+    /// Puts ranks under the supervisor, if their changes to files are recorded.
+    enrolment: Option<Arc<Enrolment>>,
+}
+
+/// The keeper's life, from the fork on.
+fn run(session: Session, daemon: Pid, file_limit: Rlimit, enrolment: Option<Enrolment>) -> ! {
+    let (spawner, saver, restorer, undo, waits) = Default::default();
+    let (reaper, enrolment) = (Reaper::new(), enrolment.map(Arc::new));
+    let mut keeper = Keeper { session, spawner, reaper, saver, restorer, undo, waits, enrolment };
+    let was_asked = keeper.serve(daemon, file_limit).is_ok();
+    let Keeper { session, saver, restorer, undo, .. } = &mut keeper;
+    saver.kill();
+    *restorer = Restorer::default();
+    let left = sys::family::kill_descendants(&[], KILL_TIMEOUT);
+    session.cleanup().remove();
+    // Only now, since reversing may put a file back under a name that a failed restore has used.
+    undo.reverse();
+    session.release_claim();
+    if was_asked {
+        session.tell(&Notice::Swept(left.into_iter().map(number).collect()));
+        let _ = session.channel().flush_within(KILL_TIMEOUT);
+    }
+    std::process::exit(0)
+}
+
+impl Keeper {
+    /// Returns `Ok` when asked to sweep, and an error when the daemon is gone.
+    fn serve(&mut self, daemon: Pid, file_limit: Rlimit) -> io::Result<()> {
+        // `pkill -9 rankrun` must leave someone to clear up, and so must a signal to the daemon's group.
+        rustix::thread::set_name(c"rank-keeper")?;
+        rustix::process::setpgid(None, None)?;
+        // Ranks may signal their parent, to say that they are ready.
+        let standard =
+            (1..32).filter(|signal| ![libc::SIGCHLD, libc::SIGKILL, libc::SIGSTOP].contains(signal));
+        standard.chain(libc::SIGRTMIN()..=libc::SIGRTMAX()).for_each(sys::signal::ignore);
+        rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
+        let children = sys::signal::descriptor(&[libc::SIGCHLD])?;
+        let preflight = self.preflight(file_limit);
+        self.session.tell(&Notice::Preflight(preflight));
+
+        let timing = Timing::new(self.session.spec().settings.host_timeout);
+        let (mut lease, mut heard, mut tick) =
+            (Liveness::new(timing), false, Instant::now() + timing.interval);
+        loop {
+            link::log::take().into_iter().for_each(|line| self.session.tell(&Notice::Log(line)));
+            let due = self.waits.deadline().filter(|_| !self.is_tracing()).map_or(tick, |it| it.min(tick));
+            wait(self.session.channel(), &children, due)?;
+            for _ in 0..SPAWNS_PER_TURN {
+                let Some((command, descriptors)) = self.session.channel().receive()? else { break };
+                // The lease starts with the daemon's first word: until then it may be dialling its parent.
+                if !std::mem::replace(&mut heard, true) {
+                    lease.watch((), timing.lease);
+                }
+                let is_spawn = match command {
+                    Command::Sweep => return Ok(()),
+                    _ => matches!(command, Command::Spawn(..)),
+                };
+                self.obey(command, descriptors);
+                if !is_spawn {
+                    break;
+                }
+            }
+            while sys::signal::receive(&children).is_ok() {}
+            self.reap();
+            if Instant::now() >= tick {
+                tick = Instant::now() + timing.interval;
+                if matches!(lease.tick(|()| std::mem::take(&mut heard))[..], [((), Change::Lost(_))]) {
+                    // A frozen daemon would hold its sockets, and so its ssh, for ever.
+                    if rustix::process::getppid() == Some(daemon) {
+                        rustix::process::kill_process(daemon, Signal::KILL)?;
+                    }
+                    return Err(io::ErrorKind::TimedOut.into());
+                }
+            }
+        }
+    }
+
+    fn preflight(&mut self, file_limit: Rlimit) -> Result<Box<Preflight>, Error> {
+        let (spec, host) = (self.session.spec().clone(), self.session.host().ok());
+        let (mut spawner, preflight) = preflight::check(&spec, host, self.session.directory(), file_limit)?;
+        spawner.supervisor = self.enrolment.clone();
+        self.spawner = Some(spawner);
+        if !spec.attempt.is_restored {
+            self.session.claim()?;
+        }
+        Ok(preflight.into())
+    }
+
+    /// Whether the engine traces the ranks, so that waiting for any child would take its events.
+    fn is_tracing(&self) -> bool {
+        self.saver.is_frozen() || self.restorer.is_holding()
+    }
+
+    fn reap(&mut self) {
+        if !self.is_tracing() {
+            self.reaper.reap(&self.waits).iter().for_each(|notice| self.session.tell(notice));
+            self.waits.serve();
+        }
+    }
+
+    fn obey(&mut self, command: Command, mut descriptors: Vec<OwnedFd>) {
+        let session = &mut self.session;
+        match (command, &mut self.spawner) {
+            (Command::Request(reply_to, request), _) => {
+                let (name, began) = (request.name(), Instant::now());
+                if let Some(reply) = self.answer(*request, reply_to, descriptors.pop()).transpose() {
+                    debug!("{name} took the keeper {:.1?}", began.elapsed());
+                    self.session.tell(&Notice::Reply(reply_to, reply.map(Box::new)));
+                }
+            }
+            (Command::Begin(go, interface), Some(spawner)) => {
+                let is_alias =
+                    session.host().is_ok_and(|host| session.spec().attempt.aliases.contains(&host));
+                spawner.begin(go, interface, is_alias.then(|| session.directory().into()));
+                self.undo.close();
+            }
+            (Command::Spawn(rank, wire_up), Some(spawner)) => match spawner.spawn(rank, wire_up) {
+                Ok((pid, streams)) => {
+                    debug!("rank {rank} has pid {pid}");
+                    self.reaper.add(pid, rank);
+                    session.channel().queue(&Notice::Spawned(rank, number(pid)), streams.into());
+                }
+                Err(error) => session.tell(&Notice::Failed(error)),
+            },
+            (Command::Remove(path), _) => session.cleanup().add(path),
+            (Command::Signal(signal), _) => self.reaper.signal(signal),
+            (Command::Descriptors(labels), _) => {
+                self.saver.add_descriptors(labels.into_iter().zip(descriptors))
+            }
+            (Command::DaemonState { record, local_files }, _) => {
+                self.saver.set_daemon_state(record, local_files)
+            }
+            (Command::Savers(ranks), _) => self.saver.set_savers(ranks),
+            (Command::Thaw, _) => {
+                self.saver.thaw(session);
+                session.tell(&Notice::Thawed);
+            }
+            (Command::Release, _) => {
+                self.restorer.release(&self.waits);
+                self.undo.close();
+                session.tell(&Notice::Released);
+            }
+            (Command::Alive | Command::Sweep | Command::Begin(..) | Command::Spawn(..), _) => {}
+        }
+    }
+
+    /// Returns the reply, unless the reaper will give it.
+    fn answer(
+        &mut self,
+        request: Request,
+        to: ReplyTo,
+        listener: Option<OwnedFd>,
+    ) -> Result<Option<Reply>, Error> {
+        let saving = |error| Error::of_engine("cannot save the job", error);
+        let restoring = |error| Error::of_engine(restore::WHAT, error);
+        let unexpected = || Error::cannot("serve a request")(out_of_turn());
+        let Self { session, spawner, reaper, saver, restorer, undo, .. } = self;
+        Ok(Some(match request {
+            Request::Ship(it) => {
+                Reply::Ship(spawner.as_ref().ok_or_else(unexpected)?.receive(it.program, &it.piece)?)
+            }
+            Request::Grow(it) => {
+                let spawner = spawner.as_mut().ok_or_else(unexpected)?;
+                Reply::Grow(preflight::grow(spawner, session.host().ok(), &it.growth)?)
+            }
+            Request::Stacks(_) => Reply::Stacks(reaper.stacks()),
+            Request::Census(_) => return Ok((reaper.report_census(to), None).1),
+            Request::Terminate(_) => return Ok((reaper.terminate(to), None).1),
+
+            Request::Freeze(_) => Reply::Freeze(self.freeze().map_err(saving)?),
+            Request::Settle(_) => Reply::Settle(saver.settle().map_err(saving)?),
+            Request::Count(_) => Reply::Count(()),
+            Request::SaveImages(it) => {
+                let part = saver.save_images(session, (it.to, &it.pairing), restorer.restored(), to);
+                Reply::SaveImages(part.map_err(saving)?)
+            }
+            Request::SaveFiles(it) => Reply::SaveFiles(saver.save_files(session, it.to, to).map_err(saving)?),
+            Request::Upload(it) => Reply::Upload(saver.upload(it.length).map_err(saving)?),
+            Request::Wake(_) => {
+                saver.thaw(session);
+                Reply::Wake(())
+            }
+
+            Request::Download(it) => {
+                Reply::Download(restorer.download(session, &it.piece).map_err(restoring)?)
+            }
+            Request::Examine(it) => {
+                Reply::Examine(restorer.examine(session, &it.source, listener).map_err(restoring)?)
+            }
+            Request::Unpack(it) => {
+                Reply::Unpack(restorer.unpack(session, &it.source, to).map_err(restoring)?)
+            }
+            Request::Look(it) => {
+                Reply::Look(it.paths.iter().map(|path| Sighting::of(path.as_ref())).collect())
+            }
+            Request::DownloadJournal(it) => Reply::DownloadJournal(undo::download(session, &it.pieces)?),
+            Request::PlanUndo(it) => Reply::PlanUndo(undo.plan(session, &it, restorer.files_in_image())?),
+            Request::Undo(_) => Reply::Undo(undo.carry_out(session, to)?),
+            Request::Recheck(it) => Reply::Recheck(restorer.recheck(&it.directories).map_err(restoring)?),
+            Request::Restore(it) => {
+                session.claim()?;
+                let restored =
+                    restorer.restore(session, &it, self.enrolment.as_deref(), to).map_err(restoring)?;
+                reaper.spare(restored.init());
+                for &(rank, pid) in &restored.ranks {
+                    reaper.add(pid, Rank(rank));
+                    spawner.iter().for_each(|spawner| spawner.bind(Rank(rank), pid));
+                }
+                Reply::Restore(())
+            }
+            Request::KeepUndo(_) => {
+                undo.keep();
+                Reply::KeepUndo(())
+            }
+            Request::CutBack(it) => {
+                let keep_in = undo::cut_off(session, !session.has_scratch())?;
+                Reply::CutBack(restorer.cut_back(&keep_in, &it.exempt).map_err(restoring)?)
+            }
+
+            Request::Benchmark(_)
+            | Request::Hook(_)
+            | Request::FlushOutput(_)
+            | Request::Record(_)
+            | Request::SyncFiles(_) => return Err(unexpected()),
+        }))
+    }
+
+    fn freeze(&mut self) -> Result<(), freeze::Error> {
+        self.reap();
+        let ranks = Vec::from_iter(self.reaper.ranks().map(|(rank, pid)| (rank.0, pid)));
+        let restored = self.restorer.restored().map(|(restored, _)| restored);
+        self.saver.hold(Frozen::stop(&ranks, restored, self.enrolment.is_some(), &self.waits)?);
+        Ok(())
+    }
+}
+
+/// Sends what the socket takes, and waits for the daemon, a child or `deadline`.
+fn wait(channel: &mut Channel, children: &OwnedFd, deadline: Instant) -> io::Result<()> {
+    channel.flush()?;
+    // Commands that have been read already are served first.
+    let limit = if channel.has_message() {
+        Duration::ZERO
+    } else {
+        deadline.saturating_duration_since(Instant::now())
+    };
+    let events = if channel.is_flushed() { PollFlags::IN } else { PollFlags::IN | PollFlags::OUT };
+    let mut watched =
+        [PollFd::from_borrowed_fd(channel.as_fd(), events), PollFd::new(children, PollFlags::IN)];
+    match rustix::event::poll(&mut watched, Timespec::try_from(limit).ok().as_ref()) {
+        Ok(_) | Err(rustix::io::Errno::INTR) => Ok(()),
+        Err(error) => Err(error.into()),
+    }
+}
+
+fn number(pid: Pid) -> u32 {
+    pid.as_raw_nonzero().get() as u32
+}

@@ -1,0 +1,181 @@
+//! Finds out, before any rank runs, whether this host can run its ranks.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::rc::Rc;
+
+use plan::{CpuSet, HostId, RankSet, Topology};
+use proto::text::reason;
+use proto::{Error, Growth, Kind, Spec, Starter};
+use rustix::fs::Access;
+use rustix::process::{Resource, Rlimit};
+use serde::{Deserialize, Serialize};
+
+use super::spawn::{Prepared, Spawner};
+
+/// A daemon holds a rank's stdout, stderr, PMI socket and PMIx connection, and perhaps its stdin.
+const FILES_PER_RANK: u64 = 4;
+/// For links, ssh and the daemon's own needs.
+const SPARE_FILES: u64 = 32;
+
+/// What the daemon needs to know of its host.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Preflight {
+    pub cores: usize,
+    pub threads: usize,
+    pub sockets: usize,
+    pub numa_nodes: usize,
+    /// Each local rank's CPUs, and what they share. Empty where ranks are not bound.
+    pub bindings: Vec<(String, String)>,
+    /// The machine in hwloc's XML, and a file that holds it, if libraries are to be spared finding it out.
+    pub topology: Option<(String, String)>,
+    pub warnings: Vec<Error>,
+    pub can_restore: bool,
+}
+
+pub(super) fn check(
+    spec: &Rc<Spec>,
+    host: Option<HostId>,
+    session: &Path,
+    file_limit: Rlimit,
+) -> Result<(Spawner, Preflight), Error> {
+    let settings = &spec.settings;
+    let ranks = host
+        .filter(|_| !spec.job.programs.is_empty())
+        .map(|host| spec.job.placement.ranks_on(host))
+        .unwrap_or_default();
+    let accelerated = environment::has_accelerated_hardware();
+    let mut spawner = Spawner::new(spec.clone(), file_limit, accelerated);
+    if !spec.attempt.is_restored {
+        let shipped_to = (settings.ship && host != spec.attempt.home).then_some(session);
+        let may_ship = !spec.is_local() && spec.attempt.starter != Starter::Join;
+        for index in programs_of(spec, &ranks) {
+            spawner.programs.insert(index, prepare(spec, index, shipped_to, may_ship)?);
+        }
+    }
+    check_file_limit(ranks.len(), spec.takes_images())?;
+
+    let allowed = sys::process::allowed_cpus()
+        .map_err(|error| Error::failed("cannot list the CPUs", reason(&error), ""))?;
+    let topology = Topology::read("/sys/devices/system".as_ref(), &allowed.into_iter().collect());
+    let mut warnings = Vec::new();
+    let can_restore = host.is_none() || check_snapshots(spec, &mut warnings)?;
+    if let Some(host) = host.filter(|_| settings.binding.binds() && !ranks.is_empty()) {
+        match bind(spec, host, &topology) {
+            Ok(cpus) => spawner.cpus = cpus,
+            Err(error) if spec.attempt.is_restored => {
+                warnings.push(Error::usage("ranks are left unbound").because(error.problem()))
+            }
+            Err(error) => return Err(unplaceable("cannot bind ranks", error)),
+        }
+    }
+    if let (Some(per_rank), Some(first)) = (settings.gpus_per_rank, spawner.programs.values().next()) {
+        let (variable, visible) = environment::visible_gpus(&first.variables);
+        let shares = plan::assign_gpus(&visible, per_rank, ranks.len())
+            .map_err(|error| unplaceable("cannot share out GPUs", error))?;
+        spawner.gpus = Some((variable, shares));
+    }
+
+    // The XML has no PCI devices, so it would hide from a library the cards that it has to choose among.
+    let described =
+        (settings.tune && !accelerated && !ranks.is_empty()).then(|| topology.hwloc_xml()).and_then(|xml| {
+            let path = session.join("topology.xml");
+            std::fs::write(&path, &xml).ok().map(|()| (xml, path.display().to_string()))
+        });
+    let preflight = Preflight {
+        cores: topology.cores(),
+        threads: topology.threads(),
+        sockets: topology.sockets(),
+        numa_nodes: topology.numa_nodes(),
+        bindings: spawner.cpus.iter().map(|cpus| (cpus.to_string(), topology.locality(cpus))).collect(),
+        topology: described,
+        warnings,
+        can_restore,
+    };
+    Ok((spawner, preflight))
+}
+
+/// Adds a world that is being spawned, and finds the programs of its ranks on `host`.
+pub(super) fn grow(spawner: &mut Spawner, host: Option<HostId>, growth: &Growth) -> Result<(), Error> {
+    Rc::make_mut(&mut spawner.spec).job.grow(growth);
+    let (Some(host), spec, first) = (host, spawner.spec.clone(), growth.world.first_program) else {
+        return Ok(());
+    };
+    for index in programs_of(&spec, &spec.job.placement.ranks_on(host)).split_off(&first) {
+        spawner.programs.insert(index, prepare(&spec, index, None, false)?);
+    }
+    spawner.add_defaults(first);
+    Ok(())
+}
+
+fn programs_of(spec: &Spec, ranks: &RankSet) -> BTreeSet<usize> {
+    ranks.iter().map(|rank| spec.job.placement.program_of(rank)).collect()
+}
+
+/// Finds a program, unless it is to be `shipped_to` a directory. `may_ship` says whether that would cure its absence.
+fn prepare(spec: &Spec, index: usize, shipped_to: Option<&Path>, may_ship: bool) -> Result<Prepared, Error> {
+    let program = &spec.job.programs[index];
+    check_directory(&program.directory)?;
+    let variables = environment::inherited(spec, program);
+    let name = Path::new(&program.path).file_name().unwrap_or_default();
+    let path = match shipped_to {
+        Some(directory) => directory.join(format!("program.{index}")).join(name),
+        None => environment::locate(program, &variables, may_ship)?,
+    };
+    Ok(Prepared { path, shipped: shipped_to.is_some(), variables })
+}
+
+/// Whether this host can restore images. A user who counts on them has to know now, and not when one is needed.
+fn check_snapshots(spec: &Spec, warnings: &mut Vec<Error>) -> Result<bool, Error> {
+    let is_asked = spec.takes_images() || spec.job.programs.is_empty();
+    let can_restore = match is_asked.then(freeze::probe) {
+        None | Some(Ok(())) => true,
+        Some(Err(error)) if spec.attempt.is_restored => {
+            return Err(Error::of_engine("cannot restart", error));
+        }
+        Some(Err(error)) => {
+            warnings.push(Error::of_engine("snapshots cannot be restarted", error));
+            false
+        }
+    };
+    if spec.takes_images() && !spec.attempt.is_restored && environment::has_rdma() {
+        warnings.extend(environment::rdma_warning(spec));
+    }
+    Ok(can_restore)
+}
+
+/// The CPUs of each rank of `host`. After a restart, other hosts of the job may be on this machine too.
+fn bind(spec: &Spec, host: HostId, topology: &Topology) -> Result<Vec<CpuSet>, plan::Error> {
+    let is_here = |other: &HostId| {
+        *other == host
+            || !spec.attempt.machines.is_empty() && spec.machine(*other).name == spec.machine(host).name
+    };
+    let ranks_on = |host| spec.job.placement.ranks_on(host).len();
+    let ranks_before = |end: u32| (0..end).map(HostId).filter(is_here).map(ranks_on).sum::<u32>();
+    let all = spec.settings.binding.assign(topology, ranks_before(spec.job.placement.hosts().len()))?;
+    Ok(all.into_iter().skip(ranks_before(host.0) as usize).take(ranks_on(host) as usize).collect())
+}
+
+fn unplaceable(what: &str, error: plan::Error) -> Error {
+    Error::from(error).during(what)
+}
+
+fn check_directory(directory: &Path) -> Result<(), Error> {
+    rustix::fs::access(directory.join("."), Access::EXEC_OK).map_err(|error| {
+        let error = Error::cannot(format!("enter {}", directory.display()))(error);
+        error.of_kind(Kind::CannotRun).help("create it there, or choose another with --wdir")
+    })
+}
+
+fn check_file_limit(ranks: u32, takes_images: bool) -> Result<(), Error> {
+    // For a snapshot, the daemon makes a copy of each.
+    let needed = u64::from(ranks) * FILES_PER_RANK * if takes_images { 2 } else { 1 } + SPARE_FILES;
+    match rustix::process::getrlimit(Resource::Nofile).current {
+        Some(limit) if limit < needed => Err(Error::failed(
+            format!("cannot serve {ranks} ranks"),
+            format!("that takes {needed} open files, and the hard limit is {limit}"),
+            "raise `ulimit -Hn`, or put fewer ranks on a host",
+        )),
+        _ => Ok(()),
+    }
+}

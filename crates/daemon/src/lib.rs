@@ -1,0 +1,185 @@
+//! The daemon: one for each host. It does what the launcher orders, and reports what happens.
+//!
+//! Its one thread never waits for a disk or a process; the keeper does.
+
+mod batch;
+mod benchmark;
+mod checkpoints;
+mod children;
+mod clients;
+mod connection;
+mod facts;
+mod host;
+mod input;
+mod keeper;
+mod labels;
+mod library;
+mod mesh;
+mod output;
+mod poller;
+mod proxy;
+mod recording;
+mod reply;
+mod stalls;
+mod token;
+mod wire_up;
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::AsFd;
+use std::rc::Rc;
+
+use link::start::Announcement;
+use link::start::slurm::COPY_PREFIX;
+use link::wait;
+use proto::text::reason;
+use proto::{Bootstrap, Error, Kind, Report};
+use tokio::io::AsyncReadExt;
+use wire::{DaemonId, Decoder, Frame, Tag};
+
+use self::host::{Host, cannot_serve};
+use self::mesh::{Event, Mesh};
+use self::proxy::Lifeline;
+use self::recording::Recording;
+use crate::keeper::KeeperHandle;
+
+/// Serves the job whose bootstrap comes on stdin. Returns the exit status.
+pub fn run() -> u8 {
+    // The launcher, too, reads a failure from stdout, where the root fails before it has taken up its link.
+    let announce =
+        |announcement: Announcement<'_>| drop(io::stdout().write_all(announcement.line().as_bytes()));
+    announce(Announcement::Ready);
+    let Ok(found) = find_role() else { return Kind::Launcher.status() };
+    let Some((bootstrap, lifeline)) = found else { return 0 };
+    let me = bootstrap.identity.daemon;
+    start(bootstrap, lifeline)
+        .inspect_err(|error| announce(Announcement::Failed(me, error)))
+        .map_or(Kind::Launcher.status(), |()| 0)
+}
+
+/// Which daemon this process is to be. `None` in a [`proxy`], once its work is done.
+fn find_role() -> io::Result<Option<(Bootstrap, Option<Lifeline>)>> {
+    let mut stdin = Stdin {
+        file: io::stdin().as_fd().try_clone_to_owned()?.into(),
+        decoder: Decoder::default(),
+        has_ended: false,
+    };
+    if let Ok(copy) = std::env::current_exe()
+        && copy.to_str().is_some_and(|copy| copy.starts_with(COPY_PREFIX))
+    {
+        let _ = std::fs::remove_file(copy);
+    }
+    let bootstrap: Bootstrap = loop {
+        match stdin.next_frame()? {
+            Some(frame) => break wire::decode(&frame.message.body).map_err(io::Error::other)?,
+            None if stdin.fill()? => {}
+            None => return Ok(None),
+        }
+    };
+    if bootstrap.is_for_step() || bootstrap.spec.attempt.is_in_slurm && bootstrap.spec.is_savable() {
+        return Ok(proxy::run(bootstrap, stdin)?.map(|(bootstrap, lifeline)| (bootstrap, Some(lifeline))));
+    }
+    Ok(Some((bootstrap, None)))
+}
+
+fn start(bootstrap: Bootstrap, lifeline: Option<Lifeline>) -> Result<(), Error> {
+    let failed = |error| Error::cannot_start_daemon(reason(&error));
+    detach().map_err(failed)?;
+    link::log::start(bootstrap.spec.attempt.log_filter.as_deref());
+    let file_limit = sys::process::raise_file_limit();
+    let (spec, me) = (&bootstrap.spec, bootstrap.identity.daemon);
+    let is_recorded = spec.takes_images() && spec.host_of(me).is_some();
+    let (enrolment, enrolments) =
+        is_recorded.then(supervisor::enrolment).transpose().map_err(failed)?.unzip();
+    let keeper = KeeperHandle::fork(spec, me, file_limit, enrolment)?;
+    let recording = Recording::new(&bootstrap, keeper.session(), enrolments).map_err(failed)?;
+    wait::block_on(serve(bootstrap, keeper, recording, lifeline)).map_err(failed)?
+}
+
+/// The frames that come before there is an event loop.
+struct Stdin {
+    file: File,
+    decoder: Decoder,
+    has_ended: bool,
+}
+
+impl Stdin {
+    fn next_frame(&mut self) -> io::Result<Option<Frame>> {
+        self.decoder.next_frame().map_err(io::Error::other)
+    }
+
+    /// Waits for more. Returns false at the end.
+    fn fill(&mut self) -> io::Result<bool> {
+        let mut piece = [0; 16 << 10];
+        let length = self.file.read(&mut piece)?;
+        self.decoder.buffer().extend_from_slice(&piece[..length]);
+        self.has_ended = length == 0;
+        Ok(!self.has_ended)
+    }
+}
+
+/// Makes this process independent of the login that started it, and heir to its keeper's children.
+fn detach() -> io::Result<()> {
+    rustix::thread::set_name(c"rankrun")?;
+    [libc::SIGHUP, libc::SIGUSR1, libc::SIGUSR2].into_iter().for_each(sys::signal::ignore);
+    sys::process::seal_inherited_descriptors()?;
+    Ok(rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?)
+}
+
+async fn serve(
+    bootstrap: Bootstrap,
+    keeper: KeeperHandle,
+    recording: Recording,
+    lifeline: Option<Lifeline>,
+) -> Result<(), Error> {
+    let Bootstrap { identity, parent, spec } = bootstrap;
+    let (me, spec) = (identity.daemon, Rc::new(spec));
+    let mut terminations = link::wait::Signals::catch(&[libc::SIGTERM]).map_err(cannot_serve)?;
+    let lifeline = lifeline
+        .map(|socket| socket.set_nonblocking(true).and_then(|()| tokio::net::UnixStream::from_std(socket)));
+    let mut lifeline = lifeline.transpose().map_err(cannot_serve)?;
+    let mut mesh = Mesh::join(spec.clone(), identity, parent).await?;
+    let mut host = Host::new(spec, me, keeper, recording).map_err(cannot_serve)?;
+    loop {
+        let outcome = tokio::select! {
+            event = mesh.next() => match event {
+                Event::Message(from, message) => match message.tag {
+                    Tag::ORDER if from == DaemonId::ROOT => host.obey(message, &mut mesh),
+                    _ => host.hear(from, message, &mut mesh),
+                },
+                Event::Tick => {
+                    host.tick(&mut mesh);
+                    Ok(())
+                }
+                Event::Settled => Ok(()),
+                Event::Orphaned => break,
+            },
+            work = host.next() => host.work(work, &mut mesh),
+            Some(heard) = async { Some(lifeline.as_mut()?.read_u8().await) } => {
+                let Ok(signal) = heard else { break };
+                mesh.report(&Report::Signalled(signal.into()));
+                Ok(())
+            }
+            () = link::log::ready() => {
+                link::log::take().into_iter().for_each(|line| mesh.report(&Report::Log(line)));
+                Ok(())
+            }
+            signal = terminations.next() => {
+                mesh.report(&Report::Signalled(signal));
+                Ok(())
+            }
+        };
+        if let Err(error) = outcome.and_then(|()| host.flush(&mut mesh)) {
+            mesh.report(&Report::Failed(error));
+        }
+    }
+    // The daemons below clear up while this one does.
+    let children = mesh.leave();
+    let (keeper, recording) = host.into_parts();
+    let keeper = keeper.dismiss().await;
+    children.wait().await;
+    drop(keeper);
+    // Only now, since a change that waits for the root would go ahead unrecorded.
+    recording.close();
+    Ok(())
+}

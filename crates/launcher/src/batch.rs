@@ -1,0 +1,74 @@
+//! What a batch system has given this process: hosts, and time.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+use std::process::Stdio;
+use std::time::{Duration, Instant, SystemTime};
+
+use plan::{Allocation, HostList, MAX_HOSTFILE_BYTES};
+use proto::{Error, Kind};
+
+/// The contents of a file that the user wrote, which is called `what`. It may be as large as a hostfile.
+pub fn read_input(path: &Path, what: &str) -> Result<Vec<u8>, Error> {
+    let (mut contents, action) = (Vec::new(), format!("read the {what} {}", path.display()));
+    let read =
+        File::open(path).and_then(|file| file.take(MAX_HOSTFILE_BYTES as u64 + 1).read_to_end(&mut contents));
+    match read.map_err(|error| Error::cannot(&action)(error).of_kind(Kind::Usage))? {
+        ..=MAX_HOSTFILE_BYTES => Ok(contents),
+        _ => Err(Error::usage(format!("cannot {action}"))
+            .because(format!("it is larger than the limit of {} MiB", MAX_HOSTFILE_BYTES >> 20))
+            .help("check that it is the right file")),
+    }
+}
+
+/// The hosts of the allocation that this process is in. A rank of another job has only its own host to use.
+pub fn allocation() -> Result<Option<HostList>, Error> {
+    let variable = |name: &str| std::env::var(name).ok();
+    if variable("RANKRUN_JOB").is_some() {
+        return Ok(None);
+    }
+    Ok(match Allocation::find(variable)? {
+        Some(Allocation::File(path)) => {
+            Some(HostList::from_hostfile(&path, &read_input(path.as_ref(), "hostfile")?)?)
+        }
+        Some(Allocation::Hosts(hosts)) => Some(hosts),
+        None => None,
+    })
+}
+
+/// The nodes on which `srun` can start a task.
+pub(crate) fn slurm_nodes() -> Option<HostList> {
+    std::env::var_os("SLURM_JOB_ID")?;
+    HostList::parse(&plan::slurm_variable("SLURM_JOB_NODELIST", |name| std::env::var(name).ok())?).ok()
+}
+
+/// When Slurm will end this allocation, if it has a limit. An administrator or preemption may move that. If Slurm
+/// does not say within `limit`, the end that was `known` stands.
+pub(crate) async fn slurm_end(known: Option<Instant>, limit: Duration) -> Option<Instant> {
+    match tokio::time::timeout(limit, ask_squeue()).await {
+        Ok(Some(end)) => instant_at(&end),
+        _ => known.or_else(|| instant_at(&std::env::var("SLURM_JOB_END_TIME").ok()?)),
+    }
+}
+
+/// The job's end in seconds since the epoch, or a word if it has none.
+async fn ask_squeue() -> Option<String> {
+    let job = std::env::var("SLURM_JOB_ID").ok()?;
+    let mut squeue = tokio::process::Command::new("squeue");
+    squeue.args(["--noheader", "--format=%A %e", "--jobs", &job]).env("SLURM_TIME_FORMAT", "%s");
+    // These filter the answer even where a job is named.
+    for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"SQUEUE_")) {
+        squeue.env_remove(name);
+    }
+    sys::process::Setup { die_with_parent: true, ..Default::default() }.apply(squeue.as_std_mut());
+    let answer = squeue.stdin(Stdio::null()).kill_on_drop(true).output().await.ok()?;
+    // One job of an array has the array's own number, which lists them all.
+    let answer = String::from_utf8_lossy(&answer.stdout);
+    answer.lines().find_map(|line| Some(line.strip_prefix(&job)?.strip_prefix(' ')?.to_owned()))
+}
+
+fn instant_at(seconds: &str) -> Option<Instant> {
+    let time = SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(seconds.trim().parse().ok()?))?;
+    Instant::now().checked_add(time.duration_since(SystemTime::now()).unwrap_or_default())
+}

@@ -1,0 +1,92 @@
+//! A job's checkpoint directory, held by its launcher: whose it is, and where to go on from.
+
+use std::ops::Deref;
+use std::time::{Duration, Instant};
+
+use journal::Journal;
+use proto::{CommandLine, Error, JobSpec};
+use snapshot::{Catalog, Lock, Snapshot, Verify};
+
+use crate::control::Holder;
+use crate::saved::Record;
+
+/// The key of the object that says which job the directory is for.
+const COMMAND: &str = "rankrun.command";
+/// A launcher that has just been killed, or a `rankrun checkpoint`, may hold the lock for a moment.
+const LOCK_TIMEOUT: Duration = Duration::from_millis(500);
+
+/// A snapshot to go on from, and the launcher's record in it.
+#[derive(Debug)]
+pub(crate) struct Origin {
+    pub snapshot: Snapshot,
+    pub record: Record,
+}
+
+impl Origin {
+    pub fn of(snapshot: Snapshot) -> Result<Self, Error> {
+        Ok(Self { record: Record::read(&snapshot)?, snapshot })
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct CheckpointDir(Lock);
+
+impl Deref for CheckpointDir {
+    type Target = Lock;
+
+    fn deref(&self) -> &Lock {
+        &self.0
+    }
+}
+
+impl CheckpointDir {
+    pub fn take(catalog: &Catalog) -> Result<Self, Error> {
+        let deadline = Instant::now() + LOCK_TIMEOUT;
+        loop {
+            match Lock::take(catalog) {
+                Err(snapshot::Error::Busy { .. }) if Instant::now() < deadline => {
+                    std::thread::sleep(LOCK_TIMEOUT / 20)
+                }
+                Err(busy @ snapshot::Error::Busy { .. }) => {
+                    return Err(Holder::of(catalog).map_or(busy.into(), |it| it.refusal(catalog.path())));
+                }
+                outcome => return Ok(Self(outcome?)),
+            }
+        }
+    }
+
+    pub fn journal(&self) -> Journal {
+        Journal::within(self.path())
+    }
+
+    /// The newest good snapshot, below `before` if that is given. `pass_over` hears of the damaged ones above it.
+    pub fn newest(
+        &self,
+        before: Option<u64>,
+        mut pass_over: impl FnMut(u64, Error),
+    ) -> Result<Option<Origin>, Error> {
+        let newest = self.newest_good(before, Verify::Metadata)?;
+        for (seq, error) in newest.skipped {
+            if !matches!(error, snapshot::Error::Incomplete { .. }) {
+                pass_over(seq, error.into());
+            }
+        }
+        newest.good.map(Origin::of).transpose()
+    }
+
+    /// Makes the directory that of a job which starts afresh.
+    pub fn dedicate(&self, job: &JobSpec) -> Result<(), Error> {
+        self.storage().put(COMMAND, &wire::encode(&CommandLine::of(job)))?;
+        Ok(self.set_finished(false)?)
+    }
+
+    /// Refuses a job other than the `saved` one, or else the one that the directory was dedicated to.
+    pub fn require_same(&self, job: &JobSpec, saved: Option<&JobSpec>) -> Result<(), Error> {
+        let noted = || wire::decode(&std::fs::read(self.path().join(COMMAND)).ok()?).ok();
+        let saved = saved.map(CommandLine::of).or_else(noted);
+        saved.and_then(|saved| saved.contrast(&CommandLine::of(job))).map_or(Ok(()), |contrast| {
+            let error = Error::launcher(format!("{} is for another command line", self.path().display()));
+            Err(error.detail(contrast).help("give the saved one, or another --checkpoint-dir"))
+        })
+    }
+}

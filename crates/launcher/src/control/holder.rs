@@ -1,0 +1,48 @@
+//! Which job has a checkpoint directory, so that any host that shares the directory can name it.
+
+use std::fmt;
+use std::path::Path;
+
+use proto::{Error, JobSpec};
+use serde::{Deserialize, Serialize};
+use snapshot::Catalog;
+
+use super::mailbox;
+
+const FILE: &str = "rankrun.holder";
+
+/// The job whose launcher last took a checkpoint directory.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Holder {
+    pub id: String,
+    name: String,
+    /// Where its launcher runs.
+    pub host: String,
+}
+
+impl Holder {
+    /// A job runs as well without this note, so a full disk does not stop it here.
+    pub fn announce(job: &JobSpec, directory: &Path) {
+        let holder = Self { id: job.id.clone(), name: job.name.clone(), host: crate::locate::this_host() };
+        if mailbox::post(&directory.join(FILE), &holder).is_err() {
+            let _ = std::fs::remove_file(directory.join(FILE));
+        }
+    }
+
+    /// The job that has `directory` now.
+    pub fn of(directory: &Catalog) -> Option<Self> {
+        mailbox::read(&directory.path().join(FILE)).filter(|_| mailbox::is_in_use(directory))
+    }
+
+    /// Why no other job can have `directory`.
+    pub fn refusal(&self, directory: &Path) -> Error {
+        let directory = directory.display();
+        Error::launcher(format!("{directory} is in use by another job, which is still running: {self}")).help(format!("save and stop it with `rankrun checkpoint {directory} --term`, end it with `rankrun kill {directory}`, or use another directory"))
+    }
+}
+
+impl fmt::Display for Holder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "job {} ({}), started on {}", self.name, self.id, self.host)
+    }
+}

@@ -1,0 +1,122 @@
+//! Describes the snapshots in a checkpoint directory.
+
+use std::path::Path;
+use std::time::SystemTime;
+
+use proto::{CommandLine, Error, JobSpec, Spec};
+use serde::Serialize;
+use snapshot::{Catalog, Verify};
+
+use crate::route;
+use crate::saved::Record;
+
+/// One snapshot, as `rankrun inspect` shows it.
+#[derive(Clone, Debug, Serialize)]
+pub struct Inspected {
+    /// Its number.
+    pub seq: u64,
+    /// When it was committed, or else begun, in the form of RFC 3339.
+    pub created: String,
+    /// How many ranks it has; 0 if that cannot be read.
+    pub ranks: u32,
+    /// Its size on disk; 0 likewise.
+    pub bytes: u64,
+    /// The size of the journal that takes the job's files back to it, from the next snapshot or from now.
+    pub journal_bytes: u64,
+    /// Whether that journal is whole, or there is no need for one.
+    pub exact: bool,
+    /// Whether it was committed, and no damage was found.
+    pub complete: bool,
+    /// The damage.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub damage: Option<String>,
+}
+
+/// What a checkpoint directory holds.
+#[derive(Clone, Debug)]
+pub struct Inspection {
+    /// Oldest first.
+    pub snapshots: Vec<Inspected>,
+    /// The job's name, hosts and command line, as lines for people.
+    pub job: Option<String>,
+    /// The size of the whole journal.
+    pub journal_bytes: u64,
+    /// Whether the job ran to its end.
+    pub is_finished: bool,
+    /// All the damage, in one message.
+    pub damage: Option<Error>,
+}
+
+/// Looks at every snapshot's metadata, and with `verify`, at every byte.
+pub fn inspect(path: &Path, verify: bool) -> Result<Inspection, Error> {
+    let (directory, mut snapshots, mut job) = (Catalog::open_around(path)?.0, Vec::new(), None);
+    let journal = journal::Journal::within(directory.path());
+    let intervals = journal.sizes().map_err(Error::launcher)?;
+    for listed in directory.list()? {
+        let mut exact = false;
+        let scrutinize = |snapshot: snapshot::Snapshot| {
+            snapshot.verify(if verify { Verify::Data } else { Verify::Metadata }).map(|()| snapshot)
+        };
+        let (complete, damage) = match directory.snapshot(listed.seq).and_then(scrutinize) {
+            Ok(snapshot) => {
+                exact = match verify {
+                    true => route::verified(&journal, Some(&snapshot), None, false).is_ok(),
+                    false => route::to(&journal, Some(&snapshot), None, false).is_ok(),
+                };
+                let spec = Record::read(&snapshot).ok().map(|record| record.spec());
+                exact |= spec.as_ref().is_some_and(|spec| spec.saves_itself());
+                job = spec.as_ref().map(describe_job);
+                (true, None)
+            }
+            // The job may have pruned it meanwhile.
+            Err(_) if listed.manifest.is_ok() && directory.snapshot(listed.seq).is_err() => continue,
+            Err(snapshot::Error::Incomplete { .. } | snapshot::Error::Missing { .. }) => (false, None),
+            Err(error) => (false, error.to_string().lines().next().map(String::from)),
+        };
+        let begun = || {
+            directory
+                .path_of(listed.seq)
+                .metadata()
+                .and_then(|found| found.modified())
+                .unwrap_or(SystemTime::UNIX_EPOCH)
+        };
+        let (created, ranks, bytes) =
+            listed.manifest.map_or_else(|_| (begun(), 0, 0), |it| (it.created, it.ranks, it.bytes));
+        let created = humantime::format_rfc3339_seconds(created.max(SystemTime::UNIX_EPOCH)).to_string();
+        // An interval whose snapshot was abandoned counts for the one that got its number.
+        let its_intervals = intervals.iter().filter(|(snapshot, _)| *snapshot == Some(listed.seq));
+        let journal_bytes = its_intervals.map(|(_, bytes)| bytes).sum();
+        snapshots.push(Inspected {
+            seq: listed.seq,
+            created,
+            ranks,
+            bytes,
+            journal_bytes,
+            exact,
+            complete,
+            damage,
+        });
+    }
+    let damage = all_damage(&snapshots);
+    let journal_bytes = intervals.iter().map(|(_, bytes)| bytes).sum();
+    Ok(Inspection { snapshots, job, journal_bytes, is_finished: directory.is_finished(), damage })
+}
+
+fn all_damage(snapshots: &[Inspected]) -> Option<Error> {
+    let help = match snapshots.iter().rfind(|snapshot| snapshot.complete && snapshot.exact) {
+        Some(good) => format!("a restart passes over damaged snapshots, and can use snapshot {}", good.seq),
+        None => "no snapshot here is usable; start the job afresh, with another --checkpoint-dir".into(),
+    };
+    let mut errors =
+        Vec::from_iter(snapshots.iter().filter_map(|it| it.damage.as_ref()).map(Error::launcher));
+    let last = errors.pop()?.help(help);
+    errors.into_iter().chain([last]).reduce(Error::and)
+}
+
+fn describe_job(spec: &Spec) -> String {
+    let (JobSpec { name, id, .. }, hosts) = (&spec.job, coordinator::machines::list(&spec.machines()));
+    format!(
+        "Job:      {name} ({id})\nHosts:    {hosts:.400}\nCommand:  rankrun {}",
+        CommandLine::of(&spec.job)
+    )
+}

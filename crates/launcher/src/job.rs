@@ -1,0 +1,192 @@
+//! The one description of a job that every command line is parsed into, and the plan made from it.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use environment::Site;
+use plan::{HostList, MapBy, Placement, ProgramRequest, Request};
+use proto::{
+    AttemptSpec, CheckpointMode, CheckpointPolicy, Elastic, Error, JobSpec, Limits, Plan, Presentation,
+    Readers, Settings, Spec, Variables,
+};
+use rustix::fs::Mode;
+
+use crate::locate::{locate, this_host};
+
+/// The longest name of a job, in bytes. It has to fit the address of the job's control socket.
+const MAX_NAME: usize = 56;
+
+/// A job as the user asked for it.
+#[derive(Clone, Debug, Default)]
+pub struct Job {
+    /// What to call it; by default, after its first program.
+    pub name: Option<String>,
+    /// Where to run it; by default, on the batch system's allocation, or else here.
+    pub hosts: Option<HostList>,
+    /// Ranks per host.
+    pub ppn: Option<u32>,
+    /// Whether ranks beyond the slots go round the hosts again, as under Hydra.
+    pub cycles: bool,
+    /// What ranks are told if they are started as `torchrun` would.
+    pub elastic: Option<Elastic>,
+    /// What to run.
+    pub programs: Vec<Program>,
+    /// What the daemons act on.
+    pub settings: Settings,
+    /// How the launcher shows it.
+    pub presentation: Presentation,
+    /// How long it may take.
+    pub limits: Limits,
+    /// When it is saved, and what happens when it fails.
+    pub policy: CheckpointPolicy,
+    /// How it is saved, if it has a checkpoint directory. A job that is resumed stays as it was.
+    pub mode: CheckpointMode,
+}
+
+/// One of a job's programs.
+#[derive(Clone, Debug)]
+pub struct Program {
+    /// Its name or path.
+    pub path: OsString,
+    /// Its arguments.
+    pub arguments: Vec<OsString>,
+    /// Variables that win over all others.
+    pub environment: Variables,
+    /// Where it runs; by default, in the caller's directory.
+    pub directory: Option<PathBuf>,
+    /// How many ranks run it, and on which hosts.
+    pub placement: ProgramRequest,
+}
+
+impl Job {
+    /// Places the job, and takes down what its ranks inherit from the caller. Starts nothing.
+    pub fn plan(self) -> Result<Plan, Error> {
+        let Self {
+            name,
+            hosts,
+            ppn,
+            cycles,
+            elastic,
+            programs,
+            settings,
+            mut presentation,
+            limits,
+            policy,
+            mode,
+        } = self;
+        presentation.output = presentation
+            .output
+            .map(|output| Ok::<_, Error>(current_directory()?.join(output)))
+            .transpose()?;
+
+        let mut requests: Vec<_> = programs.iter().map(|program| program.placement.clone()).collect();
+        if requests.is_empty() {
+            requests.push(ProgramRequest::default());
+        }
+        let hosts = hosts
+            .map_or_else(crate::batch::allocation, |hosts| Ok(Some(hosts)))?
+            .unwrap_or_else(|| HostList::single(&this_host()));
+        let map_by = if cycles { MapBy::Cycle } else { settings.binding.map_by };
+        let placement = Placement::new(&Request { hosts, programs: requests, ppn, map_by })?;
+        if let Readers::One(rank) = settings.readers
+            && rank.0 >= placement.size()
+        {
+            let last = placement.size() - 1;
+            return Err(Error::usage(format!(
+                "--stdin names rank {rank}, but the job's last rank is {last}"
+            )));
+        }
+
+        let shown = presentation.output.is_none() && presentation.logs.is_none();
+        let job = JobSpec {
+            id: hex::encode(crate::random::<4>()?),
+            name: name_of(name, programs.first())?,
+            placement,
+            mode: policy.directory.as_ref().map(|_| mode),
+            elastic,
+            programs: programs
+                .into_iter()
+                .map(|program| program.settle(settings.ship))
+                .collect::<Result<_, _>>()?,
+            environment: environment::of_caller(),
+            umask: umask(),
+            terminals: [sys::terminal::size(io::stdout()), sys::terminal::size(io::stderr())]
+                .map(|size| size.filter(|_| shown)),
+        };
+        let mut spec = Spec { job, attempt: AttemptSpec::default(), settings };
+        locate(&mut spec)?;
+        Ok(Plan { spec, limits, policy, presentation, scripts: Vec::new() })
+    }
+}
+
+impl Program {
+    fn settle(self, is_shipped: bool) -> Result<proto::Program, Error> {
+        let directory = match self.directory {
+            Some(directory) if directory.is_absolute() => directory,
+            Some(directory) => current_directory()?.join(directory),
+            None => current_directory()?,
+        };
+        // With --wdir, a program that is shipped may still be named from where the caller is.
+        let is_here =
+            |path: &Path| path.components().count() > 1 && path.is_file() && !directory.join(path).exists();
+        let path = if is_shipped && is_here(self.path.as_ref()) {
+            current_directory()?.join(self.path).into()
+        } else {
+            self.path
+        };
+        Ok(proto::Program { path, arguments: self.arguments, environment: self.environment, directory })
+    }
+}
+
+/// The start-up settings that the first program would get on a host like this one.
+pub fn tuning(spec: &Spec) -> Vec<(String, String)> {
+    let Some(program) = spec.job.programs.first().filter(|_| spec.settings.tune) else {
+        return Vec::new();
+    };
+    let variables = environment::inherited(spec, program);
+    let path = environment::locate(program, &variables, false).ok();
+    Site::read(&variables, path.as_deref(), environment::has_accelerated_hardware()).tuning()
+}
+
+fn name_of(given: Option<String>, first: Option<&Program>) -> Result<String, Error> {
+    match given {
+        Some(name) if name.is_empty() || name.len() > MAX_NAME || name.contains(char::is_control) => {
+            Err(Error::usage(format!("--name takes 1 to {MAX_NAME} bytes, and no control characters")))
+        }
+        Some(name) => Ok(name),
+        None => Ok(default_name(first.map_or(Path::new(""), |program| program.path.as_ref()))),
+    }
+}
+
+/// What a job is called after this program or script.
+pub fn default_name(program: &Path) -> String {
+    let mut name =
+        program.file_name().unwrap_or("job".as_ref()).to_string_lossy().replace(char::is_control, "?");
+    while name.len() > MAX_NAME {
+        name.pop();
+    }
+    name
+}
+
+/// By the shell's name for it where that is right: an automounter's link is valid on all hosts, and its
+/// target may not be.
+fn current_directory() -> Result<PathBuf, Error> {
+    let identity = |path: &Path| path.metadata().ok().map(|found| (found.dev(), found.ino()));
+    match std::env::var_os("PWD").map(PathBuf::from) {
+        Some(named)
+            if named.is_absolute()
+                && identity(&named).is_some_and(|it| Some(it) == identity(".".as_ref())) =>
+        {
+            Ok(named)
+        }
+        _ => std::env::current_dir().map_err(Error::cannot("find the current directory")),
+    }
+}
+
+fn umask() -> u32 {
+    let mask = rustix::process::umask(Mode::empty());
+    rustix::process::umask(mask);
+    mask.bits()
+}

@@ -1,0 +1,51 @@
+//! `--join`: every host starts its own rankrun, and they meet.
+//!
+//! One of them, the *leader*, becomes the job's launcher. Each of the others, a *follower*, starts its host's daemon
+//! when the leader says so, shows that host's output, and exits with the leader's status. What a follower runs, and
+//! which files it touches, is settled by its own command line alone.
+
+mod follower;
+mod leader;
+mod meeting;
+
+use link::wait::{self, Signals};
+use proto::{Error, Plan, Starter};
+
+use self::meeting::Role;
+use crate::frontend::prepare_process;
+use crate::join_protocol::{Hello, Join};
+
+/// Like [`run`](crate::run), for one host's share of a job. The plan is of that host alone.
+pub fn join(mut plan: Plan, join: Join) -> Result<(), Error> {
+    plan.spec.attempt.starter = Starter::Join;
+    environment::give_store_key(&mut plan.spec.job.environment, &join.secret);
+    let terms =
+        (join.nodes.clone(), join.ranks, plan.spec.is_savable(), env!("CARGO_PKG_VERSION").to_owned());
+    let hello =
+        Hello { name: plan.spec.attempt.head.clone(), slots: join.slots, node_rank: join.node_rank, terms };
+    let take_part = async {
+        let mut signals = prepare_process(&mut plan)?;
+        match unless_stopped(&mut signals, meeting::find_role(&join, &plan.spec)).await? {
+            Role::Leader(post) => leader::lead(plan, &join, hello, post, signals).await,
+            Role::Follower(connection) => follower::follow(plan, &join, hello, connection, signals).await,
+        }
+    };
+    wait::block_on(take_part).map_err(Error::cannot("start"))?
+}
+
+async fn unless_stopped<T>(
+    signals: &mut Signals,
+    work: impl Future<Output = Result<T, Error>>,
+) -> Result<T, Error> {
+    let stop = async {
+        loop {
+            if let Some(failure) = coordinator::stopped_by(signals.next().await) {
+                return Err(failure);
+            }
+        }
+    };
+    tokio::select! {
+        outcome = work => outcome,
+        stopped = stop => stopped,
+    }
+}

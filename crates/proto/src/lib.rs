@@ -1,0 +1,32 @@
+//! What rankrun's processes agree on: the description of a job, the messages about it, its events and its errors.
+//!
+//! The launcher sends [`Order`]s to daemons, which send [`Report`]s back. An order that needs an answer is a
+//! [`request`]. Commands such as `rankrun ps` talk to the launcher with the messages in [`control`].
+
+mod ask;
+mod command;
+pub mod control;
+mod error;
+mod event;
+pub mod flow;
+mod options;
+mod order;
+pub mod path;
+mod rank;
+mod report;
+pub mod request;
+mod spec;
+pub mod text;
+
+pub use ask::{Ask, RequestId};
+pub use command::CommandLine;
+pub use error::{Error, Kind};
+pub use event::{Activity, Event, Recovery};
+pub use options::{CheckpointPolicy, Limits, Logs, Plan, Presentation, Script};
+pub use order::{Go, JobUpdate, Order};
+pub use rank::{Channel, Ending, Exit, Stream, Thread};
+pub use report::{Facts, Loss, Ready, Report, StartRequest, Traffic};
+pub use spec::{
+    AttemptSpec, Bootstrap, Build, CheckpointMode, Elastic, Growth, JobSpec, Network, Program, Readers,
+    Settings, Spec, Starter, Variables,
+};

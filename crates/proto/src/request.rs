@@ -1,0 +1,240 @@
+//! The orders that daemons answer, above all the steps of saving and restoring a job.
+//!
+//! The launcher gives a step to every host that has ranks, and has all their replies before it gives the next.
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::time::{Duration, SystemTime};
+
+use bytes::Bytes;
+use hub::HookSummary;
+use hub::protocol::HookRequest;
+use journal::{Conflict, Difference, Share, Sighting};
+use netvirt::{HostConnections, Pairing};
+use overlay::FenceAlgorithm;
+use plan::Rank;
+use serde::{Deserialize, Serialize};
+use snapshot::{Compression, PartSummary};
+use wire::{DaemonId, Lane};
+
+use crate::error::Error;
+use crate::rank::Thread;
+use crate::spec::Growth;
+
+/// The most connections to the outside that are named.
+pub const MAX_OUTSIDE: usize = 16;
+/// The most differences or conflicts that one host lists.
+pub const MAX_LISTED: usize = 100_000;
+
+crate::requests! {
+    /// Any request to a daemon.
+    enum Request;
+    /// Any reply of a daemon's.
+    enum Reply;
+    #[derive(Clone, Debug, Serialize, Deserialize)]
+
+    /// Append `piece` to this host's copy of the program with this index.
+    Ship { program: usize, piece: Bytes } -> ();
+    /// Take note of a world that is being spawned, and find its programs.
+    Grow { growth: Box<Growth> } -> ();
+    /// Read every rank's call stacks.
+    Stacks -> Vec<(Rank, Result<Vec<Thread>, String>)>;
+    /// Report the ranks that are dead or dying at this moment, and then reply.
+    Census -> ();
+    /// Ask every process to end, and reply when all have.
+    Terminate -> ();
+    /// Time so many `rounds` of `work`, with so many `bytes`.
+    Benchmark { work: Work, bytes: usize, rounds: usize } -> Timed;
+
+    /// Pass `request` on to the programs that take part in snapshots, and sum up their answers.
+    Hook { request: HookRequest } -> HookSummary;
+    /// Stop the ranks, and then all traffic with them.
+    Freeze -> ();
+    /// Bring the bytes in TCP connections to rest, and list the connections that leave this host.
+    Settle -> HostConnections;
+    /// Do nothing. The reply counts the daemon's traffic once more, and follows all that the keeper had to do.
+    Count -> ();
+    /// Write a part with the ranks' memory images. `pairing` says where their connections lead.
+    SaveImages { to: Destination, pairing: Pairing } -> Part;
+    /// Write a part with the files that the ranks have written for the snapshot.
+    SaveFiles { to: Destination } -> Part;
+    /// Send what is in the ranks' stdout and stderr, for a job that saves itself and stops.
+    FlushOutput -> ();
+    /// Record the ranks' changes to files in a new `interval` of the journal with the id `journal`, but for the
+    /// `exempt` paths. The ranks are frozen, or have yet to start.
+    Record { journal: Option<String>, interval: u64, exempt: Vec<OsString> } -> ();
+    /// Make what the ranks did to files before that interval durable.
+    SyncFiles -> ();
+    /// Send up to `length` more bytes of the part that this host has kept. A shorter piece is the last.
+    Upload { length: u64 } -> Bytes;
+    /// Let the ranks run for their last hooks, but take no more of their output.
+    Wake -> ();
+
+    /// Append `piece` to the part that is coming from the launcher.
+    Download { piece: Bytes } -> ();
+    /// See whether this host can restore the images in a part.
+    Examine { source: Source } -> Access<Examined>;
+    /// Take the files of this host's ranks out of a part.
+    Unpack { source: Source } -> Access<()>;
+    /// Say what is at these paths, which shows who shares a file system.
+    Look { paths: Vec<OsString> } -> Vec<Option<Sighting>>;
+    /// Append these pieces to this host's copy of the journal.
+    DownloadJournal { pieces: Vec<JournalPiece> } -> ();
+    /// Work out how to take this host's `share` of the files back.
+    PlanUndo { target: UndoTarget, share: Share, is_downloaded: bool } -> Access<UndoPlan>;
+    /// Take the files back as planned, and say where anything that they held is kept. Unless [`KeepUndo`] follows, the
+    /// host reverses this when it ends.
+    Undo -> Option<OsString>;
+    /// Look at the part's files again, now that these directories have changed.
+    Recheck { directories: Vec<OsString> } -> OpenFiles;
+    /// Rebuild the ranks, stopped. `resolvers` are those of all hosts, and `secret` signs the requests to them.
+    Restore { resolvers: Vec<Bytes>, secret: [u8; 32] } -> ();
+    /// Make the undoing final, since the restart can no longer fail.
+    KeepUndo -> ();
+    /// Cut the job's open files back to their old lengths, for want of a journal, but for the `exempt` paths.
+    CutBack { exempt: Vec<OsString> } -> Vec<Cut>;
+}
+
+impl Request {
+    /// The lane of the request and its reply. In the bulk lane a reply follows the output that came before it.
+    pub fn lane(&self) -> Lane {
+        match self {
+            Self::Grow(_) | Self::Stacks(_) | Self::Census(_) | Self::Terminate(_) | Self::Benchmark(_) => {
+                Lane::Control
+            }
+            _ => Lane::Bulk,
+        }
+    }
+}
+
+/// Where a host writes its part. A host that does not find the `token` keeps the part, for [`Upload`].
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Destination {
+    /// The snapshot's number.
+    pub seq: u64,
+    /// See [`snapshot::key::token`].
+    pub token: u64,
+    /// How chunks are stored.
+    pub compression: Compression,
+}
+
+/// A part that a host has written.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Part {
+    /// For the manifest.
+    pub summary: PartSummary,
+    /// Whether it is still on that host.
+    pub is_kept: bool,
+    /// Who is connected to what outside the job.
+    pub outside: Vec<String>,
+}
+
+/// A part that a host is to read.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Source {
+    /// The snapshot's number.
+    pub seq: u64,
+    /// From the manifest.
+    pub summary: PartSummary,
+    /// Whether it has come by [`Download`].
+    pub is_downloaded: bool,
+}
+
+/// The reply to a request that needs something in the checkpoint directory.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Access<T> {
+    /// The host could read it.
+    Done(T),
+    /// The host does not share the directory, and has to be sent what it needs.
+    Lacking,
+}
+
+/// What a host found in its part.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Examined {
+    /// How the other hosts' restored ranks reach this host's, encoded. The launcher only passes it on.
+    pub resolver: Bytes,
+    /// The files that its ranks had open.
+    pub files: OpenFiles,
+}
+
+/// How the files that a host's ranks had open differ from what they were at the snapshot.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct OpenFiles {
+    /// Those that the ranks could not go on with.
+    pub unusable: Vec<(OsString, Error)>,
+    /// Those of the unusable that have other names too, under which undoing may mend them.
+    pub linked: BTreeSet<OsString>,
+    /// Those that have the right length and other contents, with whether the ranks only read them.
+    pub changed_in_place: Vec<(OsString, bool)>,
+    /// The outputs that are longer.
+    pub grown: Vec<OsString>,
+}
+
+/// Where the job's files are to go back to.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct UndoTarget {
+    /// The journal's id. A host shares the journal if it finds the same id in its checkpoint directory.
+    pub journal: Option<String>,
+    /// The journal's newest interval, or 0.
+    pub newest: u64,
+    /// The snapshot to go back to, or 0 for the job's start.
+    pub snapshot: u64,
+    /// The user's say.
+    pub options: journal::Options,
+    /// Whether nothing may be changed, not even to reverse an earlier rollback that was cut short.
+    pub is_dry_run: bool,
+}
+
+/// What undoing one host's share would do.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct UndoPlan {
+    /// The first [`MAX_LISTED`] changes.
+    pub differences: Vec<Difference>,
+    /// How many more there are.
+    pub unlisted: usize,
+    /// The files that others have changed too.
+    pub conflicts: Vec<Conflict>,
+}
+
+/// The next bytes of one of the journal's files.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct JournalPiece {
+    /// Within the journal's directory.
+    pub path: OsString,
+    /// What to append.
+    pub bytes: Bytes,
+    /// The file's mode.
+    pub mode: u32,
+    /// The file's time of modification.
+    pub modified: SystemTime,
+}
+
+/// A file that was cut back.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Cut {
+    /// Which.
+    pub file: OsString,
+    /// How much it lost.
+    pub bytes: u64,
+    /// Where those bytes are now.
+    pub kept_as: OsString,
+}
+
+/// One round of a [`Benchmark`].
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Work {
+    /// A round trip to this daemon, in this lane.
+    PingPong(DaemonId, Lane),
+    /// A fence of all hosts.
+    Fence(FenceAlgorithm),
+}
+
+/// What a [`Benchmark`] found.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Timed {
+    /// How long each round took.
+    pub rounds: Vec<Duration>,
+    /// Whether a link leads straight to the peer.
+    pub is_direct: bool,
+}

@@ -1,0 +1,440 @@
+//! What every daemon is told about its job when it starts.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr};
+use std::ops::{Range, RangeInclusive};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use ipnet::IpNet;
+use overlay::FenceAlgorithm;
+use plan::{Binding, Host, HostId, HostSet, HostTable, Placement, Rank, RankSet};
+use serde::{Deserialize, Serialize};
+use wire::{Contact, DaemonId, DaemonSet, Identity};
+
+use crate::error::Error;
+use crate::text;
+
+/// Environment variables. A later one wins over an earlier one of its name.
+pub type Variables = Vec<(OsString, OsString)>;
+
+/// The first thing that a daemon reads. It comes on standard input, so the key is in no command line.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Bootstrap {
+    /// Who the daemon is.
+    pub identity: Identity,
+    /// Whom it dials; nobody, for the root.
+    pub parent: Option<Contact>,
+    /// The job.
+    pub spec: Spec,
+}
+
+impl Bootstrap {
+    /// Whether it is for all the tasks of a Slurm step, which have yet to find out who they are.
+    pub fn is_for_step(&self) -> bool {
+        self.identity.daemon == DaemonId::ROOT && self.parent.is_some()
+    }
+}
+
+/// A job, placed and ready to start. What is only shown is in the [`Plan`](crate::Plan) around it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Spec {
+    /// What a snapshot saves, and a restart keeps.
+    pub job: JobSpec,
+    /// What holds for this tree of daemons alone.
+    pub attempt: AttemptSpec,
+    /// The user's choices, which a restart may change.
+    pub settings: Settings,
+}
+
+/// What stays the same over all of a job's runs.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct JobSpec {
+    /// Tells this job from all others.
+    pub id: String,
+    /// What people call it.
+    pub name: String,
+    /// Which ranks share a host.
+    pub placement: Placement,
+    /// What the ranks run. Without programs, daemons only describe their hosts.
+    pub programs: Vec<Program>,
+    /// The caller's variables that every rank gets.
+    pub environment: Variables,
+    /// The caller's umask.
+    pub umask: u32,
+    /// The rows and columns of the caller's stdout and stderr, where they are terminals.
+    pub terminals: [Option<(u16, u16)>; 2],
+    /// What ranks are told if they were started as `torchrun` would.
+    pub elastic: Option<Elastic>,
+    /// How it is saved, if at all.
+    pub mode: Option<CheckpointMode>,
+}
+
+/// Where and how one attempt runs a job.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct AttemptSpec {
+    /// The machine of each host. Empty while the hosts are the machines that the placement names.
+    pub machines: HostTable,
+    /// Whether the ranks come from memory images.
+    pub is_restored: bool,
+    /// How often the ranks have been started or restored before, by any launcher.
+    pub generation: u32,
+    /// How often this launcher has taken the job back to a snapshot or its start.
+    pub restarts: u32,
+    /// How daemons get to run on other machines.
+    pub starter: Starter,
+    /// Whether the job runs in a Slurm allocation.
+    pub is_in_slurm: bool,
+    /// The host that is the launcher's own, if that has ranks.
+    pub home: Option<HostId>,
+    /// The hosts that are the launcher's own under another name, and so need no ssh.
+    pub aliases: Vec<HostId>,
+    /// The name of the launcher's host.
+    pub head: String,
+    /// The rankrun that launched the job, known where a daemon has to be found or sent.
+    pub build: Option<Build>,
+    /// The checkpoint directory, as an absolute path. A host that has joined the job has its own command line's.
+    #[serde(with = "crate::path::optional")]
+    pub checkpoints: Option<PathBuf>,
+    /// What daemons and keepers log, if anything.
+    pub log_filter: Option<String>,
+}
+
+impl Spec {
+    /// How many daemons the job has: one for each host, and a root even if its host has no ranks.
+    pub fn daemons(&self) -> u32 {
+        self.job.placement.hosts().len() + u32::from(self.attempt.home.is_none())
+    }
+
+    /// Whether the ranks may be saved from outside.
+    pub fn takes_images(&self) -> bool {
+        self.job.mode == Some(CheckpointMode::Image)
+    }
+
+    /// Whether the job's snapshots hold files that its ranks write.
+    pub fn saves_itself(&self) -> bool {
+        self.job.mode == Some(CheckpointMode::App)
+    }
+
+    /// Whether the job has snapshots of either kind.
+    pub fn is_savable(&self) -> bool {
+        self.job.mode.is_some()
+    }
+
+    /// The daemons that have ranks.
+    pub fn hosts(&self) -> BTreeSet<DaemonId> {
+        (0..self.daemons()).map(DaemonId).filter(|&daemon| self.host_of(daemon).is_some()).collect()
+    }
+
+    /// The daemon that serves `host`.
+    pub fn daemon_on(&self, host: HostId) -> DaemonId {
+        match self.attempt.home {
+            Some(home) if host == home => DaemonId::ROOT,
+            Some(home) if host > home => DaemonId(host.0),
+            _ => DaemonId(host.0 + 1),
+        }
+    }
+
+    /// The daemon that serves `rank`.
+    pub fn daemon_of(&self, rank: Rank) -> DaemonId {
+        self.daemon_on(self.job.placement.host_of(rank))
+    }
+
+    /// The daemons that serve any of `ranks`.
+    pub fn daemons_of(&self, ranks: &RankSet) -> DaemonSet {
+        let home = self.attempt.home.map_or(u32::MAX, |home| home.0);
+        let daemons = |hosts: Range<u32>| {
+            let root = 0..u32::from(hosts.contains(&home));
+            [
+                root,
+                hosts.start + 1..hosts.end.min(home) + 1,
+                hosts.start.max(home.saturating_add(1))..hosts.end,
+            ]
+        };
+        DaemonSet::of_runs(self.job.placement.hosts_of(ranks).runs().flat_map(daemons))
+    }
+
+    /// The hosts that `daemons` serve.
+    pub fn hosts_of(&self, daemons: &DaemonSet) -> HostSet {
+        let home = self.attempt.home.map_or(u32::MAX, |home| home.0);
+        let hosts = |daemons: Range<u32>| {
+            let root = self.attempt.home.filter(|_| daemons.start == 0).map_or(0..0, |_| home..home + 1);
+            [
+                root,
+                daemons.start.max(1) - 1..(daemons.end - 1).min(home),
+                daemons.start.max(home.saturating_add(1))..daemons.end,
+            ]
+        };
+        HostSet::of_runs(daemons.runs().flat_map(hosts))
+    }
+
+    /// The host that `daemon` serves; none, for a root without ranks.
+    pub fn host_of(&self, daemon: DaemonId) -> Option<HostId> {
+        match self.attempt.home {
+            home if daemon == DaemonId::ROOT => home,
+            Some(home) if daemon.0 > home.0 => Some(HostId(daemon.0)),
+            _ => Some(HostId(daemon.0 - 1)),
+        }
+    }
+
+    /// The ranks that `daemon` runs.
+    pub fn ranks_of(&self, daemon: DaemonId) -> RankSet {
+        let host = self.host_of(daemon).filter(|_| !self.job.programs.is_empty());
+        host.map(|host| self.job.placement.ranks_on(host)).unwrap_or_default()
+    }
+
+    /// The name of the host on which `daemon` runs.
+    pub fn host_name(&self, daemon: DaemonId) -> String {
+        self.host_of(daemon).map_or_else(|| self.attempt.head.clone(), |host| self.machine(host).name)
+    }
+
+    /// The machine that runs the ranks of `host`.
+    pub fn machine(&self, host: HostId) -> Host {
+        self.attempt.machines.get(host).unwrap_or_else(|| self.job.placement.host(host))
+    }
+
+    /// The machine of each host.
+    pub fn machines(&self) -> Vec<Host> {
+        (0..self.job.placement.hosts().len()).map(|host| self.machine(HostId(host))).collect()
+    }
+
+    /// Whether `daemon` runs on another machine than the launcher.
+    pub fn is_remote(&self, daemon: DaemonId) -> bool {
+        daemon != DaemonId::ROOT
+            && self.host_of(daemon).is_some_and(|host| !self.attempt.aliases.contains(&host))
+    }
+
+    /// Whether `daemon` was started by a rankrun that joined the job, and so trusts no order with its files.
+    pub fn is_guest(&self, daemon: DaemonId) -> bool {
+        self.attempt.starter == Starter::Join && daemon != DaemonId::ROOT
+    }
+
+    /// Whether every rank runs on the launcher's machine.
+    pub fn is_local(&self) -> bool {
+        self.attempt.starter != Starter::Join
+            && self.attempt.home.is_some()
+            && self.attempt.aliases.len() as u32 + 1 == self.job.placement.hosts().len()
+    }
+
+    /// The one network to use, if there is any.
+    pub fn network(&self) -> Option<Network> {
+        let loopback = Network::Subnet(IpAddr::from(Ipv4Addr::LOCALHOST).into());
+        self.settings.network.clone().or((self.is_local() && self.daemons() > 1).then_some(loopback))
+    }
+
+    /// `node[3-4]`, cut short if the names are many and unlike.
+    pub fn host_names(&self, daemons: impl IntoIterator<Item = DaemonId>) -> String {
+        const COLUMNS: usize = 400;
+        let names = Vec::from_iter(daemons.into_iter().map(|daemon| self.host_name(daemon)));
+        let (count, names) = (names.len(), plan::compress_hosts(names));
+        if names.len() <= COLUMNS { names } else { format!("{count} hosts: {names:.COLUMNS$}…") }
+    }
+
+    /// `node[3-4] (ranks 8-15)`.
+    pub fn place(&self, daemons: &BTreeSet<DaemonId>) -> String {
+        let sets = Vec::from_iter(daemons.iter().map(|&daemon| self.ranks_of(daemon)));
+        let hosts = self.host_names(daemons.iter().copied());
+        match RankSet::of_runs(sets.iter().flat_map(RankSet::runs)) {
+            none if none.is_empty() => hosts,
+            some => format!("{hosts} ({})", text::ranks(&some)),
+        }
+    }
+
+    /// Each distinct error once, at the place of all the daemons that met it.
+    pub fn locate_errors<'a>(&self, errors: impl IntoIterator<Item = (DaemonId, &'a Error)>) -> Vec<Error> {
+        let mut shared = BTreeMap::<&Error, BTreeSet<DaemonId>>::new();
+        errors.into_iter().for_each(|(daemon, error)| _ = shared.entry(error).or_default().insert(daemon));
+        let locate = |(error, daemons): (&Error, BTreeSet<DaemonId>)| {
+            let only = daemons.first().filter(|_| daemons.len() == 1);
+            error.clone().at(self.place(&daemons), &only.map_or("HOST".into(), |&it| self.host_name(it)))
+        };
+        shared.into_iter().map(locate).collect()
+    }
+}
+
+/// A world that ranks spawn.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Growth {
+    /// What PMIx and PMI tell of it.
+    pub world: pmi::Spawned,
+    /// Of the whole job, with that world last.
+    pub placement: Placement,
+    /// What its ranks run.
+    pub programs: Vec<Program>,
+}
+
+impl JobSpec {
+    /// Adds a world.
+    pub fn grow(&mut self, growth: &Growth) {
+        self.placement = growth.placement.clone();
+        self.programs.extend(growth.programs.iter().cloned());
+    }
+}
+
+/// How a job is saved.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum CheckpointMode {
+    /// As memory images, taken from outside.
+    #[default]
+    Image,
+    /// As files that its ranks write.
+    App,
+}
+
+/// How daemons get to run on other machines.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Starter {
+    /// Each by its parent, through a remote shell.
+    #[default]
+    Ssh,
+    /// All by the root, through one `srun`.
+    Slurm,
+    /// Each by a rankrun that the user has started there, with a command line of its own.
+    Join,
+}
+
+/// What `torchrun` tells its workers beyond their ranks.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Elastic {
+    /// Holds a directory for each attempt, and in it one for each local rank.
+    #[serde(with = "crate::path::optional")]
+    pub logs: Option<PathBuf>,
+    /// Whether every worker is told that it is local rank 0.
+    pub is_virtual: bool,
+}
+
+impl Elastic {
+    /// The directory for a worker's logs and its report of an error.
+    pub fn directory(&self, restarts: u32, local_rank: u32) -> Option<PathBuf> {
+        Some(self.logs.as_ref()?.join(format!("attempt_{restarts}/{local_rank}")))
+    }
+}
+
+/// One of a job's programs.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Program {
+    /// The program, as the user named it.
+    pub path: OsString,
+    /// Its arguments.
+    pub arguments: Vec<OsString>,
+    /// What `-x` sets, which wins over all else.
+    pub environment: Variables,
+    /// Where it runs.
+    #[serde(with = "crate::path")]
+    pub directory: PathBuf,
+}
+
+/// One build of rankrun.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Build {
+    /// What `rankrun --build-id` prints.
+    pub id: String,
+    /// Where the launcher's is, in case the hosts share that file system.
+    #[serde(with = "crate::path")]
+    pub path: PathBuf,
+}
+
+/// The options that daemons act on.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Settings {
+    /// How ranks are bound to CPUs.
+    pub binding: Binding,
+    /// How many GPUs each rank sees, if they are shared out.
+    pub gpus_per_rank: Option<u32>,
+    /// Who reads the launcher's stdin.
+    pub readers: Readers,
+    /// How fences travel.
+    pub fence: FenceAlgorithm,
+    /// Whether MPI libraries are spared the search for hardware that is not there.
+    pub tune: bool,
+    /// Whether the launcher sends the programs.
+    pub ship: bool,
+    /// The remote shell and its options, if the user chose.
+    pub ssh: Option<Vec<String>>,
+    /// The one network to use.
+    pub network: Option<Network>,
+    /// Where daemons may listen.
+    pub ports: Option<RangeInclusive<u16>>,
+    /// The most children that a daemon has.
+    pub fanout: u32,
+    /// How long hosts may take to come up, if the user said.
+    pub start_timeout: Option<Duration>,
+    /// The silence after which a host counts as lost.
+    pub host_timeout: Duration,
+    /// Whether the other ranks go on when one fails.
+    pub keep_going: bool,
+    /// Whether each step is explained.
+    pub verbose: bool,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            binding: Binding::default(),
+            gpus_per_rank: None,
+            readers: Readers::One(Rank(0)),
+            fence: FenceAlgorithm::Auto,
+            tune: true,
+            ship: false,
+            ssh: None,
+            network: None,
+            ports: None,
+            fanout: 32,
+            start_timeout: None,
+            host_timeout: Duration::from_secs(60),
+            keep_going: false,
+            verbose: false,
+        }
+    }
+}
+
+impl Settings {
+    /// How long hosts may take to come up.
+    pub fn start_limit(&self) -> Duration {
+        self.start_timeout.unwrap_or(Duration::from_secs(60))
+    }
+
+    /// How long a host that refuses ssh, or has no address yet, is tried again. Unless the user expects a
+    /// wait this is short, because a misspelt name looks the same.
+    pub fn retry_limit(&self) -> Duration {
+        self.start_timeout.unwrap_or(Duration::from_secs(10))
+    }
+}
+
+/// The ranks that read the launcher's stdin.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Readers {
+    /// None of them.
+    Nobody,
+    /// This one.
+    One(Rank),
+    /// Each gets all of it.
+    All,
+}
+
+impl Readers {
+    /// Whether `rank` is one.
+    pub fn includes(self, rank: Rank) -> bool {
+        self == Self::All || self == Self::One(rank)
+    }
+}
+
+/// A network, as `--network` names it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Network {
+    /// By its addresses.
+    Subnet(IpNet),
+    /// By the interface that every host has on it.
+    Interface(String),
+}
+
+impl fmt::Display for Network {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Subnet(subnet) => subnet.fmt(f),
+            Self::Interface(name) => name.fmt(f),
+        }
+    }
+}

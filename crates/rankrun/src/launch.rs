@@ -1,0 +1,243 @@
+//! Turns options into the description of a job, and launches it.
+
+use std::collections::BTreeSet;
+use std::ffi::{OsStr, OsString};
+use std::ops::RangeInclusive;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::time::Duration;
+
+use launcher::{Job, Join, Place};
+use plan::{Binding, HostList, ProgramRequest};
+use proto::{CheckpointMode, CheckpointPolicy, Error, Presentation, Settings};
+use store::Secret;
+
+use crate::options::{Admission, Checkpoints, Hosts, Links, Program, Run, Schedule};
+use crate::render;
+
+const DEFAULT_KEEP: usize = 2;
+/// Pods and batch tasks may start minutes apart.
+const JOIN_TIMEOUT: Duration = Duration::from_secs(600);
+const LAST_CALL: Duration = Duration::from_secs(30);
+
+/// What every way of writing a command line comes down to.
+pub struct Launch {
+    pub job: Job,
+    pub join: Option<Join>,
+    pub dry_run: bool,
+    pub json: bool,
+}
+
+impl Launch {
+    pub fn execute(self) -> Result<(), Error> {
+        if self.join.is_some() && self.job.programs.len() > 1 {
+            return Err(Error::usage("--join takes one program on each host")
+                .help("give each host its own on its own command line"));
+        }
+        match (self.job.plan()?, self.join) {
+            (plan, _) if self.dry_run => render::placement(&plan, self.json),
+            (plan, Some(join)) => launcher::join(plan, join),
+            (plan, None) => launcher::run(plan),
+        }
+    }
+}
+
+/// How a host with one slot joins.
+pub fn join(
+    place: Place,
+    nodes: RangeInclusive<u32>,
+    node_rank: Option<u32>,
+    admission: &Admission,
+) -> Result<Join, Error> {
+    if let Some(rank) = node_rank.filter(|rank| rank >= nodes.end()) {
+        return Err(Error::usage(format!(
+            "node rank {rank} is not among those of {} nodes, which count from 0",
+            nodes.end()
+        )));
+    }
+    let secret = match admission.insecure {
+        true => Secret::public(),
+        false => Secret::find(admission.secret_file.as_deref()).map_err(Error::usage)?,
+    };
+    Ok(Join {
+        place,
+        nodes,
+        node_rank,
+        ranks: None,
+        slots: 1,
+        secret,
+        run_id: None,
+        timeout: JOIN_TIMEOUT,
+        last_call: LAST_CALL,
+        frees_port: false,
+    })
+}
+
+impl Checkpoints {
+    pub fn mode(&self) -> CheckpointMode {
+        if self.checkpoint_mode.as_deref() == Some("app") {
+            CheckpointMode::App
+        } else {
+            CheckpointMode::Image
+        }
+    }
+
+    pub fn policy(self) -> CheckpointPolicy {
+        CheckpointPolicy {
+            directory: self.checkpoint_dir,
+            resume: self.resume,
+            keep: DEFAULT_KEEP,
+            ..Default::default()
+        }
+    }
+}
+
+impl Run {
+    pub fn launch(mut self) -> Result<Launch, Error> {
+        let (dry_run, json, joining) = (self.dry_run, self.json, &mut self.joining);
+        let Some((place, nodes)) = joining.join.take().zip(joining.nodes.take()) else {
+            return Ok(Launch { job: self.job()?, join: None, dry_run, json });
+        };
+        let join = join(place, nodes, joining.node_rank, &joining.admission)?;
+        let (ranks, slots) = (self.first.ranks.take(), self.placement.ppn.unwrap_or(1));
+        let join = Join { ranks, slots, timeout: self.links.start_timeout.unwrap_or(join.timeout), ..join };
+        Ok(Launch {
+            job: Job { hosts: Some(HostList::single(&launcher::this_host())), ..self.job()? },
+            join: Some(join),
+            dry_run,
+            json,
+        })
+    }
+
+    /// What stands before the first program holds for every program that does not say otherwise, but for `-n`.
+    fn job(self) -> Result<Job, Error> {
+        let Self { first, others, placement, streams, limits, checkpoints, .. } = self;
+        let (hosts, shared, wdir) = (first.hosts.read()?, variables(&first.variables)?, first.wdir.clone());
+        let first =
+            Program { hosts: Hosts { hosts: Vec::new(), hostfile: None }, variables: Vec::new(), ..first };
+        let program = |program: Program| {
+            let mut words = program.words.into_iter();
+            Ok(launcher::Program {
+                path: words
+                    .next()
+                    .filter(|path| !path.is_empty())
+                    .ok_or_else(|| Error::usage("the program's name is empty"))?,
+                arguments: words.collect(),
+                environment: [shared.clone(), variables(&program.variables)?].concat(),
+                directory: program.wdir.or_else(|| wdir.clone()),
+                placement: ProgramRequest { ranks: program.ranks, hosts: program.hosts.read()? },
+            })
+        };
+        Ok(Job {
+            name: self.name,
+            hosts,
+            ppn: placement.ppn,
+            programs: [first].into_iter().chain(others).map(program).collect::<Result<_, Error>>()?,
+            settings: Settings {
+                binding: Binding {
+                    map_by: placement.map_by,
+                    bind_to: placement.bind_to,
+                    cpus_per_rank: placement.cpus_per_rank,
+                },
+                gpus_per_rank: placement.gpus_per_rank,
+                readers: streams.stdin,
+                tune: !self.no_tune,
+                ship: self.ship,
+                keep_going: self.keep_going,
+                ..self.links.amend(Settings::default())
+            },
+            mode: checkpoints.mode(),
+            policy: self.schedule.amend(checkpoints.policy()),
+            cycles: false,
+            elastic: None,
+            presentation: Presentation {
+                label: streams.label.then(|| "[%r] ".into()),
+                logs: None,
+                output: streams.output,
+            },
+            limits: proto::Limits { timeout: limits.timeout, grace: limits.grace },
+        })
+    }
+}
+
+impl Links {
+    /// `settings`, but for what these options say.
+    pub fn amend(self, settings: Settings) -> Settings {
+        Settings {
+            fence: self.fence.unwrap_or(settings.fence),
+            ssh: self.ssh.map(|words| words.0).or(settings.ssh),
+            network: self.network.or(settings.network),
+            ports: self.ports.or(settings.ports),
+            fanout: self.fanout.unwrap_or(settings.fanout),
+            start_timeout: self.start_timeout.or(settings.start_timeout),
+            host_timeout: self.host_timeout.unwrap_or(settings.host_timeout),
+            verbose: self.verbose,
+            ..settings
+        }
+    }
+}
+
+impl Schedule {
+    /// `policy`, but for what these options say.
+    pub fn amend(self, policy: CheckpointPolicy) -> CheckpointPolicy {
+        let no_rollback = BTreeSet::from_iter(policy.no_rollback.into_iter().chain(self.no_rollback));
+        CheckpointPolicy {
+            no_rollback: no_rollback.into_iter().collect(),
+            overwrites: self.overwrite,
+            every: self.checkpoint_every.or(policy.every),
+            signal: self.checkpoint_signal.or(policy.signal),
+            margin: self.checkpoint_margin.or(policy.margin),
+            timeout: self.checkpoint_timeout.or(policy.timeout),
+            compress: self.checkpoint_compress || policy.compress,
+            keep: self.keep.map_or(policy.keep, |keep| keep as usize),
+            max_restarts: self.max_restarts.unwrap_or(policy.max_restarts),
+            spares: self.spare.map_or(policy.spares, |spares| spares.hosts().to_vec()),
+            ..policy
+        }
+    }
+}
+
+impl Hosts {
+    pub fn read(&self) -> Result<Option<HostList>, Error> {
+        let Some(path) = &self.hostfile else {
+            self.hosts.iter().try_for_each(|list| check_hosts(list))?;
+            return Ok((!self.hosts.is_empty())
+                .then(|| HostList::parse(&self.hosts.join(",")))
+                .transpose()?);
+        };
+        Ok(Some(HostList::from_hostfile(
+            &path.display().to_string(),
+            &launcher::read_input(path, "hostfile")?,
+        )?))
+    }
+}
+
+pub fn variables(assignments: &[OsString]) -> Result<proto::Variables, Error> {
+    let variable = |assignment: &OsString| {
+        let mut parts = assignment.as_bytes().splitn(2, |&byte| byte == b'=').map(OsStr::from_bytes);
+        let name = parts
+            .next()
+            .filter(|name| !name.is_empty())
+            .ok_or_else(|| Error::usage("-x takes NAME or NAME=VALUE"))?;
+        let value =
+            parts.next().map(OsStr::to_owned).or_else(|| std::env::var_os(name)).ok_or_else(|| {
+                let name = name.display();
+                Error::usage(format!("-x names {name}, which is not set"))
+                    .help(format!("export it, or write -x {name}=VALUE"))
+            })?;
+        Ok((name.to_owned(), value))
+    };
+    assignments.iter().map(variable).collect()
+}
+
+/// Refuses a hostfile in the place of a list of hosts. A file may well be named after a host, so its name has to tell.
+fn check_hosts(list: &str) -> Result<(), Error> {
+    let tells =
+        list.contains('/') || list.ends_with(".txt") || ["hosts", "hostfile", "machinefile"].contains(&list);
+    if tells && Path::new(list).is_file() {
+        return Err(
+            Error::usage(format!("-H takes names of hosts, and {list} is a file")).help("use --hostfile")
+        );
+    }
+    Ok(())
+}
