@@ -80,6 +80,10 @@ impl Recording {
     pub fn new(bootstrap: &Bootstrap, session: &Path, enrolments: Option<Enrolments>) -> io::Result<Self> {
         let (Bootstrap { spec, identity, .. }, events) = (bootstrap, mpsc::unbounded_channel());
         let (token, mut inbox, mut answers) = (token::establish(bootstrap)?, None, None);
+        let sender = events.0.clone();
+        crate::checkpoints::keep_lease(bootstrap, move |lost| {
+            drop(sender.send(Event::Report(Report::Failed(lost))))
+        })?;
         let sink: Arc<dyn Sink> =
             match spec.attempt.checkpoints.as_deref().filter(|_| identity.daemon == DaemonId::ROOT) {
                 Some(directory) => {

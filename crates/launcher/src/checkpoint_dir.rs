@@ -4,11 +4,13 @@ use std::ops::Deref;
 use std::time::{Duration, Instant};
 
 use journal::Journal;
+use proto::text::period;
 use proto::{CommandLine, Error, JobSpec};
-use snapshot::{Catalog, Lock, Snapshot, Verify};
+use snapshot::{Catalog, LEASE_TIME, Lock, LockWatch, RENEWAL_INTERVAL, Snapshot, Verify};
 
 use crate::control::Holder;
 use crate::saved::Record;
+use crate::stderr::warn;
 
 /// The key of the object that says which job the directory is for.
 const COMMAND: &str = "rankrun.command";
@@ -40,18 +42,33 @@ impl Deref for CheckpointDir {
 }
 
 impl CheckpointDir {
+    /// If another host has it, waits for that host's next sign of life, or else for its lease to expire.
     pub fn take(catalog: &Catalog) -> Result<Self, Error> {
-        let deadline = Instant::now() + LOCK_TIMEOUT;
+        let (mut watch, deadline, mut has_warned) =
+            (LockWatch::new(catalog.storage()), Instant::now() + LOCK_TIMEOUT, false);
         loop {
-            match Lock::take(catalog) {
-                Err(snapshot::Error::Busy { .. }) if Instant::now() < deadline => {
-                    std::thread::sleep(LOCK_TIMEOUT / 20)
-                }
-                Err(busy @ snapshot::Error::Busy { .. }) => {
-                    return Err(Holder::of(catalog).map_or(busy.into(), |it| it.refusal(catalog.path())));
-                }
+            let busy = match Lock::take(catalog) {
+                Err(busy @ snapshot::Error::Busy { .. }) => busy,
                 outcome => return Ok(Self(outcome?)),
+            };
+            match watch.is_held(Instant::now()) {
+                Some(true) if Instant::now() > deadline => {
+                    return Err(Holder::last_of(catalog).map_or(busy.into(), |it| it.refusal(catalog.path())));
+                }
+                Some(false) => watch.end_expired_lease()?,
+                None if watch.silence() > RENEWAL_INTERVAL * 2
+                    && !std::mem::replace(&mut has_warned, true) =>
+                {
+                    let holder =
+                        Holder::last_of(catalog).map_or("a job on another host".into(), |it| it.to_string());
+                    let (path, limit) = (catalog.path().display(), period(LEASE_TIME));
+                    warn(format!(
+                        "{path} is locked by {holder}, which gives no sign of life; after {limit} it counts as dead"
+                    ));
+                }
+                _ => {}
             }
+            std::thread::sleep(LOCK_TIMEOUT / 10);
         }
     }
 

@@ -234,6 +234,7 @@ fn pass_over(seq: u64, damage: Error) {
 impl Launch {
     fn new(mut plan: Plan, directory: CheckpointDir, origin: Option<Origin>) -> Self {
         plan.spec.attempt.checkpoints = Some(directory.path().to_owned());
+        plan.spec.attempt.lease = Some(directory.lease_number());
         // For the console, which then appends to its files. Each attempt sets this anew.
         plan.spec.attempt.is_restored = origin.is_some();
         let point = origin.map(|origin| origin.record.point(&origin.snapshot));

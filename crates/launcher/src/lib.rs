@@ -20,6 +20,7 @@ mod probe;
 mod root;
 mod route;
 mod saved;
+mod scratch;
 mod stderr;
 mod stdin;
 mod store_tasks;
@@ -35,6 +36,7 @@ pub use join_protocol::{Join, Place};
 pub use journal::Action;
 pub use locate::this_host;
 pub use probe::{examine, time};
+pub use scratch::{Scratch, Speed};
 pub use stderr::warn;
 
 /// Bytes that nobody can guess.

@@ -58,6 +58,7 @@ impl Store {
 
     pub fn perform(&mut self, task: StoreTask) -> Result<StoreReply, Error> {
         use {StoreReply as Reply, StoreTask as Task};
+        self.directory.renew()?;
         let (directory, journal) = (&self.directory, self.directory.journal());
         let interval = |number| Interval { journal: journal.id(), number };
         Ok(match task {

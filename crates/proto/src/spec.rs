@@ -98,6 +98,8 @@ pub struct AttemptSpec {
     /// The checkpoint directory, as an absolute path. A host that has joined the job has its own command line's.
     #[serde(with = "crate::path::optional")]
     pub checkpoints: Option<PathBuf>,
+    /// The number of the launcher's lease on that directory, which the root daemon renews.
+    pub lease: Option<u64>,
     /// What daemons and keepers log, if anything.
     pub log_filter: Option<String>,
 }

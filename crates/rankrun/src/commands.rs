@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use launcher::control;
-use proto::{Error, Kind, Settings};
+use proto::{Error, Kind};
 
 use crate::options::{Command, Restart};
 use crate::render::{self, print};
@@ -61,10 +61,8 @@ pub fn execute(command: Command) -> Result<(), Error> {
         Command::Bench(bench) => bench.execute(),
         Command::Completions { shell } => print(shell.script().into()),
         Command::ManPages { directory } => crate::manual::write_pages(&directory),
-        Command::Doctor { hosts, links } => {
-            let examination = launcher::examine(hosts.read()?, links.amend(Settings::default()))?;
-            print(render::examination(&examination))?;
-            examination.failure.map_or(Ok(()), Err)
+        Command::Doctor { hosts, checkpoint_dir, links } => {
+            crate::doctor::run(hosts, links, checkpoint_dir.as_deref())
         }
     }
 }

@@ -125,6 +125,9 @@ pub enum Command {
     Doctor {
         #[command(flatten)]
         hosts: Hosts,
+        /// Time this storage, save a tiny job there on the first host, and restart it on the last
+        #[arg(long, value_name = "DIR", value_parser = values::checkpoint_dir())]
+        checkpoint_dir: Option<PathBuf>,
         #[command(flatten)]
         links: Links,
     },

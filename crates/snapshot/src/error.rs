@@ -27,6 +27,9 @@ pub enum Error {
     #[error("{} is in use by another job, which is still running", path.display())]
     Busy { path: PathBuf },
 
+    #[error("another job has taken {} over, since this one gave no sign of life there", path.display())]
+    LockLost { path: PathBuf },
+
     #[error("{} belongs to another user (uid {owner})\n{RUNS_CODE}", path.display())]
     Foreign { path: PathBuf, owner: u32 },
 
@@ -60,6 +63,7 @@ impl Error {
             Self::Busy { path } => {
                 format!("end it with `rankrun kill {}`, or use another directory", path.display())
             }
+            Self::LockLost { .. } => "let that job go on".into(),
             Self::Foreign { .. } => "run as that user, or choose a directory of your own".into(),
             Self::Exposed { path } => {
                 format!("choose a directory that is not shared, or run `chmod go-w {}`", path.display())

@@ -11,7 +11,7 @@ use crate::{Catalog, FORMAT_VERSION, Manifest, PartSummary, Snapshot, Verify, ke
 #[derive(Debug)]
 pub struct Lock {
     catalog: Catalog,
-    _lease: Lease,
+    lease: Box<dyn Lease>,
 }
 
 /// A snapshot whose parts are being written. Dropping it abandons it, and removes what was written.
@@ -26,7 +26,18 @@ pub struct Pending {
 impl Lock {
     /// Claims `catalog` for one job, or fails with [`Error::Busy`].
     pub fn take(catalog: &Catalog) -> Result<Self, Error> {
-        Ok(Self { _lease: catalog.storage().lock()?, catalog: catalog.clone() })
+        Ok(Self { lease: catalog.storage().lock()?, catalog: catalog.clone() })
+    }
+
+    /// For [`Storage::renew_lease`], which someone must call every [`RENEWAL_INTERVAL`](crate::RENEWAL_INTERVAL).
+    pub fn lease_number(&self) -> u64 {
+        self.lease.number()
+    }
+
+    /// Renews the lease, or fails if another job has taken the lock over.
+    pub fn renew(&self) -> Result<(), Error> {
+        let is_held = self.storage().renew_lease(self.lease.number());
+        is_held.then_some(()).ok_or_else(|| Error::LockLost { path: self.path().to_owned() })
     }
 
     /// Starts the next snapshot.

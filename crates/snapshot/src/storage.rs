@@ -41,11 +41,44 @@ pub trait Storage: Debug + Send + Sync {
     fn delete(&self, key: &str) -> Result<(), Error>;
 
     /// Claims the store for one job, or fails with [`Error::Busy`].
-    fn lock(&self) -> Result<Lease, Error>;
+    fn lock(&self) -> Result<Box<dyn Lease>, Error>;
+
+    /// Whether the store is claimed. Changes nothing.
+    fn lock_state(&self) -> LockState;
+
+    /// Shows other hosts that the holder of the lease with this `number` is alive. Any process of its host may call
+    /// this. Returns false if the lease has been ended.
+    fn renew_lease(&self, number: u64) -> bool;
+
+    /// Ends another host's lease, unless that has been renewed since `renewal`.
+    fn expire_lease(&self, renewal: Renewal) -> Result<(), Error>;
 }
 
 /// The claim on a store. It ends when this is dropped, or its process dies.
-pub type Lease = Box<dyn Debug + Send + Sync>;
+pub trait Lease: Debug + Send + Sync {
+    /// No other lease of this store has had it.
+    fn number(&self) -> u64;
+}
+
+/// What one look shows of a store's lock.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LockState {
+    /// Nobody has it.
+    Free,
+    /// A process that is alive has it.
+    Held,
+    /// A process of another host took it. A [`LockWatch`](crate::LockWatch) tells whether that is alive.
+    HeldElsewhere(Renewal),
+}
+
+/// The last sign of life of a lease's holder.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Renewal {
+    /// The lease's number.
+    pub lease: u64,
+    /// Changes with each renewal.
+    pub mark: i128,
+}
 
 /// An object that is being written. Until it is finished, a crash may lose any of it.
 pub trait Upload: Debug + Send + Sync {

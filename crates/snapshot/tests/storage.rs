@@ -1,6 +1,6 @@
 //! What the snapshot code expects of every kind of storage.
 
-use rankrun_snapshot::storage::{Directory, Memory};
+use rankrun_snapshot::storage::{Directory, LockState, Memory};
 use rankrun_snapshot::{Error, Storage};
 
 fn for_each_kind(check: fn(&dyn Storage)) {
@@ -48,7 +48,10 @@ fn the_lock_has_one_holder_at_a_time() {
     for_each_kind(|storage| {
         let lease = storage.lock().unwrap();
         assert!(matches!(storage.lock(), Err(Error::Busy { .. })));
+        let number = lease.number();
+        assert!(storage.lock_state() == LockState::Held && storage.renew_lease(number));
         drop(lease);
-        storage.lock().unwrap();
+        assert!(storage.lock_state() == LockState::Free && !storage.renew_lease(number));
+        assert_ne!(storage.lock().unwrap().number(), number);
     });
 }

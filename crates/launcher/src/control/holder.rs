@@ -6,6 +6,7 @@ use std::path::Path;
 use proto::{Error, JobSpec};
 use serde::{Deserialize, Serialize};
 use snapshot::Catalog;
+use snapshot::storage::LockState;
 
 use super::mailbox;
 
@@ -29,9 +30,13 @@ impl Holder {
         }
     }
 
-    /// The job that has `directory` now.
+    /// The job that has `directory` now, unless it has died with its host.
     pub fn of(directory: &Catalog) -> Option<Self> {
-        mailbox::read(&directory.path().join(FILE)).filter(|_| mailbox::is_in_use(directory))
+        Self::last_of(directory).filter(|_| directory.storage().lock_state() != LockState::Free)
+    }
+
+    pub fn last_of(directory: &Catalog) -> Option<Self> {
+        mailbox::read(&directory.path().join(FILE))
     }
 
     /// Why no other job can have `directory`.

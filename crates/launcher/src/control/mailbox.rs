@@ -10,7 +10,8 @@ use std::time::{Duration, Instant};
 
 use proto::Error;
 use proto::control::{ControlRequest, Response, Saved};
-use snapshot::Catalog;
+use snapshot::{Catalog, LockWatch};
+use sys::stat::Stat;
 
 /// How often the launcher looks. A shared file system tells nobody of a change.
 pub(crate) const INTERVAL: Duration = Duration::from_millis(500);
@@ -28,6 +29,8 @@ fn folder(directory: &Path) -> PathBuf {
 }
 
 pub(super) fn read<T: serde::de::DeserializeOwned>(path: &Path) -> Option<T> {
+    // NFS remembers that a name was missing, until it has looked at the directory again.
+    Stat::fresh(path.parent()?).ok()?;
     path.symlink_metadata()
         .ok()
         .filter(|found| found.is_file() && found.uid() == rustix::process::geteuid().as_raw())?;
@@ -48,6 +51,7 @@ pub(crate) fn clear(directory: &Path) {
 
 /// Takes the requests that wait.
 pub(crate) fn collect(directory: &Path) -> Vec<(ControlRequest, Taken)> {
+    let _ = Stat::fresh(directory);
     let paths = fs::read_dir(folder(directory)).into_iter().flatten().flatten().map(|entry| entry.path());
     let take = |path: PathBuf| {
         let request = read(&path).filter(|request| {
@@ -66,12 +70,6 @@ impl Taken {
     pub fn answer(self, reply: &Response) {
         let _ = post(&self.0.with_extension("answer"), reply);
     }
-}
-
-/// Whether a launcher holds the directory's lock.
-pub(super) fn is_in_use(directory: &Catalog) -> bool {
-    directory.path().join("lock").exists()
-        && matches!(snapshot::Lock::take(directory), Err(snapshot::Error::Busy { .. }))
 }
 
 pub(super) fn unused(path: &Path, verb: &str) -> Error {
@@ -102,18 +100,21 @@ fn ask(
     is_last: impl Fn(&Response) -> bool,
 ) -> Result<Option<Response>, Error> {
     let directory = Catalog::open(path)?;
-    if !is_in_use(&directory) {
+    let mut watch = LockWatch::new(directory.storage());
+    let mut is_in_use = || watch.is_held(Instant::now()).unwrap_or(true);
+    if !is_in_use() {
         return Err(unused(path, "is running with the checkpoint directory"));
     }
     let failed = || Error::cannot(format!("leave a request in {}", path.display()));
     let ask = folder(directory.path()).join(hex::encode(crate::random::<8>()?)).with_extension("ask");
+    let _ = Stat::fresh(directory.path());
     DirBuilder::new().recursive(true).mode(0o700).create(folder(directory.path())).map_err(failed())?;
     post(&ask, request).map_err(failed())?;
 
     let (began, mut reply) = (Instant::now(), None);
     let outcome = loop {
         // In this order, so that an answer given just before the job ended is seen.
-        let is_running = is_in_use(&directory);
+        let is_running = is_in_use();
         reply = reply.or_else(|| read(&ask.with_extension("answer")));
         if !is_running || reply.as_ref().is_some_and(|reply| !is_last(reply)) {
             break Ok(reply);

@@ -7,7 +7,7 @@ use proto::{Error, Kind};
 use serde::Serialize;
 
 use super::Times;
-use crate::options::bench::Allreduce;
+use crate::options::bench::AllreduceOptions;
 
 const WARM_UP_CALLS: usize = 2;
 const MOST_CALLS: usize = 1000;
@@ -36,7 +36,7 @@ fn failure(error: collective::Error) -> Error {
     Error::new(Kind::Exit(1), error.to_string())
 }
 
-impl Allreduce {
+impl AllreduceOptions {
     /// The options that give a rank this plan.
     pub fn words(&self) -> Vec<String> {
         let sizes: Vec<_> = self.sizes.iter().map(usize::to_string).collect();

@@ -18,7 +18,7 @@ pub enum Bench {
     #[command(after_help = TIMES)]
     Allreduce {
         #[command(flatten)]
-        plan: Allreduce,
+        plan: AllreduceOptions,
         #[command(flatten)]
         job: BenchJob,
     },
@@ -56,7 +56,7 @@ pub struct Overlay {
 }
 
 #[derive(Debug, Args)]
-pub struct Allreduce {
+pub struct AllreduceOptions {
     /// auto, recursive-doubling, ring, halving-doubling, bcube or two-level
     #[arg(long, value_name = "NAME", default_value = "auto")]
     pub algorithm: Algorithm,

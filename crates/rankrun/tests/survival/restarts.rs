@@ -286,3 +286,25 @@ fn open_mpi_5_ranks_first_talk_to_each_other_after_a_move() {
     stop(job);
     site.rankrun("restart snaps -H node3,node4").run().assert_ok().assert_prints(&digest);
 }
+
+#[test]
+fn doctor_moves_a_job_between_two_hosts_and_leaves_the_directory_as_it_was() {
+    let Some(site) = Site::cluster(2).map(Site::unprivileged) else { return };
+    let outcome =
+        site.rankrun("doctor -H node[1-2] --checkpoint-dir snaps --ssh 'ssh -o LogLevel=ERROR'").run();
+    outcome.assert_ok().assert_prints("MB/s").assert_prints("saved on node1, and ran to its end on node2");
+    assert_eq!(std::fs::read_dir(site.path("snaps")).unwrap().count(), 0);
+    site.assert_nothing_left();
+}
+
+#[test]
+fn a_job_whose_directory_another_has_taken_over_ends_and_is_not_recovered() {
+    let site = Site::local();
+    let job = site.rankrun("--checkpoint-dir snaps --max-restarts 3").script("echo ready; read -r go");
+    let mut job = ready(job.start());
+    site.write("snaps/rankrun.lease/2", "another host");
+    job.await_exit();
+    let outcome = job.finish();
+    outcome.assert_fails(125, &["has taken", "over"]);
+    assert_eq!(outcome.stdout().matches("ready").count(), 1);
+}

@@ -1,15 +1,17 @@
 //! A directory as a [`Storage`]: each object is a file, and each prefix a subdirectory.
 
-use std::fs::{self, DirBuilder, File, Metadata, OpenOptions, TryLockError};
+mod lease;
+
+use std::fs::{self, DirBuilder, File, Metadata, OpenOptions};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use rustix::fs::{FallocateFlags, OFlags};
+use rustix::fs::{AtFlags, CWD, FallocateFlags, OFlags, StatxFlags};
 use rustix::io::Errno;
 
-use super::{BLOCK, Lease, Object, Storage, Upload};
+use super::{BLOCK, Lease, LockState, Object, Renewal, Storage, Upload};
 use crate::error::{At, Error};
 
 /// A checkpoint directory. It opens only this user's files.
@@ -56,6 +58,13 @@ impl Directory {
     pub fn at(path: &Path) -> Self {
         Self { path: path.to_owned() }
     }
+
+    /// The path of `key`, which another host may just have made or removed.
+    fn fresh(&self, key: &str) -> PathBuf {
+        refresh(&self.path);
+        key.rsplit_once('/').inspect(|(prefix, _)| refresh(&self.name(prefix)));
+        self.name(key)
+    }
 }
 
 impl Storage for Directory {
@@ -87,7 +96,7 @@ impl Storage for Directory {
     }
 
     fn open(&self, key: &str) -> Result<Option<Box<dyn Object>>, Error> {
-        let path = self.name(key);
+        let path = self.fresh(key);
         let file = match File::open(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             file => file.at("open", &path)?,
@@ -98,7 +107,7 @@ impl Storage for Directory {
     }
 
     fn has(&self, key: &str) -> bool {
-        self.name(key).exists()
+        self.fresh(key).exists()
     }
 
     fn list(&self) -> Result<Vec<String>, Error> {
@@ -107,22 +116,33 @@ impl Storage for Directory {
     }
 
     fn delete(&self, key: &str) -> Result<(), Error> {
-        let path = self.name(key);
+        let path = self.fresh(key);
         match if path.is_dir() { fs::remove_dir_all(&path) } else { fs::remove_file(&path) } {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             outcome => outcome.at("remove", &path).and_then(|()| sync_parent(&path)),
         }
     }
 
-    fn lock(&self) -> Result<Lease, Error> {
-        let path = self.name("lock");
-        let file = for_writing().create(true).truncate(false).open(&path).at("create", &path)?;
-        match file.try_lock() {
-            Ok(()) => Ok(Box::new(file)),
-            Err(TryLockError::WouldBlock) => Err(Error::Busy { path: self.path.clone() }),
-            Err(TryLockError::Error(error)) => Err(error).at("lock", &path),
-        }
+    fn lock(&self) -> Result<Box<dyn Lease>, Error> {
+        lease::take(&self.path)
     }
+
+    fn lock_state(&self) -> LockState {
+        lease::state(&self.path)
+    }
+
+    fn renew_lease(&self, number: u64) -> bool {
+        lease::renew(&self.path, number)
+    }
+
+    fn expire_lease(&self, renewal: Renewal) -> Result<(), Error> {
+        lease::expire(&self.path, renewal)
+    }
+}
+
+/// Makes NFS drop what it remembers of the names in `directory`, if another host has changed them.
+fn refresh(directory: &Path) {
+    let _ = rustix::fs::statx(CWD, directory, AtFlags::STATX_FORCE_SYNC, StatxFlags::MTIME);
 }
 
 /// A file with a second descriptor for direct I/O, where the file system has that.

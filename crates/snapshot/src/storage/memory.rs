@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
-use super::{Lease, Object, Storage, Upload};
+use super::{Lease, LockState, Object, Renewal, Storage, Upload};
 use crate::error::{At, Error};
 
 type Objects = Arc<Mutex<BTreeMap<String, Arc<[u8]>>>>;
@@ -16,7 +16,8 @@ type Objects = Arc<Mutex<BTreeMap<String, Arc<[u8]>>>>;
 #[derive(Clone, Debug, Default)]
 pub struct Memory {
     objects: Objects,
-    lease: Arc<Mutex<Weak<()>>>,
+    /// The number of the last lease, and that lease.
+    lease: Arc<Mutex<(u64, Weak<u64>)>>,
 }
 
 #[derive(Debug)]
@@ -69,13 +70,34 @@ impl Storage for Memory {
         Ok(())
     }
 
-    fn lock(&self) -> Result<Lease, Error> {
-        let (mut holder, lease) = (self.lease.lock(), Arc::new(()));
+    fn lock(&self) -> Result<Box<dyn Lease>, Error> {
+        let (number, holder) = &mut *self.lease.lock();
         if holder.strong_count() > 0 {
             return Err(Error::Busy { path: self.name("") });
         }
+        *number += 1;
+        let lease = Arc::new(*number);
         *holder = Arc::downgrade(&lease);
         Ok(Box::new(lease))
+    }
+
+    fn lock_state(&self) -> LockState {
+        if self.lease.lock().1.strong_count() > 0 { LockState::Held } else { LockState::Free }
+    }
+
+    fn renew_lease(&self, number: u64) -> bool {
+        self.lease.lock().1.upgrade().is_some_and(|held| *held == number)
+    }
+
+    /// No other host can have a lease here.
+    fn expire_lease(&self, _: Renewal) -> Result<(), Error> {
+        Ok(())
+    }
+}
+
+impl Lease for Arc<u64> {
+    fn number(&self) -> u64 {
+        **self
     }
 }
 

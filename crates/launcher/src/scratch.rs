@@ -1,0 +1,74 @@
+//! A checkpoint directory that `rankrun doctor` makes within the user's, and removes again.
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use proto::Error;
+use snapshot::storage::Directory;
+use snapshot::{Compression, PartReader, PartWriter, Storage, Zeros};
+
+/// The storage is timed with parts of these sizes, until one takes long enough.
+const SIZES: [u64; 3] = [16 << 20, 128 << 20, 512 << 20];
+const LONG_ENOUGH: Duration = Duration::from_millis(500);
+const PART: &str = "speed";
+
+/// Dropping it removes it.
+#[derive(Debug)]
+pub struct Scratch {
+    path: PathBuf,
+    storage: Directory,
+}
+
+/// In bytes per second.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Speed {
+    /// Until the part is durable.
+    pub write: f64,
+    /// With its checksums verified.
+    pub read: f64,
+}
+
+impl Scratch {
+    /// Makes `directory` too, as a job would.
+    pub fn within(directory: &Path) -> Result<Self, Error> {
+        let path = Directory::create(directory)?
+            .name(&format!("rankrun.doctor-{}", hex::encode(crate::random::<4>()?)));
+        Ok(Self { storage: Directory::create(&path)?, path })
+    }
+
+    /// Where it is.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Writes and reads a part as a host would.
+    pub fn measure(&self) -> Result<Speed, Error> {
+        let mut speed = Speed::default();
+        for bytes in SIZES {
+            let began = Instant::now();
+            let mut part = PartWriter::create(&self.storage, PART, 0, Compression::None)?;
+            // A file system may compress what is regular, or store equal blocks once.
+            let noise = |offset: u64, into: &mut [u8]| {
+                blake3::Hasher::new().update(&offset.to_le_bytes()).finalize_xof().fill(into);
+                Ok(())
+            };
+            part.put_blob("noise", std::slice::from_ref(&(0..bytes)), Zeros::Omit, noise, &mut |_| {})?;
+            let (summary, writing) = (part.finish()?, began.elapsed());
+            PartReader::open(&self.storage, PART, &summary)?.verify()?;
+            let [write, read] =
+                [writing, began.elapsed() - writing].map(|time| bytes as f64 / time.as_secs_f64());
+            speed = Speed { write, read };
+            self.storage.delete(PART)?;
+            if writing > LONG_ENOUGH {
+                break;
+            }
+        }
+        Ok(speed)
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_dir_all(&self.path);
+    }
+}
