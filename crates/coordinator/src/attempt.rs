@@ -240,6 +240,8 @@ impl<'a> Attempt<'a> {
             (Report::Reply(id, reply, _), Some(stacks)) if id == stacks.id() => {
                 stacks.add_reply(monitor, from, reply)
             }
+            // What ranks write in a grace period would spoil the other job's files.
+            (Report::LockLost(error), _) => control.interrupt(monitor, error, Shutdown::Forced),
             (Report::Signalled(signal), _) => control.daemon_signal(monitor, from, signal),
             (Report::JobRequest(number, rank, request), _) => {
                 let rank = (rank, monitor.spec().job.placement.size());

@@ -228,8 +228,14 @@ impl Keeper {
                 Reply::Grow(preflight::grow(spawner, session.host().ok(), &it.growth)?)
             }
             Request::Stacks(_) => Reply::Stacks(reaper.stacks()),
-            Request::Census(_) => return Ok((reaper.report_census(to), None).1),
-            Request::Terminate(_) => return Ok((reaper.terminate(to), None).1),
+            Request::Census(_) => {
+                reaper.report_census(to);
+                return Ok(None);
+            }
+            Request::Terminate(_) => {
+                reaper.terminate(to);
+                return Ok(None);
+            }
 
             Request::Freeze(_) => Reply::Freeze(self.freeze().map_err(saving)?),
             Request::Settle(_) => Reply::Settle(saver.settle().map_err(saving)?),
@@ -277,7 +283,8 @@ impl Keeper {
                 Reply::KeepUndo(())
             }
             Request::CutBack(it) => {
-                let keep_in = undo::cut_off(session, !session.has_scratch())?;
+                let keep_in = undo::cut_off(session, !session.has_scratch())
+                    .or_else(|_| undo::cut_off(session, true))?;
                 Reply::CutBack(restorer.cut_back(&keep_in, &it.exempt).map_err(restoring)?)
             }
 

@@ -82,7 +82,7 @@ impl Recording {
         let (token, mut inbox, mut answers) = (token::establish(bootstrap)?, None, None);
         let sender = events.0.clone();
         crate::checkpoints::keep_lease(bootstrap, move |lost| {
-            drop(sender.send(Event::Report(Report::Failed(lost))))
+            drop(sender.send(Event::Report(Report::LockLost(lost))))
         })?;
         let sink: Arc<dyn Sink> =
             match spec.attempt.checkpoints.as_deref().filter(|_| identity.daemon == DaemonId::ROOT) {

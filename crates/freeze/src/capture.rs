@@ -186,8 +186,8 @@ impl Frozen {
         let Capture { files, segments, mut blobs, queues, view, system_v, .. } = capture;
         descriptions.queues.extend(queues);
         let (kept, mut stored) = files.finish();
-        let (shared_memory, temporary): (Vec<_>, Vec<_>) =
-            made.into_iter().cloned().partition(|path| path.starts_with(SHARED_MEMORY));
+        let (shared_memory, temporary): (BTreeSet<_>, BTreeSet<_>) =
+            made.into_iter().partition(|path: &&PathBuf| path.starts_with(SHARED_MEMORY));
         shared_memory.iter().try_for_each(|path| stored.add_shared(path))?;
         let made = MadeFiles::capture(temporary, &kept, &mut stored);
         let stored = stored.finish(&mut blobs)?;

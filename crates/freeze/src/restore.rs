@@ -138,7 +138,7 @@ fn rebuild(
 
     // Everything that the processes will hold or map is opened here first, for them to inherit.
     image.private.restore(created)?;
-    image.made.restore_directories();
+    image.made.prepare();
     let stored = Recreated::new(&image.stored, loader, stored)?;
     let all_files = FileSources::new(&image.kept, &stored);
     let opened = image.descriptions.open(all_files, reconnected, &mut aliases, created)?;

@@ -120,9 +120,9 @@ impl Recorder {
         self.unsynced.lock().extend(roots);
     }
 
-    /// What the job has made and left in `/dev/shm` and among temporary files. The job must be stopped.
+    /// What the job has made in `/dev/shm` and among temporary files. The job must be stopped.
     pub fn local_names(&self) -> Vec<PathBuf> {
-        self.local_names.lock().iter_mut().flat_map(LocalNames::list).collect()
+        self.local_names.lock().iter().flat_map(LocalNames::list).collect()
     }
 
     /// Call this before the job makes its own changes durable.

@@ -19,12 +19,12 @@ const LOCK_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// A snapshot to go on from, and the launcher's record in it.
 #[derive(Debug)]
-pub(crate) struct Origin {
+pub(crate) struct SavedJob {
     pub snapshot: Snapshot,
     pub record: Record,
 }
 
-impl Origin {
+impl SavedJob {
     pub fn of(snapshot: Snapshot) -> Result<Self, Error> {
         Ok(Self { record: Record::read(&snapshot)?, snapshot })
     }
@@ -42,8 +42,9 @@ impl Deref for CheckpointDir {
 }
 
 impl CheckpointDir {
-    /// If another host has it, waits for that host's next sign of life, or else for its lease to expire.
-    pub fn take(catalog: &Catalog) -> Result<Self, Error> {
+    /// If another host has it, waits for that host's next sign of life, or else for its lease to expire. A dry run
+    /// ends no lease.
+    pub fn take(catalog: &Catalog, is_dry_run: bool) -> Result<Self, Error> {
         let (mut watch, deadline, mut has_warned) =
             (LockWatch::new(catalog.storage()), Instant::now() + LOCK_TIMEOUT, false);
         loop {
@@ -54,6 +55,11 @@ impl CheckpointDir {
             match watch.is_held(Instant::now()) {
                 Some(true) if Instant::now() > deadline => {
                     return Err(Holder::last_of(catalog).map_or(busy.into(), |it| it.refusal(catalog.path())));
+                }
+                Some(false) if is_dry_run && watch.silence() >= LEASE_TIME => {
+                    let what =
+                        format!("{} is locked by a job that gives no sign of life", catalog.path().display());
+                    return Err(Error::launcher(what).help("a restart without --dry-run takes the lock over"));
                 }
                 Some(false) => watch.end_expired_lease()?,
                 None if watch.silence() > RENEWAL_INTERVAL * 2
@@ -81,14 +87,14 @@ impl CheckpointDir {
         &self,
         before: Option<u64>,
         mut pass_over: impl FnMut(u64, Error),
-    ) -> Result<Option<Origin>, Error> {
+    ) -> Result<Option<SavedJob>, Error> {
         let newest = self.newest_good(before, Verify::Metadata)?;
         for (seq, error) in newest.skipped {
             if !matches!(error, snapshot::Error::Incomplete { .. }) {
                 pass_over(seq, error.into());
             }
         }
-        newest.good.map(Origin::of).transpose()
+        newest.good.map(SavedJob::of).transpose()
     }
 
     /// Makes the directory that of a job which starts afresh.

@@ -15,7 +15,7 @@ use proto::{
 use snapshot::storage::Directory;
 use snapshot::{Catalog, Verify};
 
-use crate::checkpoint_dir::{CheckpointDir, Origin};
+use crate::checkpoint_dir::{CheckpointDir, SavedJob};
 use crate::console;
 use crate::control::mailbox;
 use crate::driver::{Resources, drive};
@@ -53,14 +53,14 @@ pub fn run(plan: Plan) -> Result<(), Error> {
 
 /// Like [`run`], for the job in a snapshot. `amend` may change the options that it was saved with.
 pub fn restart(request: Restart, amend: impl FnOnce(&mut Plan)) -> Result<(), Error> {
-    let launch = reenter(request, amend)?;
+    let launch = reenter(request, false, amend)?;
     launch.directory.iter().for_each(|directory| mailbox::clear(directory.path()));
     launch.block_on()
 }
 
 /// Finds out what [`restart`] would do, and changes nothing.
 pub fn preview_restart(request: Restart, amend: impl FnOnce(&mut Plan)) -> Result<Preview, Error> {
-    let Launch { mut plan, directory, entry } = reenter(request, amend)?;
+    let Launch { mut plan, directory, entry } = reenter(request, true, amend)?;
     // So that no files are made for the output.
     plan.presentation = Presentation::default();
     let store = directory.map(|directory| Store::new(directory, plan.clone()));
@@ -75,17 +75,17 @@ pub(crate) fn enter(mut plan: Plan) -> Result<Launch, Error> {
     let Some(path) = &plan.policy.directory else {
         return Ok(Launch { plan, directory: None, entry: Default::default() });
     };
-    let directory = CheckpointDir::take(&Catalog::new(Directory::create(path)?))?;
+    let directory = CheckpointDir::take(&Catalog::new(Directory::create(path)?), false)?;
     plan.scripts = scripts::of(&plan.spec.job);
     mailbox::clear(directory.path());
-    let origin = match (plan.policy.resume, directory.has_snapshots()?) {
+    let found = match (plan.policy.resume, directory.has_snapshots()?) {
         (false, true) => return Err(holds_earlier_run(&directory)),
         (true, has_snapshots) if has_snapshots || directory.is_finished() => {
             Some(resume(&mut plan, &directory)?)
         }
         _ => start_afresh(&plan, &directory).map(|()| None)?,
     };
-    Ok(Launch::new(plan, directory, origin))
+    Ok(Launch::new(plan, directory, found))
 }
 
 fn holds_earlier_run(directory: &CheckpointDir) -> Error {
@@ -110,9 +110,9 @@ fn start_afresh(plan: &Plan, directory: &CheckpointDir) -> Result<(), Error> {
 }
 
 /// Makes `plan` go on from the newest snapshot. How the ranks are reached and shown is as its command line says.
-fn resume(plan: &mut Plan, directory: &CheckpointDir) -> Result<Origin, Error> {
-    let origin = directory.newest(None, pass_over)?;
-    let saved = origin.as_ref().map(|origin| origin.record.plan());
+fn resume(plan: &mut Plan, directory: &CheckpointDir) -> Result<SavedJob, Error> {
+    let found = directory.newest(None, pass_over)?;
+    let saved = found.as_ref().map(|found| found.record.plan());
     saved.iter().try_for_each(|saved| copies::require_in_place(directory, &saved.spec))?;
     directory.require_same(&plan.spec.job, saved.as_ref().map(|saved| &saved.spec.job))?;
     if directory.is_finished() {
@@ -121,15 +121,15 @@ fn resume(plan: &mut Plan, directory: &CheckpointDir) -> Result<Origin, Error> {
         let what = format!("the job in {path} has already run to its end, so there is nothing to resume");
         return Err(Error::new(Kind::Exit(0), what));
     }
-    let (origin, saved) = origin.zip(saved).ok_or_else(|| Error::no_good_snapshot(directory.path(), None))?;
-    copies::require_original(directory, Some(&origin.record))?;
+    let (found, saved) = found.zip(saved).ok_or_else(|| Error::no_good_snapshot(directory.path(), None))?;
+    copies::require_original(directory, Some(&found.record))?;
     if saved.spec.saves_itself() {
         // The programs start afresh, as this command line says.
         (plan.spec.job.id, plan.spec.job.mode) = (saved.spec.job.id, Some(CheckpointMode::App));
-        return Ok(origin);
+        return Ok(found);
     }
 
-    if let Some(bytes) = origin.record.marks().input.piped_bytes().filter(|_| !std::io::stdin().is_terminal())
+    if let Some(bytes) = found.record.marks().input.piped_bytes().filter(|_| !std::io::stdin().is_terminal())
     {
         let what = format!("the job has had {bytes} bytes of stdin already, and the new stdin follows them");
         warn(Error::launcher(what).help("if that repeats them, start afresh with stdin from a file"));
@@ -141,7 +141,7 @@ fn resume(plan: &mut Plan, directory: &CheckpointDir) -> Result<Origin, Error> {
         attempt: AttemptSpec { machines: machines.into_iter().collect(), ..given.attempt },
         settings: Settings { readers: saved.spec.settings.readers, ..given.settings },
     };
-    locate(&mut plan.spec).map(|()| origin)
+    locate(&mut plan.spec).map(|()| found)
 }
 
 /// The machine for each host of the `saved` job, among those that the `given` one names.
@@ -160,16 +160,16 @@ fn machines_for(saved: &Spec, given: &Spec, directory: &CheckpointDir) -> Result
     }
 }
 
-fn reenter(request: Restart, amend: impl FnOnce(&mut Plan)) -> Result<Launch, Error> {
-    let (directory, seq) = open_for_restart(&request)?;
-    let origin = match seq {
+fn reenter(request: Restart, is_dry_run: bool, amend: impl FnOnce(&mut Plan)) -> Result<Launch, Error> {
+    let (directory, seq) = open_for_restart(&request, is_dry_run)?;
+    let found = match seq {
         Some(seq) => pinned(&directory, seq)?,
         None => directory
             .newest(None, pass_over)?
             .ok_or_else(|| Error::no_good_snapshot(directory.path(), None))?,
     };
-    let mut plan = origin.record.plan();
-    copies::require_original(&directory, Some(&origin.record))?;
+    let mut plan = found.record.plan();
+    copies::require_original(&directory, Some(&found.record))?;
     copies::require_in_place(&directory, &plan.spec)?;
     if request.force || plan.spec.saves_itself() {
         plan.scripts = scripts::of(&plan.spec.job);
@@ -185,20 +185,20 @@ fn reenter(request: Restart, amend: impl FnOnce(&mut Plan)) -> Result<Launch, Er
         None => {
             // The same machines, but a job that ran all on its launcher's does so again.
             let mut machines = spec.machines();
-            if origin.record.was_local() {
+            if found.record.was_local() {
                 machines.fill(Host { name: this_host(), user: None, slots: 1 });
             }
             machines::move_to(spec, machines)?;
         }
     }
     locate(spec)?;
-    let mut launch = Launch::new(plan, directory, Some(origin));
+    let mut launch = Launch::new(plan, directory, Some(found));
     (launch.entry.is_pinned, launch.entry.is_forced) = (seq.is_some(), request.force);
     Ok(launch)
 }
 
 /// Gives the number of the snapshot too, if the user has named one.
-fn open_for_restart(request: &Restart) -> Result<(CheckpointDir, Option<u64>), Error> {
+fn open_for_restart(request: &Restart, is_dry_run: bool) -> Result<(CheckpointDir, Option<u64>), Error> {
     let (catalog, named) = Catalog::open_around(&request.directory)?;
     let path = catalog.path().display();
     if let Some((named, seq)) = named.zip(request.seq).filter(|(named, seq)| named != seq) {
@@ -208,7 +208,7 @@ fn open_for_restart(request: &Restart) -> Result<(CheckpointDir, Option<u64>), E
         let error = Error::launcher(format!("{path} has no snapshots"));
         return Err(error.help("give the --checkpoint-dir of a job that has been saved"));
     }
-    let directory = CheckpointDir::take(&catalog)?;
+    let directory = CheckpointDir::take(&catalog, is_dry_run)?;
     if directory.is_finished() && !request.force {
         return Err(Error::launcher(format!("the job in {path} has already run to its end"))
             .detail("restarting it would take its files back to the snapshot")
@@ -217,13 +217,13 @@ fn open_for_restart(request: &Restart) -> Result<(CheckpointDir, Option<u64>), E
     Ok((directory, request.seq.or(named)))
 }
 
-fn pinned(directory: &CheckpointDir, seq: u64) -> Result<Origin, Error> {
+fn pinned(directory: &CheckpointDir, seq: u64) -> Result<SavedJob, Error> {
     let snapshot =
         directory.snapshot(seq).and_then(|snapshot| snapshot.verify(Verify::Metadata).map(|()| snapshot));
-    Origin::of(snapshot.map_err(|error| {
+    SavedJob::of(snapshot.map_err(|error| {
         let earlier = directory.newest(Some(seq), |_, _| {}).ok().flatten();
         Error::launcher(error)
-            .with_earlier_snapshot(directory.path(), earlier.map(|origin| origin.snapshot.seq))
+            .with_earlier_snapshot(directory.path(), earlier.map(|found| found.snapshot.seq))
     })?)
 }
 
@@ -232,12 +232,12 @@ fn pass_over(seq: u64, damage: Error) {
 }
 
 impl Launch {
-    fn new(mut plan: Plan, directory: CheckpointDir, origin: Option<Origin>) -> Self {
+    fn new(mut plan: Plan, directory: CheckpointDir, found: Option<SavedJob>) -> Self {
         plan.spec.attempt.checkpoints = Some(directory.path().to_owned());
         plan.spec.attempt.lease = Some(directory.lease_number());
         // For the console, which then appends to its files. Each attempt sets this anew.
-        plan.spec.attempt.is_restored = origin.is_some();
-        let point = origin.map(|origin| origin.record.point(&origin.snapshot));
+        plan.spec.attempt.is_restored = found.is_some();
+        let point = found.map(|found| found.record.point(&found.snapshot));
         Self { plan, directory: Some(directory), entry: coordinator::Entry { point, ..Default::default() } }
     }
 

@@ -29,7 +29,7 @@ pub(crate) struct Root {
 }
 
 impl Root {
-    /// Nothing may be sent before it has spoken.
+    /// Send it nothing before its first report: until then it reads only its bootstrap.
     pub fn start(bootstrap: &Bootstrap) -> Result<Self, Error> {
         Self::spawn(bootstrap).map_err(Error::cannot("start a daemon on this host"))
     }

@@ -1,6 +1,7 @@
 //! The launcher's record in a snapshot's manifest, as it is stored.
 //!
-//! These types are the format. The live ones may change freely, as long as the conversions here still compile.
+//! These types are the format, with those of the placement and of the streams' marks inside them. A change of a live
+//! type either stops the conversions here from compiling, or fails the test of the pinned schema.
 
 mod parts;
 mod v1;

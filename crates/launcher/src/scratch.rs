@@ -10,6 +10,9 @@ use snapshot::{Compression, PartReader, PartWriter, Storage, Zeros};
 /// The storage is timed with parts of these sizes, until one takes long enough.
 const SIZES: [u64; 3] = [16 << 20, 128 << 20, 512 << 20];
 const LONG_ENOUGH: Duration = Duration::from_millis(500);
+const PREFIX: &str = "rankrun.doctor-";
+/// One that has not changed for so long is no longer in use.
+const ABANDONED: Duration = Duration::from_secs(600);
 const PART: &str = "speed";
 
 /// Dropping it removes it.
@@ -29,10 +32,17 @@ pub struct Speed {
 }
 
 impl Scratch {
-    /// Makes `directory` too, as a job would.
+    /// Makes `directory` too, as a job would. Removes what an earlier `doctor` left there when it was interrupted.
     pub fn within(directory: &Path) -> Result<Self, Error> {
-        let path = Directory::create(directory)?
-            .name(&format!("rankrun.doctor-{}", hex::encode(crate::random::<4>()?)));
+        let is_left = |entry: &std::fs::DirEntry| {
+            let age = entry.metadata().and_then(|it| it.modified()).ok().and_then(|it| it.elapsed().ok());
+            entry.file_name().as_encoded_bytes().starts_with(PREFIX.as_bytes()) && age > Some(ABANDONED)
+        };
+        for entry in std::fs::read_dir(directory).into_iter().flatten().flatten().filter(is_left) {
+            let _ = std::fs::remove_dir_all(entry.path());
+        }
+        let path =
+            Directory::create(directory)?.name(&format!("{PREFIX}{}", hex::encode(crate::random::<4>()?)));
         Ok(Self { storage: Directory::create(&path)?, path })
     }
 

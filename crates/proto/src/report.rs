@@ -37,6 +37,8 @@ pub enum Report {
     Lost(DaemonId, Loss),
     /// The sender cannot do its part.
     Failed(Error),
+    /// Another job has taken the checkpoint directory over.
+    LockLost(Error),
     /// The round trip to this daemon took so long.
     Pong(DaemonId, Duration),
     /// These ranks run, with these pids.

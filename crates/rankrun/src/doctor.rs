@@ -52,10 +52,9 @@ fn save(directory: &Path, host: &str, settings: &Settings) -> Result<(), Error> 
         .args(["run", "-n", "1", "--name", "doctor", "--wdir", "/", "-H", host])
         .args(link_options(settings));
     let mut job = start(command.arg("--checkpoint-dir").arg(directory).args(["--", "sh", "-c", JOB]))?;
-    let (stdin, mut line) = (job.stdin.take(), String::new());
-    if job.stdout.as_mut().is_some_and(|stdout| BufReader::new(stdout).read_line(&mut line).is_ok())
-        && line == "ready\n"
-    {
+    let stdin = job.stdin.take();
+    let mut lines = job.stdout.as_mut().map(BufReader::new).into_iter().flat_map(BufRead::lines);
+    if lines.any(|line| line.is_ok_and(|line| line == "ready")) {
         let launcher = rustix::process::Pid::from_child(&job);
         sys::signal::send(launcher, libc::SIGTERM).map_err(Error::cannot("stop the job"))?;
     }
@@ -71,14 +70,15 @@ fn restart(directory: &Path, host: &str) -> Result<(), Error> {
     finish(job, 0, "resumed\n")
 }
 
-/// A restart keeps these.
+/// The options of `run` that give these settings. The snapshot passes them on to the restart.
 fn link_options(settings: &Settings) -> Vec<String> {
-    let Settings { ssh, network, ports, start_timeout, .. } = settings;
+    let Settings { ssh, network, ports, start_timeout, host_timeout, .. } = settings;
     let options = [
         ssh.as_ref().map(|words| format!("--ssh={}", Vec::from_iter(words.iter().map(typed)).join(" "))),
         network.as_ref().map(|network| format!("--network={network}")),
         ports.as_ref().map(|ports| format!("--ports={}-{}", ports.start(), ports.end())),
         start_timeout.map(|timeout| format!("--start-timeout={}ms", timeout.as_millis())),
+        Some(format!("--host-timeout={}ms", host_timeout.as_millis())),
     ];
     options.into_iter().flatten().collect()
 }
@@ -96,7 +96,7 @@ fn start(command: &mut Command) -> Result<Child, Error> {
 
 fn finish(job: Child, status: u8, stdout: &str) -> Result<(), Error> {
     let output = job.wait_with_output().map_err(Error::cannot("wait for rankrun"))?;
-    if output.status.code() == Some(status.into()) && output.stdout == stdout.as_bytes() {
+    if output.status.code() == Some(status.into()) && output.stdout.ends_with(stdout.as_bytes()) {
         return Ok(());
     }
     Err(Error::launcher(format!("it ended with {}{}", output.status, quoted(&output.stderr))))

@@ -83,3 +83,14 @@ fn a_holder_that_was_killed_on_this_host_is_not_waited_for() {
     let _lock = Lock::take(&catalog).unwrap();
     assert_eq!(Vec::from_iter(fs::read_dir(leases).unwrap().map(|it| it.unwrap().file_name())), ["2"]);
 }
+
+#[test]
+fn the_end_of_a_job_whose_directory_was_removed_leaves_the_next_jobs_lease_alone() {
+    let root = tempfile::tempdir().unwrap();
+    let take = || Lock::take(&Catalog::new(Directory::create(&root.path().join("snaps")).unwrap())).unwrap();
+    let first = take();
+    fs::remove_dir_all(first.path()).unwrap();
+    let second = take();
+    drop(first);
+    second.renew().unwrap();
+}

@@ -27,7 +27,7 @@ struct Record {
     outputs: output::Saved,
     inputs: input::Saved,
     wire_up: wire_up::Saved,
-    library: library::Saved,
+    library: Option<library::Saved>,
 }
 
 impl Host {
@@ -98,8 +98,12 @@ impl Host {
             return Err(not_now("its ranks are in the middle of MPI_Init"));
         }
         let (outputs, inputs) = (self.outputs.save(), self.inputs.save());
-        let record =
-            wire::encode(&Record { outputs, inputs, wire_up: wire_up.save(), library: self.library.save() });
+        let record = wire::encode(&Record {
+            outputs,
+            inputs,
+            wire_up: wire_up.save(),
+            library: Some(self.library.save()),
+        });
         self.keeper.send(&Command::DaemonState { record, local_files: self.recording.local_files() });
         Ok(())
     }
@@ -122,7 +126,7 @@ impl Host {
         if let Some(&(_, pid)) = pids.first() {
             wire_up.restored_as(pid);
         }
-        self.library.load(record.library, &mut ends).map_err(cannot_serve)?;
+        record.library.map_or(Ok(()), |saved| self.library.load(saved, &mut ends)).map_err(cannot_serve)?;
         self.library.listen().map_err(cannot_serve)?;
         mesh.report(&Report::Started(pids));
         Ok(())

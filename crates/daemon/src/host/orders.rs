@@ -57,7 +57,9 @@ impl Host {
             }
             Order::Finish | Order::Kill | Order::KillSaved { drops_output: false } => self.sweep(),
             Order::KillSaved { drops_output: true } => {
-                self.outputs.forget();
+                if self.spec.is_savable() {
+                    self.outputs.forget();
+                }
                 self.sweep();
             }
         }
@@ -107,11 +109,18 @@ impl Host {
     ) -> Result<Option<Reply>, Error> {
         let mut descriptors = Vec::new();
         match request {
-            Request::Hook(Hook { request }) => return Ok((self.run_hooks(request, Some(reply_to)), None).1),
-            Request::Record(record) => {
-                return Ok((self.recording.begin(record, self.keeper.pid(), reply_to), None).1);
+            Request::Hook(Hook { request }) => {
+                self.run_hooks(request, Some(reply_to));
+                return Ok(None);
             }
-            Request::SyncFiles(_) => return Ok((self.recording.sync_files(reply_to), None).1),
+            Request::Record(record) => {
+                self.recording.begin(record, self.keeper.pid(), reply_to);
+                return Ok(None);
+            }
+            Request::SyncFiles(_) => {
+                self.recording.sync_files(reply_to);
+                return Ok(None);
+            }
             Request::Benchmark(benchmark) => {
                 return self
                     .benchmarks

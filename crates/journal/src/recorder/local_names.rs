@@ -12,12 +12,12 @@ pub struct LocalNames {
     within: Vec<PathBuf>,
     except: Vec<PathBuf>,
     names: BTreeSet<PathBuf>,
-    /// How many have been offered since those that have gone were last forgotten.
+    /// How many have been offered since `names` was last weeded. Weeding is slow, so it waits for many.
     offered: usize,
 }
 
 impl LocalNames {
-    /// Takes those `within` these directories, but not those within a directory of `except` that lies there too.
+    /// Takes the names `within` these directories, `except` in those. An exception for all of a directory is ignored.
     pub fn new(within: Vec<PathBuf>, except: Vec<PathBuf>) -> Self {
         Self { within, except, ..Self::default() }
     }
@@ -30,19 +30,14 @@ impl LocalNames {
         }
         self.offered += 1;
         if self.names.len() == MAX_NAMES && self.offered > MAX_NAMES / 2 {
-            self.forget_gone();
+            self.names.retain(|name| name.exists());
+            self.offered = 0;
         }
         self.names.extend((self.names.len() < MAX_NAMES).then(|| name.to_owned()));
     }
 
-    /// Those that are still there.
-    pub(super) fn list(&mut self) -> Vec<PathBuf> {
-        self.forget_gone();
+    /// Some may have gone since. Looking could wait for a disk.
+    pub(super) fn list(&self) -> Vec<PathBuf> {
         self.names.iter().cloned().collect()
-    }
-
-    fn forget_gone(&mut self) {
-        self.names.retain(|name| name.exists());
-        self.offered = 0;
     }
 }

@@ -30,7 +30,7 @@ impl Holder {
         }
     }
 
-    /// The job that has `directory` now, unless it has died with its host.
+    /// The job that has `directory` now. One on another host may have died unnoticed.
     pub fn of(directory: &Catalog) -> Option<Self> {
         Self::last_of(directory).filter(|_| directory.storage().lock_state() != LockState::Free)
     }

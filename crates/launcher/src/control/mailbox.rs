@@ -115,10 +115,18 @@ fn ask(
     let outcome = loop {
         // In this order, so that an answer given just before the job ended is seen.
         let is_running = is_in_use();
+        let _ = Stat::fresh(&folder(directory.path()));
+        let (is_waiting, is_taken) = (ask.exists(), ask.with_extension("taken").exists());
         reply = reply.or_else(|| read(&ask.with_extension("answer")));
-        if !is_running || reply.as_ref().is_some_and(|reply| !is_last(reply)) {
+        if !is_running && is_waiting {
+            break Err(unused(path, "is running with the checkpoint directory"));
+        // A new launcher empties the mailbox.
+        } else if !is_running
+            || !is_waiting && !is_taken
+            || reply.as_ref().is_some_and(|reply| !is_last(reply))
+        {
             break Ok(reply);
-        } else if began.elapsed() > PICKUP_LIMIT && ask.exists() {
+        } else if began.elapsed() > PICKUP_LIMIT && is_waiting {
             break Err(unused(path, "has taken the request in"));
         }
         std::thread::sleep(INTERVAL / 10);

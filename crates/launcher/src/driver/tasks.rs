@@ -237,7 +237,7 @@ impl Driver {
         self.offload(id, move || work(&mut store.lock())).await
     }
 
-    /// Does `work` on another thread. Between attempts nothing is served meanwhile, since it would only be put off.
+    /// Does `work` on another thread. Between attempts, signals and commands stay in their queues meanwhile.
     async fn offload<T: Send + 'static>(
         &mut self,
         id: RequestId,

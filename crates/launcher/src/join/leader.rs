@@ -37,7 +37,12 @@ pub(super) async fn lead(
     if join.frees_port {
         followers.free_port();
     }
-    match hosts.and_then(|hosts| place(&mut plan.spec, join, &hosts)).and_then(|()| entry::enter(plan)) {
+    // It may wait long for the directory's lock.
+    let enter = async {
+        place(&mut plan.spec, join, &hosts?)?;
+        tokio::task::spawn_blocking(|| entry::enter(plan)).await.map_err(Error::launcher)?
+    };
+    match unless_stopped(&mut signals, enter).await {
         Ok(launch) => launch.run(signals, Some(followers)).await,
         Err(failure) => {
             let outcome = Err(failure);
@@ -80,19 +85,19 @@ async fn gather(followers: &mut Followers, join: &Join, own: Hello) -> Result<Ve
         if come.len() + 1 >= least && !std::mem::replace(&mut is_last_call, true) {
             deadline = Instant::now() + join.last_call;
         }
-        tokio::select! {
-                       (link, message) = followers.hear() => match message {
-                           Some(FromFollower::Hello(hello)) => match objection(&own, &hello, come.values()) {
-                               Some(objection) => followers.turn_away(link, &objection),
-                               None => drop(come.insert(link, hello)),
-                           },
-                           _ => {
-        come.remove(&link);
-        followers.hang_up(link);
+        let (link, message) = tokio::select! {
+            heard = followers.hear() => heard,
+            () = wait::until(Some(deadline)) => continue,
+        };
+        if let Some(FromFollower::Hello(hello)) = message {
+            match objection(&own, &hello, come.values()) {
+                Some(objection) => followers.turn_away(link, &objection),
+                None => drop(come.insert(link, hello)),
+            }
+        } else {
+            come.remove(&link);
+            followers.hang_up(link);
         }
-                       },
-                       () = wait::until(Some(deadline)) => {}
-                   }
     }
     let mut come: Vec<_> = come.into_iter().collect();
     come.sort_by(|(_, a), (_, b)| {
@@ -102,9 +107,10 @@ async fn gather(followers: &mut Followers, join: &Join, own: Hello) -> Result<Ve
     followers.admit(come.into_iter().map(|(link, _)| link).collect());
     let (count, names) = (hosts.len(), plan::compress_hosts(hosts.iter().map(|host| &*host.name)));
     if count < least {
-        return Err(Error::launcher(format!("only {count} of {least} hosts joined within {}: {names:.400}", period(join.timeout)))
-                .help("check that the others have started with the same --join, or allow more time with --start-timeout")
-                .help(store::Secret::HOW_TO_SHARE));
+        let what =
+            format!("only {count} of {least} hosts joined within {}: {names:.400}", period(join.timeout));
+        let help = "check that the others have started with the same --join, or allow more time with --start-timeout";
+        return Err(Error::launcher(what).help(help).help(store::Secret::HOW_TO_SHARE));
     } else if count < most {
         warn(format!("starting on the {count} of up to {most} hosts that came; the job will not grow"));
     }

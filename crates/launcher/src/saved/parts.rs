@@ -13,10 +13,10 @@ type Variables = Vec<(OsString, OsString)>;
 /// Defines a stored type with the members of a live one, and converts both ways. It names every member, so a live type
 /// that gains one no longer compiles. `each` converts what is in an `Option` or a `Vec`.
 macro_rules! stored {
-    (struct $Name:ident = $Live:path { $($field:ident: $type:ty $(as $how:ident)?),+ $(,)? } $(unsaved $unsaved:ident)?) => {
+    (struct $Name:ident = $Live:path { $($(#[$serde:meta])? $field:ident: $type:ty $(as $how:ident)?),+ $(,)? } $(unsaved $unsaved:ident)?) => {
         #[derive(Clone, Debug, Serialize, Deserialize)]
         pub(super) struct $Name {
-            $(pub $field: $type),+
+            $($(#[$serde])? pub $field: $type),+
         }
 
         impl From<$Live> for $Name {

@@ -1,4 +1,5 @@
-//! The launcher's record in format 1, and its migration. Never change these types.
+//! The launcher's record in format 1, and its migration. Never change these types. A field that is added to
+//! one of the [`parts`] which they share needs `#[serde(default)]`.
 
 use std::ffi::OsString;
 use std::time::Duration;

@@ -35,7 +35,7 @@ fn what_the_job_made_and_closed_in_a_tmpdir_that_has_gone_comes_back_each_time()
     let site = Site::local();
     site.shell("mkdir job tmp; echo theirs >tmp/other").run().assert_ok();
     let script = "cd $TMPDIR; mkdir -p empty new/deep; echo one >new/deep/file; mv new renamed; echo two >draft; \
-        mv draft top; cd /; for _ in 1 2; do echo ready; read -r go; done; cd $TMPDIR; cat renamed/deep/file top; ls";
+        mv draft top; ln -s top link; mkdir many; (cd many; touch $(seq 300)); cd /; for _ in 1 2; do echo ready; read -r go; done; cd $TMPDIR; cat renamed/deep/file link; ls";
     let job = || {
         let job = site.rankrun("--checkpoint-dir snaps --resume --wdir job").script(script);
         job.env("TMPDIR", site.path("tmp")).start()
@@ -45,12 +45,13 @@ fn what_the_job_made_and_closed_in_a_tmpdir_that_has_gone_comes_back_each_time()
     let mut second = job();
     second.send("go\n");
     stop(ready(second));
-    std::fs::remove_dir_all(site.path("tmp")).unwrap();
+    // As on a host where the job ran earlier.
+    site.shell("rm -r tmp; mkdir tmp; echo stale >tmp/top; touch -d yesterday tmp/top").run().assert_ok();
     let outcome = conclude(job());
     outcome.assert_ok();
     let stdout = outcome.stdout();
     let listed = Vec::from_iter(stdout.lines().filter(|name| !name.starts_with("rankrun.")));
-    assert_eq!(listed, ["one", "two", "empty", "renamed", "top"]);
+    assert_eq!(listed, ["one", "two", "empty", "link", "renamed", "top"]);
 }
 
 #[test]

@@ -80,7 +80,7 @@ impl Storage for Directory {
 
     fn put(&self, key: &str, bytes: &[u8]) -> Result<(), Error> {
         let path = self.name(key);
-        if let Some(prefix) = path.parent().filter(|prefix| !prefix.exists()) {
+        if let Some(prefix) = path.parent().filter(|prefix| key.contains('/') && !prefix.exists()) {
             DirBuilder::new().mode(0o700).create(prefix).at("create", prefix)?;
             sync_parent(prefix)?;
         }

@@ -17,19 +17,31 @@ use crate::storage::{Lease, LockState, Renewal};
 
 const LOCK: &str = "lock";
 const LEASES: &str = "rankrun.lease";
-/// The extension of a lease that has ended. The newest file always stays, so that no number is used twice.
-const ENDED: &str = "ended";
+
+/// Shown by the extension of a lease's file. The newest file always stays, so that no number is used twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Stage {
+    Running,
+    /// Its holder has given it up.
+    Ended,
+    /// Its holder is taken for dead, and may have left its `flock` behind.
+    Expired,
+}
+
+const STAGES: [(Stage, &str); 3] =
+    [(Stage::Running, ""), (Stage::Ended, "ended"), (Stage::Expired, "expired")];
 
 #[derive(Debug)]
 struct Held {
+    directory: PathBuf,
     number: u64,
-    path: PathBuf,
+    file: File,
     _flock: Flock,
 }
 
 #[derive(Debug)]
 enum Flock {
-    /// With the name of all who see it: this boot of this kernel, and this mount.
+    /// `scope` names the processes that are sure to see it: those of this boot of this kernel, on this mount.
     Taken {
         scope: String,
         _file: File,
@@ -58,39 +70,47 @@ fn scope_of(file: &File) -> io::Result<String> {
     ))
 }
 
-/// The numbers of the leases, with whether each has ended. Opening the directory makes NFS look at it afresh.
-fn leases(directory: &Path) -> Vec<(u64, bool)> {
-    let parse = |entry: fs::DirEntry| {
-        let name = entry.path();
-        Some((name.file_stem()?.to_str()?.parse().ok()?, name.extension().is_some()))
+/// Opening the directory makes NFS look at it afresh.
+fn leases(directory: &Path) -> io::Result<Vec<(u64, Stage)>> {
+    let parse = |name: PathBuf| {
+        let (stage, _) = STAGES.into_iter().find(|(_, it)| name.extension().unwrap_or_default() == *it)?;
+        Some((name.file_stem()?.to_str()?.parse().ok()?, stage))
     };
     super::refresh(directory);
-    fs::read_dir(directory.join(LEASES)).into_iter().flatten().flatten().filter_map(parse).collect()
+    match fs::read_dir(directory.join(LEASES)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+        entries => entries?.filter_map(|entry| entry.map(|entry| parse(entry.path())).transpose()).collect(),
+    }
 }
 
-fn path_of(directory: &Path, number: u64) -> PathBuf {
-    directory.join(LEASES).join(number.to_string())
+fn path_of(directory: &Path, number: u64, stage: Stage) -> PathBuf {
+    directory.join(LEASES).join(number.to_string()).with_extension(STAGES[stage as usize].1)
 }
 
-/// The newest lease's number, and what it and the `flock` say together.
+/// The newest lease's number, and what it and the `flock` say together. What cannot be read counts as held.
 fn judge(directory: &Path, flock: &Flock) -> (u64, LockState) {
     let by_flock = if matches!(flock, Flock::Busy) { LockState::Held } else { LockState::Free };
-    let (number, has_ended) = leases(directory).into_iter().max().unwrap_or((0, true));
-    let Some(file) = (!has_ended).then(|| File::open(path_of(directory, number)).ok()).flatten() else {
-        return (number, by_flock);
+    let running = |number| {
+        let file = File::open(path_of(directory, number, Stage::Running))?;
+        let (holder, found) = (io::read_to_string(io::Read::take(&file, 256))?, file.metadata()?);
+        let is_in_scope = match flock {
+            Flock::Taken { scope, .. } => *scope == holder,
+            Flock::Busy => scope_of(&file)? == holder,
+            Flock::Unsupported => false,
+        };
+        let mark = i128::from(found.mtime()) << 32 | i128::from(found.mtime_nsec());
+        io::Result::Ok(if is_in_scope {
+            by_flock
+        } else {
+            LockState::HeldElsewhere(Renewal { lease: number, mark })
+        })
     };
-    let holder = io::read_to_string(io::Read::take(&file, 256)).unwrap_or_default();
-    let is_in_scope = match flock {
-        Flock::Taken { scope, .. } => *scope == holder,
-        Flock::Busy => scope_of(&file).is_ok_and(|scope| scope == holder),
-        Flock::Unsupported => false,
-    };
-    let date =
-        file.metadata().map_or(0, |found| i128::from(found.mtime()) << 32 | i128::from(found.mtime_nsec()));
-    (
-        number,
-        if is_in_scope { by_flock } else { LockState::HeldElsewhere(Renewal { lease: number, mark: date }) },
-    )
+    match leases(directory).map(|leases| leases.into_iter().max().unwrap_or((0, Stage::Ended))) {
+        Ok((number, Stage::Running)) => (number, running(number).unwrap_or(LockState::Held)),
+        Ok((number, Stage::Ended)) => (number, by_flock),
+        Ok((number, Stage::Expired)) => (number, LockState::Free),
+        Err(_) => (0, LockState::Held),
+    }
 }
 
 pub(super) fn state(directory: &Path) -> LockState {
@@ -101,47 +121,52 @@ pub(super) fn state(directory: &Path) -> LockState {
 }
 
 pub(super) fn take(directory: &Path) -> Result<Box<dyn Lease>, Error> {
-    let (flock, busy) = (Flock::try_in(directory)?, || Error::Busy { path: directory.to_owned() });
-    let (newest, LockState::Free) = judge(directory, &flock) else { return Err(busy()) };
-    let (number, folder) = (newest.saturating_add(1), directory.join(LEASES));
+    let (mut flock, busy) = (Flock::try_in(directory)?, || Error::Busy { path: directory.to_owned() });
+    let folder = directory.join(LEASES);
     DirBuilder::new().recursive(true).mode(0o700).create(&folder).at("create", &folder)?;
-    let path = path_of(directory, number);
+    leases(directory).at("list", &folder)?;
+    let (newest, LockState::Free) = judge(directory, &flock) else { return Err(busy()) };
+    let number = newest.saturating_add(1);
+    let path = path_of(directory, number, Stage::Running);
     let mut file = match for_writing().create_new(true).open(&path) {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => return Err(busy()),
         file => file.at("create", &path)?,
     };
+    // While this process was held up, others may have come and gone, and freed this number.
+    let others = leases(directory).at("list", &folder)?;
+    if others.iter().any(|&other| other > (number, Stage::Running)) {
+        return Err(busy());
+    }
+    if matches!(flock, Flock::Busy) {
+        // The dead holder's `flock` stays with the old file.
+        fs::remove_file(directory.join(LOCK)).at("remove", &directory.join(LOCK))?;
+        flock = Flock::try_in(directory)?;
+    }
     if let Flock::Taken { scope, .. } = &flock {
         // On a full disk, the next holder only has to wait for the lease to expire.
         let _ = file.write_all(scope.as_bytes());
     }
-    let (held, others) = (Held { number, path, _flock: flock }, leases(directory));
-    // While this process was held up, others may have come and gone, and freed this number.
-    if others.iter().any(|&other| other > (number, false)) {
-        return Err(busy());
+    for (earlier, stage) in others.into_iter().filter(|&(other, _)| other < number) {
+        let _ = fs::remove_file(path_of(directory, earlier, stage));
     }
-    for (earlier, has_ended) in others.into_iter().filter(|&(other, _)| other < number) {
-        let _ =
-            fs::remove_file(path_of(directory, earlier).with_extension(if has_ended { ENDED } else { "" }));
-    }
-    Ok(Box::new(held))
+    Ok(Box::new(Held { directory: directory.to_owned(), number, file, _flock: flock }))
 }
 
 /// A lease that has gone with its directory has not passed to anyone else.
 pub(super) fn renew(directory: &Path, number: u64) -> bool {
     let now = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
     let now = Timestamps { last_access: now, last_modification: now };
-    let _ = rustix::fs::utimensat(CWD, path_of(directory, number), &now, AtFlags::empty());
-    leases(directory).into_iter().all(|other| other <= (number, false))
+    let _ = rustix::fs::utimensat(CWD, path_of(directory, number, Stage::Running), &now, AtFlags::empty());
+    leases(directory).into_iter().flatten().all(|other| other <= (number, Stage::Running))
 }
 
 pub(super) fn expire(directory: &Path, renewal: Renewal) -> Result<(), Error> {
-    let (flock, path) = (Flock::try_in(directory)?, path_of(directory, renewal.lease));
-    let is_unchanged = judge(directory, &flock).1 == LockState::HeldElsewhere(renewal);
-    // Of several who try, one succeeds. A dead host's `flock` stays with the old file.
-    if is_unchanged && fs::rename(&path, path.with_extension(ENDED)).is_ok() && matches!(flock, Flock::Busy) {
-        fs::remove_file(directory.join(LOCK)).at("remove", &directory.join(LOCK))?;
+    let [running, expired] =
+        [Stage::Running, Stage::Expired].map(|stage| path_of(directory, renewal.lease, stage));
+    match (state(directory) == LockState::HeldElsewhere(renewal)).then(|| fs::rename(&running, expired)) {
+        Some(Err(error)) if error.kind() != io::ErrorKind::NotFound => Err(error).at("rename", &running),
+        _ => Ok(()),
     }
-    Ok(())
 }
 
 impl Lease for Held {
@@ -152,6 +177,12 @@ impl Lease for Held {
 
 impl Drop for Held {
     fn drop(&mut self) {
-        let _ = fs::rename(&self.path, self.path.with_extension(ENDED));
+        let [running, ended] =
+            [Stage::Running, Stage::Ended].map(|it| path_of(&self.directory, self.number, it));
+        // The directory may have been removed, and made again by another job.
+        let inode = |found: io::Result<fs::Metadata>| found.ok().map(|found| found.ino());
+        if inode(fs::metadata(&running)) == inode(self.file.metadata()) {
+            let _ = fs::rename(running, ended);
+        }
     }
 }
