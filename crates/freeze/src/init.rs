@@ -73,7 +73,8 @@ impl Init {
         [self.translator.descriptors(), vec![self.control.as_raw_fd()]].concat()
     }
 
-    /// Never returns once it has been given a trap.
+    /// Once it has been given a trap, it returns only if the file supervisor has died. That kills the job, whose trapped
+    /// calls would otherwise wait for ever, and with them a capture.
     pub fn run(mut self) {
         let mut received = Vec::<OwnedFd>::new();
         let _ = sys::passing::receive(&self.control, &mut [0], &mut received);
@@ -91,6 +92,9 @@ impl Init {
         loop {
             let [trapped, asked] =
                 self.wait([job_lives.then_some(calls), handle_is_open.then(|| self.control.as_fd())]);
+            if relay.is_some() && trapped.contains(PollFlags::HUP) {
+                return;
+            }
             job_lives &= !trapped.contains(PollFlags::HUP);
             self.translator.serve(&trap);
             if trapped.contains(PollFlags::IN)

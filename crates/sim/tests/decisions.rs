@@ -158,8 +158,9 @@ fn a_signal_or_a_failed_write_while_the_daemons_end_still_counts() {
 
 #[test]
 fn lost_output_fails_a_job_that_ends_before_it_can_be_saved() {
-    let job = Scenario::default().with(at(2), Fault::OutputFails);
-    let record = run(&job.with(When::Before("Begin", 0), Fault::RanksFinish));
+    let job = Scenario::default().with(When::Before("Begin", 0), Fault::RanksFinish);
+    let job = Scenario { hosts: 1, ..job.with(at(2), Fault::OutputFails) };
+    let record = run(&job);
     assert_eq!(record.status(), 125);
 }
 

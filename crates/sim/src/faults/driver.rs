@@ -325,8 +325,7 @@ impl<'a> Driver<'a> {
             (Fault::PartDamaged, _) => self.store.damage().expect("memory does not fail"),
             (Fault::Signal(signal), _) => self.tell(Input::Signal(signal)),
             (Fault::OutputFails, _) => {
-                // While ranks run, the job is saved and stopped instead, unless they finish first.
-                if !self.has_daemons && !self.coordinator.has_ended() {
+                if !self.coordinator.has_ended() {
                     self.checks.note_lost_output();
                 }
                 self.tell(Input::OutputFailed(Error::launcher("cannot write the output")));
