@@ -5,6 +5,7 @@
 mod native;
 
 pub use native::{
-    EPOLL_WAIT, ExtendedState, POLL, Registers, SYSCALL_INSTRUCTION, enable_features, enabled_features,
-    instruction_sets, require_support, signal_frame_size, widen_trampolines,
+    CpuMask, EPOLL_WAIT, ExtendedState, POLL, Registers, SYSCALL_INSTRUCTION, enable_features,
+    enabled_features, instruction_sets, may_be_used, require_support, signal_frame_size, vdso,
+    widen_trampolines,
 };

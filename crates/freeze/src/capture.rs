@@ -27,7 +27,7 @@ use crate::ipc::objects::Ownership;
 use crate::ipc::posix_queue::Queue;
 use crate::memory::AddressSpace;
 use crate::memory::sysv::SegmentCollector;
-use crate::memory::vdso::Vdso;
+use crate::memory::vdso::{SavedVdso, Vdso};
 use crate::process::ids::ProcessIds;
 use crate::process::{Execution, zombie};
 use crate::remote::Remote;
@@ -54,9 +54,10 @@ struct Capture<'a> {
     unvisited: usize,
     /// The job's POSIX queues that no process has open.
     closed_queues: BTreeSet<&'a PathBuf>,
-    /// These three are the same for all processes, so the first is asked.
+    /// These four are the same for all processes, so the first is asked.
     queues: Vec<Queue>,
     view: Option<HostView>,
+    vdso: Option<SavedVdso>,
     system_v: SystemV,
 }
 
@@ -167,6 +168,7 @@ impl Frozen {
             closed_queues,
             queues: Vec::new(),
             view: None,
+            vdso: None,
             system_v: SystemV::default(),
         };
         let mut processes = Vec::<Process>::new();
@@ -183,7 +185,7 @@ impl Frozen {
             processes.push(Process { ids, is_suspended: self.stays_suspended(process), state });
         }
 
-        let Capture { files, segments, mut blobs, queues, view, system_v, .. } = capture;
+        let Capture { files, segments, mut blobs, queues, view, vdso, system_v, .. } = capture;
         descriptions.queues.extend(queues);
         let (kept, mut stored) = files.finish();
         let (shared_memory, temporary): (Vec<_>, Vec<_>) =
@@ -192,7 +194,9 @@ impl Frozen {
         let made = MadeFiles::capture(temporary, &kept, &mut stored);
         let stored = stored.finish(&mut blobs)?;
         require_room(open + stored.len() + kept.count_mapped())?;
-        let (host, segments) = (HostRecord::capture(view)?, segments.finish(&mut blobs));
+        let living =
+            Vec::from_iter(self.processes().iter().filter(|it| !it.is_zombie()).map(StoppedProcess::pid));
+        let (host, segments) = (HostRecord::capture(view, vdso, &living)?, segments.finish(&mut blobs));
         Ok((Image { host, processes, descriptions, kept, stored, made, private, segments, system_v }, blobs))
     }
 
@@ -218,6 +222,8 @@ impl Capture<'_> {
         let maps = maps::list_in_detail(process.pid())?;
         with_leader(process, &maps, |leader| {
             if self.view.is_none() {
+                // Before the clocks are read, so that the copy holds no later time than a restart goes on from.
+                self.vdso = Some(SavedVdso::capture(&Vdso::find(&maps)?, leader).during("copy its vDSO")?);
                 self.view = Some(HostView::capture(leader)?);
                 self.system_v = SystemV::capture(process, leader, &self.ownership)?;
                 for path in &self.closed_queues {

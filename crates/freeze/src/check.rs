@@ -6,8 +6,8 @@ use crate::error::Result;
 use crate::files::stored;
 use crate::findings::Findings;
 use crate::host::require_memory;
-use crate::image::Image;
-use crate::process::Thread;
+use crate::image::{Image, Living};
+use crate::memory::vdso;
 
 /// Compares the CPU, the kernel, the free memory and the job's files with what they were at the snapshot.
 /// A host that cannot take the job is an [`Error::Unfit`](crate::Error::Unfit).
@@ -22,11 +22,18 @@ pub fn check(part: &PartReader) -> Result<Findings> {
 
 impl Image {
     pub fn check_host(&self, part: &PartReader) -> Result<()> {
-        self.host.check()?;
-        for execution in self.living().map(|living| &living.execution) {
+        let features = self.living().fold(0, |all, living| all | living.execution.settings.cpu_features());
+        self.host.check_cpu(features)?;
+        let can_finish_vdso_calls = self.host.saved_vdso.is_some() || self.host.has_this_vdso()?;
+        for Living { execution, memory, .. } in self.living() {
             execution.settings.check()?;
-            let mut stacks = execution.threads.iter().filter_map(Thread::signal_stack_size);
-            stacks.try_for_each(|size| self.host.check_signal_stack(size))?;
+            for thread in &execution.threads {
+                thread.check()?;
+                thread.signal_stack_size().map_or(Ok(()), |size| self.host.check_signal_stack(size))?;
+                if !can_finish_vdso_calls && memory.is_in_vdso(thread.registers().instruction()) {
+                    return Err(vdso::not_stored("a thread was running it"));
+                }
+            }
         }
         require_memory(part.blob_bytes(|name| !stored::goes_to_disk(&self.stored, name)))
     }

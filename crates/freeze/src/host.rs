@@ -4,20 +4,25 @@ use std::fs;
 use std::path::Path;
 
 use procfs::Current;
+use rustix::process::Pid;
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use sys::namespace::{ClockOffsets, advance_clocks};
 
-use crate::arch;
+use crate::arch::{self, CpuMask};
 use crate::error::{During, Error, Result};
-use crate::memory::vdso::Fingerprint;
+use crate::memory::vdso::{Fingerprint, SavedVdso};
 use crate::remote::Remote;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct HostRecord {
     kernel: String,
     vdso: Fingerprint,
+    /// Absent in format 1, and if no process was left to ask.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub saved_vdso: Option<SavedVdso>,
+    /// Those that the job may be using.
     instruction_sets: Vec<String>,
     /// The stack that a signal takes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -39,18 +44,44 @@ pub struct HostView {
 }
 
 impl HostRecord {
-    pub fn capture(view: Option<HostView>) -> Result<Self> {
+    /// `processes` are the job's living ones.
+    pub fn capture(view: Option<HostView>, saved_vdso: Option<SavedVdso>, processes: &[Pid]) -> Result<Self> {
+        let environment = |pid| fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+        let masks = Vec::from_iter(processes.iter().map(|pid| CpuMask::in_environment(&environment(pid))));
+        let mut instruction_sets = arch::instruction_sets()?;
+        instruction_sets.retain(|set| !masks.iter().all(|mask| mask.hides(set)));
         Ok(Self {
             kernel: rustix::system::uname().release().to_string_lossy().into_owned(),
-            vdso: Fingerprint::of_this_kernel()?,
-            instruction_sets: arch::instruction_sets()?,
+            vdso: saved_vdso
+                .as_ref()
+                .map_or_else(Fingerprint::of_this_kernel, |saved| Ok(saved.fingerprint()))?,
+            saved_vdso,
+            instruction_sets,
             signal_frame: Some(arch::signal_frame_size()),
             view,
         })
     }
 
-    pub fn check(&self) -> Result<()> {
-        self.check_against(&Self::capture(None)?)
+    /// Whether the job's vDSO had the code that this kernel's has.
+    pub fn has_this_vdso(&self) -> Result<bool> {
+        Ok(self.vdso == Fingerprint::of_this_kernel()?)
+    }
+
+    /// Refuses a CPU that lacks instructions which the job may be using. `features` are those that any of its processes
+    /// has asked the kernel for.
+    pub fn check_cpu(&self, features: u64) -> Result<()> {
+        let here = arch::instruction_sets()?;
+        let is_missing = |set: &&str| arch::may_be_used(set, features) && !here.iter().any(|own| own == set);
+        let missing = Vec::from_iter(self.instruction_sets.iter().map(String::as_str).filter(is_missing));
+        if missing.is_empty() {
+            return Ok(());
+        }
+        let (names, variable) = (missing.join(", "), CpuMask::variable_for(&missing));
+        let why = format!("its CPU lacks {names}, which the job may be using: it started without {variable}");
+        let help = "restart on a CPU that has them. A job can move between both kinds if it is built for the older, \
+            and started with -x and that variable. Libraries that ask the CPU themselves need their own settings \
+            too, such as -x OMPI_MCA_op=^avx; see \"Other kernels and CPUs\" in docs/checkpoint-engine.md";
+        Err(Error::unfit(why, help))
     }
 
     /// Refuses a stack for signal handlers that had room for a frame there, and has none here.
@@ -60,23 +91,6 @@ impl HostRecord {
             let why =
                 format!("a signal takes {frame} bytes on its CPU, and a thread's signal stack has {size}");
             return Err(Error::unfit(why, "restart on a CPU like the first one"));
-        }
-        Ok(())
-    }
-
-    fn check_against(&self, here: &Self) -> Result<()> {
-        let missing = self.instruction_sets.iter().filter(|set| !here.instruction_sets.contains(set));
-        let missing: Vec<_> = missing.map(String::as_str).collect();
-        if !missing.is_empty() {
-            let why = format!("its CPU lacks {}, which the job may be using", missing.join(", "));
-            return Err(Error::unfit(why, "restart on a CPU that has all that the first one had"));
-        }
-        if self.vdso != here.vdso {
-            let why = format!(
-                "its kernel ({}) has another vDSO than the job ran with ({})",
-                here.kernel, self.kernel
-            );
-            return Err(Error::unfit(why, "restart under the kernel that the snapshot was taken with"));
         }
         Ok(())
     }
@@ -158,6 +172,9 @@ fn nanoseconds(seconds: i64, fraction: i64) -> i64 {
 
 #[cfg(all(test, target_arch = "x86_64"))]
 mod tests {
+    use std::io::{Read, Write};
+    use std::process::{Command, Stdio};
+
     use super::*;
 
     #[test]
@@ -169,10 +186,40 @@ mod tests {
     }
 
     #[test]
-    fn cpu_with_fewer_instruction_sets_is_refused_by_name_and_one_with_more_is_not() {
-        let (mut richer, poorer) = (HostRecord::capture(None).unwrap(), HostRecord::capture(None).unwrap());
-        richer.instruction_sets.push("avx4096".into());
-        assert!(richer.check_against(&poorer).unwrap_err().to_string().contains("lacks avx4096"));
-        poorer.check_against(&richer).unwrap();
+    fn cpu_is_refused_only_for_instruction_sets_that_the_job_may_be_using() {
+        let mut saved = HostRecord::capture(None, None, &[rustix::process::getpid()]).unwrap();
+        saved.instruction_sets.pop().unwrap();
+        saved.instruction_sets.extend(["rdpid".into(), "amx_future".into()]);
+        saved.check_cpu(0).unwrap();
+        assert!(saved.check_cpu(u64::MAX).unwrap_err().to_string().contains("lacks amx_future,"));
+        saved.instruction_sets.push("avx4096".into());
+        let refusal = saved.check_cpu(0).unwrap_err().to_string();
+        assert!(
+            refusal.contains("lacks avx4096,") && refusal.contains("glibc.cpu.hwcaps=-AVX4096"),
+            "{refusal}"
+        );
+    }
+
+    #[test]
+    fn instruction_set_is_left_out_only_if_every_process_hides_it() {
+        let start = |tunables| {
+            let mut cat = Command::new("cat");
+            let mut child = cat
+                .env("GLIBC_TUNABLES", tunables)
+                .stdin(Stdio::piped())
+                .stdout(Stdio::piped())
+                .spawn()
+                .unwrap();
+            // Once it echoes, it has its environment.
+            child.stdin.as_mut().unwrap().write_all(b"x").unwrap();
+            child.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+            child
+        };
+        let both = "glibc.malloc.check=0:glibc.cpu.hwcaps=-SSE4_2,-SSSE3:glibc.malloc.perturb=0";
+        let children = [start(both), start("glibc.cpu.hwcaps=-SSE4_2")];
+        let saved = HostRecord::capture(None, None, &children.each_ref().map(Pid::from_child)).unwrap();
+        children.into_iter().for_each(|child| drop(child.wait_with_output()));
+        let has = |set: &str| saved.instruction_sets.iter().any(|saved| saved == set);
+        assert_eq!((has("sse4_2"), has("ssse3")), (false, true));
     }
 }

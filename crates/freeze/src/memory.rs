@@ -19,8 +19,8 @@ pub use self::mapped_files::MappedFiles;
 use self::mapping::{Mapping, Saved};
 use self::mm_layout::MmLayout;
 use self::sysv::SegmentCollector;
-use self::vdso::Vdso;
-use crate::arch;
+use self::vdso::{Callers, Detour, SavedVdso, StandIn, Vdso};
+use crate::arch::{self, Registers};
 use crate::blobs::{BlobQueue, Loader, Source};
 use crate::error::{During, Result};
 use crate::files::collector::FileCollector;
@@ -96,12 +96,49 @@ impl AddressSpace {
         self.mappings.iter().any(|mapping| !mapping.inherited.is_empty())
     }
 
-    /// Makes the process fit for this host's CPU. Its `threads` are at these instructions.
-    pub fn adapt(&self, memory: Memory, threads: &[Address]) -> Result<()> {
+    pub fn is_in_vdso(&self, instruction: Address) -> bool {
+        self.vdso.is_in_code(instruction)
+    }
+
+    /// Makes the process fit for this host's CPU. Its `threads` will go on with these registers.
+    pub fn adapt_to_cpu(&self, memory: Memory, threads: &[Registers]) -> Result<()> {
+        let instructions = Vec::from_iter(threads.iter().map(Registers::instruction));
+        let mut code = self.linker().filter(|mapping| mapping.is_code());
+        code.try_for_each(|code| arch::widen_trampolines(memory, code.range(), &instructions))
+    }
+
+    /// Gives a filled process working clocks. Its vDSO is still `parked`, and `is_same` tells whether that has the code
+    /// which the process knows.
+    pub fn restore_vdso(
+        &self,
+        process: &mut Remote,
+        threads: &[Registers],
+        (parked, is_same): (&Vdso, bool),
+        saved: Option<&SavedVdso>,
+    ) -> Result<Detour> {
+        let writable = Vec::from_iter(self.mappings.iter().filter(|it| it.is_writable()).map(Mapping::range));
+        let callers = Callers::find(&self.vdso, process.memory(), threads, &writable)?;
+        // A call that is under way would mix what it has read from the old clock data with the new.
+        if is_same && parked.has_shape_of(&self.vdso) && (callers.is_empty() || saved.is_none()) {
+            parked.move_to(self.vdso.range().start, process).during("move the vDSO")?;
+            return Ok(Detour::default());
+        }
+        let stand_in = match saved {
+            Some(saved) => StandIn::from_saved(&self.vdso, saved)?,
+            None => {
+                let variables = self.linker().filter(|mapping| mapping.is_loaded()).map(Mapping::range);
+                StandIn::from_glibc(&self.vdso, process.memory(), variables, &callers)?
+            }
+        };
+        let earlier = self.mappings.iter().filter(|it| it.is_code() && it.is_anonymous()).map(Mapping::range);
+        stand_in.install(process, parked, &callers, earlier).during("replace the vDSO")
+    }
+
+    /// The mappings of its dynamic linker's file.
+    fn linker(&self) -> impl Iterator<Item = &Mapping> {
         let linker = self.mappings.iter().find(|mapping| mapping.range().contains(&self.layout.linker()));
-        let Some(linker) = linker.and_then(Mapping::file) else { return Ok(()) };
-        let mut code = self.mappings.iter().filter(|mapping| mapping.code_of() == Some(linker));
-        code.try_for_each(|code| arch::widen_trampolines(memory, code.range(), threads))
+        let file = linker.and_then(Mapping::file);
+        self.mappings.iter().filter(move |mapping| file.is_some() && mapping.file() == file)
     }
 
     pub fn occupied(&self) -> impl Iterator<Item = Range<Address>> {
@@ -114,18 +151,17 @@ impl AddressSpace {
         self.mappings.iter().try_for_each(|mapping| mapping.open_file(files))
     }
 
-    /// Fills a process that has nothing but its scratch area and a vDSO at `parked`, or else is a copy of `parent`.
+    /// Fills a process that has nothing but its scratch area and a parked vDSO, or else is a copy of `parent`.
     pub fn restore(
         &self,
         known_as: i32,
-        process: &mut Remote,
-        (parked, parent): (&Vdso, Option<&Self>),
+        process: &Remote,
+        parent: Option<&Self>,
         files: &MappedFiles,
         loader: &mut Loader,
     ) -> Result<()> {
         let part_of = |mapping: &Mapping| parent?.part_for(mapping).filter(|_| !mapping.inherited.is_empty());
         if let Some(parent) = parent {
-            parent.vdso.move_to(parked.range().start, process).during("move the vDSO")?;
             let all =
                 Vec::from_iter(parent.mappings.iter().map(Mapping::range).map(|it| it.start.0..it.end.0));
             for unwanted in
@@ -134,7 +170,6 @@ impl AddressSpace {
                 process.call(libc::SYS_munmap, &[unwanted.start, unwanted.end - unwanted.start])?;
             }
         }
-        parked.move_to(self.vdso.range().start, process).during("move the vDSO")?;
         self.layout.restore(process, files).during("set its program, heap and arguments")?;
         for mapping in &self.mappings {
             let part = part_of(mapping);

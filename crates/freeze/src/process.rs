@@ -8,6 +8,7 @@ mod timers;
 pub mod zombie;
 
 use serde::{Deserialize, Serialize};
+use sys::memory::Address;
 use sys::status::Status;
 
 use self::settings::Settings;
@@ -54,16 +55,23 @@ impl Execution {
     }
 
     /// The last step of a restore: afterwards the process is itself again, and only waits to be let go. Returns
-    /// each thread's timeout.
-    pub fn restore(&self, pid: i32, leader: &Remote, threads: &[Remote]) -> Result<Vec<Option<Timeout>>> {
+    /// each thread's timeout. `redirect` tells at which instruction a thread goes on.
+    pub fn restore(
+        &self,
+        pid: i32,
+        leader: &Remote,
+        threads: &[Remote],
+        redirect: &dyn Fn(Address) -> Address,
+    ) -> Result<Vec<Option<Timeout>>> {
         self.settings.restore(leader)?;
         self.handlers.restore(leader)?;
         self.queued.restore(leader, pid, None)?;
         self.timers.restore(leader)?;
         let mut restored = Vec::new();
         for (thread, remote) in self.threads.iter().zip(threads) {
-            let registers =
+            let mut registers =
                 thread.restore(pid, remote).during(format_args!("restore thread {}", thread.id))?;
+            registers.jump(redirect(registers.instruction()));
             restored.push((thread, remote, registers));
         }
         leader.unmap_scratch()?;

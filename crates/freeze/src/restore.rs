@@ -158,20 +158,25 @@ fn rebuild(
     let leaders = create_processes(image, &mut namespace, &opened, &mapped, loader)?;
     ids::join_groups(&Vec::from_iter(image.processes.iter().map(|process| &process.ids)), &leaders)?;
 
+    let has_same_vdso = image.host.has_this_vdso()?;
     let (mut ranks, mut filled, mut suspended) = (Vec::new(), Vec::new(), Vec::new());
-    for (process, leader) in image.processes.iter().zip(leaders) {
+    for (process, mut leader) in image.processes.iter().zip(leaders) {
         let (ids, action) = (&process.ids, action(process));
         match &process.state {
             State::Zombie { wait_status } => {
                 zombie::die(&leader, *wait_status, namespace.tree()).during(action)?
             }
             State::Living(living) => {
-                let instructions = Vec::from_iter(living.execution.threads.iter().map(Thread::instruction));
-                living.memory.adapt(leader.memory(), &instructions).during(&action)?;
+                let registers = Vec::from_iter(living.execution.threads.iter().map(Thread::registers));
+                living.memory.adapt_to_cpu(leader.memory(), &registers).during(&action)?;
+                let (present, saved) =
+                    ((namespace.parked_vdso(), has_same_vdso), image.host.saved_vdso.as_ref());
+                let detour =
+                    living.memory.restore_vdso(&mut leader, &registers, present, saved).during(&action)?;
                 let threads = living.execution.create_threads(&leader, namespace.tree()).during(&action)?;
                 ranks.extend(ids.rank.filter(|_| ids.parent.is_none()).map(|rank| (rank, leader.pid())));
                 suspended.extend(process.is_suspended.then(|| leader.pid()));
-                filled.push((living, ids.pid, leader, threads, action));
+                filled.push((living, ids.pid, leader, threads, detour, action));
             }
         }
     }
@@ -184,10 +189,11 @@ fn rebuild(
     // Every pid exists by now, which descriptors into /proc need, and no timer runs while memory loads.
     namespace.link_into_proc()?;
     let mut all_threads = Vec::new();
-    for (living, pid, leader, threads, action) in filled {
+    for (living, pid, leader, threads, detour, action) in filled {
         living.descriptors.install(pid, &leader, &image.descriptions, &opened).during(&action)?;
         living.adjustments.iter().try_for_each(|noted| noted.restore(&leader)).during(&action)?;
-        let timeouts = living.execution.restore(pid, &leader, &threads).during(&action)?;
+        let timeouts =
+            living.execution.restore(pid, &leader, &threads, &|at| detour.apply(at)).during(&action)?;
         let with_timeouts = threads.iter().zip(timeouts);
         all_threads.extend(with_timeouts.map(|(thread, timeout)| (leader.pid(), thread.tracee(), timeout)));
     }
@@ -239,7 +245,7 @@ fn create_processes(
     let mut leaders = Vec::new();
     for (process, early) in image.processes.iter().zip(early) {
         let parent = process.ids.parent.filter(|_| early.is_none());
-        let mut leader = match early {
+        let leader = match early {
             Some(leader) => leader,
             None => process.ids.create(
                 parent.map_or(&template, |index| &leaders[index]),
@@ -248,8 +254,8 @@ fn create_processes(
             )?,
         };
         if let Some(memory) = process.memory() {
-            let start = (namespace.parked_vdso(), parent.and_then(|index| image.processes[index].memory()));
-            memory.restore(process.ids.pid, &mut leader, start, mapped, loader).during(action(process))?;
+            let parent = parent.and_then(|index| image.processes[index].memory());
+            memory.restore(process.ids.pid, &leader, parent, mapped, loader).during(action(process))?;
         }
         leaders.push(leader);
     }

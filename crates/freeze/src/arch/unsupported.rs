@@ -39,6 +39,10 @@ impl Registers {
         match *self {}
     }
 
+    pub fn stack(&self) -> Address {
+        match *self {}
+    }
+
     pub fn jump(&mut self, _: Address) {
         match *self {}
     }
@@ -88,6 +92,10 @@ impl ExtendedState {
         Err(refusal())
     }
 
+    pub fn check(&self) -> Result<()> {
+        match *self {}
+    }
+
     pub fn write(&self, _: Tracee) -> Result<()> {
         match *self {}
     }
@@ -111,4 +119,58 @@ pub fn enable_features(_: u64, _: impl FnOnce(libc::c_long, &[u64]) -> io::Resul
 
 pub fn instruction_sets() -> Result<Vec<String>> {
     Err(refusal())
+}
+
+pub fn may_be_used(_: &str, _: u64) -> bool {
+    true
+}
+
+pub struct CpuMask;
+
+impl CpuMask {
+    pub fn in_environment(_: &[u8]) -> Self {
+        Self
+    }
+
+    pub fn hides(&self, _: &str) -> bool {
+        false
+    }
+
+    pub fn variable_for(_: &[&str]) -> String {
+        String::new()
+    }
+}
+
+pub mod vdso {
+    use sys::memory::Address;
+
+    pub const FUNCTIONS: [(&str, libc::c_long); 0] = [];
+    pub const NEAR_JUMP: usize = 0;
+    pub const THUNK: usize = 1;
+
+    pub fn near_jump(_: usize, _: usize) -> [u8; NEAR_JUMP] {
+        []
+    }
+
+    pub fn jump_thunk(_: Address) -> [u8; THUNK] {
+        [0]
+    }
+
+    pub fn call_thunk(_: libc::c_long) -> [u8; THUNK] {
+        [0]
+    }
+
+    pub fn forget_counter(_: &mut [u8]) {}
+
+    pub fn drop_rdpid(_: &mut [u8]) {}
+
+    pub struct SignalFrame {
+        pub slot: Address,
+        pub instruction: Address,
+        pub stack: Address,
+    }
+
+    pub fn signal_frames(_: Address, _: &[u8]) -> Vec<SignalFrame> {
+        Vec::new()
+    }
 }

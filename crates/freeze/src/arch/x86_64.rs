@@ -1,18 +1,23 @@
-//! The x86-64 part: registers, the system call convention, XSAVE state and instruction sets.
+//! The x86-64 part: registers, the system call convention, and XSAVE state.
 
+#[path = "x86_64/instruction_sets.rs"]
+mod instruction_sets;
 #[path = "x86_64/trampolines.rs"]
 mod trampolines;
+#[path = "x86_64/vdso.rs"]
+pub mod vdso;
 
 use std::arch::x86_64::__cpuid_count;
 use std::collections::BTreeMap;
+use std::io;
 use std::ops::Range;
-use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use sys::memory::{Address, Memory};
 use sys::trace::{RegisterSet, Tracee};
 
+pub use self::instruction_sets::{CpuMask, instruction_sets, may_be_used};
 pub use self::trampolines::widen as widen_trampolines;
 use crate::error::{Error, Result};
 
@@ -51,6 +56,10 @@ impl Registers {
 
     pub fn instruction(&self) -> Address {
         Address(self.0[RIP])
+    }
+
+    pub fn stack(&self) -> Address {
+        Address(self.0[libc::RSP as usize])
     }
 
     pub fn jump(&mut self, to: Address) {
@@ -119,6 +128,7 @@ pub struct ExtendedState {
 /// x87 and SSE, up to where the kernel keeps notes of its own.
 const LEGACY: Range<usize> = 0..464;
 const IN_USE: Range<usize> = 512..520;
+const PROTECTION_KEYS: u32 = 9;
 const TILE_DATA: u32 = 18;
 
 impl ExtendedState {
@@ -136,6 +146,23 @@ impl ExtendedState {
         Ok(Self { legacy: area[LEGACY].to_vec().into(), in_use, components })
     }
 
+    /// Catches a job that hides instruction sets from glibc, while other code in it uses them.
+    pub fn check(&self) -> Result<()> {
+        let is_lost = |&(&index, bytes): &(&u32, &ByteBuf)| {
+            index != PROTECTION_KEYS
+                && component_range(index).is_empty()
+                && bytes.iter().any(|&byte| byte != 0)
+        };
+        let name = match self.components.iter().find(is_lost) {
+            None => return Ok(()),
+            Some((2, _)) => "AVX".into(),
+            Some((5..=7, _)) => "AVX-512".into(),
+            Some((index, _)) => format!("XSAVE component {index}"),
+        };
+        let why = format!("its CPU lacks the registers of {name}, and the job has used them");
+        Err(Error::unfit(why, "restart on a CPU that has them"))
+    }
+
     pub fn write(&self, thread: Tracee) -> Result<()> {
         let mut area = xsave_area(thread)?;
         let mut copy = |range: Range<usize>, bytes: &[u8]| {
@@ -145,7 +172,7 @@ impl ExtendedState {
         };
         let mut in_use = self.in_use & 0b11;
         copy(LEGACY, &self.legacy);
-        // `check` has compared the instruction sets, so the only component that this CPU may lack is protection keys.
+        // After `check`, a component that this CPU lacks holds only zeros, or protection keys.
         for (&index, bytes) in &self.components {
             in_use |= copy(component_range(index), bytes).map_or(0, |()| 1 << index);
         }
@@ -203,37 +230,18 @@ pub fn enable_features(
     Ok(())
 }
 
-/// The extensions that libraries choose their code by, once, when they start.
-pub fn instruction_sets() -> Result<Vec<String>> {
-    const FAMILIES: [&str; 24] = [
-        "abm",
-        "adx",
-        "aes",
-        "amx",
-        "apx",
-        "avx",
-        "bmi",
-        "f16c",
-        "fma",
-        "gfni",
-        "movbe",
-        "pclmulqdq",
-        "popcnt",
-        "rdpid",
-        "rdrand",
-        "rdseed",
-        "rdtscp",
-        "rtm",
-        "sha_ni",
-        "sse",
-        "ssse3",
-        "vaes",
-        "vpclmulqdq",
-        "xsavec",
-    ];
-    let first_flags = io::BufRead::lines(io::BufReader::new(fs::File::open("/proc/cpuinfo")?))
-        .find(|line| line.as_ref().map_or(true, |line| line.starts_with("flags")));
-    let flags = first_flags.transpose()?.unwrap_or_default();
-    let matters = |flag: &&str| FAMILIES.iter().any(|family| flag.starts_with(family));
-    Ok(flags.split_whitespace().filter(matters).map(str::to_owned).collect())
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn values_in_registers_that_this_cpu_lacks_are_refused_and_zeros_are_not() {
+        let holding = |byte| ExtendedState {
+            legacy: ByteBuf::new(),
+            in_use: 1 << 40,
+            components: [(40, vec![byte; 64].into())].into(),
+        };
+        holding(0).check().unwrap();
+        assert!(holding(1).check().unwrap_err().to_string().contains("XSAVE component 40"));
+    }
 }

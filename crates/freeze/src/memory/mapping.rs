@@ -121,7 +121,7 @@ impl Mapping {
 
     /// The part of this mapping that a `fork` would copy from `parents`, a mapping of the parent's with the same flags.
     pub fn part_from(&self, parents: &Self) -> Option<Range<u64>> {
-        let is_plain = |it: &Self| matches!(it.backing, Backing::Anonymous) && it.guards.is_empty();
+        let is_plain = |it: &Self| it.is_anonymous() && it.guards.is_empty();
         let is_alike = (self.flags, &self.advice) == (parents.flags, &parents.advice);
         let is_copied =
             !self.advice.iter().any(|it| [libc::MADV_DONTFORK, libc::MADV_WIPEONFORK].contains(it));
@@ -141,9 +141,21 @@ impl Mapping {
         Ok(())
     }
 
-    /// The file whose code it holds.
-    pub fn code_of(&self) -> Option<&Path> {
-        self.file().filter(|_| self.protection & libc::PROT_EXEC != 0)
+    pub fn is_code(&self) -> bool {
+        self.protection & libc::PROT_EXEC != 0
+    }
+
+    pub fn is_writable(&self) -> bool {
+        self.protection & libc::PROT_WRITE != 0
+    }
+
+    pub fn is_anonymous(&self) -> bool {
+        matches!(self.backing, Backing::Anonymous)
+    }
+
+    /// Whether the process has changed any of its pages.
+    pub fn is_loaded(&self) -> bool {
+        self.loaded
     }
 
     pub fn file(&self) -> Option<&Path> {
@@ -160,14 +172,19 @@ impl Mapping {
 
     pub fn create(&self, process: &Remote, files: &MappedFiles) -> Result<()> {
         let map = |flags: i32, descriptor: u64, offset| {
-            let flags = (self.flags | flags | libc::MAP_FIXED_NOREPLACE) as u64;
+            let flags = (flags | libc::MAP_FIXED_NOREPLACE) as u64;
             let protection = self.first_protection() as u64;
             process.call(libc::SYS_mmap, &[self.start.0, self.length, protection, flags, descriptor, offset])
         };
         match &self.backing {
-            Backing::Anonymous => map(libc::MAP_ANONYMOUS, u64::MAX, 0),
-            Backing::Kept { path, writable } => map(0, files.number(path, *writable)?, self.offset),
-            Backing::Stored(id) => map(0, files.number_of_stored(*id)?, self.offset),
+            // Linux before 6.11 has no droppable memory. The advice still has a `fork` wipe it.
+            Backing::Anonymous if self.flags & MAP_DROPPABLE != 0 => {
+                map(self.flags | libc::MAP_ANONYMOUS, u64::MAX, 0)
+                    .or_else(|_| map(libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, u64::MAX, 0))
+            }
+            Backing::Anonymous => map(self.flags | libc::MAP_ANONYMOUS, u64::MAX, 0),
+            Backing::Kept { path, writable } => map(self.flags, files.number(path, *writable)?, self.offset),
+            Backing::Stored(id) => map(self.flags, files.number_of_stored(*id)?, self.offset),
             Backing::Segment(id) => process.call(libc::SYS_shmat, &[*id as u64, self.start.0, 0]),
         }?;
         for &advice in &self.advice {
@@ -213,6 +230,11 @@ fn classify(
     let anonymous = Ok((Backing::Anonymous, Saved::TouchedPages));
     let path = match map.name() {
         _ if has_any(&["um", "uw", "ui"]) => return Err(refuse("memory served by userfaultfd")),
+        // It would come back as plain memory, and the threads without their shadow stack pointers.
+        _ if map.has_flag("ss") => {
+            let help = "start the job with -x GLIBC_TUNABLES=glibc.cpu.hwcaps=-SHSTK";
+            return Err(Error::refused(process, "it has a shadow stack", help));
+        }
         _ if map.is_segment() => {
             return Ok((Backing::Segment(segments.note(process, map, leader)?), Saved::Nothing));
         }

@@ -1,7 +1,11 @@
 //! The vDSO: code and clock data that the kernel maps into every process.
 //!
-//! It cannot be saved, because its data is the running kernel's. The new process's vDSO is moved to where
-//! the old vDSO was, since the C library holds pointers into it.
+//! Its data is the running kernel's, so a restored process needs that kernel's vDSO. But the C library holds pointers
+//! into the old vDSO. An equal vDSO is moved to the old place; otherwise a [stand-in](stand_in) goes there.
+
+mod functions;
+mod saved;
+mod stand_in;
 
 use std::ops::Range;
 
@@ -11,6 +15,8 @@ use serde_bytes::ByteArray;
 use sys::maps::{self, Map};
 use sys::memory::{Address, Memory};
 
+pub use self::saved::SavedVdso;
+pub use self::stand_in::{Callers, Detour, StandIn};
 use crate::arch::SYSCALL_INSTRUCTION;
 use crate::error::{Error, Result};
 use crate::remote::Remote;
@@ -24,7 +30,7 @@ pub struct Vdso {
     code: Range<Address>,
 }
 
-/// Tells one kernel's vDSO from another's.
+/// Tells one vDSO from another. Even one kernel has several, since it patches the code for the CPU that it boots on.
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Fingerprint(ByteArray<32>);
 
@@ -47,6 +53,16 @@ impl Vdso {
 
     pub fn range(&self) -> Range<Address> {
         self.pieces.first().unwrap_or(&self.code).start..self.pieces.last().unwrap_or(&self.code).end
+    }
+
+    pub fn is_in_code(&self, instruction: Address) -> bool {
+        self.code.contains(&instruction)
+    }
+
+    /// Whether this one could be moved to exactly the other's place.
+    pub fn has_shape_of(&self, other: &Self) -> bool {
+        let shape = |it: &Self| [it.code.start, it.code.end, it.range().end].map(|at| at - it.range().start);
+        shape(self) == shape(other)
     }
 
     /// Finds a system call instruction, which the code has for the clocks that it cannot read itself.
@@ -79,7 +95,22 @@ impl Vdso {
 
 impl Fingerprint {
     pub fn of_this_kernel() -> Result<Self> {
-        let vdso = Vdso::find(&maps::list(getpid())?)?;
-        Ok(Self(ByteArray::new(blake3::hash(&vdso.read_code(Memory(getpid()))?).into())))
+        Ok(Self::of(&own_code()?))
     }
+
+    fn of(code: &[u8]) -> Self {
+        Self(ByteArray::new(blake3::hash(code).into()))
+    }
+}
+
+/// The refusal of an image that lacks the code of its vDSO, as those of format 1 do, where that code is needed.
+pub fn not_stored(because: &str) -> Error {
+    let why = format!("its kernel has another vDSO, the snapshot lacks the old one, and {because}");
+    let help = "restart once on the kernel and CPU that took the snapshot, and save the job again; or restart from \
+        another snapshot";
+    Error::unfit(why, help)
+}
+
+fn own_code() -> Result<Vec<u8>> {
+    Vdso::find(&maps::list(getpid())?)?.read_code(Memory(getpid()))
 }

@@ -50,6 +50,11 @@ impl Settings {
         })
     }
 
+    /// The features that the process has asked the kernel for.
+    pub fn cpu_features(&self) -> u64 {
+        self.cpu_features
+    }
+
     /// Under a lower limit, the stack would end the job with a fault at some later time.
     pub fn check(&self) -> Result<()> {
         let ceiling =

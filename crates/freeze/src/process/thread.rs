@@ -84,8 +84,13 @@ impl Thread {
         })
     }
 
-    pub fn instruction(&self) -> Address {
-        self.registers.instruction()
+    pub fn registers(&self) -> Registers {
+        self.registers
+    }
+
+    /// Refuses a CPU that lacks registers in which the thread holds values.
+    pub fn check(&self) -> Result<()> {
+        self.extended.check()
     }
 
     /// The size of its stack for signal handlers, if it has one.

@@ -59,6 +59,8 @@ crate::cases![
     droppable_memory_is_not_saved,
     forked_pages_are_stored_once_after_a_restart_too,
     lazy_binding_gets_room_for_wider_registers,
+    signal_handlers_return_to_any_instruction_of_the_vdso,
+    threads_inside_the_vdso_get_the_right_time,
     timeouts_run_out_under_snapshots_that_come_more_often,
     timeouts_run_out_over_restarts_that_come_more_often,
     waits_that_job_control_has_interrupted_go_on_after_a_restart,
@@ -91,6 +93,26 @@ pub fn shell(script: &str) -> Command {
 fn probe_passes_and_leaves_no_child() {
     rankrun_freeze::probe().unwrap();
     assert!(has_no_children());
+}
+
+fn restart_inside_the_vdso(how: &str, restarts: u32) {
+    let mut command = compile("in_vdso");
+    command.args([how, &restarts.to_string()]);
+    let mut job = Job::start(command).restart();
+    for _ in 1..restarts {
+        job.proceed();
+        job.expect("ready");
+        job = job.restart();
+    }
+    job.finish();
+}
+
+fn signal_handlers_return_to_any_instruction_of_the_vdso() {
+    restart_inside_the_vdso("handlers", 3);
+}
+
+fn threads_inside_the_vdso_get_the_right_time() {
+    restart_inside_the_vdso("threads", 3);
 }
 
 fn shell_script_is_restarted_ten_times() {
