@@ -1,0 +1,70 @@
+/* A tiny deterministic MPI job that waits to be saved, and checks its clocks whenever it goes on.
+ *
+ *   stages COUNT plain|vdso
+ *
+ * At the end of each stage it prints "stage N DIGEST", and waits until the file "go-N" exists. With "vdso", rank 0 waits
+ * below signal handlers that return into the vDSO, while a second thread of the last rank reads the clock without pause.
+ *
+ * Build it with -I crates/freeze/tests/programs -lm.
+ */
+#include "in_vdso.h"
+
+#include <dlfcn.h>
+#include <execinfo.h>
+#include <inttypes.h>
+#include <math.h>
+#include <mpi.h>
+
+enum { WORDS = 4096 };
+
+static int rank, size, stage;
+static uint64_t digest;
+
+/* The C library chooses the code of `memmove`, `strlen` and `exp` by the CPU, and MPI that of its reductions. */
+static void compute(void) {
+    static uint64_t mine[WORDS], sum[WORDS];
+    char text[64];
+    for (int index = 0; index < WORDS; index++) {
+        sprintf(text, "%.6f", exp((index + rank + stage) / 1000.0));
+        mine[index] = digest * 31 + strlen(text) * strtod(text, NULL) * 1000;
+    }
+    MPI_Allreduce(mine, sum, WORDS, MPI_UINT64_T, MPI_SUM, MPI_COMM_WORLD);
+    memmove(sum + stage, sum, (WORDS - stage) * sizeof *sum);
+    for (int index = 0; index < WORDS; index++) digest = (digest ^ sum[index]) * 0x100000001b3u;
+}
+
+/* Rests with no call of the vDSO, where a snapshot of format 1 could not be restarted. */
+static void await_go(void) {
+    char name[32];
+    sprintf(name, "go-%d", stage);
+    if (rank == 0) dprintf(1, "stage %d %016" PRIx64 "\n", stage, digest);
+    while (access(name, F_OK)) poll(NULL, 0, 200);
+}
+
+int main(int count, char **arguments) {
+    int level, stages = atoi(arguments[1]), in_vdso = !strcmp(arguments[2], "vdso");
+    MPI_Init_thread(&count, &arguments, MPI_THREAD_FUNNELED, &level);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &size);
+    /* The vDSO keeps its key for `getrandom` in such memory, which Linux 6.1 lacks. */
+    mmap(NULL, 4096, PROT_READ | PROT_WRITE, 8 /* MAP_DROPPABLE */ | MAP_ANONYMOUS, -1, 0);
+    for (stage = 1; stage <= stages; stage++) {
+        pthread_t spinner;
+        int spins = in_vdso && rank == size - 1;
+        compute();
+        spinning = 1;
+        if (spins) CHECK(!pthread_create(&spinner, NULL, spin, (void *)PRECISE));
+        MPI_Barrier(MPI_COMM_WORLD);
+        if (in_vdso && rank == 0) inside_every_reading(await_go);
+        else await_go();
+        spinning = 0;
+        if (spins) pthread_join(spinner, NULL);
+        check_clocks();
+    }
+    /* These walk the dynamic linker's list of libraries, which has the vDSO in it. */
+    void *frames[4];
+    CHECK(dlopen("libresolv.so.2", RTLD_NOW) && backtrace(frames, 4) > 1);
+    compute();
+    if (rank == 0) dprintf(1, "digest %016" PRIx64 "\n", digest);
+    MPI_Finalize();
+}
