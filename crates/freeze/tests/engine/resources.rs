@@ -215,7 +215,7 @@ fn job_runs_on_after_the_disk_has_filled() {
     assert!(shell(mount).status().unwrap().success());
     let job = Job::start(compile("threads"));
     let error = job.save().unwrap_err();
-    assert!(matches!(error, Error::Storage(_)) && error.to_string().contains("make room there"), "{error}");
+    assert!(matches!(&error, Error::Storage(cause) if cause.help().contains("make room there")), "{error}");
     job.finish();
 }
 
