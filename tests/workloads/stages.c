@@ -1,12 +1,14 @@
 /* A tiny deterministic MPI job that waits to be saved, and checks its clocks whenever it goes on.
  *
- *   stages COUNT plain|vdso
+ *   stages COUNT plain|vdso|files
  *
  * At the end of each stage it prints "stage N DIGEST", and waits until the file "go-N" exists. With "vdso", rank 0 waits
  * below signal handlers that return into the vDSO, while a second thread of the last rank reads the clock without pause.
+ * With "files", rank 0 holds a lock and two deleted files in $STAGES_FILES, or else in the working directory.
  *
  * Build it with -I crates/freeze/tests/programs -lm.
  */
+#define MAX_STEPS 40
 #include "in_vdso.h"
 
 #include <dlfcn.h>
@@ -14,6 +16,8 @@
 #include <inttypes.h>
 #include <math.h>
 #include <mpi.h>
+#include <sys/file.h>
+#include <sys/vfs.h>
 
 enum { WORDS = 4096 };
 
@@ -41,6 +45,38 @@ static void await_go(void) {
     while (access(name, F_OK)) poll(NULL, 0, 200);
 }
 
+/* Opens a file in `directory` that holds its own name. */
+static int create(int directory, const char *name) {
+    int file = openat(directory, name, O_RDWR | O_CREAT, 0644);
+    put(file, name);
+    return file;
+}
+
+/* The first call takes the files, and later ones check them. */
+static void hold_files(void) {
+    static int directory, deleted;
+    static char *mapped;
+    if (!mapped) {
+        directory = open(getenv("STAGES_FILES") ?: ".", O_DIRECTORY);
+        CHECK(flock(create(directory, "locked"), LOCK_EX) == 0);
+        deleted = create(directory, "deleted");
+        int file = create(directory, "mapped");
+        mapped = mmap(NULL, 4096, PROT_READ, MAP_PRIVATE, file, 0);
+        CHECK(!close(file) && !unlinkat(directory, "deleted", 0) && !unlinkat(directory, "mapped", 0));
+    }
+    struct statfs its, directorys;
+    CHECK(!fstatfs(deleted, &its) && !fstatfs(directory, &directorys) && its.f_type == directorys.f_type);
+    CHECK(lseek(deleted, 0, SEEK_SET) == 0 && gives(deleted, "deleted") && !strcmp(mapped, "mapped"));
+    int rival = openat(directory, "locked", O_RDWR);
+    CHECK(flock(rival, LOCK_EX | LOCK_NB) == -1 && errno == EWOULDBLOCK && !close(rival));
+}
+
+/* A guest has one slow CPU. */
+static void *spin_gently(void *kind) {
+    CHECK(nice(10) != -1);
+    return spin(kind);
+}
+
 int main(int count, char **arguments) {
     int level, stages = atoi(arguments[1]), in_vdso = !strcmp(arguments[2], "vdso");
     MPI_Init_thread(&count, &arguments, MPI_THREAD_FUNNELED, &level);
@@ -48,18 +84,21 @@ int main(int count, char **arguments) {
     MPI_Comm_size(MPI_COMM_WORLD, &size);
     /* The vDSO keeps its key for `getrandom` in such memory, which Linux 6.1 lacks. */
     mmap(NULL, 4096, PROT_READ | PROT_WRITE, 8 /* MAP_DROPPABLE */ | MAP_ANONYMOUS, -1, 0);
+    int has_files = rank == 0 && !strcmp(arguments[2], "files");
+    if (has_files) hold_files();
     for (stage = 1; stage <= stages; stage++) {
         pthread_t spinner;
         int spins = in_vdso && rank == size - 1;
         compute();
         spinning = 1;
-        if (spins) CHECK(!pthread_create(&spinner, NULL, spin, (void *)PRECISE));
+        if (spins) CHECK(!pthread_create(&spinner, NULL, spin_gently, (void *)PRECISE));
         MPI_Barrier(MPI_COMM_WORLD);
         if (in_vdso && rank == 0) inside_every_reading(await_go);
         else await_go();
         spinning = 0;
         if (spins) pthread_join(spinner, NULL);
         check_clocks();
+        if (has_files) hold_files();
     }
     /* These walk the dynamic linker's list of libraries, which has the vDSO in it. */
     void *frames[4];

@@ -190,7 +190,10 @@ fn rebuild(
     namespace.link_into_proc()?;
     let mut all_threads = Vec::new();
     for (living, pid, leader, threads, detour, action) in filled {
-        living.descriptors.install(pid, &leader, &image.descriptions, &opened).during(&action)?;
+        living
+            .descriptors
+            .install(pid, &leader, &image.descriptions, &opened, &mut || loader.idle())
+            .during(&action)?;
         living.adjustments.iter().try_for_each(|noted| noted.restore(&leader)).during(&action)?;
         let timeouts =
             living.execution.restore(pid, &leader, &threads, &|at| detour.apply(at)).during(&action)?;

@@ -29,8 +29,16 @@ impl Table {
         self.0.insert(number, Slot { description, close_on_exec, locks });
     }
 
-    /// Gives a process that has inherited `opened` these descriptors, and no others.
-    pub fn install(&self, pid: i32, process: &Remote, all: &Descriptions, opened: &Opened) -> Result<()> {
+    /// Gives a process that has inherited `opened` these descriptors, and no others. `idle` is called while it waits
+    /// for a lock.
+    pub fn install(
+        &self,
+        pid: i32,
+        process: &Remote,
+        all: &Descriptions,
+        opened: &Opened,
+        idle: &mut dyn FnMut(),
+    ) -> Result<()> {
         let mut wanted = BTreeMap::new();
         for (&number, slot) in self.0.iter().filter(|(_, slot)| !all.is_local(slot.description)) {
             wanted.insert(number, opened.get(slot.description)?.as_raw_fd());
@@ -65,7 +73,7 @@ impl Table {
         }
         // Only now: closing any descriptor of a file drops the POSIX locks that the process has on it.
         for (&number, slot) in &self.0 {
-            slot.locks.iter().try_for_each(|lock| lock.restore(process, number))?;
+            slot.locks.iter().try_for_each(|lock| lock.restore(process, number, idle))?;
         }
         all.epolls.iter().try_for_each(|epoll| epoll.fill(pid, process))
     }

@@ -23,6 +23,7 @@ use crate::blobs::{BlobQueue, Loader, Source, Window, push_extent};
 use crate::error::{During, Error, Result};
 
 pub const SHARED_MEMORY: &str = "/dev/shm";
+const SSSD_CACHE: &str = "sss/mc";
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(transparent)]
@@ -107,9 +108,11 @@ impl StoredFiles {
             return Ok(Some(id));
         }
         let reachable = fs::metadata(shown_as).is_ok_and(|named| Identity::from(&named) == identity);
-        // NFS gives a deleted file a hidden name for as long as it is open.
-        let doomed = shown_as.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b".nfs"));
-        if reachable && !doomed { Ok(None) } else { self.add(reopen_to_read(file)?, shown_as).map(Some) }
+        if reachable && !counts_as_deleted(shown_as) {
+            Ok(None)
+        } else {
+            self.add(reopen_to_read(file)?, shown_as).map(Some)
+        }
     }
 
     /// Stores the file behind a shared mapping, unless it can be kept where it is. Descriptors must have
@@ -125,7 +128,9 @@ impl StoredFiles {
     ) -> Result<Option<StoredId>> {
         let id = match self.by_name(identity, shown_as, writable)? {
             Some(id) => id,
-            None if deleted => self.push(identity, StoredFile::new(shown_as), Source::Windows(Vec::new())),
+            None if deleted || counts_as_deleted(shown_as) => {
+                self.push(identity, StoredFile::new(shown_as), Source::Windows(Vec::new()))
+            }
             None => return Ok(None),
         };
         let (file, source) = &mut self.files[id.0];
@@ -142,7 +147,7 @@ impl StoredFiles {
 
     /// Whether a file that still has a name will be gone by the time of a restart.
     pub fn is_transient(&self, identity: Identity, path: &Path) -> bool {
-        self.ids.contains_key(&identity) || path.starts_with(SHARED_MEMORY)
+        self.ids.contains_key(&identity) || path.starts_with(SHARED_MEMORY) || counts_as_deleted(path)
     }
 
     pub fn finish(self, blobs: &mut BlobQueue) -> Result<Vec<StoredFile>> {
@@ -224,11 +229,10 @@ impl StoredFile {
 
     /// A deleted file goes back to its file system if it can, since it may be too large for memory.
     fn create_unnamed(&self) -> io::Result<File> {
-        let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
         let in_memory = self.memfd_name().is_some() || self.shown_as == Path::new("/dev/zero (deleted)");
         let directory = self.shown_as.parent().filter(|_| !in_memory);
-        if let Some(Ok(file)) = directory.map(|path| rustix::fs::open(path, flags, Mode::RUSR | Mode::WUSR)) {
-            return Ok(file.into());
+        if let Some(Ok(file)) = directory.map(create_deleted) {
+            return Ok(file);
         }
         let name = self.memfd_name().unwrap_or("rankrun");
         Ok(rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?.into())
@@ -289,6 +293,32 @@ impl<'a> Recreated<'a> {
             }
         }
         Ok(())
+    }
+}
+
+/// Whether a file that has a name must come back without one.
+fn counts_as_deleted(path: &Path) -> bool {
+    // NFS gives a deleted file a hidden name for as long as it is open or mapped.
+    let is_hidden = path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b".nfs"));
+    // Each host has its own cache. SSSD's clients drop one that has no name, and open the host's.
+    is_hidden || path.parent().is_some_and(|directory| directory.ends_with(SSSD_CACHE))
+}
+
+fn create_deleted(directory: &Path) -> io::Result<File> {
+    let open = |path: &Path, flags| {
+        rustix::fs::open(path, flags | OFlags::RDWR | OFlags::CLOEXEC, Mode::RUSR | Mode::WUSR)
+            .map(File::from)
+    };
+    match open(directory, OFlags::TMPFILE) {
+        // As on NFS and Lustre.
+        Err(Errno::OPNOTSUPP) => {
+            let mut random = [0; 8];
+            rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())?;
+            let path = directory.join(format!(".rankrun-{:016x}", u64::from_ne_bytes(random)));
+            let file = open(&path, OFlags::CREATE | OFlags::EXCL)?;
+            fs::remove_file(path).map(|()| file)
+        }
+        file => Ok(file?),
     }
 }
 

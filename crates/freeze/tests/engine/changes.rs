@@ -15,6 +15,7 @@ crate::cases![
     shortened_or_missing_output_is_refused,
     rebuilt_program_is_refused_but_a_copy_of_it_is_not,
     flipped_bit_is_found_before_anything_runs_or_is_cut,
+    files_hidden_by_nfs_and_the_name_service_cache_may_be_gone,
 ];
 
 /// Saves a job that has logged one line, and then lets it log another and end.
@@ -83,4 +84,10 @@ fn flipped_bit_is_found_before_anything_runs_or_is_cut() {
     assert!(matches!(Job::restore(&snapshot), Err(Error::Damaged(_))));
     assert!(has_no_children());
     assert_eq!(fs::read_to_string("log").unwrap(), "before\nafter\n");
+}
+
+fn files_hidden_by_nfs_and_the_name_service_cache_may_be_gone() {
+    let snapshot = Job::start(compile("vanishing_names")).save_and_kill();
+    fs::remove_dir_all("gone").unwrap();
+    Job::restore(&snapshot).unwrap().0.restart().finish();
 }

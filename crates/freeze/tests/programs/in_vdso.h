@@ -5,7 +5,12 @@
 #include <ucontext.h>
 
 enum { PRECISE, COARSE, DAY, SECONDS, CPU, READINGS };
-enum { TRAP_FLAG = 0x100, MAX_STEPS = 100 };
+enum { TRAP_FLAG = 0x100 };
+
+/* How far each reading is followed. The time taken grows with its square. */
+#ifndef MAX_STEPS
+#define MAX_STEPS 100
+#endif
 
 /* In nanoseconds: through the C library, or else from the kernel. */
 static inline int64_t take_reading(int kind, int from_kernel) {
