@@ -8,10 +8,16 @@
 # rankrun saves the job shortly before the limit, and this script then requeues it. On scancel, requeue or
 # preemption it is saved too, if that takes less than Slurm's KillWait. Submitted again, it carries on.
 
-rankrun --checkpoint-dir snapshots --checkpoint-every 1h --resume "$@" &
+# Each task of an array has its own snapshots. One has the whole array's number, so it is named by its index.
+snapshots=snapshots job=$SLURM_JOB_ID
+if [[ $SLURM_ARRAY_TASK_ID ]]; then
+    snapshots=snapshots-$SLURM_ARRAY_TASK_ID job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
+fi
+
+rankrun --checkpoint-dir "$snapshots" --checkpoint-every 1h --resume "$@" &
 launcher=$!
 
-# Some sites signal only this shell. It has to stay until the snapshot is durable.
+# Most sites signal this shell and not its children, which Slurm kills once it exits. So it has to stay.
 signalled=false
 trap 'signalled=true; kill -TERM "$launcher" 2>/dev/null' TERM
 while kill -0 "$launcher" 2>/dev/null; do wait "$launcher"; done
@@ -20,6 +26,6 @@ status=$?
 
 # 75 means saved and stopped. After a signal, it is Slurm or the user who decides what comes next.
 if ((status == 75)) && ! $signalled; then
-    scontrol requeue "$SLURM_JOB_ID"
+    scontrol requeue "$job"
 fi
 exit "$status"

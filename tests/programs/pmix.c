@@ -3,6 +3,8 @@
  *   pmix halves    even and odd ranks fence apart, at once, and get a value from within their half
  *   pmix fetch     rank 0 gets the last rank's value with no fence; that commits once the file "go" exists
  *   pmix timeout   the same for a value that never comes, with a limit of one second
+ *   pmix hosts     each host and its ranks, which is what MPICH asks for when it is built for PMIx
+ *   pmix map       the same as one string, which MPICH 4.2 asks for instead
  *   pmix allocate  asks for more hosts
  */
 #include <pmix.h>
@@ -43,6 +45,28 @@ static void halves(unsigned size) {
     show((me.rank + 2) % size, NULL);
 }
 
+static void hosts(void) {
+    char *names;
+    MUST(PMIx_Resolve_nodes(me.nspace, &names));
+    printf("%u", me.rank);
+    for (char *name = strtok(names, ","); name; name = strtok(NULL, ",")) {
+        pmix_proc_t *peers;
+        size_t count;
+        MUST(PMIx_Resolve_peers(name, me.nspace, &peers, &count));
+        printf(" %s", name);
+        for (size_t i = 0; i < count; i++) printf(":%u", peers[i].rank);
+    }
+    puts("");
+}
+
+static void map(void) {
+    pmix_proc_t job;
+    pmix_value_t *got;
+    PMIX_LOAD_PROCID(&job, me.nspace, PMIX_RANK_WILDCARD);
+    MUST(PMIx_Get(&job, PMIX_ANL_MAP, NULL, 0, &got));
+    printf("%u %s\n", me.rank, got->data.string);
+}
+
 int main(int argc, char **argv) {
     unsigned size = atoi(getenv("RANKRUN_SIZE"));
     pmix_info_t limit, *results;
@@ -52,6 +76,8 @@ int main(int argc, char **argv) {
     PMIX_INFO_LOAD(&limit, PMIX_TIMEOUT, &second, PMIX_INT);
 
     if (!strcmp(argv[1], "halves")) halves(size);
+    if (!strcmp(argv[1], "hosts")) hosts();
+    if (!strcmp(argv[1], "map")) map();
     if (!strcmp(argv[1], "fetch") && me.rank == 0) puts("asking"), fflush(stdout), show(size - 1, NULL);
     if (!strcmp(argv[1], "fetch") && me.rank == size - 1) {
         while (access("go", F_OK)) usleep(20000);

@@ -50,6 +50,8 @@ pub(crate) struct Control {
     /// When `--timeout` runs out, until it has.
     deadline: Option<Instant>,
     last_signal: Option<LastSignal>,
+    /// The last signal that went to the ranks, though it would stop the job if the launcher got it.
+    last_passed_on: Option<(i32, Instant)>,
     /// Whether the attempt that is starting goes on from a snapshot.
     is_resuming: bool,
     /// Why output was lost. It fails even a job that runs to its end before it can be stopped.
@@ -83,6 +85,7 @@ impl Control {
             deadline: plan.limits.timeout.map(|timeout| port.now() + timeout),
             shutdown: None,
             last_signal: None,
+            last_passed_on: None,
             is_resuming: false,
             output_failure: None,
             plan: Rc::new(plan),
@@ -201,8 +204,17 @@ impl Control {
                 let by = format!("a SIGTERM to the daemon on {}", monitor.spec().host_name(daemon));
                 self.terminate(monitor, signal, by);
             }
-            libc::SIGUSR1 | libc::SIGUSR2 => self.obey_once(monitor, signal, true),
-            _ => {}
+            // Sent to the launcher these stop the job, but `sbatch --signal=INT` is meant for the program.
+            libc::SIGHUP | libc::SIGINT | libc::SIGQUIT
+                if !self.plan.policy.saves_and_stops(signal) && Some(signal) != self.plan.policy.signal =>
+            {
+                let now = self.port.now();
+                if self.last_passed_on.is_none_or(|(last, time)| last != signal || now - time >= ECHO) {
+                    self.last_passed_on = Some((signal, now));
+                    self.pass_on(monitor, signal);
+                }
+            }
+            _ => self.obey_once(monitor, signal, true),
         }
     }
 
@@ -249,12 +261,16 @@ impl Control {
             let is_forced = signal == libc::SIGQUIT || signal == libc::SIGINT && self.shutdown.is_some();
             self.interrupt(monitor, error, if is_forced { Shutdown::Forced } else { Shutdown::Graceful });
         } else {
-            if monitor.state() != JobState::Starting {
-                self.port.order(Audience::ALL, Order::Signal(signal));
-            }
+            self.pass_on(monitor, signal);
             if signal == libc::SIGTSTP {
                 self.port.send(Output::Suspend);
             }
+        }
+    }
+
+    fn pass_on(&self, monitor: &Monitor, signal: i32) {
+        if monitor.state() != JobState::Starting {
+            self.port.order(Audience::ALL, Order::Signal(signal));
         }
     }
 

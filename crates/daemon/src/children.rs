@@ -59,7 +59,7 @@ impl Children {
         let is_root = starter.me.daemon == DaemonId::ROOT;
         match starter.spec.attempt.starter {
             proto::Starter::Join if is_root => return starter.report(Report::StartByFollower(request)),
-            proto::Starter::Slurm if is_root && starter.spec.is_remote(daemon) => {
+            proto::Starter::Slurm if is_root && starter.spec.step_node(daemon).is_some() => {
                 return self.start_in_step(request.parent);
             }
             // Only the root can start a daemon on the launcher's machine.
@@ -88,7 +88,7 @@ impl Children {
                 let error = start::slurm::carry(bootstrap, parents, failed).await;
                 let daemons = (0..starter.spec.daemons())
                     .map(DaemonId)
-                    .filter(|&daemon| starter.spec.is_remote(daemon));
+                    .filter(|&daemon| starter.spec.step_node(daemon).is_some());
                 daemons.for_each(|daemon| failed(daemon, error.clone()));
             });
             sender

@@ -34,12 +34,11 @@ use link::start::slurm::COPY_PREFIX;
 use link::wait;
 use proto::text::reason;
 use proto::{Bootstrap, Error, Kind, Report};
-use tokio::io::AsyncReadExt;
 use wire::{DaemonId, Decoder, Frame, Tag};
 
 use self::host::{Host, cannot_serve};
 use self::mesh::{Event, Mesh};
-use self::proxy::Lifeline;
+use self::proxy::{Lifeline, Relay};
 use self::recording::Recording;
 use crate::keeper::KeeperHandle;
 
@@ -135,9 +134,7 @@ async fn serve(
     let Bootstrap { identity, parent, spec } = bootstrap;
     let (me, spec) = (identity.daemon, Rc::new(spec));
     let mut terminations = link::wait::Signals::catch(&[libc::SIGTERM]).map_err(cannot_serve)?;
-    let lifeline = lifeline
-        .map(|socket| socket.set_nonblocking(true).and_then(|()| tokio::net::UnixStream::from_std(socket)));
-    let mut lifeline = lifeline.transpose().map_err(cannot_serve)?;
+    let mut relay = lifeline.map(|lifeline| Relay::new(lifeline, &spec)).transpose().map_err(cannot_serve)?;
     let mut mesh = Mesh::join(spec.clone(), identity, parent).await?;
     let mut host = Host::new(spec, me, keeper, recording).map_err(cannot_serve)?;
     loop {
@@ -155,9 +152,9 @@ async fn serve(
                 Event::Orphaned => break,
             },
             work = host.next() => host.work(work, &mut mesh),
-            Some(heard) = async { Some(lifeline.as_mut()?.read_u8().await) } => {
-                let Ok(signal) = heard else { break };
-                mesh.report(&Report::Signalled(signal.into()));
+            Some(heard) = async { Some(relay.as_mut()?.next().await) } => {
+                let Some(signal) = heard else { break };
+                mesh.report(&Report::Signalled(signal));
                 Ok(())
             }
             () = link::log::ready() => {

@@ -1,17 +1,22 @@
 //! A process that stands in for daemons before Slurm.
 //!
-//! When Slurm ends a job it sends SIGTERM to all descendants of its tasks at once, and ranks would be dead before
-//! they could be saved. So the daemons of a job that can be saved leave the family: the proxy stays, passes signals
-//! on to the launcher, and takes the daemons with it when it is killed.
+//! The proxy is Slurm's task. It passes signals on to the launcher, and takes the daemons with it when it is killed.
+//!
+//! Whom else Slurm signals depends on its `proctrack` plugin: nobody (`cgroup`), the task's process group (`pgid`), or
+//! all its descendants (`linuxproc`). Under the last, ranks would be dead before they could be saved, so the daemons
+//! of a job that can be saved leave the family.
 
+use std::collections::{BTreeSet, VecDeque};
 use std::io::{self, Write};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
 
 use overlay::Tree;
-use proto::Bootstrap;
+use proto::{Bootstrap, Spec};
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::WaitOptions;
+use tokio::io::AsyncReadExt;
 use wire::{Contact, DaemonId, Identity};
 
 use super::Stdin;
@@ -19,14 +24,66 @@ use super::Stdin;
 /// A daemon's end of its socket to the proxy. A byte is a signal, and the end is the proxy's death.
 pub(crate) type Lifeline = UnixStream;
 
+/// How long after the proxy a daemon may get the same signal from Slurm.
+const SIGNAL_SPREAD: Duration = Duration::from_millis(200);
+
+/// The signals besides SIGTERM with which a user may warn a job.
+fn warnings() -> Vec<i32> {
+    use libc::{SIGALRM, SIGHUP, SIGINT, SIGPWR, SIGQUIT, SIGURG, SIGUSR1, SIGUSR2, SIGXCPU};
+    let standard = [SIGHUP, SIGINT, SIGQUIT, SIGUSR1, SIGUSR2, SIGALRM, SIGURG, SIGXCPU, SIGPWR];
+    standard.into_iter().chain(libc::SIGRTMIN()..=libc::SIGRTMAX()).collect()
+}
+
+/// Tells a daemon which of the proxy's signals the launcher has to hear of.
+pub(crate) struct Relay {
+    lifeline: tokio::net::UnixStream,
+    /// The signals of a daemon that stays in the family. Slurm has sent its ranks those too.
+    own: Option<OwnedFd>,
+    /// Those that have been read from there, and that the proxy has yet to be matched with.
+    witnessed: BTreeSet<i32>,
+    /// The proxy's signals, each with the time until which the daemon may get it too.
+    held: VecDeque<(i32, Instant)>,
+}
+
+impl Relay {
+    pub fn new(lifeline: Lifeline, spec: &Spec) -> io::Result<Self> {
+        lifeline.set_nonblocking(true)?;
+        Ok(Self {
+            lifeline: tokio::net::UnixStream::from_std(lifeline)?,
+            own: (!spec.is_savable()).then(|| sys::signal::descriptor(&warnings())).transpose()?,
+            witnessed: BTreeSet::new(),
+            held: VecDeque::new(),
+        })
+    }
+
+    /// `None` once the proxy has died.
+    pub async fn next(&mut self) -> Option<i32> {
+        loop {
+            tokio::select! {
+                byte = self.lifeline.read_u8() => match i32::from(byte.ok()?) {
+                    signal if signal == libc::SIGTERM || self.own.is_none() => return Some(signal),
+                    signal if self.held.iter().any(|(held, _)| *held == signal) => {}
+                    signal => self.held.push_back((signal, Instant::now() + SIGNAL_SPREAD)),
+                },
+                () = link::wait::until(self.held.front().map(|(_, due)| *due)) => {
+                    let own = std::iter::from_fn(|| sys::signal::receive(self.own.as_ref()?).ok());
+                    self.witnessed.extend(own.map(|signal| signal.number));
+                    if let Some((signal, _)) = self.held.pop_front()
+                        && !self.witnessed.remove(&signal)
+                    {
+                        return Some(signal);
+                    }
+                }
+            }
+        }
+    }
+}
+
 /// Returns `None` in the proxy, once its daemons have exited. In each daemon it returns what that is to be.
 pub(crate) fn run(bootstrap: Bootstrap, mut stdin: Stdin) -> io::Result<Option<(Bootstrap, Lifeline)>> {
     let spec = &bootstrap.spec;
-    // Ranks that stay in the family get these from Slurm itself.
-    let relayed = [libc::SIGTERM, libc::SIGUSR1, libc::SIGUSR2];
-    let (relayed, ignored) = relayed.split_at(if spec.is_savable() { relayed.len() } else { 1 });
-    let signals = sys::signal::descriptor(relayed)?;
-    ignored.iter().copied().chain([libc::SIGHUP]).for_each(sys::signal::ignore);
+    // They stay blocked in the daemons, which would otherwise die of them.
+    let signals = sys::signal::descriptor(&[warnings(), vec![libc::SIGTERM]].concat())?;
     let tree = Tree::new(spec.daemons(), spec.settings.fanout);
     let (mut unborn, mut lifelines) = (Vec::new(), Vec::new());
     let mut due = vec![(bootstrap.identity.daemon, bootstrap.parent.clone())];
@@ -34,7 +91,7 @@ pub(crate) fn run(bootstrap: Bootstrap, mut stdin: Stdin) -> io::Result<Option<(
         let node = std::env::var("SLURMD_NODENAME").unwrap_or_default();
         unborn.extend(
             (1..spec.daemons()).map(DaemonId).filter(|&daemon| {
-                spec.is_remote(daemon) && spec.host_name(daemon).eq_ignore_ascii_case(&node)
+                spec.step_node(daemon).is_some_and(|name| name.eq_ignore_ascii_case(&node))
             }),
         );
         due.clear();
@@ -81,7 +138,8 @@ fn fork(leaves: bool) -> io::Result<bool> {
         Some(_) => {}
         None if leaves && sys::process::fork()?.is_some() => std::process::exit(0),
         None if leaves => return Ok(rustix::process::setsid().map(|_| true)?),
-        None => return Ok(true),
+        // As each rank has a group of its own, so that Slurm signals either both or neither.
+        None => return Ok(rustix::process::setpgid(None, None).map(|()| true)?),
     }
     Ok(false)
 }

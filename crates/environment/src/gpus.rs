@@ -1,8 +1,21 @@
 //! The GPUs that a job may use on this host.
 
 use std::ffi::OsStr;
+use std::path::Path;
+
+use rustix::fs::Access;
 
 use super::Environment;
+
+const CUDA: &str = "CUDA_VISIBLE_DEVICES";
+const HIP: &str = "HIP_VISIBLE_DEVICES";
+const ROCR: &str = "ROCR_VISIBLE_DEVICES";
+const LEVEL_ZERO: &str = "ZE_AFFINITY_MASK";
+/// PCI's numbers for vendors.
+const AMD: &str = "0x1002";
+const INTEL: &str = "0x8086";
+/// Where the graphics of an Intel CPU are. Nearly every laptop has them, and its jobs are not meant for them.
+const INTEGRATED: &str = "0000:00:02.0";
 
 /// How many GPUs a job that is started here may use.
 pub fn gpus() -> u32 {
@@ -11,22 +24,97 @@ pub fn gpus() -> u32 {
 
 /// The variable that limits a rank's GPUs, and those that the job may use.
 pub fn visible_gpus(variables: &Environment) -> (&'static str, Vec<String>) {
-    for name in ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"] {
-        if let Some(list) = variables.get(OsStr::new(name)) {
-            return (
-                name,
-                list.to_string_lossy()
-                    .split(',')
-                    .map(str::trim)
-                    .filter(|gpu| !gpu.is_empty())
-                    .map(String::from)
-                    .collect(),
-            );
+    visible_below(Path::new("/"), variables)
+}
+
+fn visible_below(root: &Path, variables: &Environment) -> (&'static str, Vec<String>) {
+    // Slurm sets the lists of all vendors, so the hardware decides. HIP's list, or else CUDA's, counts within ROCR's.
+    let (names, unset, count): (&[_], _, _) = match (nvidia(root), amd(root), render_nodes(root, INTEL)) {
+        (0, count @ 1.., _) => (&[HIP, CUDA, ROCR], CUDA, count),
+        (0, 0, count @ 1..) => (&[LEVEL_ZERO], LEVEL_ZERO, count),
+        (count, ..) => (&[CUDA, HIP, ROCR, LEVEL_ZERO], CUDA, count),
+    };
+    let listed = names.iter().find_map(|&name| {
+        let list = variables.get(OsStr::new(name))?.to_string_lossy();
+        Some((name, list.split(',').map(str::trim).filter(|gpu| !gpu.is_empty()).map(String::from).collect()))
+    });
+    // Each library numbers the devices that it can open from 0, whatever their files are called.
+    listed.unwrap_or_else(|| (unset, (0..count).map(|gpu| gpu.to_string()).collect()))
+}
+
+fn nvidia(root: &Path) -> usize {
+    devices(&root.join("dev"), "nvidia").count()
+}
+
+/// ROCm needs a device of its own besides, which a machine that only shows pictures may lack.
+fn amd(root: &Path) -> usize {
+    if may_open(&root.join("dev/kfd")) { render_nodes(root, AMD) } else { 0 }
+}
+
+fn render_nodes(root: &Path, vendor: &str) -> usize {
+    let is_wanted = |name: &String| {
+        let card = root.join("sys/class/drm").join(name).join("device");
+        std::fs::read_to_string(card.join("vendor")).is_ok_and(|its| its.trim() == vendor)
+            && !(vendor == INTEL && card.canonicalize().is_ok_and(|place| place.ends_with(INTEGRATED)))
+    };
+    devices(&root.join("dev/dri"), "renderD").filter(is_wanted).count()
+}
+
+/// The names in `directory` that are `prefix` and a number, and that this process may open.
+fn devices(directory: &Path, prefix: &str) -> impl Iterator<Item = String> {
+    let names = std::fs::read_dir(directory).into_iter().flatten().flatten();
+    names.filter_map(|entry| entry.file_name().into_string().ok()).filter(move |name| {
+        name.strip_prefix(prefix).is_some_and(|number| number.parse::<u32>().is_ok())
+            && may_open(&directory.join(name))
+    })
+}
+
+/// A control group's rules apply to `access` too, and opening a GPU may take seconds to wake it.
+fn may_open(device: &Path) -> bool {
+    rustix::fs::access(device, Access::READ_OK | Access::WRITE_OK).is_ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::super::parse;
+    use super::*;
+
+    /// `cards` have render nodes, and are each a vendor and a place on the bus.
+    fn visible(files: &[&str], cards: &[(&str, &str)], variables: &str) -> String {
+        let root = tempfile::tempdir().unwrap();
+        let at = |path: &str| root.path().join(path);
+        fs::create_dir_all(at("dev/dri")).unwrap();
+        files.iter().for_each(|name| fs::write(at("dev").join(name), "").unwrap());
+        for (number, (vendor, place)) in (128..).zip(cards) {
+            let class = at(&format!("sys/class/drm/renderD{number}"));
+            [&class, &at(place)].iter().for_each(|directory| fs::create_dir_all(directory).unwrap());
+            fs::write(at(place).join("vendor"), format!("{vendor}\n")).unwrap();
+            std::os::unix::fs::symlink(at(place), class.join("device")).unwrap();
+            fs::write(at(&format!("dev/dri/renderD{number}")), "").unwrap();
         }
+        let (name, gpus) = visible_below(root.path(), &parse(variables));
+        format!("{name}={}", gpus.join(","))
     }
-    // CUDA numbers the devices that it can open from 0, whatever their files are called.
-    let is_gpu = |name: &str| name.strip_prefix("nvidia").is_some_and(|number| number.parse::<u32>().is_ok());
-    let devices = std::fs::read_dir("/dev").into_iter().flatten().flatten();
-    let count = devices.filter(|device| device.file_name().to_str().is_some_and(is_gpu)).count();
-    ("CUDA_VISIBLE_DEVICES", (0..count).map(|gpu| gpu.to_string()).collect())
+
+    #[test]
+    fn the_cards_of_each_vendor_are_counted_and_a_cpus_own_graphics_are_not() {
+        let (amd, intel) = ([(AMD, "a"), (AMD, "b")], [(INTEL, INTEGRATED), (INTEL, "a"), (INTEL, "b")]);
+        assert_eq!(visible(&["nvidia3", "nvidiactl"], &intel, ""), "CUDA_VISIBLE_DEVICES=0");
+        assert_eq!(visible(&["kfd"], &amd, ""), "CUDA_VISIBLE_DEVICES=0,1");
+        assert_eq!(visible(&[], &amd, ""), "CUDA_VISIBLE_DEVICES=");
+        assert_eq!(visible(&[], &intel, ""), "ZE_AFFINITY_MASK=0,1");
+        assert_eq!(visible(&[], &intel[..1], ""), "CUDA_VISIBLE_DEVICES=");
+    }
+
+    #[test]
+    fn the_list_that_the_hosts_cards_obey_last_is_the_one_to_share_out() {
+        let both = "ROCR_VISIBLE_DEVICES=4,5;HIP_VISIBLE_DEVICES=0,1";
+        let all = format!("{both};CUDA_VISIBLE_DEVICES=2;ZE_AFFINITY_MASK=3");
+        assert_eq!(visible(&[], &[], both), "HIP_VISIBLE_DEVICES=0,1");
+        assert_eq!(visible(&["kfd"], &[(AMD, "a")], &all), "HIP_VISIBLE_DEVICES=0,1");
+        assert_eq!(visible(&[], &[(INTEL, "a")], &all), "ZE_AFFINITY_MASK=3");
+        assert_eq!(visible(&["nvidia0"], &[], &all), "CUDA_VISIBLE_DEVICES=2");
+    }
 }

@@ -14,7 +14,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use plan::Rank;
-use proto::{Elastic, Error, Go, Program, Spec, Variables};
+use proto::{Elastic, Error, Go, OwnNode, Program, Spec, Variables};
 use store::Secret;
 
 pub use gpus::{gpus, visible_gpus};
@@ -45,11 +45,24 @@ const WIRE_UP: &str = "RANKRUN_JOB RANKRUN_RANK RANKRUN_SIZE RANKRUN_LOCAL_* RAN
 const LOGIN: &str = "HOSTNAME HOST HOSTTYPE MACHTYPE OSTYPE DISPLAY WAYLAND_DISPLAY XAUTHORITY SSH_AUTH_SOCK \
     SSH_AGENT_PID SSH_CLIENT SSH_CONNECTION SSH_TTY XDG_SESSION_* XDG_RUNTIME_DIR XDG_SEAT XDG_VTNR \
     DBUS_SESSION_BUS_ADDRESS KRB5CCNAME MAIL TMUX TMUX_PANE STY GPG_TTY PWD OLDPWD SHLVL _ SLURMD_NODENAME \
-    SLURM_CPUS_ON_NODE SLURM_CPU_BIND* SLURM_GPUS_ON_NODE SLURM_JOB_GPUS SLURM_STEP_GPUS SLURM_TOPOLOGY_*";
+    SLURM_CPUS_ON_NODE SLURM_CPU_BIND* SLURM_GPUS_ON_NODE SLURM_JOB_GPUS SLURM_STEP_GPUS SLURM_TOPOLOGY_* \
+    SLINGSHOT_*";
 
 /// What a host knows better than the caller, if it says anything.
-const HOST_WINS: &str = "HOME USER LOGNAME SHELL TMPDIR CUDA_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES \
-    HIP_VISIBLE_DEVICES GPU_DEVICE_ORDINAL ZE_AFFINITY_MASK";
+const HOST_WINS: &str = "HOME USER LOGNAME SHELL TMPDIR";
+
+/// The lists of the GPUs that a process may use. A host's own win too.
+const DEVICE_LISTS: &str =
+    "CUDA_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES HIP_VISIBLE_DEVICES GPU_DEVICE_ORDINAL ZE_AFFINITY_MASK";
+
+fn host_wins(name: &OsStr) -> bool {
+    listed(HOST_WINS, name) || listed(DEVICE_LISTS, name)
+}
+
+/// This process's lists of GPUs.
+pub fn device_lists() -> Variables {
+    std::env::vars_os().filter(|(name, _)| listed(DEVICE_LISTS, name)).collect()
+}
 
 fn listed(list: &str, name: &OsStr) -> bool {
     list.split(' ').any(|entry| match entry.strip_suffix('*') {
@@ -99,12 +112,15 @@ pub const PARENT_PORT: &str = "OMPI_PARENT_PORT";
 pub fn for_spawned(given: Environment) -> Variables {
     let port =
         given.get_key_value(OsStr::new(PARENT_PORT)).map(|(name, value)| (name.clone(), value.clone()));
-    to_forward(given).into_iter().filter(|(name, _)| !listed(HOST_WINS, name)).chain(port).collect()
+    to_forward(given).into_iter().filter(|(name, _)| !host_wins(name)).chain(port).collect()
 }
 
 /// All that the user and this host give to `program`.
 pub fn inherited(spec: &Spec, program: &Program) -> Environment {
     let mut variables = merge(own(std::env::vars_os().collect()), &spec.job.environment);
+    // A script may have narrowed the lists, to run several jobs on its node.
+    let is_here = |node: &&OwnNode| std::env::var("SLURMD_NODENAME").is_ok_and(|name| name == node.name);
+    variables.extend(spec.attempt.own_node.iter().filter(is_here).flat_map(|node| node.devices.clone()));
     variables.insert("PWD".into(), program.directory.clone().into());
     variables.extend(program.environment.iter().cloned());
     variables
@@ -117,8 +133,16 @@ pub fn rdma_warning(spec: &Spec) -> Option<Error> {
 
 fn merge(mut host: Environment, forwarded: &Variables) -> Environment {
     for (name, value) in forwarded {
-        let useless = name == "TMPDIR" && !Path::new(value).is_dir();
-        if !(useless || listed(HOST_WINS, name) && host.contains_key(name)) {
+        // PBS names GPUs by their UUIDs, which no other host has. The caller's own host has the list already.
+        let has_uuids = || {
+            value
+                .to_string_lossy()
+                .split(',')
+                .any(|gpu| ["GPU-", "MIG-"].iter().any(|it| gpu.starts_with(it)))
+        };
+        let useless =
+            name == "TMPDIR" && !Path::new(value).is_dir() || listed(DEVICE_LISTS, name) && has_uuids();
+        if !(useless || host_wins(name) && host.contains_key(name)) {
             host.insert(name.clone(), value.clone());
         }
     }
@@ -214,7 +238,7 @@ mod tests {
     #[test]
     fn wire_up_logins_and_an_outer_jobs_defaults_are_not_forwarded() {
         let caller = parse(
-            "A=1;PMI_FD=7;PMIX_SERVER_URI41=x;RANK=3;HOSTNAME=h;SSH_TTY=t;B=2;C=4;RANKRUN_DEFAULTS=B=2 C=3",
+            "A=1;PMI_FD=7;PMIX_SERVER_URI41=x;RANK=3;HOSTNAME=h;SSH_TTY=t;SLINGSHOT_VNIS=9;B=2;C=4;RANKRUN_DEFAULTS=B=2 C=3",
         );
         assert_eq!(Environment::from_iter(to_forward(caller)), parse("A=1;C=4"));
     }

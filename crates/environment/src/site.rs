@@ -64,6 +64,8 @@ pub struct Site<'a> {
     installations: Vec<Parameters>,
     /// UCX's, of the user and all installations.
     ucx: Parameters,
+    /// NCCL's, of the user and the host.
+    nccl: Parameters,
 }
 
 impl<'a> Site<'a> {
@@ -97,9 +99,13 @@ impl<'a> Site<'a> {
             .chain(paths("HOME"))
             .chain(paths("PWD")))
         .map(|directory| directory.join("ucx.conf"));
+        let users_nccl =
+            paths("NCCL_CONF_FILE").chain(paths("HOME").map(|home| home.join(".nccl.conf"))).take(1);
+        let nccl = users_nccl.chain(["/etc/nccl.conf".into()]);
         Self {
             variables,
             accelerated,
+            nccl: nccl.filter_map(read_parameters).flatten().collect(),
             user: user.filter_map(read_parameters).flatten().collect(),
             installations: directories
                 .iter()
@@ -141,15 +147,27 @@ impl<'a> Site<'a> {
             ("FI_TCP_IFACE", all),
             // These two also choose among RDMA devices.
             (NET_DEVICES, all && !self.accelerated),
-            ("NCCL_SOCKET_IFNAME", all),
         ];
         transports
             .into_iter()
             .filter(|(_, wanted)| *wanted)
             .filter_map(|(name, _)| self.unless_set(name, interface))
+            // NCCL takes a bare name for a prefix, so `eth1` would let `eth10` in.
+            .chain(self.unless_set("NCCL_SOCKET_IFNAME", &format!("={interface}")).filter(|_| all))
             // A restored rank keeps its variables, on a host that may have no such interface.
             .chain(self.unless_set("RANKRUN_DEVICE", &format!("{interface}?")).filter(|_| all))
             .collect()
+    }
+
+    /// Keeps the traffic of the job with this `id` apart from that of others on Omni-Path. Open MPI 5 cannot use PSM2
+    /// without a key, and libfabric's OPX would give all jobs of an allocation the same.
+    pub fn job_keys(&self, id: &str) -> Vec<(String, String)> {
+        let digits = blake3::hash(id.as_bytes()).to_hex();
+        let keys = [
+            ("OMPI_MCA_orte_precondition_transports", format!("{}-{}", &digits[..16], &digits[16..32])),
+            ("FI_OPX_UUID", digits[..32].to_owned()),
+        ];
+        keys.iter().filter_map(|(name, key)| self.unless_set(name, key)).collect()
     }
 
     /// Keeps libraries to what can be saved from outside: no io_uring, and shared memory and TCP for RDMA.
@@ -208,7 +226,9 @@ impl<'a> Site<'a> {
     }
 
     fn sets(&self, name: &str) -> bool {
-        self.variables.contains_key(OsStr::new(name)) || self.ucx.contains_key(name)
+        self.variables.contains_key(OsStr::new(name))
+            || self.ucx.contains_key(name)
+            || self.nccl.contains_key(name)
     }
 
     fn unless_set(&self, name: &str, value: &str) -> Option<(String, String)> {
@@ -274,7 +294,14 @@ mod tests {
             read_parameters(file.path().into()).unwrap()
         };
         let installations = installations.iter().map(read).collect();
-        Site { variables, accelerated: false, user: read(&user), installations, ucx: Parameters::new() }
+        Site {
+            variables,
+            accelerated: false,
+            user: read(&user),
+            installations,
+            ucx: Parameters::new(),
+            nccl: Parameters::new(),
+        }
     }
 
     fn btl(variables: &str, user: &str, installations: &[&str]) -> Option<String> {
@@ -311,6 +338,19 @@ mod tests {
             steering.into_iter().find(|(name, _)| name == "RANKRUN_DEVICE").map(|(_, value)| value)
         };
         assert_eq!([device(true), device(false)], [Some("fast0?".into()), None]);
+    }
+
+    #[test]
+    fn nccl_is_steered_to_exactly_one_interface_unless_its_file_names_some() {
+        let home = tempfile::tempdir().unwrap();
+        let variables = parse(&format!("HOME={}", home.path().display()));
+        let interface = || {
+            let steering = Site::read(&variables, None, true).steering("eth1", true);
+            steering.into_iter().find(|(name, _)| name == "NCCL_SOCKET_IFNAME").map(|(_, value)| value)
+        };
+        assert_eq!(interface().unwrap(), "=eth1");
+        fs::write(home.path().join(".nccl.conf"), "NCCL_SOCKET_IFNAME=ib\n").unwrap();
+        assert_eq!(interface(), None);
     }
 
     #[test]

@@ -2,12 +2,12 @@
 
 use std::fs::File;
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::{Duration, Instant, SystemTime};
 
 use plan::{Allocation, HostList, MAX_HOSTFILE_BYTES};
-use proto::{Error, Kind};
+use proto::{Error, Kind, PbsJob};
 
 /// The contents of a file that the user wrote, which is called `what`. It may be as large as a hostfile.
 pub fn read_input(path: &Path, what: &str) -> Result<Vec<u8>, Error> {
@@ -41,6 +41,29 @@ pub fn allocation() -> Result<Option<HostList>, Error> {
 pub(crate) fn slurm_nodes() -> Option<HostList> {
     std::env::var_os("SLURM_JOB_ID")?;
     HostList::parse(&plan::slurm_variable("SLURM_JOB_NODELIST", |name| std::env::var(name).ok())?).ok()
+}
+
+/// Whether ranks that all run on this node are better off in a new Slurm step than beside this process.
+pub(crate) fn wants_step() -> bool {
+    // A step would take them out of the rank, or the container, in which they were meant to run.
+    let enclosures = ["RANKRUN_JOB", "APPTAINER_CONTAINER", "SINGULARITY_CONTAINER"];
+    !plan::is_slurm_step(|name| std::env::var(name).ok())
+        && enclosures.iter().all(|name| std::env::var_os(name).is_none())
+        && on_path("srun").is_some()
+        && link::start::slurm::gives_all_gpus()
+}
+
+/// The PBS job that this process is in, if others can be attached to it.
+pub(crate) fn pbs_job() -> Option<PbsJob> {
+    Some(PbsJob { id: std::env::var("PBS_JOBID").ok()?, attach: on_path("pbs_attach")? })
+}
+
+fn on_path(command: &str) -> Option<PathBuf> {
+    let path = std::env::var_os("PATH")?;
+    std::path::absolute(
+        std::env::split_paths(&path).map(|place| place.join(command)).find(|file| file.is_file())?,
+    )
+    .ok()
 }
 
 /// When Slurm will end this allocation, if it has a limit. An administrator or preemption may move that. If Slurm

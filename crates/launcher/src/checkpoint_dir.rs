@@ -12,6 +12,8 @@ use crate::saved::Record;
 
 /// The key of the object that says which job the directory is for.
 const COMMAND: &str = "rankrun.command";
+/// The key of the object that says which task of a Slurm array it is for, if any.
+const ARRAY_TASK: &str = "rankrun.array-task";
 /// A launcher that has just been killed, or a `rankrun checkpoint`, may hold the lock for a moment.
 const LOCK_TIMEOUT: Duration = Duration::from_millis(500);
 
@@ -77,11 +79,15 @@ impl CheckpointDir {
     /// Makes the directory that of a job which starts afresh.
     pub fn dedicate(&self, job: &JobSpec) -> Result<(), Error> {
         self.storage().put(COMMAND, &wire::encode(&CommandLine::of(job)))?;
+        if array_task(job).is_some() || self.path().join(ARRAY_TASK).exists() {
+            self.storage().put(ARRAY_TASK, array_task(job).unwrap_or_default().as_bytes())?;
+        }
         Ok(self.set_finished(false)?)
     }
 
     /// Refuses a job other than the `saved` one, or else the one that the directory was dedicated to.
     pub fn require_same(&self, job: &JobSpec, saved: Option<&JobSpec>) -> Result<(), Error> {
+        self.require_same_task(job, saved)?;
         let noted = || wire::decode(&std::fs::read(self.path().join(COMMAND)).ok()?).ok();
         let saved = saved.map(CommandLine::of).or_else(noted);
         saved.and_then(|saved| saved.contrast(&CommandLine::of(job))).map_or(Ok(()), |contrast| {
@@ -89,4 +95,27 @@ impl CheckpointDir {
             Err(error.detail(contrast).help("give the saved one, or another --checkpoint-dir"))
         })
     }
+
+    /// The tasks of a Slurm array share a command line, and each would take another's work for its own.
+    fn require_same_task(&self, job: &JobSpec, saved: Option<&JobSpec>) -> Result<(), Error> {
+        let noted =
+            || std::fs::read_to_string(self.path().join(ARRAY_TASK)).ok().filter(|task| !task.is_empty());
+        match saved.map_or_else(noted, array_task).zip(array_task(job)) {
+            Some((saved, given)) if saved != given => {
+                let what = format!(
+                    "{} is for task {saved} of a Slurm array, and this is task {given}",
+                    self.path().display()
+                );
+                Err(Error::launcher(what).help(
+                    "put $SLURM_ARRAY_TASK_ID in the directory's name, or unset it if the tasks take turns at one job",
+                ))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+fn array_task(job: &JobSpec) -> Option<String> {
+    let (_, task) = job.environment.iter().find(|(name, _)| name == "SLURM_ARRAY_TASK_ID")?;
+    Some(task.to_string_lossy().into_owned())
 }

@@ -5,7 +5,7 @@ use std::io;
 use std::net::IpAddr;
 
 use plan::{Host, HostId, HostList, HostTable};
-use proto::{Build, Error, Spec, Starter};
+use proto::{Build, Error, OwnNode, Spec, Starter};
 use wire::DaemonId;
 
 /// This machine's name.
@@ -23,13 +23,25 @@ pub(crate) fn locate(spec: &mut Spec) -> Result<(), Error> {
     let machines = if attempt.machines.is_empty() { spec.job.placement.hosts() } else { &attempt.machines };
     attempt.aliases = local_hosts(machines, &attempt.head);
     attempt.home = (!attempt.aliases.is_empty()).then(|| attempt.aliases.remove(0));
-    spec.attempt.build = (spec.daemons() > 1).then(this_build).transpose()?;
+    (attempt.own_node, attempt.pbs_job) = (None, crate::batch::pbs_job());
 
     let nodes: HashSet<_> = nodes.iter().flat_map(HostList::hosts).map(|node| &*node.name).collect();
     let mut remote = (0..spec.daemons()).map(DaemonId).filter(|&daemon| spec.is_remote(daemon));
     let by_srun =
         spec.settings.ssh.is_none() && remote.all(|daemon| nodes.contains(&*spec.host_name(daemon)));
     spec.attempt.starter = if by_srun && spec.attempt.is_in_slurm { Starter::Slurm } else { Starter::Ssh };
+
+    // Slurm accounts for a step, signals it, and gives it the network's credentials. A batch script has less.
+    let head = &spec.attempt.head;
+    if let Some(name) = nodes.iter().find(|node| is_name_of(node, head))
+        && spec.attempt.starter == Starter::Slurm
+        && (!spec.is_local() || crate::batch::wants_step())
+        && let Some(host) = spec.attempt.home.take()
+    {
+        spec.attempt.own_node =
+            Some(OwnNode { host, name: name.to_string(), devices: environment::device_lists() });
+    }
+    spec.attempt.build = (spec.daemons() > 1).then(this_build).transpose()?;
     Ok(())
 }
 
@@ -39,12 +51,13 @@ fn local_hosts(hosts: &HostTable, head: &str) -> Vec<HostId> {
     let is_local = |host: &Host| match host.name.parse::<IpAddr>() {
         _ if host.user.is_some() => false,
         Ok(ip) => ip.is_loopback() || addresses.iter().any(|address| address.ip == ip),
-        Err(_) => {
-            let short = head.split('.').next().unwrap_or(head);
-            ["localhost", head, short].iter().any(|name| host.name.eq_ignore_ascii_case(name))
-        }
+        Err(_) => host.name.eq_ignore_ascii_case("localhost") || is_name_of(&host.name, head),
     };
     (0..).map(HostId).zip(hosts.iter()).filter(|(_, host)| is_local(host)).map(|(id, _)| id).collect()
+}
+
+fn is_name_of(name: &str, head: &str) -> bool {
+    [head, head.split('.').next().unwrap_or(head)].iter().any(|own| name.eq_ignore_ascii_case(own))
 }
 
 fn this_build() -> Result<Build, Error> {

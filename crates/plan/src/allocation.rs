@@ -20,8 +20,7 @@ impl Allocation {
     /// has none.
     pub fn find(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Self>, Error> {
         let variable = |name: &str| variable(name).filter(|value| !value.is_empty());
-        let step = variable("SLURM_STEP_ID").and_then(|id| id.parse::<u32>().ok());
-        let is_step = step.is_some_and(|id| id < FIRST_SPECIAL_STEP);
+        let is_step = is_slurm_step(variable);
         if is_step && variable("SLURM_STEP_NUM_TASKS").as_deref() != Some("1") {
             return Ok(None);
         }
@@ -44,6 +43,11 @@ impl Allocation {
             .find_map(variable)
             .map(Self::File))
     }
+}
+
+/// Whether `variable` is that of a task that `srun` has started.
+pub fn is_slurm_step(variable: impl Fn(&str) -> Option<String>) -> bool {
+    variable("SLURM_STEP_ID").and_then(|id| id.parse::<u32>().ok()).is_some_and(|id| id < FIRST_SPECIAL_STEP)
 }
 
 /// What Slurm says of a job, or of the first component of a heterogeneous one, which `salloc` names no other way.

@@ -21,7 +21,7 @@ mod table;
 mod text;
 mod topology;
 
-pub use allocation::{Allocation, slurm_variable};
+pub use allocation::{Allocation, is_slurm_step, slurm_variable};
 pub use binding::{BindTo, Binding, assign_gpus};
 pub use cpuset::CpuSet;
 pub use error::Error;

@@ -34,3 +34,7 @@ pub const MAX_NAMES: usize = 1 << 16;
 pub const MAX_NAME_BYTES: usize = 64 << 20;
 /// The bytes in a PMI-1 request to spawn.
 pub const MAX_SPAWN: usize = 1 << 20;
+/// The most hosts that job data lists, with their ranks. Every client gets the list, and few want it.
+pub const MAX_LISTED_HOSTS: u32 = 512;
+/// Likewise, the most ranks.
+pub const MAX_LISTED_RANKS: u32 = 1 << 15;

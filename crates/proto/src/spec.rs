@@ -87,8 +87,12 @@ pub struct AttemptSpec {
     pub starter: Starter,
     /// Whether the job runs in a Slurm allocation.
     pub is_in_slurm: bool,
-    /// The host that is the launcher's own, if that has ranks.
+    /// The host that is the launcher's own, if the root has its ranks.
     pub home: Option<HostId>,
+    /// The launcher's own node, if its ranks run in the Slurm step instead.
+    pub own_node: Option<OwnNode>,
+    /// The PBS job that daemons attach themselves to.
+    pub pbs_job: Option<PbsJob>,
     /// The hosts that are the launcher's own under another name, and so need no ssh.
     pub aliases: Vec<HostId>,
     /// The name of the launcher's host.
@@ -100,6 +104,27 @@ pub struct AttemptSpec {
     pub checkpoints: Option<PathBuf>,
     /// What daemons and keepers log, if anything.
     pub log_filter: Option<String>,
+}
+
+/// The node of a Slurm allocation on which the launcher runs.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct OwnNode {
+    /// The first host whose ranks run there.
+    pub host: HostId,
+    /// Slurm's name for it.
+    pub name: String,
+    /// The caller's lists of GPUs, which Slurm replaces in a step.
+    pub devices: Variables,
+}
+
+/// The PBS job in which the launcher runs.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PbsJob {
+    /// PBS's name for it.
+    pub id: String,
+    /// Where `pbs_attach` is. A login through ssh may not have that directory on its `PATH`.
+    #[serde(with = "crate::path")]
+    pub attach: PathBuf,
 }
 
 impl Spec {
@@ -202,8 +227,24 @@ impl Spec {
 
     /// Whether `daemon` runs on another machine than the launcher.
     pub fn is_remote(&self, daemon: DaemonId) -> bool {
-        daemon != DaemonId::ROOT
-            && self.host_of(daemon).is_some_and(|host| !self.attempt.aliases.contains(&host))
+        self.host_of(daemon)
+            .is_some_and(|host| Some(host) != self.own_host() && !self.attempt.aliases.contains(&host))
+    }
+
+    /// The node on which `daemon` is to run in the Slurm step, unless it starts another way.
+    pub fn step_node(&self, daemon: DaemonId) -> Option<String> {
+        if self.attempt.starter != Starter::Slurm || daemon == DaemonId::ROOT {
+            None
+        } else if self.is_remote(daemon) {
+            Some(self.host_name(daemon))
+        } else {
+            self.attempt.own_node.as_ref().map(|node| node.name.clone())
+        }
+    }
+
+    /// The host that is the launcher's own, if that has ranks.
+    pub fn own_host(&self) -> Option<HostId> {
+        self.attempt.home.or(self.attempt.own_node.as_ref().map(|node| node.host))
     }
 
     /// Whether `daemon` was started by a rankrun that joined the job, and so trusts no order with its files.
@@ -214,7 +255,7 @@ impl Spec {
     /// Whether every rank runs on the launcher's machine.
     pub fn is_local(&self) -> bool {
         self.attempt.starter != Starter::Join
-            && self.attempt.home.is_some()
+            && self.own_host().is_some()
             && self.attempt.aliases.len() as u32 + 1 == self.job.placement.hosts().len()
     }
 

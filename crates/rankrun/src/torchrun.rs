@@ -34,7 +34,7 @@ struct Torchrun {
     #[arg(long, value_name = "N|MIN:MAX", default_value = "1", value_parser = values::nodes)]
     nnodes: RangeInclusive<u32>,
     /// Workers on this node
-    #[arg(long, value_name = "N|auto|cpu|gpu", default_value = "1", value_parser = workers)]
+    #[arg(long, value_name = "N|auto|cpu|gpu|xpu", default_value = "1", value_parser = workers)]
     nproc_per_node: u32,
     /// How the nodes meet: by their --node-rank, or in any order
     #[arg(long, value_name = "NAME", default_value = "static", value_parser = ["static", "c10d"])]
@@ -137,9 +137,9 @@ fn refused(_: &str) -> Result<String, String> {
 fn workers(text: &str) -> Result<u32, String> {
     let cpus = || sys::process::allowed_cpus().map_or(1, |cpus| cpus.len() as u32);
     match (text, environment::gpus()) {
-        ("gpu", 0) => Err("this node has no GPU".into()),
+        ("gpu" | "xpu", 0) => Err("this node has no GPU".into()),
         ("cpu", _) | ("auto", 0) => Ok(cpus()),
-        ("gpu" | "auto", gpus) => Ok(gpus),
+        ("gpu" | "xpu" | "auto", gpus) => Ok(gpus),
         _ => values::count(text),
     }
 }

@@ -24,6 +24,7 @@ pub enum Mpi {
     Mpich4,
     Mpich5,
     Intel,
+    Mvapich,
     /// An Open MPI 4 whose PMIx client is 3.2.
     Pmix3,
 }
@@ -37,7 +38,12 @@ impl Mpi {
             Self::Mpich5 => peer("mpich5/bin/mpicc")?,
             Self::Pmix3 => peer("pmix3/bin/mpicc")?,
             Self::Intel => peer("intelmpi/bin/mpicc")?,
+            Self::Mvapich => peer("mvapich/bin/mpicc")?,
         });
+        // In place of conda's compiler.
+        if self == Self::Mvapich {
+            command.arg("-cc=cc");
+        }
         if self == Self::Intel {
             command.env("I_MPI_ROOT", peer("intelmpi")?);
         }

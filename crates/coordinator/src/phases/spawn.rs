@@ -102,7 +102,7 @@ fn candidates(spec: &Spec, list: &[u8]) -> Result<Vec<HostId>, Error> {
     }
     let find = |wanted: &Host| {
         let is_it = |&host: &HostId| spec.machine(host).name.eq_ignore_ascii_case(&wanted.name);
-        let found = all.clone().find(is_it).or(spec.attempt.home.filter(|_| wanted.name == "localhost"));
+        let found = all.clone().find(is_it).or(spec.own_host().filter(|_| wanted.name == "localhost"));
         found.ok_or_else(|| {
             Error::launcher(format!("the job has no rank on {}", wanted.name)).help("start it with one there")
         })

@@ -47,7 +47,7 @@ pub(super) fn check(
     let accelerated = environment::has_accelerated_hardware();
     let mut spawner = Spawner::new(spec.clone(), file_limit, accelerated);
     if !spec.attempt.is_restored {
-        let shipped_to = (settings.ship && host != spec.attempt.home).then_some(session);
+        let shipped_to = (settings.ship && host != spec.own_host()).then_some(session);
         let may_ship = !spec.is_local() && spec.attempt.starter != Starter::Join;
         for index in programs_of(spec, &ranks) {
             spawner.programs.insert(index, prepare(spec, index, shipped_to, may_ship)?);

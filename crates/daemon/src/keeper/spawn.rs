@@ -113,6 +113,7 @@ impl Spawner {
         for (_, Prepared { path, variables, .. }) in self.programs.range_mut(first..) {
             let site = Site::read(variables, Some(path), self.accelerated);
             let mut defaults = if self.spec.settings.tune { site.tuning() } else { Vec::new() };
+            defaults.extend(site.job_keys(&self.spec.job.id));
             defaults.extend(interface.iter().flat_map(|interface| site.steering(interface, go.steer)));
             defaults.extend(segments.iter().flat_map(|directory| site.private_segments(directory)));
             defaults.extend(site.fault_tolerance().filter(|_| self.spec.settings.keep_going));

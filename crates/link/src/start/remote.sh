@@ -1,10 +1,16 @@
 # shellcheck shell=sh disable=SC2154,SC3067
 # Becomes a rankrun daemon of the right build, fetching the binary from stdin if this host lacks it.
-# The parent sets $build and $same_path, and sends nothing until a line that `say` prints asks for it.
+# The parent sets the variables that this does not, and sends nothing until a line that `say` prints asks for it.
 
 say() { printf '\n@rankrun %s\n' "$*"; }
 runs() { [ "$("$1" --build-id 2>/dev/null </dev/null)" = "$build" ]; }
 intact() { [ -f "$1" ] && [ "$(sha256sum <"$1")" = "$sum  -" ]; }
+
+# PBS neither counts nor ends a session that it has not been told of. This fails on a host outside the job.
+[ ! "$pbs_job" ] || "$attach" -j "$pbs_job" -p $$ </dev/null >/dev/null 2>&1
+
+# On the launcher's own node, that file is the one that the user ran.
+[ "${SLURMD_NODENAME:-.}" = "$own_node" ] && runs "$same_path" && exec "$same_path" --daemon
 
 # A shared file system or an installed package. Nothing is even asked whose path another user could have laid.
 trusted() {

@@ -31,7 +31,7 @@ const OPTIONS: [&str; 9] = [
     "--job-name=rankrun",
 ];
 /// What the user has set for steps of their own, and would narrow or garble this one.
-const STEP_VARIABLES: [&str; 19] = [
+const STEP_VARIABLES: [&str; 22] = [
     "SRUN_CPUS_PER_TASK",
     "SLURM_CPUS_PER_TASK",
     "SLURM_TRES_PER_TASK",
@@ -39,6 +39,9 @@ const STEP_VARIABLES: [&str; 19] = [
     "SLURM_CPUS_PER_GPU",
     "SLURM_NTASKS_PER_GPU",
     "SLURM_NTASKS_PER_TRES",
+    "SLURM_GPU_BIND",
+    "SLURM_TRES_BIND",
+    "SLURM_MEM_BIND",
     "SLURM_EXACT",
     "SLURM_EXCLUSIVE",
     "SLURM_DISTRIBUTION",
@@ -88,8 +91,8 @@ pub async fn carry(
 
 /// Starts a task on every node, and waits until all are ready for the bootstrap.
 async fn open(spec: &Spec) -> Result<Shell, Error> {
-    let daemons = (1..spec.daemons()).map(DaemonId).filter(|&daemon| spec.is_remote(daemon));
-    let nodes: BTreeSet<_> = daemons.map(|daemon| spec.host_name(daemon)).collect();
+    let nodes: BTreeSet<_> =
+        (1..spec.daemons()).filter_map(|daemon| spec.step_node(DaemonId(daemon))).collect();
     let name = getrandom::u64().map_err(Error::cannot_start_daemon)?;
     let copy = format!("--bcast={COPY_PREFIX}{name:016x}");
     let (script, path) = (
@@ -142,6 +145,17 @@ fn node_list(nodes: &BTreeSet<String>) -> String {
         nodes.iter().map(String::as_str).partition(|node| node.ends_with(|c: char| c.is_ascii_digit()));
     let ranges = plan::compress_hosts(numbered);
     Vec::from_iter(others.into_iter().chain([&*ranges]).filter(|part| !part.is_empty())).join(",")
+}
+
+/// Whether a step is sure to get all of the job's GPUs.
+pub fn gives_all_gpus() -> bool {
+    let release = || {
+        let words = String::from_utf8(Command::new("srun").arg("--version").output().ok()?.stdout).ok()?;
+        let mut numbers =
+            words.split_whitespace().nth(1)?.split('.').map(|number| number.parse::<u32>().ok());
+        numbers.next()?.zip(numbers.next()?)
+    };
+    !would_lack_gpus() || release().is_some_and(|release| release >= (23, 11))
 }
 
 /// A step inherits the job's request for GPUs. Unless that is by the node, it does not fit one with fewer tasks

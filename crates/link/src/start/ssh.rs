@@ -64,9 +64,19 @@ pub(super) fn command(spec: &Spec, daemon: DaemonId) -> Command {
 pub(super) fn script(spec: &Spec) -> Vec<u8> {
     let (id, path) =
         spec.attempt.build.as_ref().map_or(("", Path::new("")), |build| (&build.id, &build.path));
-    let quote = |text| shlex::bytes::try_quote(text).unwrap_or_default();
-    let (id, path) = (quote(id.as_bytes()), quote(path.as_os_str().as_bytes()));
-    [&b"{\nbuild="[..], &id, b"\nsame_path=", &path, b"\n", include_bytes!("remote.sh"), b"}\n"].concat()
+    let (pbs_job, attach) =
+        spec.attempt.pbs_job.as_ref().map_or(("", Path::new("")), |job| (&job.id, &job.attach));
+    let settings = [
+        ("build", id.as_bytes()),
+        ("same_path", path.as_os_str().as_bytes()),
+        ("own_node", spec.attempt.own_node.as_ref().map_or("", |node| &node.name).as_bytes()),
+        ("pbs_job", pbs_job.as_bytes()),
+        ("attach", attach.as_os_str().as_bytes()),
+    ];
+    let settings = settings.map(|(name, value)| {
+        [name.as_bytes(), b"=", &shlex::bytes::try_quote(value).unwrap_or_default(), b"\n"].concat()
+    });
+    [&b"{\n"[..], &settings.concat(), include_bytes!("remote.sh"), b"}\n"].concat()
 }
 
 /// Explains a remote shell that ended before it reached `host`. The name is left out of its words, so that

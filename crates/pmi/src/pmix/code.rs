@@ -44,6 +44,8 @@ pub mod command {
     pub const GROUP_CONSTRUCT: u8 = 24;
     pub const GROUP_DESTRUCT: u8 = 28;
     pub const REFRESH_CACHE: u8 = 33;
+    pub const RESOLVE_PEERS: u8 = 37;
+    pub const RESOLVE_NODES: u8 = 38;
 }
 
 pub mod kind {

@@ -1,12 +1,14 @@
 //! The reserved keys by which a PMIx client learns about its job, its host and the ranks.
 //!
-//! A client starts with the ranks of its own host only, and asks about others if it cares.
+//! A client starts with facts about the ranks of its own host only, and asks about others if it cares.
 
 use bytes::Bytes;
-use plan::Rank;
+use plan::{HostId, Rank};
 
 use super::pack::{Packer, Value};
 use crate::job::Job;
+use crate::limits::{MAX_LISTED_HOSTS, MAX_LISTED_RANKS};
+use crate::mapping::process_mapping;
 use crate::service::Service;
 use crate::world::World;
 
@@ -41,6 +43,7 @@ pub(super) fn pack(service: &Service, world: &World) -> Bytes {
         data.pairs(&[("pmix.hwlocxml2", Value::Text(&topology.xml))]);
     }
     pack_programs(job, world, &mut data);
+    pack_other_hosts(job, world, &mut data);
     pack_host(service, world, &mut data);
     for rank in service.ranks().local_in(world) {
         let mut blob = Packer::default();
@@ -64,6 +67,54 @@ fn pack_programs(job: &Job, world: &World, data: &mut Packer) {
             ]),
         )]);
     }
+}
+
+/// MPICH wants to know the host of every rank. Version 4.2 reads a map, and the others resolve each host and its
+/// ranks. libpmix asks the server for those from 5.0.7 on; before that it looks only here.
+fn pack_other_hosts(job: &Job, world: &World, data: &mut Packer) {
+    if let Some(map) = job.spawned.is_empty().then(|| process_mapping(&job.placement)).flatten() {
+        data.pairs(&[("pmix.anlmap", Value::Name(map))]);
+    }
+    let hosts = job.placement.hosts_of(&world.all());
+    if hosts.len() > MAX_LISTED_HOSTS || world.size() > MAX_LISTED_RANKS {
+        return;
+    }
+    data.pairs(&[("pmix.nlist", Value::Name(host_list(job, world)))]);
+    for host in hosts.iter().filter(|&host| host != job.host) {
+        let peers = Vec::from_iter(peers(job, world, host).map(|number| number.to_string()));
+        let facts = [
+            ("pmix.hname", Value::Name(job.placement.host(host).name)),
+            ("pmix.nodeid", Value::U32(host.0)),
+            ("pmix.lpeers", Value::Name(peers.join(","))),
+        ];
+        data.pairs(&[("pmix.node.arr", Value::Infos(&facts))]);
+    }
+}
+
+fn host_list(job: &Job, world: &World) -> String {
+    Vec::from_iter(job.placement.hosts_of(&world.all()).iter().map(|host| job.placement.host(host).name))
+        .join(",")
+}
+
+/// The numbers that the ranks of `world` on `host` have in it.
+fn peers(job: &Job, world: &World, host: HostId) -> impl Iterator<Item = u32> {
+    let ranks = Vec::from_iter(job.placement.ranks_on(host).iter());
+    ranks.into_iter().filter(|rank| world.ranks.contains(&rank.0)).map(|rank| world.own(rank))
+}
+
+/// The reply to `PMIx_Resolve_nodes`.
+pub(super) fn resolve_hosts(job: &Job, world: &World) -> Packer {
+    let mut reply = Packer::reply();
+    reply.item().string(host_list(job, world));
+    reply
+}
+
+/// The reply to `PMIx_Resolve_peers`. A `host` that is not the job's has no ranks.
+pub(super) fn resolve_peers(job: &Job, world: &World, host: Option<HostId>) -> Packer {
+    let peers = Vec::from_iter(host.into_iter().flat_map(|host| peers(job, world, host)));
+    let mut reply = Packer::reply();
+    peers.iter().fold(reply.list(peers.len()), |list, &number| list.string(&world.namespace).word(number));
+    reply
 }
 
 fn pack_host(service: &Service, world: &World, data: &mut Packer) {

@@ -17,7 +17,7 @@ mod values;
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use plan::{Rank, RankSet};
+use plan::{HostId, Rank, RankSet};
 
 pub(crate) use self::event::{announce_death, raise};
 use self::framing::HEADER;
@@ -28,6 +28,7 @@ use self::user_namespace::UserNamespace;
 use self::values::{ClientCache, ValuePacker};
 use crate::client::{Caller, ClientId, Get, ReplyTo, Stage};
 use crate::error::{Refusal, Violation};
+use crate::job::Job;
 use crate::job_request::{Event, JobRequest};
 use crate::limits::{MAX_HANDSHAKE, MAX_MESSAGE};
 use crate::saved;
@@ -38,6 +39,8 @@ use crate::service::{Completion, Service};
 pub(crate) struct FrontEnd {
     /// The index of the last world whose job data was asked for, and that data.
     job_data: Option<(usize, Bytes)>,
+    /// The hosts by name, once a client has asked about one. MPICH goes on to ask about all.
+    hosts: BTreeMap<Vec<u8>, HostId>,
     user_namespace: UserNamespace,
 }
 
@@ -145,6 +148,10 @@ impl FrontEnd {
                 self.job_data = Some((world.index, data.clone()));
                 return reply(service, &caller, data);
             }
+            Request::Resolve { host, namespace } => match self.resolve(service.job(), host, namespace) {
+                Some(body) => return reply(service, &caller, body.finish()),
+                None => Err(Refusal::NotFound),
+            },
             Request::Abort { code, message } => return service.abort(caller.rank, code, message),
             Request::Commit(values) => service.commit(caller.rank, &values),
             Request::Job(request) => return service.ask_launcher(caller, request, ""),
@@ -183,6 +190,17 @@ impl FrontEnd {
             Request::Cleanup(paths) => service.register_cleanup(&paths),
         };
         reply_status(service, &caller, outcome);
+    }
+
+    /// The ranks of a world on `host`, or else its hosts. Asked about all worlds, a client looks for itself.
+    fn resolve(&mut self, job: &Job, host: Option<&[u8]>, namespace: &[u8]) -> Option<Packer> {
+        let world = job.world_named(namespace)?;
+        let Some(name) = host else { return Some(job_data::resolve_hosts(job, &world)) };
+        if self.hosts.is_empty() {
+            let names = job.placement.hosts().iter().map(|host| host.name.into_bytes());
+            self.hosts.extend(names.zip((0..).map(HostId)));
+        }
+        Some(job_data::resolve_peers(job, &world, self.hosts.get(name).copied()))
     }
 
     pub fn complete(

@@ -70,6 +70,11 @@ pub struct GetRequest<'a> {
 
 pub enum Request<'a> {
     JobData,
+    /// The ranks on a host, or without one, the hosts.
+    Resolve {
+        host: Option<&'a [u8]>,
+        namespace: &'a [u8],
+    },
     Abort {
         code: i32,
         message: &'a [u8],
@@ -101,6 +106,10 @@ impl<'a> Request<'a> {
         let body = &mut Unpacker(body);
         Ok(match body.item()?.byte()? {
             command::JOB_DATA => Self::JobData,
+            command::RESOLVE_PEERS => {
+                Self::Resolve { host: Some(body.item()?.string()?), namespace: body.item()?.string()? }
+            }
+            command::RESOLVE_NODES => Self::Resolve { host: None, namespace: body.item()?.string()? },
             command::ABORT => {
                 Self::Abort { code: body.item()?.word()? as i32, message: body.item()?.string()? }
             }

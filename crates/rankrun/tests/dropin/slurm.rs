@@ -1,14 +1,35 @@
 //! Inside real Slurm, on hosts where ssh cannot be used.
 
-use testkit::{Launch, Mpi, Site, eventually, installed};
+use testkit::{Launch, Mpi, Site, eventually, installed, retry};
 
 use crate::digest;
 
 fn slurm(nodes: u32) -> Option<Site> {
+    slurm_with(nodes, "linuxproc")
+}
+
+fn slurm_with(nodes: u32, proctrack: &str) -> Option<Site> {
     installed("/usr/sbin/slurmctld")?;
-    let site = Site::cluster_with(nodes, "--slurm")?;
+    if proctrack == "cgroup" {
+        installed("/sys/fs/cgroup/freezer/tasks")?;
+    }
+    let site = Site::cluster_with(nodes, &format!("--slurm={proctrack}"))?;
     std::fs::write(site.bed_file("ssh_config"), "ProxyCommand false\n").unwrap();
     Some(site)
+}
+
+/// Returns the job's number.
+fn submit(site: &Site, line: &str) -> String {
+    site.shell(&format!("sbatch --parsable {line}")).run().assert_ok().stdout().trim().to_owned()
+}
+
+fn await_text(site: &Site, file: &str, text: &str, count: usize) {
+    retry(|| {
+        let out = std::fs::read_to_string(site.path(file)).unwrap_or_default();
+        (out.matches(text).count() >= count)
+            .then_some(())
+            .ok_or(format!("wanted {text:?} {count} times in:\n{out}"))
+    });
 }
 
 #[test]
@@ -72,14 +93,9 @@ fn the_example_script_takes_a_job_through_a_cancel_a_preemption_and_a_time_limit
     site.copy("../examples/slurm-job.sh");
     site.write_script("solver", "./churn 2500 && until [ -e enough ]; do sleep 0.1; done");
     let submit = |options: &str, more: &str| {
-        let line = format!("sbatch --parsable -n4 -o out {options} slurm-job.sh -v {more} ./solver");
-        site.shell(&line).run().assert_ok().stdout().trim().to_owned()
+        submit(&site, &format!("-n4 -o out {options} slurm-job.sh -v {more} ./solver"))
     };
-    let seen = |text: &str, count: usize| {
-        eventually(&format!("{text:?} came {count} times"), || {
-            std::fs::read_to_string(site.path("out")).is_ok_and(|out| out.matches(text).count() >= count)
-        });
-    };
+    let seen = |text: &str, count: usize| await_text(&site, "out", text, count);
 
     // Slurm signals every process of the job.
     let job = submit("-w node[1-2]", "");
@@ -118,18 +134,153 @@ fn the_example_script_takes_a_job_through_a_cancel_a_preemption_and_a_time_limit
 fn a_signal_for_the_steps_takes_one_snapshot() {
     let Some(site) = slurm(3) else { return };
     let wrap = "rankrun --checkpoint-dir snaps --checkpoint-signal USR1 sh -c \"echo up; sleep 999\"";
-    let job = site
-        .shell(&format!("sbatch --parsable -N3 -o out --wrap '{wrap}'"))
-        .run()
-        .assert_ok()
-        .lines()
-        .remove(0);
-    eventually("the ranks run", || {
-        std::fs::read_to_string(site.path("out")).is_ok_and(|out| out == "up\n".repeat(3))
-    });
+    let job = submit(&site, &format!("-N3 -o out --wrap '{wrap}'"));
+    await_text(&site, "out", "up\n", 3);
     site.shell(&format!("scancel --signal USR1 {job}")).run().assert_ok();
     eventually("there is a snapshot", || site.path("snaps/snapshot-000001/manifest").exists());
     site.shell("rankrun checkpoint snaps --term").run().assert_ok().assert_prints("snapshot 2 ");
+}
+
+#[test]
+fn ranks_on_the_launchers_node_are_in_the_step_unless_they_belong_beside_it() {
+    let Some(site) = slurm_with(2, "cgroup") else { return };
+    site.write_script("step", "echo $(hostname) $(sed -n 's|.*:freezer:.*/step_||p' /proc/self/cgroup)");
+    for (options, command, lines) in [
+        ("-N2", "rankrun ./step", &["node1 0", "node2 0"][..]),
+        ("-N2", "rankrun --checkpoint-dir snaps ./step", &["node1 0", "node2 0"]),
+        ("-N1", "rankrun ./step", &["node1 0"]),
+        ("-N2", "rankrun -H localhost,node1 ./step", &["node1 0", "node1 0"]),
+        ("-N2", "srun -N1 -n1 rankrun ./step", &["node1 1", "node2 1"]),
+        ("-N2", "srun rankrun ./step", &["node1 0", "node2 0"]),
+        ("-N1", "rankrun rankrun ./step", &["node1 0"]),
+        ("-N1", "rankrun --ssh ssh ./step", &["node1 batch"]),
+        ("-N1", "APPTAINER_CONTAINER=image rankrun ./step", &["node1 batch"]),
+    ] {
+        let job = submit(&site, &format!("{options} -o out-%j --wrap '{command}'"));
+        eventually("it has ended", || site.shell("squeue -h").run().stdout().is_empty());
+        site.shell(&format!("cat out-{job}")).run().assert_lines(lines);
+    }
+    site.assert_nothing_left();
+}
+
+#[test]
+fn a_step_has_its_own_credentials_and_the_launchers_node_keeps_the_scripts_gpus() {
+    let Some(site) = slurm(2) else { return };
+    // As Slurm's plugins do, in the step alone.
+    site.write_script("prolog", "echo export CUDA_VISIBLE_DEVICES=0,1; echo export SLINGSHOT_VNIS=9");
+    site.write_script("show", "echo $(hostname) $CUDA_VISIBLE_DEVICES $SLINGSHOT_VNIS");
+    let script = "SLURM_TASK_PROLOG=$PWD/prolog CUDA_VISIBLE_DEVICES=1 SLINGSHOT_VNIS=4 rankrun ./show";
+    site.shell(&format!("sbatch -Q --wait -N2 -o out --wrap '{script}' && cat out"))
+        .run()
+        .assert_ok()
+        .assert_lines(["node1 1 9", "node2 0,1 9"]);
+}
+
+/// Ends one job in each of Slurm's ways, and has it carry on each time.
+fn is_saved_however_slurm_ends_it(proctrack: &str) {
+    let Some(site) = slurm_with(3, proctrack).map(Site::unprivileged) else { return };
+    site.copy("../examples/slurm-job.sh");
+    site.write_script("solver", "echo started; until [ -e enough ]; do sleep 0.2; done; echo done $RANK");
+    let endings = [
+        ("node[1-2]", "scancel JOB"),
+        ("node[2-3]", "sbatch -Q --wait -p urgent -N3 --exclusive -o /dev/null --wrap true"),
+        ("node3", "scancel --signal TERM JOB"),
+        // The limit comes without warning, as when an administrator shortens it.
+        ("node[1-2]", "scontrol update job JOB EndTime=now"),
+    ];
+    for (round, (nodes, ending)) in (1..).zip(endings) {
+        let job =
+            submit(&site, &format!("--no-requeue -n2 -w {nodes} -t 60 -o out slurm-job.sh -v ./solver"));
+        await_text(&site, "out", "ranks run", round);
+        await_text(&site, "out", "started\n", 2);
+        site.shell(&ending.replace("JOB", &job)).run().assert_ok();
+        await_text(&site, "out", "saved the job", round);
+        eventually("it has ended", || site.shell("squeue -h").run().stdout().is_empty());
+    }
+    site.write("enough", "");
+    site.shell("sbatch -Q --wait -n2 -o out slurm-job.sh ./solver").run().assert_ok();
+    site.shell("grep -E '^(started|done)' out")
+        .run()
+        .assert_lines(["started", "started", "done 0", "done 1"]);
+    site.assert_nothing_left();
+}
+
+#[test]
+fn a_job_is_saved_however_slurm_ends_it_with_proctrack_cgroup() {
+    is_saved_however_slurm_ends_it("cgroup");
+}
+
+#[test]
+fn a_job_is_saved_however_slurm_ends_it_with_proctrack_pgid() {
+    is_saved_however_slurm_ends_it("pgid");
+}
+
+#[test]
+fn a_job_is_saved_however_slurm_ends_it_with_proctrack_linuxproc() {
+    is_saved_however_slurm_ends_it("linuxproc");
+}
+
+#[test]
+fn a_signal_for_the_steps_reaches_each_rank_once_under_every_proctrack() {
+    for proctrack in ["cgroup", "pgid", "linuxproc"] {
+        let Some(site) = slurm_with(2, proctrack) else { continue };
+        site.build_plain("programs/warned.c", "");
+        for (nodes, options) in [(2, ""), (1, ""), (2, "--checkpoint-dir snaps")] {
+            let job = submit(&site, &format!("-N{nodes} -o out-%j --wrap 'rankrun {options} ./warned'"));
+            let out = format!("out-{job}");
+            await_text(&site, &out, "ready\n", nodes);
+            for (signal, word) in
+                [("USR1", "User defined signal 1"), ("INT", "Interrupt"), ("USR2", "User defined signal 2")]
+            {
+                site.shell(&format!("scancel --signal {signal} {job}")).run().assert_ok();
+                await_text(&site, &out, word, nodes);
+            }
+            eventually("it has ended", || site.shell("squeue -h").run().stdout().is_empty());
+            assert_eq!(site.read(&out).lines().count(), 4 * nodes, "{proctrack}: {}", site.read(&out));
+        }
+        site.assert_nothing_left();
+    }
+}
+
+#[test]
+fn each_task_of_an_array_has_its_own_snapshots_and_requeues_only_itself() {
+    let Some(site) = slurm(2) else { return };
+    site.copy("../examples/slurm-job.sh");
+    site.write_script("solver", "echo up $SLURM_ARRAY_TASK_ID; exec sleep 999");
+    let array = submit(&site, "--array 4-5 -o out slurm-job.sh ./solver");
+    await_text(&site, "out", "up ", 2);
+    // The last task is the one that has the array's own number.
+    site.shell("rankrun checkpoint snapshots-5 --term").run().assert_ok();
+    let tasks = || site.shell("squeue -h -r -o '%K %T'").run().lines();
+    eventually("it is requeued", || tasks().contains(&"5 PENDING".into()));
+    assert_eq!(tasks(), ["4 RUNNING", "5 PENDING"]);
+    site.shell(&format!("scancel {array}")).run().assert_ok();
+}
+
+#[test]
+fn a_task_of_an_array_does_not_take_anothers_work_for_its_own() {
+    let site = Site::local();
+    let task = |index| {
+        site.rankrun("--checkpoint-dir snaps --resume echo ran").env("SLURM_ARRAY_TASK_ID", index).run()
+    };
+    task("4").assert_ok().assert_stdout("ran\n");
+    task("5").assert_fails(125, &["is for task 4 of a Slurm array, and this is task 5"]);
+    task("4").assert_fails(0, &["already run to its end"]);
+}
+
+#[test]
+fn under_pbs_each_daemon_attaches_its_session_to_the_job() {
+    let Some(site) = Site::cluster(2) else { return };
+    site.write("nodes", "node1\nnode2\n");
+    // A host that PBS turns away is used all the same.
+    site.write_script(
+        "pbs/pbs_attach",
+        "echo $1 $2 $3 $(ps -o sid= -p $4) >$(dirname $0)/$(hostname); [ $(hostname) = node1 ]",
+    );
+    let outcome = site
+        .shell("PATH=pbs:$PATH rankrun sh -c 'echo -j $PBS_JOBID -p $(ps -o sid= -p $$) | cmp - pbs/$(hostname) && hostname'")
+        .envs([("PBS_NODEFILE", "nodes"), ("PBS_JOBID", "12[3].server")]);
+    outcome.run().assert_ok().assert_lines(["node1", "node2"]);
 }
 
 /// Runs rankrun in job 7 of a Slurm whose commands are scripts in the site's directory.
@@ -142,10 +293,15 @@ fn with_mock_slurm<'a>(site: &'a Site, nodes: &str, line: &str) -> Launch<'a> {
 #[test]
 fn srun_gets_a_node_list_that_every_slurm_reads_and_none_of_the_users_step_settings() {
     let site = Site::local();
-    site.write_script("srun", "echo $3 $SLURM_CPUS_PER_GPU $SRUN_OUTPUT $SLURM_EXTERNAL_LAUNCHER >asked");
+    site.write_script("srun", "echo $3 $SLURM_CPUS_PER_GPU $SRUN_OUTPUT $SLURM_GPU_BIND $SLURM_TRES_BIND $SLURM_MEM_BIND $SLURM_EXTERNAL_LAUNCHER >asked");
     let asked = |each: &str| {
         with_mock_slurm(&site, "n1-ib,n2-ib,m[1-2]", "true")
             .envs([("SLURM_CPUS_PER_GPU", "4"), ("SRUN_OUTPUT", "log"), ("SLURM_TRES_PER_TASK", each)])
+            .envs([
+                ("SLURM_GPU_BIND", "single:1"),
+                ("SLURM_TRES_BIND", "gpu:single:1"),
+                ("SLURM_MEM_BIND", "local"),
+            ])
             .run()
             .assert_fails(125, &["srun ended early"]);
         site.read("asked")

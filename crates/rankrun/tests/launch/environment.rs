@@ -127,6 +127,32 @@ fn a_nodes_own_devices_win_and_slurms_task_variables_describe_the_rank() {
     outcome.assert_ok().assert_lines(["0 0 3 1", "1 1 3 1", "2 0 3 2"]);
 }
 
+#[test]
+fn gpus_that_are_named_by_uuid_stay_on_the_callers_host() {
+    let Some(site) = Site::cluster(1) else { return };
+    for (list, elsewhere) in [("GPU-5f2a,GPU-77c1", "unset"), ("MIG-90b3", "unset"), ("0,1", "0,1")] {
+        let job = site.rankrun("-H head,node1").env("CUDA_VISIBLE_DEVICES", list);
+        let outcome = job.script("echo $RANK ${CUDA_VISIBLE_DEVICES-unset}").run();
+        outcome.assert_ok().assert_lines([format!("0 {list}"), format!("1 {elsewhere}")]);
+    }
+}
+
+#[test]
+fn all_ranks_of_a_job_get_one_key_for_omni_path_and_another_job_gets_another() {
+    let Some(site) = Site::cluster(1) else { return };
+    let keys = |options: &str| {
+        let job = site.rankrun(&format!("-H head,node1 {options}"));
+        let outcome = job.script("echo $OMPI_MCA_orte_precondition_transports $FI_OPX_UUID").run();
+        let lines = outcome.assert_ok().lines();
+        assert_eq!(lines[0], lines[1]);
+        lines[0].split_once(' ').map(|(psm, opx)| (psm.to_owned(), opx.to_owned())).unwrap()
+    };
+    let ((psm, opx), other) = (keys(""), keys("-x FI_OPX_UUID=abc"));
+    assert!(opx.len() == 32 && u128::from_str_radix(&opx, 16).is_ok(), "{opx}");
+    assert_eq!(psm, format!("{}-{}", &opx[..16], &opx[16..]));
+    assert!(other.0 != psm && other.1 == "abc", "{other:?}");
+}
+
 /// A site whose host is one that rankrun tunes for.
 fn without_rdma_or_gpus() -> Option<Site> {
     let has = |path| std::fs::read_dir(path).is_ok_and(|mut entries| entries.next().is_some());

@@ -74,6 +74,12 @@ fn intel_mpi_runs_on_four_hosts_with_each_fence() {
 }
 
 #[test]
+fn mvapich_runs_on_one_host_and_on_two() {
+    let Some(site) = Site::cluster(2).map(Site::unprivileged) else { return };
+    runs_the_workloads(&site, Mpi::Mvapich, &["-n 4".into(), "-n 4 -H node[1-2]".into()]);
+}
+
+#[test]
 fn a_pmix_3_client_runs_on_two_hosts() {
     let Some(site) = Site::cluster(2) else { return };
     runs_the_workloads(&site, Mpi::Pmix3, &["-n 4 -H node[1-2]".into()]);

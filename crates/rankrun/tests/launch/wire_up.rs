@@ -1,6 +1,6 @@
 //! What ranks get from the PMIx and PMI servers.
 
-use testkit::{Mpi, Site, installed};
+use testkit::{Mpi, Site, installed, peer};
 
 use crate::AWAIT_GO;
 
@@ -56,6 +56,21 @@ fn fences_over_different_ranks_run_at_once() {
         let outcome = site.rankrun(&format!("-H node1:3,node2:2,node3 --fence {fence} ./pmix halves")).run();
         outcome.assert_ok().assert_lines((0..6).map(|rank| format!("{rank} {}", 100 + (rank + 2) % 6)));
     }
+}
+
+#[test]
+fn a_pmix_client_finds_every_host_and_its_ranks() {
+    let Some(site) = Site::cluster(3) else { return };
+    let Some(()) = site.build_pmix("programs/pmix.c") else { return };
+    let run = |rest: &str| site.rankrun(&format!("-H node2:2,node1:2,node3 --map-by node {rest}")).run();
+    let everywhere = |answer: &'static str| (0..5).map(move |rank| format!("{rank} {answer}"));
+    run("./pmix map").assert_ok().assert_lines(everywhere("(vector,(0,3,1))"));
+    run("./pmix hosts").assert_ok().assert_lines(everywhere("node2:0:3 node1:1:4 node3:2"));
+    // This one asks the server.
+    let Some(library) = peer("pmix6/lib/libpmix.so.2") else { return };
+    run(&format!("-x LD_PRELOAD={} ./pmix hosts", library.display()))
+        .assert_ok()
+        .assert_lines(everywhere("node2:0:3 node1:1:4 node3:2"));
 }
 
 #[test]
