@@ -35,7 +35,7 @@ fn what_the_job_made_and_closed_in_a_tmpdir_that_has_gone_comes_back_each_time()
     let site = Site::local();
     site.shell("mkdir job tmp; echo theirs >tmp/other").run().assert_ok();
     let script = "cd $TMPDIR; mkdir -p empty new/deep; echo one >new/deep/file; mv new renamed; echo two >draft; \
-        mv draft top; cd /; for _ in 1 2; do echo ready; read -r go; done; cd $TMPDIR; cat renamed/deep/file top; ls";
+        mv draft top; ln -s top link; mkdir many; (cd many; touch $(seq 300)); cd /; for _ in 1 2; do echo ready; read -r go; done; cd $TMPDIR; cat renamed/deep/file link; ls";
     let job = || {
         let job = site.rankrun("--checkpoint-dir snaps --resume --wdir job").script(script);
         job.env("TMPDIR", site.path("tmp")).start()
@@ -45,12 +45,13 @@ fn what_the_job_made_and_closed_in_a_tmpdir_that_has_gone_comes_back_each_time()
     let mut second = job();
     second.send("go\n");
     stop(ready(second));
-    std::fs::remove_dir_all(site.path("tmp")).unwrap();
+    // As on a host where the job ran earlier.
+    site.shell("rm -r tmp; mkdir tmp; echo stale >tmp/top; touch -d yesterday tmp/top").run().assert_ok();
     let outcome = conclude(job());
     outcome.assert_ok();
     let stdout = outcome.stdout();
     let listed = Vec::from_iter(stdout.lines().filter(|name| !name.starts_with("rankrun.")));
-    assert_eq!(listed, ["one", "two", "empty", "renamed", "top"]);
+    assert_eq!(listed, ["one", "two", "empty", "link", "renamed", "top"]);
 }
 
 #[test]
@@ -285,4 +286,26 @@ fn open_mpi_5_ranks_first_talk_to_each_other_after_a_move() {
     job.await_output("started");
     stop(job);
     site.rankrun("restart snaps -H node3,node4").run().assert_ok().assert_prints(&digest);
+}
+
+#[test]
+fn doctor_moves_a_job_between_two_hosts_and_leaves_the_directory_as_it_was() {
+    let Some(site) = Site::cluster(2).map(Site::unprivileged) else { return };
+    let outcome =
+        site.rankrun("doctor -H node[1-2] --checkpoint-dir snaps --ssh 'ssh -o LogLevel=ERROR'").run();
+    outcome.assert_ok().assert_prints("MB/s").assert_prints("saved on node1, and ran to its end on node2");
+    assert_eq!(std::fs::read_dir(site.path("snaps")).unwrap().count(), 0);
+    site.assert_nothing_left();
+}
+
+#[test]
+fn a_job_whose_directory_another_has_taken_over_ends_and_is_not_recovered() {
+    let site = Site::local();
+    let job = site.rankrun("--checkpoint-dir snaps --max-restarts 3").script("echo ready; read -r go");
+    let mut job = ready(job.start());
+    site.write("snaps/rankrun.lease/2", "another host");
+    job.await_exit();
+    let outcome = job.finish();
+    outcome.assert_fails(125, &["has taken", "over"]);
+    assert_eq!(outcome.stdout().matches("ready").count(), 1);
 }
