@@ -47,6 +47,10 @@ static void halves(unsigned size) {
 
 static void hosts(void) {
     char *names;
+    pmix_proc_t first;
+    pmix_value_t *place;
+    PMIX_LOAD_PROCID(&first, me.nspace, 0);
+    if (PMIx_Get(&first, PMIX_FABRIC_COORDINATES, NULL, 0, &place) == PMIX_SUCCESS) exit(1);
     MUST(PMIx_Resolve_nodes(me.nspace, &names));
     printf("%u", me.rank);
     for (char *name = strtok(names, ","); name; name = strtok(NULL, ",")) {

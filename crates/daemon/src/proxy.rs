@@ -7,7 +7,7 @@
 //! of a job that can be saved leave the family.
 
 use std::collections::{BTreeSet, VecDeque};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
@@ -15,13 +15,14 @@ use std::time::{Duration, Instant};
 use overlay::Tree;
 use proto::{Bootstrap, Spec};
 use rustix::event::{PollFd, PollFlags};
-use rustix::process::WaitOptions;
+use rustix::process::{Pid, PidfdFlags, WaitOptions};
 use tokio::io::AsyncReadExt;
 use wire::{Contact, DaemonId, Identity};
 
 use super::Stdin;
 
-/// A daemon's end of its socket to the proxy. A byte is a signal, and the end is the proxy's death.
+/// A daemon's end of its socket to the proxy, on which it sends its pid. A byte that comes is a signal, and the end is
+/// the proxy's death.
 pub(crate) type Lifeline = UnixStream;
 
 /// How long after the proxy a daemon may get the same signal from Slurm.
@@ -85,7 +86,7 @@ pub(crate) fn run(bootstrap: Bootstrap, mut stdin: Stdin) -> io::Result<Option<(
     // They stay blocked in the daemons, which would otherwise die of them.
     let signals = sys::signal::descriptor(&[warnings(), vec![libc::SIGTERM]].concat())?;
     let tree = Tree::new(spec.daemons(), spec.settings.fanout);
-    let (mut unborn, mut lifelines) = (Vec::new(), Vec::new());
+    let (mut unborn, mut lifelines, mut exits) = (Vec::new(), Vec::new(), Vec::new());
     let mut due = vec![(bootstrap.identity.daemon, bootstrap.parent.clone())];
     if bootstrap.is_for_step() {
         let node = std::env::var("SLURMD_NODENAME").unwrap_or_default();
@@ -103,16 +104,22 @@ pub(crate) fn run(bootstrap: Bootstrap, mut stdin: Stdin) -> io::Result<Option<(
             due.extend(children.map(|daemon| (daemon, Some(parent.clone()))));
         }
         for (daemon, parent) in std::mem::take(&mut due) {
-            let (ours, theirs) = UnixStream::pair()?;
+            let (ours, mut theirs) = UnixStream::pair()?;
             if fork(spec.is_savable())? {
+                theirs.write_all(&std::process::id().to_ne_bytes())?;
                 return Ok(Some((
                     Bootstrap { identity: Identity { daemon, ..bootstrap.identity }, parent, ..bootstrap },
                     theirs,
                 )));
             }
+            drop(theirs);
+            exits.extend(watch_exit(&ours));
             lifelines.push(ours);
         }
         if unborn.is_empty() && lifelines.is_empty() {
+            // A daemon drops its lifeline just before it exits. If Slurm finds it in the step's control group after
+            // the task has ended, it sleeps for a second.
+            exits.iter().try_for_each(|exit| wait([exit.as_fd()].into_iter()).map(drop))?;
             return Ok(None);
         }
 
@@ -142,6 +149,13 @@ fn fork(leaves: bool) -> io::Result<bool> {
         None => return Ok(rustix::process::setpgid(None, None).map(|()| true)?),
     }
     Ok(false)
+}
+
+/// A descriptor that can be read once the daemon at the far end of `lifeline` has exited. Old kernels have none.
+fn watch_exit(mut lifeline: &UnixStream) -> Option<OwnedFd> {
+    let mut pid = [0; 4];
+    lifeline.read_exact(&mut pid).ok()?;
+    rustix::process::pidfd_open(Pid::from_raw(i32::from_ne_bytes(pid))?, PidfdFlags::empty()).ok()
 }
 
 /// Which of `descriptors` can be read, once any can.

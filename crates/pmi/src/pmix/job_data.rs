@@ -1,6 +1,6 @@
 //! The reserved keys by which a PMIx client learns about its job, its host and the ranks.
 //!
-//! A client starts with facts about the ranks of its own host only, and asks about others if it cares.
+//! A client starts with facts about the first rank and those of its own host, and asks about others if it cares.
 
 use bytes::Bytes;
 use plan::{HostId, Rank};
@@ -45,7 +45,9 @@ pub(super) fn pack(service: &Service, world: &World) -> Bytes {
     pack_programs(job, world, &mut data);
     pack_other_hosts(job, world, &mut data);
     pack_host(service, world, &mut data);
-    for rank in service.ranks().local_in(world) {
+    // MPICH asks where the first rank is on the fabric. libpmix 6 crashes on such a key unless it knows the rank's host.
+    let first = Some(Rank(world.ranks.start)).filter(|&rank| !service.ranks().is_local(rank));
+    for rank in first.into_iter().chain(service.ranks().local_in(world)) {
         let mut blob = Packer::default();
         blob.item().word(world.own(rank)).pairs(&rank_facts(job, rank));
         data.pairs(&[("pmix.pblob", Value::Bytes(&blob.finish()))]);
