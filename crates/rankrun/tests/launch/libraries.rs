@@ -79,6 +79,15 @@ fn mvapich_runs_on_one_host_and_on_two() {
     runs_the_workloads(&site, Mpi::Mvapich, &["-n 4".into(), "-n 4 -H node[1-2]".into()]);
 }
 
+/// Intel's is the one MPICH among the peers that can load libpmix.
+#[test]
+fn an_mpich_that_speaks_pmix_runs_on_two_hosts() {
+    let library = installed(format!("/usr/lib/{}-linux-gnu/libpmix.so.2", std::env::consts::ARCH));
+    let Some((site, library)) = Site::cluster(2).zip(library) else { return };
+    let options = format!("-n 4 -H node[1-2] -x I_MPI_PMI=pmix -x I_MPI_PMI_LIBRARY={}", library.display());
+    runs_the_workloads(&site, Mpi::Intel, &[options]);
+}
+
 #[test]
 fn a_pmix_3_client_runs_on_two_hosts() {
     let Some(site) = Site::cluster(2) else { return };
