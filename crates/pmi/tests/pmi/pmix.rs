@@ -51,7 +51,7 @@ fn wrong_handshakes_get_an_error_and_are_closed() {
 }
 
 #[test]
-fn job_data_describes_this_host_and_does_not_grow_with_the_others() {
+fn job_data_describes_this_host_and_lists_the_others_only_while_they_are_few() {
     let job_data = |hosts| {
         let mut cluster = Cluster::new(hosts);
         cluster.servers[1].set_topology("<topology/>".into(), "/session/topology.xml".into());
@@ -61,7 +61,8 @@ fn job_data_describes_this_host_and_does_not_grow_with_the_others() {
     let data = job_data("a,b:2");
     assert!(has(&data, "pmix.hwlocxml2", "<topology/>") && has(&data, "pmix.hname", "b"));
     assert!(holds(&data, info("pmix.lpeers", &text_value("1,2"))));
-    assert_eq!(data.len(), job_data("a,b:2,c[1-20]:4").len());
+    assert!(has(&data, "pmix.nlist", "a,b") && holds(&data, info("pmix.lpeers", &text_value("0"))));
+    assert_eq!(job_data("a,b:2,c[1-520]").len(), job_data("a,b:2,c[1-600]").len());
 }
 
 #[test]
