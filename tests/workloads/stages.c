@@ -1,9 +1,10 @@
 /* A tiny deterministic MPI job that waits to be saved, and checks its clocks whenever it goes on.
  *
- *   stages COUNT plain|vdso|files
+ *   stages COUNT plain|vdso|monotonic|files
  *
  * At the end of each stage it prints "stage N DIGEST", and waits until the file "go-N" exists. With "vdso", rank 0 waits
  * below signal handlers that return into the vDSO, while a second thread of the last rank reads the clock without pause.
+ * "monotonic" is the same, with handlers for the precise monotonic clock alone.
  * With "files", rank 0 holds a lock and two deleted files in $STAGES_FILES, or else in the working directory.
  *
  * Build it with -I crates/freeze/tests/programs -lm.
@@ -78,7 +79,8 @@ static void *spin_gently(void *kind) {
 }
 
 int main(int count, char **arguments) {
-    int level, stages = atoi(arguments[1]), in_vdso = !strcmp(arguments[2], "vdso");
+    int level, stages = atoi(arguments[1]);
+    int kinds = !strcmp(arguments[2], "vdso") ? READINGS : !strcmp(arguments[2], "monotonic");
     MPI_Init_thread(&count, &arguments, MPI_THREAD_FUNNELED, &level);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &size);
@@ -88,12 +90,12 @@ int main(int count, char **arguments) {
     if (has_files) hold_files();
     for (stage = 1; stage <= stages; stage++) {
         pthread_t spinner;
-        int spins = in_vdso && rank == size - 1;
+        int spins = kinds && rank == size - 1;
         compute();
         spinning = 1;
         if (spins) CHECK(!pthread_create(&spinner, NULL, spin_gently, (void *)PRECISE));
         MPI_Barrier(MPI_COMM_WORLD);
-        if (in_vdso && rank == 0) inside_every_reading(await_go);
+        if (kinds && rank == 0) inside_readings(kinds, await_go);
         else await_go();
         spinning = 0;
         if (spins) pthread_join(spinner, NULL);

@@ -7,7 +7,7 @@ int main(int count, char **arguments) {
     int snapshots = atoi(arguments[2]);
     if (!strcmp(arguments[1], "handlers")) {
         for (int life = 0, approach = 0; life < snapshots; life++) {
-            inside_every_reading(snapshot);
+            inside_readings(READINGS, snapshot);
             /* Only the first restart lengthens the way to the vDSO. */
             CHECK(life < 2 || nest.approach == approach);
             approach = nest.approach;

@@ -64,7 +64,7 @@ static inline void *spin(void *argument) {
 
 static volatile struct {
     uintptr_t start, end;
-    int kind, stop_at, steps, handlers, is_done;
+    int kinds, kind, stop_at, steps, handlers, is_done;
     /* The instructions between the first reading's start and the vDSO. */
     int approach;
     void (*innermost)(void);
@@ -79,7 +79,7 @@ static inline void set_trap_flag(long flag) {
 
 /* Steps through a reading. Returns when the handlers that have interrupted it have returned. */
 static inline void descend(void) {
-    for (; nest.kind < READINGS; nest.kind++, nest.stop_at = 0) {
+    for (; nest.kind < nest.kinds; nest.kind++, nest.stop_at = 0) {
         int kind = nest.kind;
         if (nest.stop_at == MAX_STEPS) continue;
         int64_t before = take_reading(kind, 1);
@@ -106,8 +106,9 @@ static inline void on_step(int signal, siginfo_t *information, void *context) {
     }
 }
 
-/* Calls `innermost` below nested signal handlers: one for each instruction of each kind of reading, to which it returns. */
-static inline void inside_every_reading(void (*innermost)(void)) {
+/* Calls `innermost` below nested signal handlers: one for each instruction of the first `kinds` of reading, to which
+ * it returns. */
+static inline void inside_readings(int kinds, void (*innermost)(void)) {
     char line[512];
     uintptr_t start = 0, end = 0;
     FILE *maps = fopen("/proc/self/maps", "r");
@@ -115,9 +116,9 @@ static inline void inside_every_reading(void (*innermost)(void)) {
         if (strstr(line, "[vdso]")) sscanf(line, "%lx-%lx", &start, &end);
     fclose(maps);
     check_clocks();
-    nest = (__typeof__(nest)){.start = start, .end = end, .innermost = innermost};
+    nest = (__typeof__(nest)){.start = start, .end = end, .kinds = kinds, .innermost = innermost};
     sigaction(SIGTRAP, &(struct sigaction){.sa_sigaction = on_step, .sa_flags = SA_SIGINFO | SA_NODEFER}, NULL);
     descend();
     /* Fewer would mean that the readings no longer reach the vDSO. */
-    CHECK(nest.handlers > 50);
+    CHECK(nest.handlers > 10 * kinds);
 }

@@ -26,7 +26,10 @@ impl SavedVdso {
             let vectors = process.stage(&[page, size, copy, size])?;
             match process.call(libc::SYS_process_vm_writev, &[own_pid, vectors, 1, vectors + 16, 1, 0]) {
                 Ok(_) => data.extend(&process.fetch(2 * size as usize)?[size as usize..]),
-                Err(_) => data.resize(data.len() + size as usize, 0),
+                Err(error) if error.raw_os_error() == Some(libc::EFAULT) => {
+                    data.resize(data.len() + size as usize, 0)
+                }
+                Err(error) => return Err(error.into()),
             }
         }
         Ok(Self { data: data.into(), code: vdso.read_code(process.memory())?.into() })
