@@ -130,7 +130,10 @@ impl Journal {
             };
         }
         let mut unneeded = self.intervals()?.into_iter().filter(|interval| !needed.contains(interval));
-        unneeded.try_for_each(|interval| remove(&self.path_of(interval)))
+        unneeded.try_for_each(|interval| match remove(&self.path_of(interval)) {
+            Err(Error::Io { source, .. }) if snapshot::is_held_open(&source) => Ok(()),
+            outcome => outcome,
+        })
     }
 
     /// Marks an interval whose log cannot be opened as one that cannot be undone, if that is possible.

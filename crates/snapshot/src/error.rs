@@ -106,3 +106,9 @@ impl<T, E: Into<io::Error>> At<T> for Result<T, E> {
         self.map_err(|source| Error::Io { action, path: path.to_owned(), source: source.into() })
     }
 }
+
+/// Whether a directory could not be removed since a file in it is still open. NFS keeps such a file under a hidden name,
+/// so pruning leaves the directory for next time.
+pub fn is_held_open(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::DirectoryNotEmpty | io::ErrorKind::ResourceBusy)
+}

@@ -19,7 +19,7 @@ mod seal;
 pub mod storage;
 
 pub use catalog::{Catalog, Listed, Newest, Snapshot, Verify};
-pub use error::Error;
+pub use error::{Error, is_held_open};
 pub use lock::{Lock, Pending};
 pub use lock_watch::{LEASE_TIME, LockWatch, RENEWAL_INTERVAL};
 pub use manifest::Manifest;

@@ -138,5 +138,8 @@ impl Drop for Pending {
 /// The manifest goes first, so that a half-removed snapshot reads as incomplete and not as damaged.
 fn remove(storage: &dyn Storage, seq: u64) -> Result<(), Error> {
     storage.delete(&key::manifest(seq))?;
-    storage.delete(&key::snapshot(seq))
+    match storage.delete(&key::snapshot(seq)) {
+        Err(Error::Io { source, .. }) if crate::is_held_open(&source) => Ok(()),
+        outcome => outcome,
+    }
 }
