@@ -307,7 +307,7 @@ impl Mesh {
         let is_child = self.expected.remove(&peer);
         if is_child {
             self.children.linked(peer);
-            self.liveness.watch(peer, self.timing.patience);
+            self.liveness.watch(peer, self.timing.silence_limit);
             // A caller on this very host shows nothing about the network.
             let far = connection
                 .socket

@@ -13,23 +13,23 @@ pub struct Timing {
     pub interval: Duration,
     /// The silence that is worth a warning.
     pub warning: Duration,
-    /// How long a host that hears nothing from above keeps its ranks. It ends before `patience` does, so
+    /// How long a host that hears nothing from above keeps its ranks. It ends before `silence_limit` does, so
     /// that a host has fenced itself by the time it counts as lost.
     pub lease: Duration,
     /// The silence after which a child is lost. It leaves time to end the job within the timeout.
-    pub patience: Duration,
+    pub silence_limit: Duration,
 }
 
 impl Timing {
     /// For a job that is to end within `host_timeout` of losing a host.
     pub fn new(host_timeout: Duration) -> Self {
         let interval = (host_timeout / 20).clamp(Duration::from_millis(1), Duration::from_secs(1));
-        let patience = host_timeout.saturating_sub(interval * 2);
+        let silence_limit = host_timeout.saturating_sub(interval * 2);
         Self {
             interval,
             warning: Duration::from_secs(10),
-            lease: patience.saturating_sub(interval * 3),
-            patience,
+            lease: silence_limit.saturating_sub(interval * 3),
+            silence_limit,
         }
     }
 }
@@ -102,8 +102,8 @@ mod tests {
     fn a_silent_peer_is_warned_of_forgiven_and_at_last_lost() {
         let timing = Timing::new(Duration::from_secs(60));
         let mut liveness = Liveness::new(timing);
-        liveness.watch('a', timing.patience);
-        liveness.watch('b', timing.patience);
+        liveness.watch('a', timing.silence_limit);
+        liveness.watch('b', timing.silence_limit);
         let mut seen = Vec::new();
         for second in 1..200 {
             let changes = liveness.tick(|peer| peer == 'b' || second == 15);
@@ -116,9 +116,9 @@ mod tests {
     #[test]
     fn a_host_fences_itself_before_it_is_lost_and_is_lost_within_the_timeout() {
         for timeout in [1, 3, 20, 60, 3600].map(Duration::from_secs) {
-            let Timing { interval, lease, patience, .. } = Timing::new(timeout);
+            let Timing { interval, lease, silence_limit, .. } = Timing::new(timeout);
             // Each side may have heard the other up to an interval earlier, and notices a tick later.
-            assert!(lease + interval * 2 < patience && patience + interval < timeout);
+            assert!(lease + interval * 2 < silence_limit && silence_limit + interval < timeout);
         }
     }
 }

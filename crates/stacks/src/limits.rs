@@ -14,6 +14,6 @@ pub const STACK_COPY: usize = 128 << 10;
 /// The most bytes of unwind and symbol tables read in one capture. Later libraries go without.
 pub const MAX_TABLES: u64 = 256 << 20;
 /// How long a thread may take to stop.
-pub const STOP_PATIENCE: Duration = Duration::from_secs(1);
+pub const STOP_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long one pid may take in all.
 pub const TIMEOUT: Duration = Duration::from_secs(15);

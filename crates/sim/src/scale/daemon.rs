@@ -115,7 +115,7 @@ impl Daemon {
     fn linked(&mut self, peer: DaemonId, deeds: &mut Vec<Deed>) {
         let is_parent = self.router.parent().unwrap_or(DaemonId::ROOT) == peer;
         if self.router.is_neighbour(peer) {
-            self.liveness.watch(peer, if is_parent { self.timing.lease } else { self.timing.patience });
+            self.liveness.watch(peer, if is_parent { self.timing.lease } else { self.timing.silence_limit });
             self.links.entry(peer).or_default().is_read = true;
         }
         if peer != self.me && (self.router.is_neighbour(peer) || self.router.link_up(peer)) {

@@ -14,7 +14,7 @@ use sys::trace::{RegisterSet, Tracee};
 use super::arch;
 use super::memory::Memory;
 use super::task::{Task, within};
-use crate::limits::{STACK_COPY, STOP_PATIENCE};
+use crate::limits::{STACK_COPY, STOP_TIMEOUT};
 
 /// Most uninterruptible sleeps are over by then.
 const DISK_WAIT: Duration = Duration::from_millis(10);
@@ -105,7 +105,7 @@ fn stopped(task: Task, memory: &Memory) -> io::Result<Sample> {
     let tracee = Tracee::seize(task.0)?;
     tracee.interrupt()?;
     let (mut bytes, mut length) = ([0; arch::REGISTERS * 8], None);
-    within(STOP_PATIENCE, || {
+    within(STOP_TIMEOUT, || {
         length = tracee.registers(RegisterSet::General, &mut bytes).ok();
         length.is_some() || !task.is_alive()
     });

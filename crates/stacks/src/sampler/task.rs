@@ -7,7 +7,7 @@ use std::{fs, thread};
 use rustix::process::Pid;
 
 use super::printable;
-use crate::limits::STOP_PATIENCE;
+use crate::limits::STOP_TIMEOUT;
 
 /// A thread, by its id in our pid namespace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,7 +60,7 @@ impl Task {
     /// Waits for a joined thread of ours to leave the kernel too, which it does a moment later.
     pub fn await_end(self) {
         let path = format!("/proc/self/task/{}", self.0.as_raw_nonzero());
-        within(STOP_PATIENCE, || !fs::exists(&path).unwrap_or(false));
+        within(STOP_TIMEOUT, || !fs::exists(&path).unwrap_or(false));
     }
 }
 
