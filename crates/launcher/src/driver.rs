@@ -52,6 +52,7 @@ pub(crate) struct Driver {
     /// The tasks that the coordinator waits for. The first is being done.
     tasks: VecDeque<(RequestId, Option<Task>)>,
     marking: Marking,
+    has_lost_output: bool,
     is_suspending: bool,
 }
 
@@ -95,6 +96,7 @@ pub(crate) async fn drive<T>(
         store: store.map(|store| Arc::new(Mutex::new(store))),
         calls: Default::default(),
         tasks: VecDeque::new(),
+        has_lost_output: false,
         is_suspending: false,
         plan,
     };
@@ -249,7 +251,10 @@ impl Driver {
                 self.calls.1 += 1;
                 self.tell(Input::Control(id, request));
             }
-            Arrival::Console(console::Event::Broken(error)) => self.tell(Input::OutputFailed(error)),
+            Arrival::Console(console::Event::Broken(error)) => {
+                self.has_lost_output = true;
+                self.tell(Input::OutputFailed(error));
+            }
             // Until the ranks run, the rest is about an earlier attempt's output.
             Arrival::Console(_) if is_starting => {}
             Arrival::Console(console::Event::Written) => {}

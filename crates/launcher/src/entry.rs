@@ -222,8 +222,7 @@ fn pinned(directory: &CheckpointDir, seq: u64) -> Result<SavedJob, Error> {
         directory.snapshot(seq).and_then(|snapshot| snapshot.verify(Verify::Metadata).map(|()| snapshot));
     SavedJob::of(snapshot.map_err(|error| {
         let earlier = directory.newest(Some(seq), |_, _| {}).ok().flatten();
-        Error::launcher(error)
-            .with_earlier_snapshot(directory.path(), earlier.map(|found| found.snapshot.seq))
+        Error::from(error).with_earlier_snapshot(directory.path(), earlier.map(|found| found.snapshot.seq))
     })?)
 }
 

@@ -32,7 +32,7 @@ pub struct Speed {
 }
 
 impl Scratch {
-    /// Makes `directory` too, as a job would. Removes what an earlier `doctor` left there when it was interrupted.
+    /// Makes `directory` too, as a job would. Removes what an earlier `doctor` left there when it was killed.
     pub fn within(directory: &Path) -> Result<Self, Error> {
         let is_left = |entry: &std::fs::DirEntry| {
             let age = entry.metadata().and_then(|it| it.modified()).ok().and_then(|it| it.elapsed().ok());

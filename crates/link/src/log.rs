@@ -10,6 +10,8 @@ use tracing_subscriber::layer::SubscriberExt;
 
 /// Takes a level, or a list such as `info,rankrun_daemon=debug`.
 const VARIABLE: &str = "RANKRUN_LOG";
+/// What the filter may name.
+const CRATES: [&str; 3] = ["rankrun", "rankrun_coordinator", "rankrun_daemon"];
 /// While this many lines wait, further ones are dropped.
 const MAX_LINES: usize = 1 << 16;
 
@@ -23,7 +25,9 @@ pub fn filter(is_verbose: bool) -> Result<Option<String>, Error> {
     };
     let given = given.display().to_string();
     // A lone word that is no level would be taken for a module, and nothing would be logged.
-    let is_ours = |targets: Targets| targets.iter().all(|(module, _)| module.starts_with("rankrun"));
+    let is_ours = |targets: Targets| {
+        targets.iter().all(|(module, _)| CRATES.iter().any(|it| module.split("::").next() == Some(it)))
+    };
     if !given.parse().is_ok_and(is_ours) {
         let help = "set it to info or debug, or to a list such as info,rankrun_daemon=debug";
         return Err(Error::usage(format!("{VARIABLE} cannot be {given:.80}")).help(help));

@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
-use plan::Host;
+use plan::{Host, HostList};
 use proto::text::{quoted, typed};
 use proto::{Error, Kind, Settings};
 
@@ -27,6 +27,15 @@ pub fn run(hosts: Hosts, links: Links, checkpoint_dir: Option<&Path>) -> Result<
         );
     };
 
+    // Ctrl-C takes effect once the scratch directory is gone. It reaches a job that runs meanwhile by itself.
+    let _held =
+        sys::signal::descriptor(&[libc::SIGINT, libc::SIGTERM]).map_err(Error::cannot("hold signals"))?;
+    let outcome = try_directory(directory, hosts, &settings);
+    sys::signal::unblock_all();
+    outcome
+}
+
+fn try_directory(directory: &Path, hosts: Option<HostList>, settings: &Settings) -> Result<(), Error> {
     let scratch = launcher::Scratch::within(directory)?;
     let speed = scratch.measure()?;
     let (shown, [write, read]) = (directory.display(), [speed.write, speed.read].map(|it| it / 1e6));
@@ -38,7 +47,7 @@ pub fn run(hosts: Hosts, links: Links, checkpoint_dir: Option<&Path>) -> Result<
         |Host { user, name, .. }: &Host| user.as_ref().map_or(name.clone(), |user| format!("{user}@{name}"));
     let names = hosts.map_or(vec![launcher::this_host()], |hosts| hosts.hosts().iter().map(login).collect());
     let (first, last) = (&names[0], &names[names.len() - 1]);
-    save(scratch.path(), first, &settings)
+    save(scratch.path(), first, settings)
         .map_err(|error| error.during(format!("a job on {first} cannot be saved")))?;
     restart(scratch.path(), last).map_err(|error| {
         error.during(format!("a job that was saved on {first} does not restart on {last}"))

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, DirBuilder, Metadata};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -93,7 +93,7 @@ impl MadeFiles {
     pub fn prepare(&self) {
         for (path, made) in &self.0 {
             let _ = match made {
-                Made::Directory { mode } => DirBuilder::new().recursive(true).mode(mode | 0o700).create(path),
+                Made::Directory { mode } => DirBuilder::new().recursive(true).mode(*mode).create(path),
                 Made::Link(target) => std::os::unix::fs::symlink(target, path),
                 _ if fs::symlink_metadata(path).is_ok_and(|it| is_ours(&it) && made.supersedes(&it)) => {
                     fs::remove_file(path)
@@ -115,8 +115,8 @@ impl Made {
     }
 }
 
-/// All that this user has at and below `top`, with whether each has yet to be copied, unless that exceeds `budget`.
-/// Gives what is left of the budget too.
+/// All that this user has at and below `top`, with whether each has yet to be copied, unless that exceeds `budget`,
+/// or would not come back as it is. Gives what is left of the budget too.
 #[allow(clippy::type_complexity, reason = "the comment names the parts")]
 fn walk(
     top: &Path,
@@ -127,6 +127,10 @@ fn walk(
     while let Some(path) = due.pop() {
         let Some(found) = fs::symlink_metadata(&path).ok().filter(is_ours) else { continue };
         let (mode, needs_copy) = (found.mode() & 0o7777, found.is_file() && !is_stored(&path, &found));
+        let is_linked = found.is_file() && found.nlink() > 1;
+        if is_linked || found.file_type().is_fifo() || found.is_dir() && mode & 0o700 != 0o700 {
+            return None;
+        }
         budget.names = budget.names.checked_sub(1)?;
         if needs_copy {
             budget.files = budget.files.checked_sub(1)?;

@@ -68,6 +68,14 @@ impl Driver {
     }
 
     async fn do_in_store(&mut self, id: RequestId, task: StoreTask) -> Result<StoreReply, Error> {
+        if let StoreTask::Finish(_) = task {
+            // A job whose output is lost has not finished: `--resume` has to run it again.
+            self.frontend.console().release();
+            self.await_reader(id, Console::is_busy).await?;
+            if self.has_lost_output {
+                return Ok(StoreReply::Finish(()));
+            }
+        }
         let marking = &mut self.marking;
         let commit = matches!(task, StoreTask::Commit(_))
             .then(|| (std::mem::take(&mut marking.marks), marking.sync.take()));

@@ -182,3 +182,16 @@ fn verbose_explains_each_step_with_its_time_on_stderr() {
     assert!(steps.len() > 3 && steps.iter().map(time).is_sorted(), "{outcome}");
     assert!(steps.iter().any(|step| step.contains("node1")), "{outcome}");
 }
+
+#[test]
+fn the_log_takes_a_filter_that_reaches_the_daemons_and_refuses_a_misspelt_one() {
+    let site = Site::local();
+    let run = |filter| site.rankrun("-n 1 true").env("RANKRUN_LOG", filter).run();
+    let logged = run("rankrun_daemon=debug");
+    logged.assert_ok();
+    assert!(
+        logged.stderr().contains("rank 0 has pid") && !logged.stderr().contains("the ranks run"),
+        "{logged}"
+    );
+    run("rankrun_deamon=debug").assert_fails(2, &["RANKRUN_LOG"]);
+}

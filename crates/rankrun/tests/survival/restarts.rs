@@ -35,7 +35,7 @@ fn what_the_job_made_and_closed_in_a_tmpdir_that_has_gone_comes_back_each_time()
     let site = Site::local();
     site.shell("mkdir job tmp; echo theirs >tmp/other").run().assert_ok();
     let script = "cd $TMPDIR; mkdir -p empty new/deep; echo one >new/deep/file; mv new renamed; echo two >draft; \
-        mv draft top; ln -s top link; mkdir many; (cd many; touch $(seq 300)); cd /; for _ in 1 2; do echo ready; read -r go; done; cd $TMPDIR; cat renamed/deep/file link; ls";
+        mv draft top; ln -s top link; mkdir linked; echo 3 >linked/a; ln linked/a linked/b; mkdir many; (cd many; touch $(seq 300)); cd /; for _ in 1 2; do echo ready; read -r go; done; cd $TMPDIR; cat renamed/deep/file link; ls";
     let job = || {
         let job = site.rankrun("--checkpoint-dir snaps --resume --wdir job").script(script);
         job.env("TMPDIR", site.path("tmp")).start()
@@ -308,4 +308,14 @@ fn a_job_whose_directory_another_has_taken_over_ends_and_is_not_recovered() {
     let outcome = job.finish();
     outcome.assert_fails(125, &["has taken", "over"]);
     assert_eq!(outcome.stdout().matches("ready").count(), 1);
+}
+
+#[test]
+fn a_job_whose_output_was_lost_does_not_count_as_finished() {
+    let site = Site::local();
+    let first = site.shell("rankrun --checkpoint-dir snaps echo result >/dev/full").run();
+    assert!(matches!(first.status(), Some(75 | 125)), "{first}");
+    let second = site.rankrun("--checkpoint-dir snaps --resume echo result").run();
+    second.assert_ok();
+    assert!(!second.stderr().contains("to its end"), "{second}");
 }
