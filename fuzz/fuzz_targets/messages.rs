@@ -2,9 +2,9 @@
 
 #![no_main]
 
+use proto::{Bootstrap, Order, Report, StartRequest};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use proto::{Bootstrap, Order, Report, StartRequest};
 use wire::{Contact, decode, encode};
 
 fn check<T: Serialize + DeserializeOwned>(body: &[u8]) {
