@@ -17,6 +17,7 @@ pub fn check(part: &PartReader) -> Result<Findings> {
     let in_image = stored::replaced_names(&image.stored).filter(|name| !image.private.contains(name));
     let mut findings = Findings { in_image: in_image.cloned().collect(), ..image.kept.check() };
     findings.remade.extend(image.made.missing()?);
+    findings.superseded = image.made.superseded();
     Ok(findings)
 }
 

@@ -17,4 +17,6 @@ pub struct Findings {
     pub in_image: Vec<PathBuf>,
     /// Files that are gone, and that a restore makes again from its copies.
     pub remade: Vec<PathBuf>,
+    /// Temporary files that the job left here before it moved. If the caller removes them, a restore makes them anew.
+    pub superseded: Vec<PathBuf>,
 }

@@ -39,6 +39,8 @@ pub(super) struct Restorer {
     in_image: Vec<PathBuf>,
     /// The names under which it does so because the files are gone.
     remade: Vec<PathBuf>,
+    /// Stale temporary files, which go just before the restore.
+    superseded: Vec<PathBuf>,
     /// With the session directory that the ranks know.
     restored: Option<(Restored, PathBuf)>,
     /// Whether they are rebuilt, and not yet released.
@@ -112,6 +114,14 @@ impl Restorer {
             return Err(freeze::Error::Unfit { why, help: "give the saved one" });
         }
         let mut findings = freeze::check(&part)?;
+        // Where several hosts share this machine, an older file of that name may be another's.
+        let (machines, own) = (session.spec().machines(), session.spec().machine(session.host()?));
+        if machines.iter().filter(|machine| machine.name.eq_ignore_ascii_case(&own.name)).count() == 1
+            && session.spec().attempt.aliases.is_empty()
+        {
+            self.superseded = std::mem::take(&mut findings.superseded);
+            findings.remade.extend(self.superseded.iter().cloned());
+        }
         (self.in_image, self.remade) =
             (std::mem::take(&mut findings.in_image), std::mem::take(&mut findings.remade));
         let resolver = Resolver::new(&part, TcpListener::from(listener.ok_or_else(out_of_turn)?))?;
@@ -136,6 +146,7 @@ impl Restorer {
         reply_to: ReplyTo,
     ) -> Result<&Restored> {
         let (part, resolver) = self.examined.take().ok_or_else(out_of_turn)?;
+        self.superseded.drain(..).for_each(|path| drop(std::fs::remove_file(path)));
         let resolvers =
             resolvers.iter().map(|resolver| wire::decode::<ResolverInfo>(resolver).map_err(io::Error::other));
         let resolvers = resolvers.collect::<io::Result<Vec<_>>>()?;

@@ -82,22 +82,27 @@ impl MadeFiles {
     pub fn missing(&self) -> Result<Vec<PathBuf>> {
         let check = |(path, made): (&PathBuf, &Made)| match fs::symlink_metadata(path) {
             Ok(found) if !is_ours(&found) => made.is_private().then(|| Err(taken(path))),
-            Ok(found) => made.supersedes(&found).then(|| Ok(path.clone())),
+            Ok(_) => None,
             Err(_) => Some(Ok(path.clone())),
         };
         self.0.iter().filter_map(check).collect()
     }
 
-    /// Makes way for the stored files. What cannot be made, as in another allocation's directory, stays missing: the
+    /// The files that are here in a version from before the saved one.
+    pub fn superseded(&self) -> Vec<PathBuf> {
+        let is_older = |path, made: &Made| {
+            fs::symlink_metadata(path).is_ok_and(|it| is_ours(&it) && made.supersedes(&it))
+        };
+        self.0.iter().filter(|(path, made)| is_older(*path, made)).map(|(path, _)| path.clone()).collect()
+    }
+
+    /// Makes the directories and links. What cannot be made, as in another allocation's directory, stays missing: the
     /// job may never need it.
     pub fn prepare(&self) {
         for (path, made) in &self.0 {
             let _ = match made {
                 Made::Directory { mode } => DirBuilder::new().recursive(true).mode(*mode).create(path),
                 Made::Link(target) => std::os::unix::fs::symlink(target, path),
-                _ if fs::symlink_metadata(path).is_ok_and(|it| is_ours(&it) && made.supersedes(&it)) => {
-                    fs::remove_file(path)
-                }
                 Made::File { .. } => Ok(()),
             };
         }

@@ -123,7 +123,9 @@ fn no_secret_is_on_a_command_line_and_a_jobs_directory_is_private() {
     let mut job = site.rankrun("-H node1").env("TOKEN", "hunter2").script(crate::IDLE).start();
     job.await_output("up");
     let rank = site.process(|process| process.host == "node1" && process.variable("RANK").is_some());
-    let is_long_hex = |word: &str| word.len() >= 32;
+    // Libraries must be told this one, which is made from the job's public id.
+    let fabric_key = rank.variable("FI_OPX_UUID").unwrap();
+    let is_long_hex = |word: &str| word.len() >= 32 && word != fabric_key;
     for text in site.processes().into_iter().map(|process| process.command).chain(rank.environment()) {
         assert!(!text.split(|c: char| !c.is_ascii_hexdigit()).any(is_long_hex), "{text}");
     }

@@ -188,7 +188,7 @@ fn the_log_takes_a_filter_that_reaches_the_daemons_and_refuses_a_misspelt_one() 
     let site = Site::local();
     let run = |filter| site.rankrun("-n 1 true").env("RANKRUN_LOG", filter).run();
     let logged = run("rankrun_daemon=debug");
-    logged.assert_ok();
+    logged.assert_status(0);
     assert!(
         logged.stderr().contains("rank 0 has pid") && !logged.stderr().contains("the ranks run"),
         "{logged}"

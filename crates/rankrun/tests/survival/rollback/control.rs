@@ -10,7 +10,13 @@ use crate::{conclude, kill, snapshots};
 fn a_dry_run_lists_what_would_go_back_and_changes_nothing() {
     let Some(site) = site_with(&[("changed", "a"), ("removed", "b")]) else { return };
     Puppet::start(&site, "").save().run("sh('echo c >changed; rm removed; touch made')").crash();
-    let before = tree(&site.directory());
+    // A dry run takes the lock too.
+    let all = || {
+        Vec::from_iter(
+            tree(&site.directory()).into_iter().filter(|(path, _)| !path.contains("rankrun.lease")),
+        )
+    };
+    let before = all();
     let listed = site.rankrun("restart snaps --dry-run --json").run().assert_ok().json();
     let file = |name, action| json!({"path": site.path("files").join(name), "action": action});
     assert_eq!(
@@ -19,7 +25,7 @@ fn a_dry_run_lists_what_would_go_back_and_changes_nothing() {
     );
     assert_eq!(listed["snapshot"], 1);
     site.rankrun("restart snaps --dry-run").run().assert_ok().assert_prints("files/made");
-    assert_eq!(tree(&site.directory()), before);
+    assert_eq!(all(), before);
 
     other(&site, "echo theirs >changed");
     let refused = site.rankrun("restart snaps --dry-run --json").run();
