@@ -64,6 +64,15 @@ pub fn stopped_by(signal: i32) -> Option<Error> {
         .then(|| stopped(signal, sys::signal::name(signal)))
 }
 
+/// The failure that `request` means, if it is one that ends the job, and how fast.
+pub fn killed_by(request: &ControlRequest) -> Option<(Error, Shutdown)> {
+    let &ControlRequest::Kill(signal @ (libc::SIGTERM | libc::SIGINT | libc::SIGKILL)) = request else {
+        return None;
+    };
+    let shutdown = if signal == libc::SIGKILL { Shutdown::Forced } else { Shutdown::Graceful };
+    Some((stopped(signal, "`rankrun kill`"), shutdown))
+}
+
 fn stopped(signal: i32, by: impl Display) -> Error {
     Error::new(Kind::Signal(signal), format!("stopped by {by}"))
 }
@@ -153,10 +162,7 @@ impl Control {
     pub fn take_late_inputs(&mut self) -> Result<(), Error> {
         let failure = self.port.take_kept().into_iter().find_map(|input| match input {
             Input::Signal(signal) if Some(signal) != self.plan.policy.signal => stopped_by(signal),
-            Input::Control(
-                _,
-                ControlRequest::Kill(signal @ (libc::SIGTERM | libc::SIGINT | libc::SIGKILL)),
-            ) => Some(stopped(signal, "`rankrun kill`")),
+            Input::Control(_, request) => killed_by(&request).map(|(error, _)| error),
             Input::OutputFailed(error) => Some(error),
             _ => None,
         });
@@ -292,12 +298,12 @@ impl Control {
         request: ControlRequest,
     ) -> Option<Caller> {
         let spec = monitor.spec().clone();
+        if let Some((error, shutdown)) = killed_by(&request) {
+            self.interrupt(monitor, error, shutdown);
+            caller.hold();
+            return None;
+        }
         match request {
-            ControlRequest::Kill(signal @ (libc::SIGTERM | libc::SIGINT | libc::SIGKILL)) => {
-                let shutdown = if signal == libc::SIGKILL { Shutdown::Forced } else { Shutdown::Graceful };
-                self.interrupt(monitor, stopped(signal, "`rankrun kill`"), shutdown);
-                caller.hold();
-            }
             ControlRequest::State => {
                 caller.tell(Response::State(
                     monitor.state(),

@@ -38,7 +38,7 @@ use std::time::Instant;
 use proto::{Error, Plan};
 
 pub use benchmark::{Subject, Timing};
-pub use control::{Shutdown, stopped_by, timed_out};
+pub use control::{Shutdown, killed_by, stopped_by, timed_out};
 pub use doctor::{Examination, Finding};
 pub use interface::{CallId, Input, Output, StreamOrder};
 pub use phases::READER_TIMEOUT;

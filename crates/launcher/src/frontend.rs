@@ -3,10 +3,10 @@
 use std::path::Path;
 use std::time::Instant;
 
-use coordinator::{Outcome, READER_TIMEOUT, stopped_by, timed_out};
+use coordinator::{Outcome, READER_TIMEOUT, killed_by, stopped_by, timed_out};
 use link::wait::{self, Signals};
 use proto::control::{ControlRequest, JobState, Response};
-use proto::{Error, Kind, Limits, Plan};
+use proto::{Error, Limits, Plan};
 
 use crate::console::{self, Console};
 use crate::control::{Call, Server};
@@ -73,11 +73,11 @@ impl Frontend {
 
     /// Answers a call when no ranks are at hand, or gives the `refusal`. Returns a failure if the call ends the job.
     pub fn answer_without_ranks(&mut self, call: Call, state: JobState, refusal: Error) -> Option<Error> {
-        match *call.request() {
-            ControlRequest::Kill(signal @ (libc::SIGTERM | libc::SIGINT | libc::SIGKILL)) => {
-                self.server.hold(call);
-                return Some(Error::new(Kind::Signal(signal), "stopped by `rankrun kill`"));
-            }
+        if let Some((error, _)) = killed_by(call.request()) {
+            self.server.hold(call);
+            return Some(error);
+        }
+        match call.request() {
             ControlRequest::State => call.tell(Response::State(state, self.hosts)),
             _ => call.tell(Response::Refused(refusal)),
         }
