@@ -9,7 +9,9 @@ mod stacks;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use plan::HostId;
 use proto::{Ask, Error, Event, Order, Plan, Report, Spec};
+use snapshot::PartSummary;
 use tracing::info;
 use wire::{Audience, DaemonId, Epoch};
 
@@ -20,7 +22,7 @@ use crate::control::{AfterCheckpoint, Caller, Control, Shutdown};
 use crate::interface::{Input, Output};
 use crate::monitor::Monitor;
 use crate::port::{self, Family, Port};
-use crate::task::{StartDaemons, StopDaemons};
+use crate::task::{RestorePoint, StartDaemons, StopDaemons};
 
 /// Why a phase was broken off.
 pub(crate) enum PhaseError {
@@ -45,6 +47,8 @@ pub(crate) struct Attempt<'a> {
     stacks: Option<StackDump>,
     /// How many snapshots the daemons have been told of.
     checkpoints_begun: u64,
+    /// The snapshot that the ranks have last passed or gone back to, and its parts.
+    latest: Option<(u64, Vec<PartSummary>)>,
     secret: [u8; 32],
 }
 
@@ -60,6 +64,7 @@ impl<'a> Attempt<'a> {
             job_requests: JobRequests::default(),
             stacks: None,
             checkpoints_begun: 0,
+            latest: None,
             secret,
         })
     }
@@ -162,6 +167,17 @@ impl<'a> Attempt<'a> {
         self.checkpoints_begun += 1;
     }
 
+    /// Notes that the ranks go on from `point`.
+    pub fn pass(&mut self, point: &RestorePoint) {
+        self.latest = Some((point.seq, point.parts.clone()));
+    }
+
+    /// The part that `host` has in the snapshot that the ranks have last passed, and that snapshot's number.
+    pub fn latest_part(&self, host: HostId) -> Option<(u64, PartSummary)> {
+        let (seq, parts) = self.latest.as_ref()?;
+        Some((*seq, *parts.get(host.0 as usize)?))
+    }
+
     /// Sends `order` to the daemons that have ranks.
     pub fn order_hosts(&self, order: Order) {
         let idle_root = self.monitor.spec().attempt.home.is_none().then_some(DaemonId::ROOT);
@@ -225,6 +241,7 @@ impl<'a> Attempt<'a> {
             Input::Signal(signal) => control.signal(monitor, signal),
             Input::FollowerSignal(daemon, signal) => control.follower_signal(monitor, daemon, signal),
             Input::FollowerTimedOut(daemon) => control.follower_timed_out(monitor, daemon),
+            Input::AllocationHalfOver => drop(control.queue_mut().add(AfterCheckpoint::Continue)),
             Input::AllocationEnding(left) => control.allocation_ending(left),
             Input::OutputFailed(error) => control.output_failed(monitor, error),
             Input::InputFailed(error) => self.interrupt(error),

@@ -155,9 +155,15 @@ impl<R: Ask<Request, Reply>> Barrier<R> {
         let (hosts, done, total) = &mut self.progress;
         let (was_done, was_total) = hosts.insert(from, (its_done, its_total)).unwrap_or_default();
         (*done, *total) = (*done - was_done + its_done, *total - was_total + its_total);
-        let is_starting = attempt.monitor().state() == JobState::Starting;
-        let activity = if is_starting { Activity::Restoring } else { Activity::Saving };
-        attempt.port().emit(Event::Progress { activity, done: *done, total: *total });
+        let activity = match attempt.monitor().state() {
+            JobState::Starting => Some(Activity::Restoring),
+            // A bar would come between the lines of ranks that run.
+            JobState::Running => None,
+            _ => Some(Activity::Saving),
+        };
+        activity.inspect(|&activity| {
+            attempt.port().emit(Event::Progress { activity, done: *done, total: *total })
+        });
         attempt.control().queue().tell(&Response::Progress(*done, *total));
     }
 }

@@ -30,6 +30,8 @@ pub enum Input {
     FollowerSignal(DaemonId, i32),
     /// That rankrun's own `--timeout` has run out.
     FollowerTimedOut(DaemonId),
+    /// Half of the allocation is over, and nobody knows yet how long a snapshot takes.
+    AllocationHalfOver,
     /// The allocation has so long left, which is just enough to save the job.
     AllocationEnding(Duration),
     /// The ranks' output cannot be written.

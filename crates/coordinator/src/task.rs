@@ -9,7 +9,7 @@ use journal::{Share, Usage};
 use plan::RankSet;
 use proto::control::Saved;
 use proto::request::JournalPiece;
-use proto::{Error, Spec};
+use proto::{Cost, Error, Spec};
 use snapshot::PartSummary;
 use wire::Epoch;
 
@@ -51,7 +51,7 @@ proto::requests! {
     /// Begin the next snapshot. Gives its number and its token.
     Begin -> (u64, u64);
     /// Append to the parts that hosts upload for that snapshot.
-    AppendParts { pieces: Vec<PartPiece> } -> ();
+    AppendParts { pieces: Vec<(PartSummary, Bytes)> } -> ();
     /// Complete that snapshot, with the latest marks of stdin and output, and prune all but the `spared` and the newest.
     /// `is_final` says that the job has stopped there.
     Commit { point: Box<RestorePoint>, is_final: bool, spared: Vec<u64> } -> Committed;
@@ -64,8 +64,8 @@ proto::requests! {
     Summarize -> Summary;
     /// Read all of a snapshot, to find damage.
     VerifyData { seq: u64 } -> ();
-    /// Read up to `length` bytes at `offset` of each of these hosts' parts.
-    ReadParts { seq: u64, hosts: Vec<u32>, offset: u64, length: u64 } -> Vec<Bytes>;
+    /// Read up to `length` bytes at `offset` of each of these parts, which the earlier ones that it needs follow.
+    ReadParts { seq: u64, parts: Vec<PartSummary>, offset: u64, length: u64 } -> Vec<Bytes>;
     /// Make this snapshot the job's newest. 0 is its start.
     GoOnFrom { seq: u64 } -> ();
     /// List the files of output that a restart from this snapshot would change.
@@ -101,6 +101,8 @@ pub struct RestorePoint {
     pub exited: RankSet,
     /// How long the job had run, over all its attempts and launchers.
     pub age: Duration,
+    /// What taking it has cost.
+    pub cost: Cost,
     /// What has become of the output that it holds.
     pub output: SavedOutput,
 }
@@ -114,17 +116,6 @@ pub enum SavedOutput {
     Shown,
     /// The job has not run since, and the output is still on its way to its reader.
     InFlight,
-}
-
-/// The next bytes of a part that a host uploads.
-#[derive(Debug)]
-pub struct PartPiece {
-    /// Whose part.
-    pub host: u32,
-    /// What to append.
-    pub bytes: Bytes,
-    /// Whether the part is then complete.
-    pub is_last: bool,
 }
 
 /// What comes of a [`Commit`].

@@ -6,7 +6,7 @@ use std::path::Path;
 use journal::Journal;
 use proto::{Bootstrap, Error, Spec};
 use snapshot::storage::Directory;
-use snapshot::{RENEWAL_INTERVAL, Storage};
+use snapshot::{RENEWAL_INTERVAL, SharedStorage};
 use wire::DaemonId;
 
 pub(crate) fn directory(spec: &Spec) -> Result<&Path, Error> {
@@ -14,8 +14,8 @@ pub(crate) fn directory(spec: &Spec) -> Result<&Path, Error> {
 }
 
 /// Where parts are written and read, if this host shares that.
-pub(crate) fn storage(spec: &Spec) -> Result<Directory, Error> {
-    directory(spec).map(Directory::at)
+pub(crate) fn storage(spec: &Spec) -> Result<SharedStorage, Error> {
+    Ok(std::sync::Arc::new(Directory::at(directory(spec)?)))
 }
 
 /// The journal in `directory`, if that is the launcher's, which has this `id`. This may wait for a disk.

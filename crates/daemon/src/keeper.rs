@@ -1,11 +1,13 @@
 //! The keeper: the ranks' parent. It spawns, reaps, signals and traces them, and does whatever may wait for a disk.
 //!
-//! It has one thread and blocks freely. It ends the job by itself when its daemon dies or falls silent.
+//! It blocks freely, and has a second thread only while a snapshot is written in the background.
+//! It ends the job by itself when its daemon dies or falls silent.
 
 mod channel;
 mod cleanup;
 mod handle;
 mod messages;
+mod part;
 mod preflight;
 mod reaper;
 mod record;
@@ -17,7 +19,7 @@ mod spawn;
 mod undo;
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -74,6 +76,7 @@ fn run(session: Session, daemon: Pid, file_limit: Rlimit, enrolment: Option<Enro
     let was_asked = keeper.serve(daemon, file_limit).is_ok();
     let Keeper { session, saver, restorer, undo, .. } = &mut keeper;
     saver.kill();
+    saver.drop_part();
     *restorer = Restorer::default();
     let left = sys::family::kill_descendants(&[], KILL_TIMEOUT);
     session.cleanup().remove();
@@ -108,7 +111,13 @@ impl Keeper {
         loop {
             link::log::take().into_iter().for_each(|line| self.session.tell(&Notice::Log(line)));
             let due = self.waits.deadline().filter(|_| !self.is_tracing()).map_or(tick, |it| it.min(tick));
-            wait(self.session.channel(), &children, due)?;
+            let part = self.saver.part();
+            let due = part.map_or(due, |_| due.min(Instant::now() + part::WATCH_INTERVAL));
+            wait(
+                self.session.channel(),
+                [children.as_fd()].into_iter().chain(part.and_then(|it| it.descriptor())),
+                due,
+            )?;
             for _ in 0..SPAWNS_PER_TURN {
                 let Some((command, descriptors)) = self.session.channel().receive()? else { break };
                 // The lease starts with the daemon's first word: until then it may be dialling its parent.
@@ -126,6 +135,7 @@ impl Keeper {
             }
             while sys::signal::receive(&children).is_ok() {}
             self.reap();
+            self.saver.poll(&mut self.session);
             if Instant::now() >= tick {
                 tick = Instant::now() + timing.interval;
                 if matches!(lease.tick(|()| std::mem::take(&mut heard))[..], [((), Change::Lost(_))]) {
@@ -199,6 +209,7 @@ impl Keeper {
                 self.saver.thaw(session);
                 session.tell(&Notice::Thawed);
             }
+            (Command::DropPart, _) => self.saver.drop_part(),
             (Command::Release, _) => {
                 self.restorer.release(&self.waits);
                 self.undo.close();
@@ -208,14 +219,14 @@ impl Keeper {
         }
     }
 
-    /// Returns the reply, unless the reaper will give it.
+    /// Returns the reply, unless the reaper or the saver will give it later.
     fn answer(
         &mut self,
         request: Request,
         to: ReplyTo,
         listener: Option<OwnedFd>,
     ) -> Result<Option<Reply>, Error> {
-        let saving = |error| Error::of_engine("cannot save the job", error);
+        let saving = |error| Error::of_engine(save::WHAT, error);
         let restoring = |error| Error::of_engine(restore::WHAT, error);
         let unexpected = || Error::cannot("serve a request")(out_of_turn());
         let Self { session, spawner, reaper, saver, restorer, undo, .. } = self;
@@ -237,14 +248,16 @@ impl Keeper {
                 return Ok(None);
             }
 
+            Request::BeginPart(it) => Reply::BeginPart(saver.begin_part(session, it).map_err(saving)?),
             Request::Freeze(_) => Reply::Freeze(self.freeze().map_err(saving)?),
             Request::Settle(_) => Reply::Settle(saver.settle().map_err(saving)?),
             Request::Count(_) => Reply::Count(()),
             Request::SaveImages(it) => {
-                let part = saver.save_images(session, (it.to, &it.pairing), restorer.restored(), to);
-                Reply::SaveImages(part.map_err(saving)?)
+                let outside = saver.save_images(session, &it.pairing, restorer.restored(), to);
+                Reply::SaveImages(outside.map_err(saving)?)
             }
-            Request::SaveFiles(it) => Reply::SaveFiles(saver.save_files(session, it.to, to).map_err(saving)?),
+            Request::SaveFiles(_) => Reply::SaveFiles(saver.save_files(session, to).map_err(saving)?),
+            Request::FinishPart(_) => return saver.finish_part(to).map_err(saving),
             Request::Upload(it) => Reply::Upload(saver.upload(it.length).map_err(saving)?),
             Request::Wake(_) => {
                 saver.thaw(session);
@@ -305,8 +318,12 @@ impl Keeper {
     }
 }
 
-/// Sends what the socket takes, and waits for the daemon, a child or `deadline`.
-fn wait(channel: &mut Channel, children: &OwnedFd, deadline: Instant) -> io::Result<()> {
+/// Sends what the socket takes, and waits for the daemon, one of the `others` or `deadline`.
+fn wait<'a>(
+    channel: &mut Channel,
+    others: impl Iterator<Item = BorrowedFd<'a>>,
+    deadline: Instant,
+) -> io::Result<()> {
     channel.flush()?;
     // Commands that have been read already are served first.
     let limit = if channel.has_message() {
@@ -315,8 +332,8 @@ fn wait(channel: &mut Channel, children: &OwnedFd, deadline: Instant) -> io::Res
         deadline.saturating_duration_since(Instant::now())
     };
     let events = if channel.is_flushed() { PollFlags::IN } else { PollFlags::IN | PollFlags::OUT };
-    let mut watched =
-        [PollFd::from_borrowed_fd(channel.as_fd(), events), PollFd::new(children, PollFlags::IN)];
+    let mut watched = Vec::from_iter(others.map(|other| PollFd::from_borrowed_fd(other, PollFlags::IN)));
+    watched.push(PollFd::from_borrowed_fd(channel.as_fd(), events));
     match rustix::event::poll(&mut watched, Timespec::try_from(limit).ok().as_ref()) {
         Ok(_) | Err(rustix::io::Errno::INTR) => Ok(()),
         Err(error) => Err(error.into()),

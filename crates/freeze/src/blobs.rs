@@ -6,7 +6,7 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use snapshot::{PartReader, PartWriter, Zeros};
+use snapshot::{Blob, PartReader, PartWriter, Zeros};
 use sys::memory::{Address, Memory};
 
 use crate::error::Result;
@@ -46,26 +46,13 @@ impl BlobQueue {
     }
 
     pub fn write(self, part: &mut PartWriter, progress: &mut dyn FnMut(u64, u64)) -> Result<()> {
-        let total = self
-            .0
-            .iter()
-            .flat_map(|(_, _, extents, _)| extents)
-            .map(|extent| extent.end - extent.start)
-            .sum();
-        let mut done = 0;
-        for (name, source, extents, zeros) in self.0 {
-            part.put_blob(
-                &name,
-                &extents,
-                zeros,
-                |offset, buffer| source.read(offset, buffer),
-                &mut |bytes| {
-                    done += bytes;
-                    progress(done, total);
-                },
-            )?;
-        }
-        Ok(())
+        let blobs = self.0.into_iter().map(|(name, source, extents, zeros)| Blob {
+            name,
+            extents,
+            zeros,
+            source: Box::new(move |offset, buffer| source.read(offset, buffer)),
+        });
+        Ok(part.put_blobs(&Vec::from_iter(blobs), progress)?)
     }
 }
 

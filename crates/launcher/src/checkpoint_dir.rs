@@ -48,7 +48,7 @@ impl CheckpointDir {
     /// ends no lease.
     pub fn take(catalog: &Catalog, is_dry_run: bool) -> Result<Self, Error> {
         let (mut watch, deadline, mut has_warned) =
-            (LockWatch::new(catalog.storage()), Instant::now() + LOCK_TIMEOUT, false);
+            (LockWatch::new(&**catalog.storage()), Instant::now() + LOCK_TIMEOUT, false);
         loop {
             let busy = match Lock::take(catalog) {
                 Err(busy @ snapshot::Error::Busy { .. }) => busy,

@@ -68,6 +68,8 @@ struct Daemons {
 pub(crate) struct Resources {
     pub store: Option<Store>,
     pub followers: Option<Followers>,
+    /// How long the snapshot that the job goes on from took, if that is known.
+    pub saving_time: Option<Duration>,
     /// Whether the launcher may change nothing in the checkpoint directory, and so keeps no output and no mailbox there.
     pub is_dry_run: bool,
 }
@@ -76,7 +78,7 @@ pub(crate) struct Resources {
 pub(crate) async fn drive<T>(
     signals: Signals,
     plan: Plan,
-    Resources { store, followers, is_dry_run }: Resources,
+    Resources { store, followers, saving_time, is_dry_run }: Resources,
     begin: impl FnOnce(Instant, Plan) -> (Coordinator, Promise<T>),
 ) -> Result<T, Error> {
     let checkpoints = plan.spec.attempt.checkpoints.as_deref().filter(|_| !is_dry_run);
@@ -90,7 +92,7 @@ pub(crate) async fn drive<T>(
         reporter: Reporter::new(plan.spec.attempt.log_filter.is_some()),
         marking: Marking::new(&stdin),
         stdin,
-        walltime: Walltime::new(checkpoints.is_some(), plan.policy.margin),
+        walltime: Walltime::new(checkpoints.is_some(), plan.policy.margin, saving_time),
         daemons: None,
         followers,
         store: store.map(|store| Arc::new(Mutex::new(store))),
@@ -132,7 +134,7 @@ impl Driver {
             arrival = self.frontend.next() => self.serve(arrival),
             piece = self.stdin.next(), if is_feeding => self.feed(piece),
             Some(input) = async { Some(self.followers.as_mut()?.next().await) } => self.tell(input),
-            left = self.walltime.next(), if self.state == JobState::Running => self.tell(Input::AllocationEnding(left)),
+            input = self.walltime.next(), if self.state == JobState::Running => self.tell(input),
             () = wait::until(self.coordinator.deadline()) => self.tell(Input::Tick),
             () = wait::until(self.reporter.deadline()) => self.reporter.draw(),
             () = wait::until(deadline) => {}

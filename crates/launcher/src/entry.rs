@@ -64,7 +64,7 @@ pub fn preview_restart(request: Restart, amend: impl FnOnce(&mut Plan)) -> Resul
     // So that no files are made for the output.
     plan.presentation = Presentation::default();
     let store = directory.map(|directory| Store::new(directory, plan.clone()));
-    let resources = Resources { store, followers: None, is_dry_run: true };
+    let resources = Resources { store, is_dry_run: true, ..Resources::default() };
     let begin = |now, plan| Coordinator::preview(now, plan, entry);
     wait::block_on(async { drive(prepare_process(&mut plan)?, plan, resources, begin).await })
         .map_err(Error::cannot("start"))?
@@ -251,7 +251,8 @@ impl Launch {
     pub async fn run(self, signals: Signals, followers: Option<Followers>) -> Result<(), Error> {
         let Self { plan, directory, entry } = self;
         let store = directory.map(|directory| Store::new(directory, plan.clone()));
-        let resources = Resources { store, followers, is_dry_run: false };
+        let saving_time = entry.point.as_ref().map(|point| point.cost.duration).filter(|it| !it.is_zero());
+        let resources = Resources { store, followers, saving_time, is_dry_run: false };
         drive(signals, plan, resources, |now, plan| Coordinator::run(now, plan, entry)).await
     }
 }

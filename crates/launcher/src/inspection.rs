@@ -19,8 +19,12 @@ pub struct Inspected {
     pub created: String,
     /// How many ranks it has; 0 if that cannot be read.
     pub ranks: u32,
-    /// Its size on disk; 0 likewise.
+    /// Its size, with what it shares with other snapshots; 0 likewise.
     pub bytes: u64,
+    /// How much of that was written for it.
+    pub new_bytes: u64,
+    /// For how many seconds the job stood still, if that is known.
+    pub pause_seconds: Option<f64>,
     /// The size of the journal that takes the job's files back to it, from the next snapshot or from now.
     pub journal_bytes: u64,
     /// Whether that journal is whole, or there is no need for one.
@@ -53,7 +57,7 @@ pub fn inspect(path: &Path, verify: bool) -> Result<Inspection, Error> {
     let journal = journal::Journal::within(directory.path());
     let intervals = journal.sizes().map_err(Error::launcher)?;
     for listed in directory.list()? {
-        let mut exact = false;
+        let (mut exact, mut cost) = (false, None);
         let scrutinize = |snapshot: snapshot::Snapshot| {
             snapshot.verify(if verify { Verify::Data } else { Verify::Metadata }).map(|()| snapshot)
         };
@@ -63,7 +67,9 @@ pub fn inspect(path: &Path, verify: bool) -> Result<Inspection, Error> {
                     true => route::verified(&journal, Some(&snapshot), None, false).is_ok(),
                     false => route::to(&journal, Some(&snapshot), None, false).is_ok(),
                 };
-                let spec = Record::read(&snapshot).ok().map(|record| record.spec());
+                let record = Record::read(&snapshot).ok();
+                let spec = record.as_ref().map(Record::spec);
+                cost = record.and_then(|record| record.cost());
                 exact |= spec.as_ref().is_some_and(|spec| spec.saves_itself());
                 job = spec.as_ref().map(describe_job);
                 (true, None)
@@ -80,8 +86,9 @@ pub fn inspect(path: &Path, verify: bool) -> Result<Inspection, Error> {
                 .and_then(|found| found.modified())
                 .unwrap_or(SystemTime::UNIX_EPOCH)
         };
-        let (created, ranks, bytes) =
-            listed.manifest.map_or_else(|_| (begun(), 0, 0), |it| (it.created, it.ranks, it.bytes));
+        let (created, ranks, bytes, new_bytes) = listed
+            .manifest
+            .map_or_else(|_| (begun(), 0, 0, 0), |it| (it.created, it.ranks, it.bytes, it.new_bytes()));
         let created = humantime::format_rfc3339_seconds(created.max(SystemTime::UNIX_EPOCH)).to_string();
         // An interval whose snapshot was abandoned counts for the one that got its number.
         let its_intervals = intervals.iter().filter(|(snapshot, _)| *snapshot == Some(listed.seq));
@@ -91,6 +98,8 @@ pub fn inspect(path: &Path, verify: bool) -> Result<Inspection, Error> {
             created,
             ranks,
             bytes,
+            new_bytes,
+            pause_seconds: cost.map(|cost| cost.pause.as_secs_f64()),
             journal_bytes,
             exact,
             complete,

@@ -12,7 +12,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use coordinator::task::{RestorePoint, SavedOutput};
 use plan::{HostTable, RankSet};
-use proto::{AttemptSpec, Error, Plan, Spec, Stream};
+use proto::{AttemptSpec, Cost, Error, Plan, Spec, Stream};
 use serde::{Deserialize, Serialize};
 use snapshot::Snapshot;
 
@@ -38,6 +38,8 @@ pub(crate) struct Record {
     exited: RankSet,
     /// How long the job had run, over all its attempts and launchers.
     age: Duration,
+    /// Format 1 does not say.
+    cost: Option<parts::Cost>,
     marks: Marks,
 }
 
@@ -68,6 +70,7 @@ impl Record {
             scripts: plan.scripts.into_iter().map(Into::into).collect(),
             exited: point.exited,
             age: point.age,
+            cost: Some(point.cost.into()),
             marks,
         }
     }
@@ -89,6 +92,10 @@ impl Record {
     /// The checkpoint directory, as the user named it.
     pub fn named_directory(&self) -> Option<&OsString> {
         self.policy.directory.as_ref()
+    }
+
+    pub fn cost(&self) -> Option<Cost> {
+        self.cost.clone().map(Into::into)
     }
 
     pub fn marks(&self) -> &Marks {
@@ -124,6 +131,7 @@ impl Record {
             spec: self.spec(),
             exited: self.exited.clone(),
             age: self.age,
+            cost: self.cost().unwrap_or_default(),
             output: SavedOutput::Unshown,
         })
     }
@@ -159,7 +167,11 @@ mod tests {
         for sample in Sample::all() {
             let record = Record::read(&sample.snapshot).unwrap();
             let again = Record::new(record.plan(), *record.point(&sample.snapshot), record.marks.clone());
-            let again = Record { was_local: record.was_local, ..again };
+            let again = Record {
+                was_local: record.was_local,
+                cost: record.cost.clone().and(again.cost.clone()),
+                ..again
+            };
             assert_eq!(wire::encode(&again), wire::encode(&record), "{}", sample.name);
         }
     }

@@ -1,11 +1,12 @@
 //! A checkpoint directory that `rankrun doctor` makes within the user's, and removes again.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use proto::Error;
 use snapshot::storage::Directory;
-use snapshot::{Compression, PartReader, PartWriter, Storage, Zeros};
+use snapshot::{Blob, Compression, PartReader, PartWriter, SharedStorage, Storage, Zeros, key};
 
 /// The storage is timed with parts of these sizes, until one takes long enough.
 const SIZES: [u64; 3] = [16 << 20, 128 << 20, 512 << 20];
@@ -13,13 +14,12 @@ const LONG_ENOUGH: Duration = Duration::from_millis(500);
 const PREFIX: &str = "rankrun.doctor-";
 /// One that has not changed for so long is no longer in use.
 const ABANDONED: Duration = Duration::from_secs(600);
-const PART: &str = "speed";
 
 /// Dropping it removes it.
 #[derive(Debug)]
 pub struct Scratch {
     path: PathBuf,
-    storage: Directory,
+    storage: SharedStorage,
 }
 
 /// In bytes per second.
@@ -43,7 +43,7 @@ impl Scratch {
         }
         let path =
             Directory::create(directory)?.name(&format!("{PREFIX}{}", hex::encode(crate::random::<4>()?)));
-        Ok(Self { storage: Directory::create(&path)?, path })
+        Ok(Self { storage: Arc::new(Directory::create(&path)?), path })
     }
 
     /// Where it is.
@@ -55,20 +55,25 @@ impl Scratch {
     pub fn measure(&self) -> Result<Speed, Error> {
         let mut speed = Speed::default();
         for bytes in SIZES {
+            self.storage.put(&key::token(1, 0), &[])?;
             let began = Instant::now();
-            let mut part = PartWriter::create(&self.storage, PART, 0, Compression::None)?;
+            let mut part = PartWriter::create(self.storage.clone(), 1, 0, Compression::None)?;
             // A file system may compress what is regular, or store equal blocks once.
             let noise = |offset: u64, into: &mut [u8]| {
                 blake3::Hasher::new().update(&offset.to_le_bytes()).finalize_xof().fill(into);
                 Ok(())
             };
-            part.put_blob("noise", std::slice::from_ref(&(0..bytes)), Zeros::Omit, noise, &mut |_| {})?;
-            let (summary, writing) = (part.finish()?, began.elapsed());
-            PartReader::open(&self.storage, PART, &summary)?.verify()?;
+            let (name, extents) = ("noise".into(), Vec::from_iter(Some(0..bytes)));
+            part.put_blobs(
+                &[Blob { name, extents, zeros: Zeros::Omit, source: Box::new(noise) }],
+                &mut |_, _| {},
+            )?;
+            let (summary, writing) = (part.finish(&mut |_, _| {})?, began.elapsed());
+            PartReader::open(&*self.storage, 1, &summary)?.verify()?;
             let [write, read] =
                 [writing, began.elapsed() - writing].map(|time| bytes as f64 / time.as_secs_f64());
             speed = Speed { write, read };
-            self.storage.delete(PART)?;
+            self.storage.delete(&key::snapshot(1))?;
             if writing > LONG_ENOUGH {
                 break;
             }

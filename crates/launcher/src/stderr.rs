@@ -47,12 +47,14 @@ impl Progress {
             let template = match self.activity {
                 Activity::StartingHosts => "rankrun: starting hosts [{bar:30}] {pos}/{len}",
                 Activity::Shipping => "rankrun: shipping [{bar:30}] {bytes}/{total_bytes}",
-                Activity::Saving => "rankrun: saving [{bar:30}] {bytes}/{total_bytes}",
-                Activity::Restoring => "rankrun: restoring [{bar:30}] {bytes}/{total_bytes}",
+                Activity::Saving => "rankrun: saving [{bar:30}] {bytes}/{total_bytes}, {bytes_per_sec}",
+                Activity::Restoring => "rankrun: restoring [{bar:30}] {bytes}/{total_bytes}, {bytes_per_sec}",
             };
             let style = ProgressStyle::with_template(template).ok();
-            self.bar =
-                style.map(|style| ProgressBar::new(self.total).with_style(style.progress_chars("=> ")));
+            let bar = ProgressBar::new(self.total).with_position(self.done);
+            // The rate must not count what was done before the bar appeared as done in no time.
+            bar.reset_eta();
+            self.bar = style.map(|style| bar.with_style(style.progress_chars("=> ")));
         }
         if let Some(bar) = &self.bar {
             bar.set_length(self.total);

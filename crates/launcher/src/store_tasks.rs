@@ -10,8 +10,7 @@ use bytes::Bytes;
 use coordinator::task::*;
 use proto::control::Saved;
 use proto::{Error, Kind, Plan};
-use snapshot::storage::Upload;
-use snapshot::{Pending, Verify, key};
+use snapshot::{PartReader, PartSummary, Pending, Verify};
 
 use self::journal_files::JournalFiles;
 use crate::checkpoint_dir::CheckpointDir;
@@ -23,8 +22,8 @@ use crate::saved::{Marks, Record};
 const WRITER_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub(crate) struct Store {
-    /// The parts that hosts are uploading, by host.
-    uploads: BTreeMap<u32, Box<dyn Upload>>,
+    /// The parts that are being sent to hosts, by snapshot and host.
+    downloads: BTreeMap<(u64, u32), PartReader>,
     /// The snapshot that is being taken.
     pending: Option<Pending>,
     /// For its record.
@@ -38,7 +37,7 @@ pub(crate) struct Store {
 impl Store {
     pub fn new(directory: CheckpointDir, plan: Plan) -> Self {
         Self {
-            uploads: BTreeMap::new(),
+            downloads: BTreeMap::new(),
             pending: None,
             marks: Marks::default(),
             journal_files: None,
@@ -69,7 +68,7 @@ impl Store {
             Task::AppendParts(AppendParts { pieces }) => Reply::AppendParts(self.append_parts(pieces)?),
             Task::Commit(commit) => Reply::Commit(self.commit(commit)?),
             Task::Abandon(_) => {
-                (self.uploads, self.pending) = Default::default();
+                self.pending = None;
                 Reply::Abandon(())
             }
 
@@ -124,19 +123,9 @@ impl Store {
         })
     }
 
-    fn append_parts(&mut self, pieces: Vec<PartPiece>) -> Result<(), Error> {
-        let seq = self.pending.as_ref().ok_or_else(not_begun)?.seq();
-        for PartPiece { host, bytes, is_last } in pieces {
-            let create = || self.directory.storage().create(&key::part(seq, host));
-            let upload = self.uploads.remove(&host).map_or_else(create, Ok)?;
-            upload.append(&bytes)?;
-            if is_last {
-                upload.finish()?;
-            } else {
-                self.uploads.insert(host, upload);
-            }
-        }
-        Ok(())
+    fn append_parts(&mut self, pieces: Vec<(PartSummary, Bytes)>) -> Result<(), Error> {
+        let pending = self.pending.as_mut().ok_or_else(not_begun)?;
+        Ok(pieces.iter().try_for_each(|(part, bytes)| pending.append(part, bytes))?)
     }
 
     fn commit(&mut self, Commit { point, is_final, spared }: Commit) -> Result<Committed, Error> {
@@ -159,18 +148,21 @@ impl Store {
         self.directory.journal().prune(oldest).map_err(Error::launcher)
     }
 
-    fn read_parts(&self, ReadParts { seq, hosts, offset, length }: ReadParts) -> Result<Vec<Bytes>, Error> {
-        let storage = self.directory.storage();
-        let read = |host| {
-            let key = key::part(seq, host);
-            let missing =
-                || snapshot::Error::Damaged { path: storage.name(&key), why: "it is missing".into() };
-            let part = storage.open(&key)?.ok_or_else(missing)?;
-            let mut piece = vec![0; part.length().saturating_sub(offset).min(length) as usize];
-            part.read_at(offset, &mut piece)?;
+    fn read_parts(
+        &mut self,
+        ReadParts { seq, parts, offset, length }: ReadParts,
+    ) -> Result<Vec<Bytes>, Error> {
+        let mut open = std::mem::take(&mut self.downloads);
+        let read = |summary: &PartSummary| {
+            let part = match open.remove(&(seq, summary.host)) {
+                Some(part) => part,
+                None => PartReader::open(&**self.directory.storage(), seq, summary)?,
+            };
+            let piece = part.read_bundle(offset, length)?;
+            self.downloads.extend((piece.len() as u64 == length).then_some(((seq, summary.host), part)));
             Ok(piece.into())
         };
-        hosts.into_iter().map(read).collect()
+        parts.iter().map(read).collect()
     }
 
     fn changed_output(&self, seq: u64) -> Result<Vec<PathBuf>, Error> {

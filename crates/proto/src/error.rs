@@ -19,6 +19,8 @@ pub enum Kind {
     NotNow,
     /// Likewise: a rank does not stop, and may do so later.
     Stuck,
+    /// Likewise: a host has run short of memory while it wrote in the background.
+    LowMemory,
     /// Likewise: the snapshot or its journal is damaged, and an earlier snapshot may work.
     Damaged,
     /// Likewise: a file that the snapshot needs is gone or shorter.
@@ -47,7 +49,12 @@ impl Kind {
             Self::Usage => 2,
             Self::Saved => 75,
             Self::Timeout => 124,
-            Self::Launcher | Self::NotNow | Self::Stuck | Self::Damaged | Self::Outdated => 125,
+            Self::Launcher
+            | Self::NotNow
+            | Self::Stuck
+            | Self::LowMemory
+            | Self::Damaged
+            | Self::Outdated => 125,
             Self::CannotRun => 126,
             Self::NotFound => 127,
             Self::Signal(signal) => 128 | signal as u8,
@@ -210,7 +217,12 @@ impl From<plan::Error> for Error {
 
 impl From<snapshot::Error> for Error {
     fn from(error: snapshot::Error) -> Self {
-        Self::new(if error.is_damage() { Kind::Damaged } else { Kind::Launcher }, &error).help(error.help())
+        let kind = match error {
+            snapshot::Error::Discarded => Kind::LowMemory,
+            _ if error.is_damage() => Kind::Damaged,
+            _ => Kind::Launcher,
+        };
+        Self::new(kind, &error).help(error.help())
     }
 }
 

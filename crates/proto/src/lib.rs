@@ -22,7 +22,7 @@ pub use ask::{Ask, RequestId};
 pub use command::CommandLine;
 pub use error::{Error, Kind};
 pub use event::{Activity, Event, Recovery};
-pub use options::{CheckpointPolicy, Limits, Logs, Plan, Presentation, Script};
+pub use options::{CheckpointPolicy, Cost, Limits, Logs, Period, Plan, Presentation, Script};
 pub use order::{Go, JobUpdate, Order};
 pub use rank::{Channel, Ending, Exit, Stream, Thread};
 pub use report::{Facts, Loss, Ready, Report, StartRequest, Traffic};

@@ -40,8 +40,8 @@ pub struct CheckpointPolicy {
     pub resume: bool,
     /// How long ranks may take to reach a safe point, and then to run their hooks, if the user said.
     pub timeout: Option<Duration>,
-    /// The running time between snapshots.
-    pub every: Option<Duration>,
+    /// How often it is saved unasked.
+    pub every: Option<Period>,
     /// A signal that asks for a snapshot.
     pub signal: Option<i32>,
     /// How long before the end of a Slurm allocation the job is saved and stopped, if the user said.
@@ -58,6 +58,26 @@ pub struct CheckpointPolicy {
     pub no_rollback: Vec<PathBuf>,
     /// Whether files go back although others have changed them too.
     pub overwrites: bool,
+}
+
+/// The running time between snapshots.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Period {
+    /// This long.
+    Fixed(Duration),
+    /// So long that snapshots cost the job this share of its time, which is above 0 and below 1.
+    Share(f64),
+}
+
+/// What a snapshot has cost.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Cost {
+    /// For how long the ranks stood still, or ran their hooks.
+    pub pause: Duration,
+    /// For how long the work in the background kept CPUs from ranks, on the host where that was longest.
+    pub interference: Duration,
+    /// From its beginning until it was about to be committed.
+    pub duration: Duration,
 }
 
 impl CheckpointPolicy {

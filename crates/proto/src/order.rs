@@ -41,6 +41,8 @@ pub enum Order {
     Hurry,
     /// Let frozen ranks go on.
     Thaw,
+    /// Give up the part that was begun, and free its memory.
+    DropPart,
     /// Let restored ranks run.
     Release,
     /// The ranks are done. Let their children finish writing, briefly, then do as for `Kill`.
@@ -63,6 +65,7 @@ impl Order {
             | Self::Hook(_)
             | Self::Hurry
             | Self::Thaw
+            | Self::DropPart
             | Self::Release
             | Self::KillSaved { .. } => Lane::Bulk,
             _ => Lane::Control,

@@ -46,6 +46,9 @@ crate::requests! {
     /// Time so many `rounds` of `work`, with so many `bytes`.
     Benchmark { work: Work, bytes: usize, rounds: usize } -> Timed;
 
+    /// Get ready to write a part, while the ranks still run. It may share chunks with this host's `earlier` part. With
+    /// `in_background`, take the memory for a copy of the ranks'.
+    BeginPart { to: Destination, earlier: Option<(u64, PartSummary)>, in_background: bool } -> ();
     /// Pass `request` on to the programs that take part in snapshots, and sum up their answers.
     Hook { request: HookRequest } -> HookSummary;
     /// Stop the ranks, and then all traffic with them.
@@ -54,10 +57,13 @@ crate::requests! {
     Settle -> HostConnections;
     /// Do nothing. The reply counts the daemon's traffic once more, and follows all that the keeper had to do.
     Count -> ();
-    /// Write a part with the ranks' memory images. `pairing` says where their connections lead.
-    SaveImages { to: Destination, pairing: Pairing } -> Part;
-    /// Write a part with the files that the ranks have written for the snapshot.
-    SaveFiles { to: Destination } -> Part;
+    /// Put the ranks' memory images into the part. `pairing` says where their connections lead. Gives who is connected
+    /// to what outside the job.
+    SaveImages { pairing: Pairing } -> Vec<String>;
+    /// Put the files that the ranks have written for the snapshot into the part.
+    SaveFiles -> ();
+    /// Write the rest of the part, and make it durable. The ranks may run meanwhile.
+    FinishPart -> Part;
     /// Send what is in the ranks' stdout and stderr, for a job that saves itself and stops.
     FlushOutput -> ();
     /// Record the ranks' changes to files in a new `interval` of the journal with the id `journal`, but for the
@@ -65,7 +71,7 @@ crate::requests! {
     Record { journal: Option<String>, interval: u64, exempt: Vec<OsString> } -> ();
     /// Make what the ranks did to files before that interval durable.
     SyncFiles -> ();
-    /// Send up to `length` more bytes of the part that this host has kept. A shorter piece is the last.
+    /// Send up to `length` more bytes of the part that this host has kept.
     Upload { length: u64 } -> Bytes;
     /// Let the ranks run for their last hooks, but take no more of their output.
     Wake -> ();
@@ -125,8 +131,8 @@ pub struct Part {
     pub summary: PartSummary,
     /// Whether it is still on that host.
     pub is_kept: bool,
-    /// Who is connected to what outside the job.
-    pub outside: Vec<String>,
+    /// For how long writing it has kept CPUs from ranks that ran.
+    pub interference: Duration,
 }
 
 /// A part that a host is to read.

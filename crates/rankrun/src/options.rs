@@ -262,9 +262,9 @@ pub struct Checkpoints {
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Checkpoints and recovery")]
 pub struct Schedule {
-    /// Take a snapshot after each such time of running
-    #[arg(long, value_name = "T", value_parser = values::positive_duration, requires = "checkpoint_dir")]
-    pub checkpoint_every: Option<Duration>,
+    /// Take a snapshot after each such time of running, or so often that it costs such a share of the time, as in 2%
+    #[arg(long, value_name = "T|N%", value_parser = values::period, requires = "checkpoint_dir")]
+    pub checkpoint_every: Option<proto::Period>,
     /// Take a snapshot when rankrun gets this signal
     #[arg(long, value_name = "SIG", value_parser = values::spare_signal, requires = "checkpoint_dir")]
     pub checkpoint_signal: Option<i32>,

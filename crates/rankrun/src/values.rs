@@ -9,7 +9,7 @@ use std::time::Duration;
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use overlay::FenceAlgorithm;
 use plan::Rank;
-use proto::{Network, Readers};
+use proto::{Network, Period, Readers};
 use store::{Serve, Url};
 
 /// Ten years. A deadline must fit the clock.
@@ -78,6 +78,17 @@ pub fn positive_duration(text: &str) -> Result<Duration, String> {
     Some(duration(text)?)
         .filter(|duration| !duration.is_zero())
         .ok_or_else(|| "give a time above zero".into())
+}
+
+/// A time, or a share such as `2%`.
+pub fn period(text: &str) -> Result<Period, String> {
+    let Some(percent) = text.strip_suffix('%') else {
+        return positive_duration(text).map(Period::Fixed).map_err(|help| help + "; or a share such as 2%");
+    };
+    let percent = percent.parse::<f64>().ok().filter(|percent| (0.01..=50.0).contains(percent));
+    percent
+        .map(|percent| Period::Share(percent / 100.0))
+        .ok_or_else(|| "give a share from 0.01% to 50%".into())
 }
 
 /// A time, or `none`.

@@ -107,7 +107,9 @@ fn a_stale_reply_is_not_taken_for_the_present_request() {
 
 #[test]
 fn a_snapshot_is_tried_again_after_not_now_and_not_after_a_lasting_failure() {
-    for (kind, tries, commits) in [(Kind::NotNow, 2, 1), (Kind::Stuck, 2, 1), (Kind::Launcher, 1, 0)] {
+    for (kind, tries, commits) in
+        [(Kind::NotNow, 2, 1), (Kind::Stuck, 2, 1), (Kind::LowMemory, 2, 1), (Kind::Launcher, 1, 0)]
+    {
         let job = Scenario::default().with(at(2), Fault::Checkpoint);
         let record = run(&job.with(When::Before("SaveImages", 1), Fault::Fails(kind)));
         assert_eq!((count(&record, "Begin"), count(&record, "Commit")), (tries, commits), "{kind:?}");

@@ -12,7 +12,7 @@ use rankrun_sim::faults::{Fault, Record, Scenario, StepKind, When, run};
 const SAVE: Duration = Duration::from_secs(2);
 const CRASH: Duration = Duration::from_secs(4);
 /// The kinds of failure that saving tells apart, and those that restoring does.
-const OF_SAVING: [Kind; 2] = [Kind::NotNow, Kind::Stuck];
+const OF_SAVING: [Kind; 3] = [Kind::NotNow, Kind::Stuck, Kind::LowMemory];
 const OF_RESTORING: [Kind; 2] = [Kind::Damaged, Kind::Outdated];
 
 /// Images with hooks on shared storage, and then both modes with one host that shares it and one that does not.

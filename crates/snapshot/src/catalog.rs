@@ -4,13 +4,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::error::Error;
-use crate::storage::{Directory, Storage};
+use crate::part::workers::in_parallel;
+use crate::storage::{Directory, SharedStorage, Storage};
 use crate::{Manifest, PartReader, PartSummary, key};
 
 /// One job's snapshots. Reading needs no lock; writing needs a [`Lock`](crate::Lock).
 #[derive(Clone, Debug)]
 pub struct Catalog {
-    storage: Arc<dyn Storage>,
+    storage: SharedStorage,
     path: PathBuf,
 }
 
@@ -32,7 +33,7 @@ pub struct Snapshot {
     pub path: PathBuf,
     /// What it consists of.
     pub manifest: Manifest,
-    storage: Arc<dyn Storage>,
+    storage: SharedStorage,
 }
 
 /// How much of a snapshot to verify.
@@ -75,8 +76,8 @@ impl Catalog {
     }
 
     /// Where the snapshots are kept.
-    pub fn storage(&self) -> &dyn Storage {
-        &*self.storage
+    pub fn storage(&self) -> &SharedStorage {
+        &self.storage
     }
 
     /// What messages call the storage. For a directory it is the absolute path.
@@ -96,8 +97,9 @@ impl Catalog {
 
     /// Every snapshot, complete or not, oldest first.
     pub fn list(&self) -> Result<Vec<Listed>, Error> {
-        let read = |seq| Listed { seq, manifest: Manifest::read(self.storage(), seq) };
-        Ok(self.numbers()?.into_iter().map(read).collect())
+        let read = |seq| Listed { seq, manifest: Manifest::read(&*self.storage, seq) };
+        let all = self.numbers()?.into_iter().map(read);
+        Ok(all.filter(|listed| !matches!(listed.manifest, Err(Error::Missing { .. }))).collect())
     }
 
     /// The number of the oldest complete snapshot.
@@ -112,7 +114,7 @@ impl Catalog {
 
     /// The complete snapshot with this number.
     pub fn snapshot(&self, seq: u64) -> Result<Snapshot, Error> {
-        Ok(self.with_manifest(seq, Manifest::read(self.storage(), seq)?))
+        Ok(self.with_manifest(seq, Manifest::read(&*self.storage, seq)?))
     }
 
     pub(crate) fn with_manifest(&self, seq: u64, manifest: Manifest) -> Snapshot {
@@ -126,6 +128,7 @@ impl Catalog {
             match self.snapshot(seq).and_then(|snapshot| snapshot.verify(verify).map(|()| snapshot)) {
                 Ok(snapshot) if snapshot.is_superseded() => {}
                 Ok(snapshot) => return Ok(Newest { good: Some(snapshot), skipped }),
+                Err(Error::Missing { .. }) => {}
                 Err(error) if error.is_damage() => skipped.push((seq, error)),
                 Err(error) => return Err(error),
             }
@@ -134,7 +137,7 @@ impl Catalog {
     }
 
     pub(crate) fn numbers(&self) -> Result<Vec<u64>, Error> {
-        let mut numbers = Vec::from_iter(self.storage.list()?.iter().filter_map(|name| key::seq_of(name)));
+        let mut numbers = Vec::from_iter(self.storage.list("")?.iter().filter_map(|name| key::seq_of(name)));
         numbers.sort_unstable();
         Ok(numbers)
     }
@@ -143,15 +146,25 @@ impl Catalog {
 impl Snapshot {
     /// Opens one of the parts that the manifest lists.
     pub fn part(&self, summary: &PartSummary) -> Result<PartReader, Error> {
-        PartReader::open(&*self.storage, &key::part(self.seq, summary.host), summary)
+        PartReader::open(&*self.storage, self.seq, summary)
     }
 
     /// Looks for damage in every part.
     pub fn verify(&self, verify: Verify) -> Result<(), Error> {
-        self.manifest.parts.iter().try_for_each(|summary| {
-            let part = self.part(summary)?;
-            if verify == Verify::Data { part.verify() } else { Ok(()) }
-        })
+        match verify {
+            Verify::Metadata => self.keys().map(drop),
+            Verify::Data => self.manifest.parts.iter().try_for_each(|summary| self.part(summary)?.verify()),
+        }
+    }
+
+    /// The objects that its parts are read from. Verifies their metadata.
+    pub(crate) fn keys(&self) -> Result<Vec<String>, Error> {
+        let open = |summary: &PartSummary, _: &mut _| {
+            Ok(Vec::from_iter(self.part(summary)?.keys().map(String::from)))
+        };
+        let mut keys = Vec::new();
+        in_parallel(&self.manifest.parts, self.storage.transfers(), open, |_, more| keys.extend(more))?;
+        Ok(keys)
     }
 
     /// Whether the job has stopped here, and never run on.

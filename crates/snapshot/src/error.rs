@@ -46,6 +46,9 @@ pub enum Error {
     #[error("cannot copy {blob}: {source}")]
     Copy { blob: String, source: io::Error },
 
+    #[error("the copy of the job's memory was given up, since the host was running out of memory")]
+    Discarded,
+
     #[error("cannot encode the contents of {}: {why}", path.display())]
     Encode { path: PathBuf, why: String },
 }
@@ -72,7 +75,7 @@ impl Error {
                 format!("use a subdirectory of your own, such as {}/snapshots-{user}", path.display())
             }
             Self::Io { source, .. } => advice(source).into(),
-            Self::Copy { .. } | Self::Encode { .. } => String::new(),
+            Self::Copy { .. } | Self::Discarded | Self::Encode { .. } => String::new(),
         }
     }
 

@@ -4,7 +4,7 @@
 pub(crate) const FINISHED: &str = "rankrun.finished";
 
 /// The prefix of all objects of snapshot `seq`.
-pub(crate) fn snapshot(seq: u64) -> String {
+pub fn snapshot(seq: u64) -> String {
     format!("snapshot-{seq:06}")
 }
 
@@ -27,9 +27,19 @@ pub(crate) fn superseded_mark(seq: u64) -> String {
     snapshot(seq) + "/superseded"
 }
 
+/// Present if the snapshot has been pruned, but for parts that later ones have chunks in.
+pub(crate) fn pruned_mark(seq: u64) -> String {
+    snapshot(seq) + "/pruned"
+}
+
 /// The part that `host` writes.
 pub fn part(seq: u64, host: u32) -> String {
     format!("{}/part-{host}", snapshot(seq))
+}
+
+/// A further name for the part that `host` wrote for snapshot `origin`, where snapshot `seq` has chunks.
+pub(crate) fn linked_part(seq: u64, host: u32, origin: u64) -> String {
+    format!("{}.from-{origin}", part(seq, host))
 }
 
 /// Present while the snapshot is being written. A host that finds it shares the launcher's storage.

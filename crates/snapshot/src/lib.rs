@@ -23,6 +23,6 @@ pub use error::{Error, is_held_open};
 pub use lock::{Lock, Pending};
 pub use lock_watch::{LEASE_TIME, LockWatch, RENEWAL_INTERVAL};
 pub use manifest::Manifest;
-pub use part::{Compression, PartReader, PartSummary, PartWriter, Zeros};
+pub use part::{Blob, BlobSource, Compression, PartReader, PartSummary, PartWriter, Staged, Zeros};
 pub use seal::{Digest, FORMAT_VERSION};
-pub use storage::Storage;
+pub use storage::{SharedStorage, Storage};

@@ -1,11 +1,13 @@
 //! Changing a job's snapshots, which one launcher at a time may do: begin, commit, go back, prune.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Deref;
+use std::path::Path;
 use std::time::SystemTime;
 
 use crate::error::{At, Error};
-use crate::storage::{Lease, Storage};
-use crate::{Catalog, FORMAT_VERSION, Manifest, PartSummary, Snapshot, Verify, key};
+use crate::storage::{Lease, Storage, Upload};
+use crate::{Catalog, FORMAT_VERSION, Manifest, PartSummary, Snapshot, key};
 
 /// The right to change a [`Catalog`].
 #[derive(Debug)]
@@ -20,6 +22,8 @@ pub struct Pending {
     catalog: Catalog,
     seq: u64,
     token: u64,
+    /// The parts that hosts are sending, by host.
+    uploads: BTreeMap<u32, Box<dyn Upload>>,
     is_committed: bool,
 }
 
@@ -44,7 +48,13 @@ impl Lock {
     pub fn begin(&self) -> Result<Pending, Error> {
         let seq = self.numbers()?.last().map_or(1, |last| last.saturating_add(1));
         let token = getrandom::u64().at("make a token for", self.path())?;
-        let pending = Pending { catalog: self.catalog.clone(), seq, token, is_committed: false };
+        let pending = Pending {
+            catalog: self.catalog.clone(),
+            seq,
+            token,
+            uploads: BTreeMap::new(),
+            is_committed: false,
+        };
         self.storage().put(&key::token(seq, token), &[]).map(|()| pending)
     }
 
@@ -59,23 +69,26 @@ impl Lock {
 
     /// Removes every snapshot older than the newest `keep` good ones, and unfinished ones that a good one
     /// has overtaken. A superseded snapshot does not count as good. At least one is kept, and so are the `spared`.
-    /// Returns the numbers removed.
+    /// A part stays for as long as another snapshot is read from it. Returns the numbers removed.
     pub fn prune(&self, keep: usize, spared: &[u64]) -> Result<Vec<u64>, Error> {
-        let (mut kept, mut removed) = (0, Vec::new());
+        let (mut kept, mut needed, mut removed) = (0, BTreeSet::new(), Vec::new());
+        // Newest first, since a snapshot needs only earlier ones.
         for seq in self.numbers()?.into_iter().rev() {
-            if kept < keep.max(1) {
-                match self.snapshot(seq).and_then(|it| it.verify(Verify::Metadata).map(|()| it)) {
-                    Err(Error::Incomplete { .. }) if kept > 0 => {}
-                    verified => {
-                        kept += usize::from(verified.is_ok_and(|snapshot| !snapshot.is_superseded()));
+            if kept < keep.max(1) || spared.contains(&seq) {
+                match self.snapshot(seq).and_then(|it| Ok((it.keys()?, it.is_superseded()))) {
+                    Ok((keys, is_superseded)) => {
+                        needed.extend(keys);
+                        kept += usize::from(!is_superseded);
                         continue;
                     }
+                    Err(Error::Incomplete { .. } | Error::Missing { .. }) if kept > 0 => {}
+                    // It may be good, and what it needs is not known.
+                    Err(error @ (Error::Io { .. } | Error::TooNew { .. })) => return Err(error),
+                    Err(_) => continue,
                 }
             }
-            if !spared.contains(&seq) {
-                remove(self.storage(), seq)?;
-                removed.push(seq);
-            }
+            remove(&**self.storage(), seq, &needed)?;
+            removed.push(seq);
         }
         Ok(removed)
     }
@@ -109,6 +122,20 @@ impl Pending {
         self.token
     }
 
+    /// Adds the next `bytes` to a part that its host sends instead of writing it. The last bytes finish it.
+    pub fn append(&mut self, part: &PartSummary, bytes: &[u8]) -> Result<(), Error> {
+        let create = || {
+            let upload = self.catalog.storage().create(&key::part(self.seq, part.host));
+            upload.inspect(|upload| upload.reserve(part.bytes))
+        };
+        let upload = self.uploads.remove(&part.host).map_or_else(create, Ok)?;
+        if upload.append(bytes)? + (bytes.len() as u64) < part.bytes {
+            self.uploads.insert(part.host, upload);
+            return Ok(());
+        }
+        upload.finish().map(drop)
+    }
+
     /// Completes the snapshot, atomically and durably. Every part must have been finished.
     pub fn commit(
         mut self,
@@ -116,9 +143,9 @@ impl Pending {
         parts: Vec<PartSummary>,
         launcher: Vec<u8>,
     ) -> Result<Snapshot, Error> {
-        let (bytes, created) = (parts.iter().map(|part| part.bytes).sum(), SystemTime::now());
+        let (bytes, created) = (parts.iter().map(|part| part.bytes + part.shared).sum(), SystemTime::now());
         let manifest = Manifest { version: FORMAT_VERSION, created, ranks, bytes, parts, launcher };
-        manifest.write(self.catalog.storage(), self.seq)?;
+        manifest.write(&**self.catalog.storage(), self.seq)?;
         self.is_committed = true;
         // A token that stays does no harm, and goes with its snapshot.
         let _ = self.catalog.storage().delete(&key::token(self.seq, self.token));
@@ -130,15 +157,24 @@ impl Drop for Pending {
     fn drop(&mut self) {
         if !self.is_committed {
             // What cannot be removed now has no manifest, so a later prune takes it.
-            let _ = remove(self.catalog.storage(), self.seq);
+            self.uploads.clear();
+            let _ = remove(&**self.catalog.storage(), self.seq, &BTreeSet::new());
         }
     }
 }
 
 /// The manifest goes first, so that a half-removed snapshot reads as incomplete and not as damaged.
-fn remove(storage: &dyn Storage, seq: u64) -> Result<(), Error> {
+fn remove(storage: &dyn Storage, seq: u64, needed: &BTreeSet<String>) -> Result<(), Error> {
+    let (prefix, mark) = (key::snapshot(seq), key::pruned_mark(seq));
     storage.delete(&key::manifest(seq))?;
-    match storage.delete(&key::snapshot(seq)) {
+    let outcome = if needed.iter().any(|key| Path::new(key).starts_with(&prefix)) {
+        storage.put(&mark, &[])?;
+        let keys = storage.list(&prefix)?.into_iter().map(|name| format!("{prefix}/{name}"));
+        keys.filter(|key| *key != mark && !needed.contains(key)).try_for_each(|key| storage.delete(&key))
+    } else {
+        storage.delete(&prefix)
+    };
+    match outcome {
         Err(Error::Io { source, .. }) if crate::is_held_open(&source) => Ok(()),
         outcome => outcome,
     }

@@ -16,7 +16,7 @@ pub struct Manifest {
     pub created: SystemTime,
     /// How many ranks the job has.
     pub ranks: u32,
-    /// The size of all parts on disk.
+    /// The size of all parts, with the chunks that they share with earlier snapshots.
     pub bytes: u64,
     /// One part for each host.
     pub parts: Vec<PartSummary>,
@@ -26,11 +26,18 @@ pub struct Manifest {
 }
 
 impl Manifest {
+    /// How much was written for it.
+    pub fn new_bytes(&self) -> u64 {
+        self.parts.iter().map(|part| part.bytes).sum()
+    }
+
     pub(crate) fn read(storage: &dyn Storage, seq: u64) -> Result<Self, Error> {
         let (prefix, key) = (key::snapshot(seq), key::manifest(seq));
         match storage.open(&key)? {
             Some(object) => Ok(seal::read(&*object, &storage.name(&key))?.0),
-            None if storage.has(&prefix) => Err(Error::Incomplete { path: storage.name(&prefix) }),
+            None if storage.has(&prefix) && !storage.has(&key::pruned_mark(seq)) => {
+                Err(Error::Incomplete { path: storage.name(&prefix) })
+            }
             None => Err(Error::Missing { path: storage.name(&prefix) }),
         }
     }

@@ -2,9 +2,13 @@
 //!
 //! A *record* is a small named value. A *blob* is a large, named and sparse string of bytes, such as an
 //! address space or a file, and is cut into chunks that can be written and verified independently.
+//! A chunk that has hardly changed stays in the part of the earlier snapshot that wrote it, its *origin*.
 
 mod reader;
-mod workers;
+mod sharing;
+mod staging;
+mod window;
+pub(crate) mod workers;
 mod writer;
 
 use std::collections::BTreeMap;
@@ -17,7 +21,9 @@ use crate::Digest;
 use crate::storage::BLOCK;
 
 pub use reader::PartReader;
-pub use writer::{PartWriter, Zeros};
+pub use staging::Staged;
+pub use window::{Blob, BlobSource, Zeros};
+pub use writer::PartWriter;
 
 /// The most bytes of a blob that one chunk holds.
 const MAX_CHUNK: usize = 4 << 20;
@@ -39,6 +45,9 @@ pub struct PartSummary {
     pub host: u32,
     /// The length of its file.
     pub bytes: u64,
+    /// The size of the chunks that it shares with earlier snapshots.
+    #[serde(default)]
+    pub shared: u64,
     /// Tells it from every other part.
     pub digest: Digest,
 }
@@ -47,24 +56,61 @@ pub struct PartSummary {
 struct Index {
     records: BTreeMap<String, ByteBuf>,
     blobs: BTreeMap<String, Vec<Chunk>>,
+    /// The length of the host's part in each snapshot that a chunk names.
+    #[serde(default)]
+    origins: BTreeMap<u64, u64>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 struct Chunk {
     /// The ranges of the blob whose bytes it holds, back to back.
     extents: Vec<Range<u64>>,
+    /// The ranges within those that have changed since it was written, in order.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    stale: Vec<Range<u64>>,
     place: ChunkPlace,
     /// Its length on disk, without the padding to a whole block.
     stored: u32,
     compression: Compression,
     /// Of the stored bytes and their padding, so that no bit of the file goes unchecked.
     crc32: u32,
+    /// See [`sharing::sample`].
+    #[serde(default)]
+    samples: Vec<u32>,
 }
 
-/// Where a chunk's bytes are. Chunks that live in an earlier snapshot would be another variant.
+/// Where a chunk's bytes are.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 enum ChunkPlace {
     Here(u64),
+    /// In the same host's part of another snapshot.
+    Earlier {
+        snapshot: u64,
+        offset: u64,
+    },
+}
+
+impl Chunk {
+    /// Each stretch that is not stale: its offset in the blob, and its place among the chunk's bytes.
+    fn live(&self) -> Vec<(u64, Range<usize>)> {
+        let (mut live, mut stale, mut before) = (Vec::new(), self.stale.iter().peekable(), 0);
+        for extent in self.extents.iter().filter(|extent| !extent.is_empty()) {
+            let (place, mut start) = (|offset| (before + offset - extent.start) as usize, extent.start);
+            while start < extent.end {
+                while stale.next_if(|gap| gap.end <= start).is_some() {}
+                let gap = stale.peek().map_or(extent.end..extent.end, |&gap| gap.clone());
+                let end = gap.start.clamp(start, extent.end);
+                live.extend((start < end).then(|| (start, place(start)..place(end))));
+                start = gap.end;
+            }
+            before += extent.end - extent.start;
+        }
+        live
+    }
+
+    fn live_bytes(&self) -> u64 {
+        length_of(&self.extents).saturating_sub(length_of(&self.stale))
+    }
 }
 
 fn length_of(extents: &[Range<u64>]) -> u64 {

@@ -17,6 +17,9 @@ use crate::error::Error;
 /// Buffers, lengths and offsets that are multiples of this may bypass the page cache.
 pub(crate) const BLOCK: usize = 4096;
 
+/// A storage that several owners use.
+pub type SharedStorage = std::sync::Arc<dyn Storage>;
+
 /// A place that holds one job's snapshots.
 pub trait Storage: Debug + Send + Sync {
     /// What messages call `key`. The empty key stands for the whole store.
@@ -28,14 +31,25 @@ pub trait Storage: Debug + Send + Sync {
     /// Stores a small object, durably. After a crash it is either whole or absent.
     fn put(&self, key: &str, bytes: &[u8]) -> Result<(), Error>;
 
+    /// Gives an object a second name, which is durable once an upload with its prefix is. Returns false if this
+    /// store has no such thing.
+    fn link(&self, _key: &str, _new_key: &str) -> Result<bool, Error> {
+        Ok(false)
+    }
+
+    /// How many chunks one process should move at once.
+    fn transfers(&self) -> usize {
+        4
+    }
+
     /// Opens an object, if it exists. It stays readable after it has been deleted.
     fn open(&self, key: &str) -> Result<Option<Box<dyn Object>>, Error>;
 
     /// Whether `key` is known to name an object, or the prefix of one.
     fn has(&self, key: &str) -> bool;
 
-    /// The distinct first components of all keys, in any order.
-    fn list(&self) -> Result<Vec<String>, Error>;
+    /// The distinct components that follow `prefix` in all keys, in any order. The prefix may be empty.
+    fn list(&self, prefix: &str) -> Result<Vec<String>, Error>;
 
     /// Durably removes the object `key`, or all objects with that prefix. It is no error if there are none.
     fn delete(&self, key: &str) -> Result<(), Error>;

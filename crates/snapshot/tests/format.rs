@@ -1,50 +1,19 @@
 //! The format keeps what it is given, notices damage, and never loses the last good snapshot.
 
+mod saving;
+
 use std::fs;
-use std::ops::Range;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
-use std::sync::Mutex;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use rankrun_snapshot::storage::Directory;
 use rankrun_snapshot::*;
+use saving::{Saving, fresh, load_over};
 
-fn save(lock: &Lock, data: &[u8], extents: &[Range<u64>], zeros: Zeros, packing: Compression) -> Snapshot {
-    let pending = lock.begin().unwrap();
-    let mut part = PartWriter::create(lock.storage(), &key::part(pending.seq(), 0), 0, packing).unwrap();
-    part.put("greeting", &"hello").unwrap();
-    let source = |offset: u64, buffer: &mut [u8]| {
-        buffer.copy_from_slice(&data[offset as usize..][..buffer.len()]);
-        Ok(())
-    };
-    part.put_blob("data", extents, zeros, source, &mut |_| {}).unwrap();
-    pending.commit(4, vec![part.finish().unwrap()], b"launcher".to_vec()).unwrap()
-}
-
-fn save_whole(lock: &Lock, data: &[u8], packing: Compression) -> Snapshot {
-    save(lock, data, std::slice::from_ref(&(0..data.len() as u64)), Zeros::Omit, packing)
-}
-
-fn load_over(snapshot: &Snapshot, background: Vec<u8>) -> Vec<u8> {
-    let part = snapshot.part(&snapshot.manifest.parts[0]).unwrap();
-    assert_eq!(part.get::<String>("greeting").unwrap(), "hello");
-    let loaded = Mutex::new(background);
-    let sink = |offset: u64, bytes: &[u8]| {
-        loaded.lock().unwrap()[offset as usize..][..bytes.len()].copy_from_slice(bytes);
-        Ok(())
-    };
-    let mut delivered = 0;
-    part.read_blob("data", sink, &mut |bytes| delivered += bytes).unwrap();
-    assert_eq!(delivered, part.blob_bytes(|_| true));
-    loaded.into_inner().unwrap()
-}
-
-fn fresh() -> (tempfile::TempDir, Lock) {
-    let root = tempfile::tempdir().unwrap();
-    let lock = Lock::take(&Catalog::new(Directory::create(&root.path().join("snaps")).unwrap())).unwrap();
-    (root, lock)
+fn save_whole(lock: &Lock, data: &[u8], compression: Compression) -> Snapshot {
+    Saving { compression, ..Saving::of(data) }.commit(lock)
 }
 
 fn sample_data() -> Vec<u8> {
@@ -61,6 +30,7 @@ proptest! {
         runs in prop::collection::vec((0..20_000usize, 0..3u8, any::<bool>()), 0..12),
         compress: bool,
         omit: bool,
+        arena in 0..200_000usize,
     ) {
         let background = if omit { 0 } else { 0xff };
         let (mut data, mut expected, mut extents) = (Vec::new(), Vec::new(), Vec::new());
@@ -70,9 +40,9 @@ proptest! {
             expected.resize(data.len(), if saved { byte } else { background });
         }
         let zeros = if omit { Zeros::Omit } else { Zeros::Keep };
-        let packing = if compress { Compression::Lz4 } else { Compression::None };
+        let compression = if compress { Compression::Lz4 } else { Compression::None };
         let (_root, lock) = fresh();
-        let snapshot = save(&lock, &data, &extents, zeros, packing);
+        let snapshot = Saving { extents, zeros, compression, arena, ..Saving::of(&data) }.commit(&lock);
         prop_assert!(load_over(&snapshot, vec![background; data.len()]) == expected);
     }
 }
@@ -139,10 +109,7 @@ fn pruning_counts_only_good_snapshots_and_spares_everything_else() {
 fn abandoned_snapshot_leaves_nothing() {
     let (_root, lock) = fresh();
     let pending = lock.begin().unwrap();
-    PartWriter::create(lock.storage(), &key::part(pending.seq(), 0), 0, Compression::None)
-        .unwrap()
-        .finish()
-        .unwrap();
+    Saving::of(b"data").fill(&lock, &pending).finish(&mut |_, _| {}).unwrap();
     drop(pending);
     assert!(lock.list().unwrap().is_empty());
 }

@@ -34,7 +34,7 @@ fn seconds() -> impl Iterator<Item = Instant> {
 fn a_holder_that_renews_its_lease_keeps_others_out_with_or_without_flock() {
     for shares_flock in [true, false] {
         let Scene { root, catalog, holder } = held_elsewhere(shares_flock);
-        let (mut watch, lease) = (LockWatch::new(catalog.storage()), root.path().join("rankrun.lease/1"));
+        let (mut watch, lease) = (LockWatch::new(&**catalog.storage()), root.path().join("rankrun.lease/1"));
         // Its clock may be anywhere.
         File::open(lease).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
         let mut times = seconds();
@@ -54,7 +54,7 @@ fn a_holder_that_renews_its_lease_keeps_others_out_with_or_without_flock() {
 fn a_silent_holder_loses_the_lock_though_its_flock_stays_and_finds_that_out_even_much_later() {
     for shares_flock in [true, false] {
         let Scene { root: _root, catalog, holder } = held_elsewhere(shares_flock);
-        let mut watch = LockWatch::new(catalog.storage());
+        let mut watch = LockWatch::new(&**catalog.storage());
         let waited = seconds().position(|now| watch.is_held(now) == Some(false));
         assert_eq!(waited, Some(LEASE_TIME.as_secs() as usize));
         watch.end_expired_lease().unwrap();
@@ -69,7 +69,7 @@ fn a_silent_holder_loses_the_lock_though_its_flock_stays_and_finds_that_out_even
 #[test]
 fn the_time_for_which_the_storage_hangs_does_not_count_against_the_holder() {
     let scene = held_elsewhere(true);
-    let (mut watch, start) = (LockWatch::new(scene.catalog.storage()), Instant::now());
+    let (mut watch, start) = (LockWatch::new(&**scene.catalog.storage()), Instant::now());
     assert_eq!([start, start + LEASE_TIME * 10].map(|now| watch.is_held(now)), [None, None]);
 }
 

@@ -37,7 +37,7 @@ fn deleting_a_prefix_removes_its_objects_and_no_others() {
         let opened = storage.open("a/x").unwrap().unwrap();
         assert!(storage.has("a"));
         (0..2).for_each(|_| storage.delete("a").unwrap());
-        assert_eq!((storage.has("a"), storage.list().unwrap()), (false, vec!["ab".into()]));
+        assert_eq!((storage.has("a"), storage.list("").unwrap()), (false, vec!["ab".into()]));
         assert_eq!((read(storage, "a/y"), read(storage, "ab/x")), (None, Some(b"ab/x".into())));
         opened.read_at(0, &mut [0; 3]).unwrap();
     });

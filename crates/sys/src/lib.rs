@@ -1,11 +1,13 @@
 //! Safe wrappers for the parts of Linux that rankrun uses.
 
+pub mod arena;
 #[cfg(target_arch = "x86_64")]
 pub mod call_site;
 pub mod descriptor;
 pub mod event;
 pub mod family;
 pub mod file;
+pub mod headroom;
 pub mod interface;
 pub mod ipc;
 pub mod kcmp;

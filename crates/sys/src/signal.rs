@@ -105,10 +105,10 @@ pub(crate) fn with_all_blocked<T>(work: impl FnOnce() -> T) -> T {
 }
 
 /// Starts a library's thread. It gets none of the process's signals, which the program expects on threads of its own.
-pub fn spawn_with_signals_blocked(
+pub fn spawn_with_signals_blocked<T: Send + 'static>(
     name: &str,
-    work: impl FnOnce() + Send + 'static,
-) -> io::Result<JoinHandle<()>> {
+    work: impl FnOnce() -> T + Send + 'static,
+) -> io::Result<JoinHandle<T>> {
     with_all_blocked(|| std::thread::Builder::new().name(name.into()).spawn(work))
 }
 

@@ -43,6 +43,12 @@ impl Status {
         caught.is_some_and(|caught| caught >> (signal - 1) & 1 != 0)
     }
 
+    /// How much of the process's memory no file holds.
+    pub fn unfiled_bytes(&self) -> u64 {
+        let kibibytes = |key| self.words(key).next()?.parse::<u64>().ok();
+        ["RssAnon", "RssShmem", "VmSwap"].into_iter().filter_map(kibibytes).sum::<u64>() << 10
+    }
+
     /// The effective user and group.
     pub fn owner(&self) -> [Option<&str>; 2] {
         ["Uid", "Gid"].map(|key| self.words(key).nth(1))

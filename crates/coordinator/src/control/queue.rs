@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use plan::Host;
-use proto::Error;
 use proto::control::Response;
+use proto::{Cost, Error, Period};
 
 use super::caller::Caller;
 
@@ -12,6 +12,8 @@ use super::caller::Caller;
 const MAX_CALLERS: usize = 64;
 /// The shortest and the longest pause between snapshots that replace inexact ones.
 const REPLACEMENT_PAUSE: (Duration, Duration) = (Duration::from_secs(5), Duration::from_secs(3600));
+/// The least running time between snapshots that are to take a share of it.
+const MIN_INTERVAL: Duration = Duration::from_secs(1);
 
 /// What becomes of the job once it is saved.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -29,6 +31,8 @@ pub(crate) struct Checkpoint {
     pub after: AfterCheckpoint,
     /// How the job ends if it cannot be saved. Without this it runs on.
     pub otherwise: Option<Error>,
+    /// Whether only the clock has asked for it.
+    pub is_periodic: bool,
 }
 
 #[derive(Default)]
@@ -39,7 +43,9 @@ pub(crate) struct CheckpointQueue {
     /// Whether a move has been asked for and is not over.
     is_moving: bool,
     last_failure: Option<Error>,
-    every: Option<Duration>,
+    every: Option<Period>,
+    /// What the last snapshot has cost, be it one that failed.
+    cost: Cost,
     /// When the next periodic snapshot is due.
     periodic: Option<Instant>,
     /// The last interval of the journal that lacks a change. No snapshot before it is exact.
@@ -51,7 +57,7 @@ pub(crate) struct CheckpointQueue {
 }
 
 impl CheckpointQueue {
-    pub fn new(every: Option<Duration>) -> Self {
+    pub fn new(every: Option<Period>) -> Self {
         Self { every, ..Self::default() }
     }
 
@@ -114,7 +120,8 @@ impl CheckpointQueue {
     /// The snapshot to take now, if any is wanted.
     pub fn begin(&mut self, now: Instant) -> Option<Checkpoint> {
         let is_due = self.due().is_some_and(|due| due <= now);
-        let (checkpoint, callers) = self.next.take().or_else(|| is_due.then(Default::default))?;
+        let periodic = || (Checkpoint { is_periodic: true, ..Checkpoint::default() }, Vec::new());
+        let (checkpoint, callers) = self.next.take().or_else(|| is_due.then(periodic))?;
         self.periodic.take_if(|due| *due <= now);
         (self.is_replacing, self.served) = (self.replacement.0.take().is_some(), Some(callers));
         Some(checkpoint)
@@ -133,6 +140,11 @@ impl CheckpointQueue {
         self.last_failure.replace(error.clone()).as_ref() != Some(error)
     }
 
+    /// For the period that [`Self::finish`] starts.
+    pub fn note_cost(&mut self, cost: Cost) {
+        self.cost = cost;
+    }
+
     /// Tells those who wait for what is under way.
     pub fn tell(&self, response: &Response) {
         self.served.iter().flatten().for_each(|caller| caller.tell(response.clone()));
@@ -141,7 +153,7 @@ impl CheckpointQueue {
     /// Gives those who wait for what was under way their last response, and returns them. The period between snapshots
     /// starts again.
     pub fn finish(&mut self, response: &Response, now: Instant) -> Vec<Caller> {
-        self.periodic = self.every.map(|every| now + every);
+        self.periodic = self.every.and_then(|every| now.checked_add(interval(every, self.cost)));
         self.is_moving =
             self.next.as_ref().is_some_and(|(it, _)| matches!(it.after, AfterCheckpoint::Move(_)));
         self.last_failure.take_if(|_| matches!(response, Response::Saved(_)));
@@ -150,5 +162,32 @@ impl CheckpointQueue {
         }
         self.tell(response);
         self.served.take().unwrap_or_default()
+    }
+}
+
+/// The time from the end of a snapshot with this `cost` to the beginning of the next.
+fn interval(every: Period, Cost { pause, interference, duration }: Cost) -> Duration {
+    match every {
+        Period::Fixed(interval) => interval,
+        Period::Share(share) => {
+            let seconds = (pause + interference).as_secs_f64() * (1.0 / share - 1.0);
+            // The storage, which others use too, is left alone for at least half of the time.
+            Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX).max(duration).max(MIN_INTERVAL)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_share_gives_the_interval_at_which_snapshots_cost_that_much() {
+        let seconds = |share, costs: [u64; 3]| {
+            let [pause, interference, duration] = costs.map(Duration::from_secs);
+            interval(Period::Share(share), Cost { pause, interference, duration }).as_secs_f64().round()
+        };
+        let intervals = [seconds(0.02, [1, 1, 9]), seconds(0.5, [3, 0, 3]), seconds(0.02, [1, 0, 600])];
+        assert_eq!((intervals, seconds(0.02, [0; 3])), ([98.0, 3.0, 600.0], 1.0));
     }
 }

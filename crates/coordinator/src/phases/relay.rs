@@ -8,7 +8,7 @@ use wire::DaemonId;
 
 use crate::attempt::{Attempt, PhaseError};
 use crate::barrier::ask_each;
-use crate::task::{AppendParts, OpenJournalFiles, PartPiece, ReadJournalFiles, ReadParts};
+use crate::task::{AppendParts, OpenJournalFiles, ReadJournalFiles, ReadParts};
 
 /// How much of their parts all hosts together have on the way.
 const BYTES_FOR_ALL: u64 = 16 << 20;
@@ -45,11 +45,11 @@ pub(super) async fn upload(attempt: &mut Attempt<'_>, parts: &Parts) -> Result<(
                         Error::failed("cannot save the job", "its part has another length than it said", "");
                     return Err(PhaseError::Hosts(vec![(daemon, error)]));
                 }
-                pieces.push(PartPiece { host: part.host, bytes, is_last: part.bytes < offset + length });
+                pieces.push((*part, bytes));
             }
             attempt.perform(AppendParts { pieces }).await?;
             offset += length;
-            unfinished.retain(|(_, part)| part.bytes >= offset);
+            unfinished.retain(|(_, part)| part.bytes > offset);
         }
     }
     Ok(())
@@ -105,13 +105,14 @@ async fn download(attempt: &mut Attempt<'_>, seq: u64, parts: &Parts) -> Result<
     for parts in parts.chunks(MAX_TRANSFERS) {
         let (mut unfinished, length, mut offset) = (parts.to_vec(), piece_length(parts), 0);
         while !unfinished.is_empty() {
-            let hosts = unfinished.iter().map(|(_, part)| part.host).collect();
-            let pieces = attempt.perform(ReadParts { seq, hosts, offset, length }).await?;
+            let parts = unfinished.iter().map(|&(_, part)| part).collect();
+            let pieces = attempt.perform(ReadParts { seq, parts, offset, length }).await?;
+            let mut are_full = Vec::from_iter(pieces.iter().map(|it| it.len() as u64 == length)).into_iter();
             let requests =
                 unfinished.iter().zip(pieces).map(|(&(daemon, _), piece)| (daemon, Download { piece }));
             ask_each(attempt, requests).await?;
             offset += length;
-            unfinished.retain(|(_, part)| part.bytes > offset);
+            unfinished.retain(|_| are_full.next() == Some(true));
         }
     }
     Ok(())

@@ -2,13 +2,14 @@
 //!
 //! | Memory images | A program that saves itself |
 //! |---|---|
-//! | hooks | hooks, which write the files |
+//! | take memory for the copies; hooks | hooks, which write the files |
 //! | freeze; bring TCP and the daemons' messages to rest | bring the daemons' messages to rest; ranks save theirs |
-//! | write the parts; begin the journal's next interval | write the parts |
-//! | resume | resume |
-//! | relay; sync the job's files; commit | relay; commit |
+//! | copy the images, and write what does not fit; begin the journal's next interval | resume |
+//! | resume | write the files into the parts |
+//! | write the copies; relay; sync the job's files; commit | relay; commit |
 
 mod hooks;
+mod meter;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -17,7 +18,8 @@ use hub::HookSummary;
 use plan::{HostId, RankSet};
 use proto::control::{JobState, Response, Saved};
 use proto::request::{
-    Count, Destination, FlushOutput, Freeze, Part, SaveFiles, SaveImages, Settle, SyncFiles,
+    BeginPart, Count, Destination, FinishPart, FlushOutput, Freeze, Part, SaveFiles, SaveImages, Settle,
+    SyncFiles,
 };
 use proto::text::period;
 use proto::{Error, Event, Kind, Order, Spec, Traffic};
@@ -25,9 +27,10 @@ use snapshot::Compression;
 use tracing::info;
 use wire::DaemonId;
 
+use self::meter::Meter;
 use super::{recording, relay};
 use crate::attempt::{Attempt, PhaseError};
-use crate::barrier::{ask_each, ask_hosts};
+use crate::barrier::{Barrier, ask_each, ask_hosts};
 use crate::control::{AfterCheckpoint, Caller, Checkpoint};
 use crate::hang_guard::HangGuard;
 use crate::interface::{Output, StreamOrder};
@@ -49,18 +52,27 @@ struct Taken {
     has_hooks: bool,
 }
 
-/// What the hosts have written, and the ranks that had exited by then.
-type Written = (Vec<(DaemonId, Part)>, RankSet);
+/// What holds for all the tries at one snapshot.
+struct Saving {
+    after: AfterCheckpoint,
+    is_periodic: bool,
+    /// Whether hosts copy the ranks' memory, and write it while the ranks run on.
+    in_background: bool,
+    meter: Meter,
+}
 
 /// Takes a snapshot, and answers those who asked for it. Returns it if the job is to be killed, to stop or to move.
 pub(super) async fn checkpoint(
     attempt: &mut Attempt<'_>,
     guard: &mut HangGuard,
-    Checkpoint { after, otherwise }: Checkpoint,
+    Checkpoint { after, otherwise, is_periodic }: Checkpoint,
 ) -> Option<(Box<RestorePoint>, AfterCheckpoint)> {
-    let outcome = save(attempt, guard, &after).await;
+    let in_background = after == AfterCheckpoint::Continue && attempt.spec().takes_images();
+    let mut saving = Saving { after, is_periodic, in_background, meter: Meter::new(attempt.now()) };
+    let (outcome, Saving { after, meter, .. }) = (save(attempt, guard, &mut saving).await, saving);
     let (now, has_failed, is_over) = (attempt.now(), attempt.has_failed(), attempt.is_over());
     let queue = attempt.control_mut().queue_mut();
+    queue.note_cost(meter.cost(now));
     let Taken { saved, point, .. } = match outcome {
         Ok(taken) => taken,
         Err(error) => {
@@ -91,17 +103,13 @@ pub(super) async fn checkpoint(
 }
 
 /// Tries until a snapshot is taken, or its hindrance has lasted too long.
-async fn save(
-    attempt: &mut Attempt<'_>,
-    guard: &mut HangGuard,
-    after: &AfterCheckpoint,
-) -> Result<Taken, Error> {
+async fn save(attempt: &mut Attempt<'_>, guard: &mut HangGuard, saving: &mut Saving) -> Result<Taken, Error> {
     let (began, mut pause) = (attempt.now(), RETRY_PAUSE.0);
     while !attempt.is_over() {
-        let failure = match try_to_save(attempt, guard, after).await {
+        let failure = match try_to_save(attempt, guard, saving).await {
             // A rank that was killed meanwhile, or a host that was lost, does not spoil a snapshot that is whole.
-            Ok(taken) if *after == AfterCheckpoint::Continue => {
-                resume(attempt, true);
+            Ok(taken) if saving.after == AfterCheckpoint::Continue => {
+                resume(attempt, &mut saving.meter, true);
                 return Ok(taken);
             }
             Ok(taken) => {
@@ -113,11 +121,13 @@ async fn save(
             }
             Err(failure) => failure,
         };
-        resume(attempt, true);
+        resume(attempt, &mut saving.meter, true);
+        attempt.order_hosts(Order::DropPart);
         // Only a forced shutdown does not wait for this.
         let _ = attempt.perform(Abandon).await;
         let Some((error, timeout)) = judge(attempt, failure) else { break };
-        if attempt.now() - began >= timeout {
+        let may_spare_memory = error.kind() == Kind::LowMemory && std::mem::take(&mut saving.in_background);
+        if attempt.now() - began >= timeout && !may_spare_memory {
             return Err(error);
         }
         info!("trying again in {}: {error}", period(pause));
@@ -150,7 +160,7 @@ fn judge(attempt: &Attempt<'_>, failure: PhaseError) -> Option<(Error, Duration)
 }
 
 /// Thaws the ranks, and with `ends_hooks` lets their hooks return too. Doing so twice does no harm.
-fn resume(attempt: &mut Attempt<'_>, ends_hooks: bool) {
+fn resume(attempt: &mut Attempt<'_>, meter: &mut Meter, ends_hooks: bool) {
     if attempt.monitor().state() == JobState::Saving {
         attempt.order_hosts(Order::Thaw);
         attempt.port().send(Output::Streams(StreamOrder::ResumeOutput));
@@ -158,33 +168,36 @@ fn resume(attempt: &mut Attempt<'_>, ends_hooks: bool) {
     }
     if ends_hooks {
         hooks::resume(attempt);
+        meter.resume(attempt.now());
     }
 }
 
 async fn try_to_save(
     attempt: &mut Attempt<'_>,
     guard: &mut HangGuard,
-    after: &AfterCheckpoint,
+    Saving { after, is_periodic, in_background, meter }: &mut Saving,
 ) -> Result<Taken, PhaseError> {
-    let (to, plan, spec) = (begin(attempt).await?, attempt.plan(), attempt.spec());
-    let (asked, goes_on) = (attempt.now(), *after == AfterCheckpoint::Continue);
+    meter.begin_try(attempt.now());
+    let (seq, plan, spec) = (begin(attempt, *in_background).await?, attempt.plan(), attempt.spec());
+    let goes_on = *after == AfterCheckpoint::Continue;
 
     // Stdin still flows meanwhile, since a rank may need it to get to its safe point.
-    let (summary, traffic) = hooks::quiesce(attempt).await?;
+    let (summary, traffic) = hooks::quiesce(attempt, meter).await?;
     attempt.monitor_mut().set_state(JobState::Saving);
     attempt.perform(MarkInput).await?;
     let (frozen, age) = (attempt.now(), attempt.monitor().age());
-    let (written, exited) = match spec.saves_itself() {
-        true => write_files(attempt, to, after, &summary, traffic).await?,
-        false => write_images(attempt, guard, to, after).await?,
+    meter.pause(frozen);
+    let exited = match spec.saves_itself() {
+        true => take_files(attempt, meter, after, &summary, traffic).await?,
+        false => take_images(attempt, guard, seq, after).await?,
     };
     if goes_on {
-        resume(attempt, !summary.awaits_commit);
+        resume(attempt, meter, !summary.awaits_commit);
         info!("the job was frozen for {}", period(attempt.now() - frozen));
     }
 
-    let outside = written.iter().flat_map(|(_, part)| part.outside.iter().cloned());
-    outside.for_each(|connection| attempt.port().emit(Event::OutsideConnection(connection)));
+    let written = finish_parts(attempt, *is_periodic).await?;
+    written.iter().for_each(|(_, part)| meter.note_interference(part.interference));
     let kept = written.iter().filter(|(_, part)| part.is_kept).map(|(daemon, part)| (*daemon, part.summary));
     relay::upload(attempt, &Vec::from_iter(kept)).await?;
     if spec.takes_images() {
@@ -200,37 +213,62 @@ async fn try_to_save(
     let spared = if may_hang { guard.spared(age) } else { Vec::new() };
     // Stop hooks run after the snapshot and may write files, so with hooks it cannot be marked final.
     let is_final = !goes_on && !summary.has_hooks;
-    let point =
-        Box::new(RestorePoint { seq: to.seq, parts, spec, exited, age, output: SavedOutput::InFlight });
+    let cost = meter.cost(attempt.now());
+    let point = Box::new(RestorePoint { seq, parts, spec, exited, age, cost, output: SavedOutput::InFlight });
     let committed = attempt.perform(Commit { point: point.clone(), is_final, spared }).await?;
 
-    guard.commit(to.seq);
-    let took = attempt.now() - asked;
+    guard.commit(seq);
+    attempt.pass(&point);
+    let took = meter.cost(attempt.now()).duration;
     committed.unpruned.into_iter().for_each(|error| attempt.port().emit(Event::Warning(error)));
-    attempt.port().emit(Event::Snapshot { seq: to.seq, took });
-    info!("snapshot {} is durable, after {}", to.seq, period(took));
+    attempt.port().emit(Event::Snapshot { seq, took });
+    info!("snapshot {seq} is durable, after {}", period(took));
     Ok(Taken { saved: committed.saved, point, has_hooks: summary.has_hooks })
 }
 
-async fn begin(attempt: &mut Attempt<'_>) -> Result<Destination, PhaseError> {
-    let begun = match require_static(attempt) {
-        Ok(()) => attempt.perform(Begin).await,
-        Err(error) => Err(error.into()),
-    };
-    if let Err(PhaseError::Launcher(_)) = begun {
+/// Gives the snapshot's number.
+async fn begin(attempt: &mut Attempt<'_>, in_background: bool) -> Result<u64, PhaseError> {
+    let begun = begin_parts(attempt, in_background).await;
+    if let Err(PhaseError::Launcher(_) | PhaseError::Hosts(_)) = begun {
         // A program that has asked for the snapshot waits until it hears that one has begun.
         let _ = hooks::count_safe_points(attempt).await;
     }
-    let compression = if attempt.plan().policy.compress { Compression::Lz4 } else { Compression::None };
-    begun.map(|(seq, token)| Destination { seq, token, compression })
+    begun
 }
 
-async fn write_images(
+async fn begin_parts(attempt: &mut Attempt<'_>, in_background: bool) -> Result<u64, PhaseError> {
+    require_static(attempt)?;
+    let ((seq, token), spec) = (attempt.perform(Begin).await?, attempt.spec());
+    let compression = if attempt.plan().policy.compress { Compression::Lz4 } else { Compression::None };
+    let to = Destination { seq, token, compression };
+    let requests = Vec::from_iter((0..spec.job.placement.hosts().len()).map(HostId).map(|host| {
+        (spec.daemon_on(host), BeginPart { to, earlier: attempt.latest_part(host), in_background })
+    }));
+    ask_each(attempt, requests).await.map(|_| seq)
+}
+
+/// A job that runs to its end meanwhile does not wait for a snapshot that only the clock has asked for.
+async fn finish_parts(
+    attempt: &mut Attempt<'_>,
+    is_periodic: bool,
+) -> Result<Vec<(DaemonId, Part)>, PhaseError> {
+    let mut barrier = Barrier::hosts(attempt, FinishPart);
+    if is_periodic {
+        barrier.wait(attempt, None, |attempt, _| attempt.is_over()).await;
+        if !barrier.is_complete() {
+            return Err(PhaseError::Ending);
+        }
+    }
+    Ok(barrier.finish(attempt).await?.each)
+}
+
+/// Gives the ranks that had exited by then.
+async fn take_images(
     attempt: &mut Attempt<'_>,
     guard: &mut HangGuard,
-    to: Destination,
+    seq: u64,
     after: &AfterCheckpoint,
-) -> Result<Written, PhaseError> {
+) -> Result<RankSet, PhaseError> {
     let spec = attempt.spec();
     let frozen = ask_hosts(attempt, Freeze).await?;
     let settled = ask_hosts(attempt, Settle).await?;
@@ -238,15 +276,16 @@ async fn write_images(
     let ends = settled.each.into_iter().filter_map(|(daemon, ends)| Some((spec.host_of(daemon)?.0, ends)));
     let pairings = netvirt::pair(&BTreeMap::from_iter(ends))
         .map_err(|error| PhaseError::Hosts(vec![(DaemonId::ROOT, Error::of_engine(WHAT, error))]))?;
-    let requests = pairings
-        .into_iter()
-        .map(|(host, pairing)| (spec.daemon_on(HostId(host)), SaveImages { to, pairing }));
-    let written = ask_each(attempt, requests).await?.each;
+    let requests =
+        pairings.into_iter().map(|(host, pairing)| (spec.daemon_on(HostId(host)), SaveImages { pairing }));
+    let outside =
+        ask_each(attempt, requests).await?.each.into_iter().flat_map(|(_, connections)| connections);
     require_static(attempt)?;
+    outside.for_each(|connection| attempt.port().emit(Event::OutsideConnection(connection)));
 
     // Only now has every host sent its unwritten data to the file server.
     guard.interval_ended(attempt.perform(MeasureJournal).await?);
-    let interval = attempt.perform(ContinueJournal { snapshot: to.seq }).await?;
+    let interval = attempt.perform(ContinueJournal { snapshot: seq }).await?;
     recording::record(attempt, guard, interval).await?;
 
     let exited = attempt.monitor().processes().exited();
@@ -257,17 +296,17 @@ async fn write_images(
         AfterCheckpoint::Stop => true,
     };
     guard.note_output(attempt.perform(MarkOutput { is_stopping }).await?);
-    Ok((written, exited))
+    Ok(exited)
 }
 
-/// `summary` and `traffic` are from the end of the hooks.
-async fn write_files(
+/// Likewise. `summary` and `traffic` are from the end of the hooks.
+async fn take_files(
     attempt: &mut Attempt<'_>,
-    to: Destination,
+    meter: &mut Meter,
     after: &AfterCheckpoint,
     summary: &HookSummary,
     traffic: Traffic,
-) -> Result<Written, PhaseError> {
+) -> Result<RankSet, PhaseError> {
     let counted = ask_hosts(attempt, Count).await?;
     await_quiet(attempt, traffic, counted.traffic).await?;
     hooks::save_messages(attempt).await?;
@@ -275,14 +314,15 @@ async fn write_files(
     let exited = attempt.monitor().processes().exited();
     if *after == AfterCheckpoint::Continue && !summary.awaits_commit {
         hooks::resume(attempt);
+        meter.resume(attempt.now());
     }
-    let written = ask_hosts(attempt, SaveFiles { to }).await?.each;
+    ask_hosts(attempt, SaveFiles).await?;
     let is_stopping = *after == AfterCheckpoint::Stop;
     if is_stopping {
         ask_hosts(attempt, FlushOutput).await?;
     }
     attempt.perform(MarkOutput { is_stopping }).await?;
-    Ok((written, exited))
+    Ok(exited)
 }
 
 fn require_static(attempt: &Attempt<'_>) -> Result<(), Error> {

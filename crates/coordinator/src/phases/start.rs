@@ -58,6 +58,10 @@ pub(super) async fn start(
     }
     info!("the ranks run");
     let now = attempt.now();
+    if let Some(point) = point {
+        attempt.pass(point);
+        attempt.control_mut().queue_mut().note_cost(point.cost);
+    }
     attempt.control_mut().queue_mut().finish(&Response::Done, now);
     attempt.monitor_mut().release(point.map(|point| point.age).unwrap_or_default());
     true

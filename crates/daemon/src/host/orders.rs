@@ -46,10 +46,12 @@ impl Host {
             Order::Update(update) => self.update(update, mesh)?,
             Order::Ping => (0..self.spec.daemons()).for_each(|daemon| mesh.ping(DaemonId(daemon))),
 
-            Order::Hook(_) | Order::Hurry | Order::Thaw | Order::Release if !self.spec.is_savable() => {}
+            Order::Hook(_) | Order::Hurry | Order::Thaw | Order::DropPart | Order::Release
+                if !self.spec.is_savable() => {}
             Order::Hook(request) => self.run_hooks(request, None),
             Order::Hurry => self.library.hub_mut().time_out_hooks(),
             Order::Thaw => self.keeper.send(&Command::Thaw),
+            Order::DropPart => self.keeper.send(&Command::DropPart),
             Order::Release => self.keeper.send(&Command::Release),
 
             Order::Finish if self.stage == Stage::Serving => {
@@ -83,6 +85,8 @@ impl Host {
             Request::PlanUndo(PlanUndo { is_downloaded: true, .. }) => false,
             Request::Look(_) | Request::Recheck(_) | Request::PlanUndo(_) => self.recording.has_token(),
             Request::Hook(_)
+            | Request::BeginPart(_)
+            | Request::FinishPart(_)
             | Request::Freeze(_)
             | Request::Settle(_)
             | Request::Count(_)

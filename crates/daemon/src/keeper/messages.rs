@@ -35,6 +35,7 @@ pub(crate) enum Command {
     /// For the next `SaveFiles`: the ranks that have written files.
     Savers(RankSet),
     Thaw,
+    DropPart,
     Release,
     /// Kill everything, remove the job's files, answer `Swept` and exit.
     Sweep,

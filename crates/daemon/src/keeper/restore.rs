@@ -14,8 +14,8 @@ use netvirt::{Resolver, ResolverInfo};
 use plan::Rank;
 use proto::request::{Access, Cut, Examined, OpenFiles, Restore, Source};
 use proto::{CommandLine, Error, Kind};
+use snapshot::PartReader;
 use snapshot::storage::Directory;
-use snapshot::{PartReader, key};
 use sys::seccomp::Enrolment;
 
 use super::messages::Notice;
@@ -75,15 +75,12 @@ impl Restorer {
 
     fn open(&mut self, session: &mut Session, source: &Source) -> Result<Option<PartReader>> {
         if !source.is_downloaded {
-            let (storage, key) =
-                (crate::checkpoints::storage(session.spec()), key::part(source.seq, source.summary.host));
             // The launcher has opened the part, so a failure is not the part's.
-            return Ok(storage
-                .ok()
-                .and_then(|storage| PartReader::open(&storage, &key, &source.summary).ok()));
+            let storage = session.storage().ok();
+            return Ok(storage.and_then(|it| PartReader::open(&*it, source.seq, &source.summary).ok()));
         }
         let (scratch, _) = (session.scratch()?, self.download.take());
-        let part = PartReader::open(&Directory::at(&scratch), DOWNLOAD, &source.summary)?;
+        let part = PartReader::open_bundle(&Directory::at(&scratch), DOWNLOAD, source.seq, &source.summary)?;
         std::fs::remove_file(scratch.join(DOWNLOAD))?;
         Ok(Some(part))
     }

@@ -1,4 +1,4 @@
-//! The keeper's part in a snapshot: it freezes the ranks, and writes this host's part.
+//! The keeper's part in a snapshot: it freezes the ranks, and fills this host's part.
 
 use std::ffi::OsString;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -7,18 +7,18 @@ use bytes::Bytes;
 use freeze::{Frozen, LocalFiles, Restored};
 use netvirt::{HostConnections, Pairing};
 use plan::RankSet;
-use proto::CommandLine;
-use proto::request::{Destination, MAX_OUTSIDE, Part};
-use snapshot::storage::{Directory, Object};
-use snapshot::{PartWriter, Storage, key};
+use proto::request::{BeginPart, MAX_OUTSIDE, Part, Reply};
+use proto::{CommandLine, Error};
+use snapshot::storage::Object;
 
+use super::messages::Notice;
+use super::part::{Finished, PendingPart, WriterThread};
 use super::record::{self, Record};
 use super::session::{Session, out_of_turn};
 use super::{cleanup, saved_files};
 use crate::reply::ReplyTo;
 
-/// In the scratch directory, a part that is on its way to the launcher.
-const UPLOAD: &str = "upload";
+pub(super) const WHAT: &str = "cannot save the job";
 
 type Result<T> = std::result::Result<T, freeze::Error>;
 
@@ -32,6 +32,9 @@ pub(super) struct Saver {
     local_files: Vec<OsString>,
     /// The ranks that have written files for the snapshot.
     savers: RankSet,
+    part: Option<PendingPart>,
+    /// What may still be writing a part that was given up.
+    abandoned: Option<WriterThread>,
     /// A part that the launcher has to fetch, and how much of it has been sent.
     kept: Option<(Box<dyn Object>, u64)>,
 }
@@ -54,7 +57,7 @@ impl Saver {
     }
 
     pub fn hold(&mut self, frozen: Frozen) {
-        (self.frozen, self.kept) = (Some(frozen), None);
+        self.frozen = Some(frozen);
     }
 
     pub fn thaw(&mut self, session: &Session) {
@@ -68,22 +71,34 @@ impl Saver {
         self.frozen.take().into_iter().for_each(Frozen::kill);
     }
 
-    fn ends(&self) -> Vec<(u64, BorrowedFd<'_>)> {
-        self.ends.iter().map(|(label, end)| (*label, end.as_fd())).collect()
+    pub fn part(&self) -> Option<&PendingPart> {
+        self.part.as_ref()
+    }
+
+    pub fn begin_part(&mut self, session: &mut Session, request: BeginPart) -> Result<()> {
+        self.drop_part();
+        // The new part may get the old one's number, and so its names.
+        let _ = self.abandoned.take().map(WriterThread::join);
+        PendingPart::begin(session, request).map(|part| self.part = Some(part))
+    }
+
+    pub fn drop_part(&mut self) {
+        self.abandoned = self.part.take().and_then(PendingPart::abandon).or(self.abandoned.take());
+        self.kept = None;
     }
 
     pub fn settle(&self) -> Result<HostConnections> {
-        self.frozen.as_ref().ok_or_else(out_of_turn)?.settle(&self.ends())
+        self.frozen.as_ref().ok_or_else(out_of_turn)?.settle(&borrow(&self.ends))
     }
 
     /// `restored` has the ranks if they came from images, with the session directory that they know.
     pub fn save_images(
         &mut self,
         session: &mut Session,
-        (to, pairing): (Destination, &Pairing),
+        pairing: &Pairing,
         restored: Option<(&Restored, &std::path::Path)>,
         reply_to: ReplyTo,
-    ) -> Result<Part> {
+    ) -> Result<Vec<String>> {
         let directory = restored.map_or(session.directory(), |(_, directory)| directory).to_owned();
         let registered =
             session.cleanup().registered().iter().map(|path| path.display().to_string()).collect();
@@ -95,47 +110,38 @@ impl Saver {
             temporary: cleanup::temporary_directories(session.spec()),
             made: inherited.chain(self.local_files.iter().map(Into::into)).collect(),
         };
-        self.write_part(session, to, |this, session, part| {
-            part.put_bytes(record::DAEMON, std::mem::take(&mut this.daemon_record).into());
-            part.put(record::KEEPER, &record)?;
-            let frozen = this.frozen.as_ref().ok_or_else(out_of_turn)?;
-            frozen.capture(&this.ends(), &files, pairing, part, &mut session.progress(reply_to))
-        })
+        let part = self.part.as_mut().ok_or_else(out_of_turn)?.writer()?;
+        part.put_bytes(record::DAEMON, std::mem::take(&mut self.daemon_record).into());
+        part.put(record::KEEPER, &record)?;
+        let (frozen, ends) = (self.frozen.as_ref().ok_or_else(out_of_turn)?, borrow(&self.ends));
+        let mut outside = frozen.capture(&ends, &files, pairing, part, &mut session.progress(reply_to))?;
+        outside.truncate(MAX_OUTSIDE);
+        Ok(outside)
     }
 
-    pub fn save_files(&mut self, session: &mut Session, to: Destination, reply_to: ReplyTo) -> Result<Part> {
+    pub fn save_files(&mut self, session: &mut Session, reply_to: ReplyTo) -> Result<()> {
         let root = session.directory().join(saved_files::SAVING);
-        self.write_part(session, to, |this, session, part| {
-            saved_files::pack(&root, &this.savers, part, &mut session.progress(reply_to)).map(|()| Vec::new())
-        })
+        let part = self.part.as_mut().ok_or_else(out_of_turn)?.writer()?;
+        saved_files::pack(&root, &self.savers, part, &mut session.progress(reply_to))
     }
 
-    /// `fill` returns the connections that leave the job.
-    fn write_part(
-        &mut self,
-        session: &mut Session,
-        to: Destination,
-        fill: impl FnOnce(&mut Self, &mut Session, &mut PartWriter) -> Result<Vec<String>>,
-    ) -> Result<Part> {
-        let (host, shared) = (session.host()?.0, crate::checkpoints::storage(session.spec()).ok());
-        let (storage, key, is_kept) =
-            match shared.filter(|storage| storage.has(&key::token(to.seq, to.token))) {
-                Some(storage) => (storage, key::part(to.seq, host), false),
-                None => (Directory::at(&session.scratch()?), UPLOAD.into(), true),
-            };
-        let write = || {
-            let mut part = PartWriter::create(&storage, &key, host, to.compression)?;
-            let mut outside = fill(self, session, &mut part)?;
-            outside.truncate(MAX_OUTSIDE);
-            Ok(Part { summary: part.finish()?, is_kept, outside })
-        };
-        let outcome = write();
-        if is_kept {
-            // From here on it lasts only as long as it is open.
-            self.kept = storage.open(&key).ok().flatten().filter(|_| outcome.is_ok()).map(|part| (part, 0));
-            let _ = storage.delete(&key);
+    /// Returns the reply, unless [`Self::poll`] will give it.
+    pub fn finish_part(&mut self, reply_to: ReplyTo) -> Result<Option<Reply>> {
+        let finished = self.part.as_mut().ok_or_else(out_of_turn)?.finish(reply_to)?;
+        Ok(finished.map(|finished| Reply::FinishPart(self.conclude(finished))))
+    }
+
+    /// Looks after the part, if there is one.
+    pub fn poll(&mut self, session: &mut Session) {
+        if let Some((reply_to, finished)) = self.part.as_mut().and_then(|part| part.poll(session)) {
+            let reply = finished.map(|finished| Reply::FinishPart(self.conclude(finished)).into());
+            session.tell(&Notice::Reply(reply_to, reply.map_err(|error| Error::of_engine(WHAT, error))));
         }
-        outcome
+    }
+
+    fn conclude(&mut self, (part, kept): Finished) -> Part {
+        (self.part, self.kept) = (None, kept.map(|kept| (kept, 0)));
+        part
     }
 
     pub fn upload(&mut self, length: u64) -> Result<Bytes> {
@@ -143,7 +149,11 @@ impl Saver {
         let mut piece = vec![0; length.min(part.length() - *sent) as usize];
         part.read_at(*sent, &mut piece)?;
         *sent += piece.len() as u64;
-        self.kept.take_if(|_| (piece.len() as u64) < length);
+        self.kept.take_if(|(part, sent)| *sent == part.length());
         Ok(piece.into())
     }
+}
+
+fn borrow(ends: &[(u64, OwnedFd)]) -> Vec<(u64, BorrowedFd<'_>)> {
+    ends.iter().map(|(label, end)| (*label, end.as_fd())).collect()
 }

@@ -8,7 +8,7 @@ use std::path::{Component, Path, PathBuf};
 use plan::{Rank, RankSet};
 use proto::text::reason;
 use serde::{Deserialize, Serialize};
-use snapshot::{PartReader, PartWriter, Zeros};
+use snapshot::{Blob, PartReader, PartWriter, Zeros};
 
 /// Below the session directory, each of these has a directory for each rank, named by its number.
 pub(crate) const SAVING: &str = "saving";
@@ -52,19 +52,17 @@ pub(super) fn pack(
     progress: &mut dyn FnMut(u64, u64),
 ) -> Result<()> {
     let entries = list(root, ranks)?;
-    let lengths =
-        entries.iter().map(|entry| if let Content::File { length, .. } = entry.content { length } else { 0 });
-    let (mut done, total) = (0, lengths.sum());
-    for (index, entry) in entries.iter().enumerate() {
-        let Content::File { length, .. } = entry.content else { continue };
+    let blobs = entries.iter().enumerate().filter_map(|(index, entry)| {
+        let Content::File { length, .. } = entry.content else { return None };
         let path = root.join(&entry.path);
-        let file = File::open(&path).map_err(at(&path))?;
-        let source = |offset, buffer: &mut [u8]| file.read_exact_at(buffer, offset).map_err(at(&path));
-        part.put_blob(&blob(index), std::slice::from_ref(&(0..length)), Zeros::Omit, source, &mut |bytes| {
-            done += bytes;
-            progress(done, total);
-        })?;
-    }
+        // Opened for each read, since there may be more files than descriptors.
+        let source = move |offset, buffer: &mut [u8]| {
+            File::open(&path).and_then(|file| file.read_exact_at(buffer, offset)).map_err(at(&path))
+        };
+        let extents = Vec::from_iter(std::iter::once(0..length));
+        Some(Blob { name: blob(index), extents, zeros: Zeros::Omit, source: Box::new(source) })
+    });
+    part.put_blobs(&Vec::from_iter(blobs), progress)?;
     Ok(part.put(RECORD, &entries)?)
 }
 

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use plan::HostId;
 use proto::{Error, Spec};
+use snapshot::SharedStorage;
 
 use super::channel::Channel;
 use super::cleanup::CleanupList;
@@ -28,11 +29,22 @@ pub(super) struct Session {
     scratch: Option<PathBuf>,
     /// Kept until the job's files are removed, since its next attempt here will use the same names.
     claim: Option<UnixDatagram>,
+    last_progress: Instant,
+    storage: Option<SharedStorage>,
 }
 
 impl Session {
     pub fn new(spec: Rc<Spec>, host: Option<HostId>, channel: Channel, cleanup: CleanupList) -> Self {
-        Self { spec, host, channel, cleanup, scratch: None, claim: None }
+        Self {
+            spec,
+            host,
+            channel,
+            cleanup,
+            scratch: None,
+            claim: None,
+            last_progress: Instant::now(),
+            storage: None,
+        }
     }
 
     pub fn spec(&self) -> &Rc<Spec> {
@@ -42,6 +54,12 @@ impl Session {
     /// Fails in a root without ranks, which gets no request that needs a host.
     pub fn host(&self) -> io::Result<HostId> {
         self.host.ok_or_else(out_of_turn)
+    }
+
+    /// Where parts are written and read, if this host shares that.
+    pub fn storage(&mut self) -> Result<SharedStorage, Error> {
+        let storage = self.storage.take().map_or_else(|| crate::checkpoints::storage(&self.spec), Ok)?;
+        Ok(self.storage.insert(storage).clone())
     }
 
     /// The job's private directory on this host.
@@ -63,10 +81,10 @@ impl Session {
 
     /// Passes the progress of a request on to the daemon, now and then.
     pub fn progress(&mut self, reply_to: ReplyTo) -> impl FnMut(u64, u64) {
-        let (channel, mut last) = (&mut self.channel, Instant::now());
+        let Self { channel, last_progress: last, .. } = self;
         move |done, total| {
             if last.elapsed() >= PROGRESS_INTERVAL && channel.flush().is_ok() && channel.is_flushed() {
-                last = Instant::now();
+                *last = Instant::now();
                 channel.queue(&Notice::Progress(reply_to, done, total), Vec::new());
                 let _ = channel.flush();
             }

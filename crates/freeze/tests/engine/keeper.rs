@@ -15,7 +15,7 @@ use rankrun_freeze::{Cut, Error, Frozen, LocalFiles, Pid, Restored, Waits};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{WaitOptions, waitpid};
 use snapshot::storage::Directory;
-use snapshot::{Catalog, Compression, Lock, PartReader, PartWriter, Snapshot, key};
+use snapshot::{Catalog, Compression, Lock, PartReader, PartWriter, Snapshot};
 
 use crate::cluster::{self, barrier, gather, host};
 
@@ -183,13 +183,12 @@ impl Job {
         let pairings = netvirt::pair(&(0..).zip(gather(frozen.settle(&ours)?)).collect())?;
         let catalog = Catalog::new(Directory::create(format!("snapshots-{}", host()).as_ref())?);
         let pending = Lock::take(&catalog)?.begin()?;
-        let mut part =
-            PartWriter::create(catalog.storage(), &key::part(pending.seq(), 0), 0, Compression::None)?;
+        let mut part = PartWriter::create(catalog.storage().clone(), pending.seq(), 0, Compression::None)?;
         let files =
             LocalFiles { private: self.private.clone(), made: self.made.clone(), ..LocalFiles::default() };
         self.outside.replace(frozen.capture(&ours, &files, &pairings[&host()], &mut part, &mut |_, _| {})?);
         barrier();
-        Ok(pending.commit(1, vec![part.finish()?], Vec::new())?)
+        Ok(pending.commit(1, vec![part.finish(&mut |_, _| {})?], Vec::new())?)
     }
 }
 

@@ -100,7 +100,7 @@ fn ask(
     is_last: impl Fn(&Response) -> bool,
 ) -> Result<Option<Response>, Error> {
     let directory = Catalog::open(path)?;
-    let mut watch = LockWatch::new(directory.storage());
+    let mut watch = LockWatch::new(&**directory.storage());
     let mut is_in_use = || watch.is_held(Instant::now()).unwrap_or(true);
     if !is_in_use() {
         return Err(unused(path, "is running with the checkpoint directory"));

@@ -122,7 +122,7 @@ stored!(struct Policy = proto::CheckpointPolicy {
     directory: Option<OsString> as each,
     resume: bool,
     timeout: Option<Duration>,
-    every: Option<Duration>,
+    every: Option<Period> as each,
     signal: Option<i32>,
     margin: Option<Duration>,
     keep: usize,
@@ -131,7 +131,9 @@ stored!(struct Policy = proto::CheckpointPolicy {
     spares: Vec<Host> as each,
     no_rollback: Vec<OsString> as each,
 } unsaved overwrites);
+stored!(enum Period = proto::Period { Fixed(interval: Duration), Share(share: f64) });
 stored!(struct Host = plan::Host { name: String, user: Option<String>, slots: u32 });
+stored!(struct Cost = proto::Cost { pause: Duration, interference: Duration, duration: Duration });
 
 stored!(struct Presentation = proto::Presentation {
     label: Option<String>,

@@ -123,7 +123,7 @@ impl From<Record> for super::Record {
                 directory,
                 resume,
                 timeout: patience,
-                every,
+                every: every.map(parts::Period::Fixed),
                 signal,
                 margin,
                 keep,
@@ -136,6 +136,7 @@ impl From<Record> for super::Record {
             scripts: Vec::new(),
             exited,
             age,
+            cost: None,
             marks: Marks { input, unwritten: output, streams: None },
         }
     }

@@ -4,13 +4,14 @@ pub mod restart;
 mod stacks;
 
 use std::io::{self, BufWriter, Write};
+use std::time::Duration;
 
 use indicatif::HumanBytes;
 use launcher::control::RunningJob;
 use launcher::{Examination, Inspection};
 use plan::{HostId, Rank};
 use proto::control::{RankStatus, Saved};
-use proto::text::printable;
+use proto::text::{period, printable};
 use proto::{Error, Plan};
 use serde::{Serialize, Serializer};
 
@@ -98,12 +99,16 @@ pub fn snapshots(inspection: &Inspection, json: bool) -> Result<(), Error> {
             it.created.clone(),
             it.ranks.to_string(),
             HumanBytes(it.bytes).to_string(),
+            HumanBytes(it.new_bytes).to_string(),
             HumanBytes(it.journal_bytes).to_string(),
+            it.pause_seconds.map_or("-".into(), |seconds| period(Duration::from_secs_f64(seconds))),
             state.into(),
         ]
     };
-    let mut text =
-        table(["SEQ", "CREATED", "RANKS", "SIZE", "JOURNAL", "STATE"], inspection.snapshots.iter().map(row));
+    let mut text = table(
+        ["SEQ", "CREATED", "RANKS", "SIZE", "NEW", "JOURNAL", "PAUSE", "STATE"],
+        inspection.snapshots.iter().map(row),
+    );
     if inspection.snapshots.is_empty() {
         text = "The directory has no snapshots.\n".into();
     }

@@ -115,6 +115,7 @@ impl Checks {
 /// A daemon has had all the orders of a snapshot that failed.
 pub(super) fn after_failed_snapshot(host: &State) {
     assert!(!host.is_frozen && !host.is_in_hooks, "a failed snapshot leaves ranks frozen, or in their hooks");
+    assert!(host.part.is_none(), "a failed snapshot leaves a copy of the ranks' memory");
 }
 
 pub(super) fn commit(cluster: &Cluster) {

@@ -1,6 +1,7 @@
 //! A modelled daemon with its ranks, which run, stop and finish together.
 
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use hub::HookSummary;
@@ -10,7 +11,7 @@ use plan::RankSet;
 use proto::request::{Access, Destination, Examined, Part, PlanUndo, Reply, Request, Source, UndoPlan};
 use proto::{Ending, Error, Exit, Order, Report, RequestId, Spec, Traffic};
 use snapshot::storage::Memory;
-use snapshot::{Storage, key};
+use snapshot::{Compression, PartWriter, Storage, key};
 use wire::{DaemonId, Lane};
 
 use super::part::{self, Contents};
@@ -46,6 +47,8 @@ pub(super) struct State {
     pub is_recording: bool,
     /// Whether the job's files have been synced since the host last wrote an image.
     pub is_synced: bool,
+    /// A part that is not durable yet, with its token, and whether the host keeps it.
+    pub part: Option<(PartWriter, u64, bool)>,
 }
 
 pub(super) struct Host {
@@ -158,6 +161,7 @@ impl Host {
             }
             Order::Release => self.release(),
             Order::Thaw => self.state.is_frozen = false,
+            Order::DropPart => self.state.part = None,
             Order::Hook(HookRequest::Resume(Resumption::Continue)) => self.state.is_in_hooks = false,
             Order::Hurry => {
                 let summary = HookSummary { missing: self.state.live.clone(), ..HookSummary::default() };
@@ -167,7 +171,7 @@ impl Host {
             }
             Order::Finish | Order::Kill | Order::KillSaved { .. } => {
                 (self.is_drained, self.state.live) = (true, RankSet::default());
-                (self.state.is_frozen, self.state.is_in_hooks) = (false, false);
+                (self.state.is_frozen, self.state.is_in_hooks, self.state.part) = (false, false, None);
                 self.reports.push((Lane::Bulk, Report::Drained));
             }
             _ => {}
@@ -229,8 +233,10 @@ impl Host {
             Request::Freeze(_) => Reply::Freeze(()),
             Request::Settle(_) => Reply::Settle(Default::default()),
             Request::Count(_) => Reply::Count(()),
-            Request::SaveImages(save) => Reply::SaveImages(self.save(save.to)?),
-            Request::SaveFiles(save) => Reply::SaveFiles(self.save(save.to)?),
+            Request::BeginPart(begin) => Reply::BeginPart(self.begin_part(begin.to)?),
+            Request::SaveImages(_) => Reply::SaveImages(self.fill_part().map(|()| Vec::new())?),
+            Request::SaveFiles(_) => Reply::SaveFiles(self.fill_part()?),
+            Request::FinishPart(_) => Reply::FinishPart(self.finish_part()?),
             Request::FlushOutput(_) => Reply::FlushOutput(()),
             Request::Record(_) => Reply::Record(()),
             Request::SyncFiles(_) => Reply::SyncFiles(()),
@@ -266,12 +272,23 @@ impl Host {
         HookSummary { has_participants: has_hooks, has_hooks, ..HookSummary::default() }
     }
 
-    fn save(&mut self, Destination { seq, token, .. }: Destination) -> Result<Part, snapshot::Error> {
+    fn begin_part(&mut self, Destination { seq, token, .. }: Destination) -> Result<(), snapshot::Error> {
         (self.local, self.upload) = (Memory::default(), (seq, 0));
         let shared = self.shared.as_ref().filter(|storage| storage.has(&key::token(seq, token)));
-        let contents = Contents { token, live: self.state.live.clone(), work: self.work };
-        let summary = contents.write(shared.unwrap_or(&self.local), seq, self.number(), self.padding)?;
-        Ok(Part { summary, is_kept: shared.is_none(), outside: Vec::new() })
+        let storage = Arc::new(shared.unwrap_or(&self.local).clone());
+        let writer = PartWriter::create(storage, seq, self.number(), Compression::None)?;
+        self.state.part = Some((writer, token, shared.is_none()));
+        Ok(())
+    }
+
+    fn fill_part(&mut self) -> Result<(), snapshot::Error> {
+        let (writer, token, _) = self.state.part.as_mut().expect("a part has begun");
+        Contents { token: *token, live: self.state.live.clone(), work: self.work }.write(writer, self.padding)
+    }
+
+    fn finish_part(&mut self) -> Result<Part, snapshot::Error> {
+        let (writer, _, is_kept) = self.state.part.take().expect("a part has begun");
+        Ok(Part { summary: writer.finish(&mut |_, _| {})?, is_kept, interference: Duration::ZERO })
     }
 
     /// `None` if the part has to be sent to this host.

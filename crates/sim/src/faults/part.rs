@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use plan::RankSet;
 use serde::{Deserialize, Serialize};
-use snapshot::{Compression, Error, PartReader, PartSummary, PartWriter, Storage, key};
+use snapshot::{Error, PartReader, PartSummary, PartWriter, Storage, key};
 
 /// All that a modelled host saves.
 #[derive(Debug, Serialize, Deserialize)]
@@ -18,21 +18,13 @@ pub(super) struct Contents {
 }
 
 impl Contents {
-    pub fn write(
-        &self,
-        storage: &dyn Storage,
-        seq: u64,
-        host: u32,
-        padding: usize,
-    ) -> Result<PartSummary, Error> {
-        let mut part = PartWriter::create(storage, &key::part(seq, host), host, Compression::None)?;
-        part.put("contents", self)?;
+    pub fn write(&self, part: &mut PartWriter, padding: usize) -> Result<(), Error> {
         part.put_bytes("padding", vec![0; padding]);
-        part.finish()
+        part.put("contents", self)
     }
 
     pub fn read(storage: &dyn Storage, seq: u64, summary: &PartSummary) -> Result<Self, Error> {
-        PartReader::open(storage, &key::part(seq, summary.host), summary)?.get("contents")
+        PartReader::open(storage, seq, summary)?.get("contents")
     }
 }
 

@@ -202,7 +202,8 @@ impl Scenario {
             plan.spec.attempt.head = "node1".into();
         }
         plan.limits.timeout = self.timeout;
-        (plan.policy.every, plan.policy.max_restarts) = (self.every, self.max_restarts);
+        (plan.policy.every, plan.policy.max_restarts) =
+            (self.every.map(proto::Period::Fixed), self.max_restarts);
         plan.policy.spares = machines("spare", self.spares).collect();
         plan
     }

@@ -1,20 +1,20 @@
 //! Performs the coordinator's tasks on a real catalog of snapshots in memory. The journal is only a counter.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
 
 use coordinator::task::{
-    Commit, Committed, Interval, JournalView, Newest, PartPiece, RestorePoint, SavedOutput, StoreReply,
-    StoreTask, Summary,
+    Commit, Committed, Interval, JournalView, Newest, RestorePoint, SavedOutput, StoreReply, StoreTask,
+    Summary,
 };
 use plan::RankSet;
 use proto::Spec;
 use proto::control::Saved;
 use proto::request::JournalPiece;
-use snapshot::storage::{Memory, Upload};
-use snapshot::{Catalog, Error, Lock, Pending, Snapshot, Verify, key};
+use snapshot::storage::Memory;
+use snapshot::{Catalog, Error, Lock, PartReader, Pending, Snapshot, Verify, key};
 
-use super::part::{self, Contents};
+use super::part::Contents;
 
 /// How many snapshots stay.
 const KEEP: usize = 2;
@@ -22,7 +22,6 @@ const KEEP: usize = 2;
 pub(super) struct Store {
     lock: Lock,
     pending: Option<Pending>,
-    uploads: BTreeMap<u32, Box<dyn Upload>>,
     /// The snapshots that a fault has damaged.
     damaged: BTreeSet<u64>,
     newest_interval: u64,
@@ -33,8 +32,8 @@ pub(super) struct Store {
 impl Store {
     pub fn open(storage: &Memory) -> Self {
         let lock = Lock::take(&Catalog::new(storage.clone())).expect("no other job has it");
-        let (pending, uploads, damaged, newest_interval, has_unread_journal) = Default::default();
-        Self { lock, pending, uploads, damaged, newest_interval, has_unread_journal }
+        let (pending, damaged, newest_interval, has_unread_journal) = Default::default();
+        Self { lock, pending, damaged, newest_interval, has_unread_journal }
     }
 
     /// Overwrites the first part of the newest good snapshot, if there is any.
@@ -74,6 +73,7 @@ impl Store {
                 spec,
                 exited,
                 age,
+                cost: Default::default(),
                 output: SavedOutput::Unshown,
             })
         });
@@ -83,12 +83,14 @@ impl Store {
     pub fn perform(&mut self, task: StoreTask) -> Result<StoreReply, Error> {
         Ok(match task {
             StoreTask::Begin(_) => {
-                self.uploads.clear();
                 let pending = self.pending.insert(self.lock.begin()?);
                 StoreReply::Begin((pending.seq(), pending.token()))
             }
             StoreTask::AppendParts(append) => {
-                StoreReply::AppendParts(append.pieces.into_iter().try_for_each(|piece| self.append(piece))?)
+                let pending = self.pending.as_mut().expect("a snapshot has begun");
+                StoreReply::AppendParts(
+                    append.pieces.iter().try_for_each(|(part, bytes)| pending.append(part, bytes))?,
+                )
             }
             StoreTask::Commit(commit) => StoreReply::Commit(self.commit(commit)?),
             StoreTask::Abandon(_) => {
@@ -101,9 +103,11 @@ impl Store {
                 StoreReply::Summarize(Summary { oldest, has_snapshots, reaches_start: true })
             }
             StoreTask::ReadParts(read) => {
-                let piece =
-                    |&host| part::piece(self.lock.storage(), read.seq, host, read.offset, read.length);
-                let pieces = read.hosts.iter().map(|host| piece(host).map(Into::into));
+                let piece = |part| {
+                    PartReader::open(&**self.lock.storage(), read.seq, part)?
+                        .read_bundle(read.offset, read.length)
+                };
+                let pieces = read.parts.iter().map(|part| piece(part).map(Into::into));
                 StoreReply::ReadParts(pieces.collect::<Result<_, _>>()?)
             }
             StoreTask::GoOnFrom(from) => StoreReply::GoOnFrom(self.lock.go_on_from(from.seq)?),
@@ -133,21 +137,6 @@ impl Store {
         Interval { journal: None, number: self.newest_interval }
     }
 
-    fn append(&mut self, PartPiece { host, bytes, is_last }: PartPiece) -> Result<(), Error> {
-        let seq = self.pending.as_ref().expect("a snapshot has begun").seq();
-        let upload = match self.uploads.remove(&host) {
-            Some(upload) => upload,
-            None => self.lock.storage().create(&key::part(seq, host))?,
-        };
-        upload.append(&bytes)?;
-        if is_last {
-            upload.finish()?;
-        } else {
-            self.uploads.insert(host, upload);
-        }
-        Ok(())
-    }
-
     fn commit(&mut self, Commit { point, is_final, spared }: Commit) -> Result<Committed, Error> {
         let pending = self.pending.take().expect("a snapshot has begun");
         self.check_parts(&point, &pending);
@@ -166,7 +155,7 @@ impl Store {
             (&point.spec.job.placement, Vec::from_iter(point.parts.iter().map(|it| it.host)));
         assert_eq!(hosts, Vec::from_iter(0..placement.hosts().len()), "a snapshot lacks a host's part");
         for summary in &point.parts {
-            let contents = Contents::read(self.lock.storage(), pending.seq(), summary);
+            let contents = Contents::read(&**self.lock.storage(), pending.seq(), summary);
             let contents = contents.unwrap_or_else(|error| panic!("a snapshot lacks a whole part: {error}"));
             assert_eq!(contents.token, pending.token(), "a snapshot has a part of another try");
             let ranks = placement.ranks_on(plan::HostId(summary.host));

@@ -10,18 +10,23 @@ use std::thread;
 use super::{BLOCK, MAX_CHUNK};
 use crate::error::Error;
 
-/// With two buffers each, the workers use 32 MiB with compression and 16 MiB without.
-const WORKERS: usize = 4;
+/// What each worker has.
+#[derive(Default)]
+pub(crate) struct Buffers {
+    pub window: Buffer,
+    /// For a chunk as it is stored, and as it is unpacked.
+    pub chunk: [Buffer; 2],
+}
 
 /// Room for one chunk, aligned for direct I/O. Pages that are never touched cost nothing.
-pub(super) struct Buffer(Vec<u8>);
+#[derive(Default)]
+pub(crate) struct Buffer(Vec<u8>);
 
 impl Buffer {
-    fn new() -> Self {
-        Self(vec![0; lz4_flex::block::get_maximum_output_size(MAX_CHUNK) + 2 * BLOCK])
-    }
-
     pub fn aligned(&mut self) -> &mut [u8] {
+        if self.0.is_empty() {
+            self.0 = vec![0; lz4_flex::block::get_maximum_output_size(MAX_CHUNK) + 2 * BLOCK];
+        }
         let skip = self.0.as_ptr().addr().wrapping_neg() % BLOCK;
         &mut self.0[skip..]
     }
@@ -29,18 +34,19 @@ impl Buffer {
 
 /// Runs `work` on every task, and `done` on this thread as each finishes. The first error stops the rest.
 /// No thread outlives the call.
-pub(super) fn in_parallel<T: Sync, R: Send>(
+pub(crate) fn in_parallel<T: Sync, R: Send>(
     tasks: &[T],
-    work: impl Fn(&T, &mut [Buffer; 2]) -> Result<R, Error> + Sync,
+    workers: usize,
+    work: impl Fn(&T, &mut Buffers) -> Result<R, Error> + Sync,
     mut done: impl FnMut(&T, R),
 ) -> Result<(), Error> {
     let next = AtomicUsize::new(0);
-    let (sender, results) = mpsc::sync_channel(WORKERS);
+    let (sender, results) = mpsc::sync_channel(workers);
     thread::scope(|scope| {
-        for _ in 0..WORKERS.min(tasks.len()) {
+        for _ in 0..workers.min(tasks.len()) {
             let (sender, next, work) = (sender.clone(), &next, &work);
             let worker = move || {
-                let mut buffers = [Buffer::new(), Buffer::new()];
+                let mut buffers = Buffers::default();
                 while let Some(task) = tasks.get(next.fetch_add(1, Ordering::Relaxed)) {
                     if sender.send((task, work(task, &mut buffers))).is_err() {
                         break;
@@ -56,8 +62,6 @@ pub(super) fn in_parallel<T: Sync, R: Send>(
 
         // Tasks are left only if a limit on processes let no worker start.
         let left = tasks.get(next.load(Ordering::Relaxed)..).unwrap_or_default();
-        left.iter().try_for_each(|task| {
-            work(task, &mut [Buffer::new(), Buffer::new()]).map(|result| done(task, result))
-        })
+        left.iter().try_for_each(|task| work(task, &mut Buffers::default()).map(|result| done(task, result)))
     })
 }

@@ -1,51 +1,85 @@
 //! Writes one host's part.
 
-use std::io;
 use std::ops::Range;
 use std::path::PathBuf;
 
 use serde::Serialize;
+use sys::arena::Arena;
 
-use super::workers::{Buffer, in_parallel};
-use super::{BLOCK, Chunk, ChunkPlace, Compression, Index, MAX_CHUNK, PartSummary, length_of};
+use super::reader::PartReader;
+use super::sharing::{self, Candidates};
+use super::staging::Staged;
+use super::window::{self, Blob, Window, Zeros};
+use super::workers::{Buffer, Buffers, in_parallel};
+use super::{BLOCK, Chunk, ChunkPlace, Compression, Index, PartSummary, length_of};
 use crate::error::Error;
-use crate::seal;
-use crate::storage::{Storage, Upload};
+use crate::storage::Upload;
+use crate::{SharedStorage, key, seal};
 
-/// What to do with a blob's blocks of zeros.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Zeros {
-    /// Leave them out: the blob will be loaded over zeros.
-    Omit,
-    /// Store them: the blob will be loaded over other data.
-    Keep,
-}
+/// Is told how many bytes are done, and of how many.
+type Progress<'a> = &'a mut dyn FnMut(u64, u64);
 
 /// A part that is being written. It is worth nothing until [`finish`](Self::finish) returns.
 #[derive(Debug)]
 pub struct PartWriter {
-    path: PathBuf,
+    storage: SharedStorage,
+    seq: u64,
     host: u32,
+    path: PathBuf,
     upload: Box<dyn Upload>,
     compression: Compression,
     index: Index,
+    /// The name of each blob, and what to do with its zeros.
+    blobs: Vec<(String, Zeros)>,
+    windows: Vec<Window>,
+    arena: Arena,
+    staged: Staged,
+    /// Until the candidates have been found in it.
+    earlier: Option<PartReader>,
+    candidates: Option<Candidates>,
 }
 
 impl PartWriter {
-    /// Begins the part of `host` as `key`, which in a snapshot is [`key::part`](crate::key::part).
+    /// Begins the part of `host` in snapshot `seq`.
     pub fn create(
-        storage: &dyn Storage,
-        key: &str,
+        storage: SharedStorage,
+        seq: u64,
         host: u32,
         compression: Compression,
     ) -> Result<Self, Error> {
+        let key = key::part(seq, host);
+        let (path, upload) = (storage.name(&key), storage.create(&key)?);
+        let (index, blobs, windows, arena, staged, earlier, candidates) = Default::default();
         Ok(Self {
-            path: storage.name(key),
+            storage,
+            seq,
             host,
-            upload: storage.create(key)?,
+            path,
+            upload,
             compression,
-            index: Index::default(),
+            index,
+            blobs,
+            windows,
+            arena,
+            staged,
+            earlier,
+            candidates,
         })
+    }
+
+    /// Stores only what differs from this host's part of an earlier snapshot in the same storage.
+    pub fn share_with(&mut self, earlier: PartReader) {
+        self.earlier = Some(earlier);
+    }
+
+    /// The memory that [`put_blobs`](Self::put_blobs) may copy to. There is none at first.
+    pub fn arena(&mut self) -> &mut Arena {
+        &mut self.arena
+    }
+
+    /// What has been copied there.
+    pub fn staged(&self) -> &Staged {
+        &self.staged
     }
 
     /// Stores a record as it is. A part's records may total 1 GiB.
@@ -59,43 +93,95 @@ impl PartWriter {
         Ok(())
     }
 
-    /// Stores the given extents of a blob. Several threads call `source` to fill a buffer with the bytes
-    /// at an offset; `progress` is told of each further batch of bytes that is done.
-    pub fn put_blob(
-        &mut self,
-        name: &str,
-        extents: &[Range<u64>],
-        zeros: Zeros,
-        source: impl Fn(u64, &mut [u8]) -> io::Result<()> + Sync,
-        progress: &mut dyn FnMut(u64),
-    ) -> Result<(), Error> {
-        let fill = |extents: &Vec<Range<u64>>, buffers: &mut [Buffer; 2]| {
-            let extents = gather(extents, zeros, &source, buffers[0].aligned())
-                .map_err(|source| Error::Copy { blob: name.to_owned(), source })?;
-            if extents.is_empty() { Ok(None) } else { self.store(extents, buffers).map(Some) }
-        };
-        if length_of(extents) > MAX_CHUNK as u64 {
-            self.upload.reserve(length_of(extents));
+    /// Takes all of the part's blobs, once. What fits in the arena is copied, and the rest is written now.
+    pub fn put_blobs(&mut self, blobs: &[Blob], progress: Progress) -> Result<(), Error> {
+        self.blobs = blobs.iter().map(|blob| (blob.name.clone(), blob.zeros)).collect();
+        self.index.blobs = blobs.iter().map(|blob| (blob.name.clone(), Vec::new())).collect();
+        self.windows = Window::cut(blobs);
+        self.staged = Staged::copy(blobs, &self.windows, std::mem::take(&mut self.arena))?;
+        self.write(self.staged.count()..self.windows.len(), blobs, progress)
+    }
+
+    /// Writes what was copied, and then the index, and makes the part durable.
+    pub fn finish(mut self, progress: Progress) -> Result<PartSummary, Error> {
+        self.write(0..self.staged.count(), &[], progress)?;
+        let mut shared = 0;
+        for chunk in self.index.blobs.values().flatten() {
+            if let (ChunkPlace::Earlier { snapshot, .. }, Some(candidates)) = (chunk.place, &self.candidates)
+            {
+                self.index.origins.extend(candidates.origins().get_key_value(&snapshot));
+                shared += u64::from(chunk.stored);
+            }
         }
-        let mut chunks = Vec::new();
-        in_parallel(&batches(extents), fill, |batch, chunk| {
-            chunks.extend(chunk);
-            progress(length_of(batch));
+        let linked = self.candidates.iter().flat_map(|candidates| candidates.origins().keys());
+        for &unused in linked.filter(|origin| !self.index.origins.contains_key(origin)) {
+            self.storage.delete(&key::linked_part(self.seq, self.host, unused))?;
+        }
+        let (index, digest) = seal::seal(&self.path, &self.index)?;
+        self.upload.append(&index)?;
+        Ok(PartSummary { host: self.host, bytes: self.upload.finish()?, shared, digest })
+    }
+
+    /// Writes `windows`, from their copies or else from the `blobs`. All later windows are written already.
+    fn write(&mut self, windows: Range<usize>, blobs: &[Blob], progress: Progress) -> Result<(), Error> {
+        let bytes_of = |windows: &[Window]| windows.iter().map(|it| it.length() as u64).sum::<u64>();
+        let (mut done, total) = (bytes_of(&self.windows[windows.end..]), bytes_of(&self.windows));
+        if windows.is_empty() {
+            return Ok(());
+        } else if done == 0 {
+            self.candidates = self.earlier.take().map(|earlier| self.find_candidates(earlier, blobs));
+            self.upload.reserve(total);
+        }
+        let write = |&index: &usize, Buffers { window: buffer, chunk }: &mut Buffers| {
+            let window = &self.windows[index];
+            if index < self.staged.count() {
+                return self.store(index, &mut self.staged.take(index)?, chunk);
+            }
+            blobs[window.blob].read(&window.extents, buffer.aligned())?;
+            self.store(index, buffer.aligned(), chunk)
+        };
+        let mut written = Vec::new();
+        in_parallel(&Vec::from_iter(windows), self.storage.transfers(), write, |&index, chunks| {
+            written.push((self.windows[index].blob, chunks));
+            done += self.windows[index].length() as u64;
+            progress(done, total);
         })?;
-        self.index.blobs.insert(name.to_owned(), chunks);
+        for (blob, chunks) in written {
+            self.index.blobs.entry(self.blobs[blob].0.clone()).or_default().extend(chunks);
+        }
         Ok(())
     }
 
-    /// Writes the index and makes the part durable.
-    pub fn finish(self) -> Result<PartSummary, Error> {
-        let (index, digest) = seal::seal(&self.path, &self.index)?;
-        self.upload.append(&index)?;
-        Ok(PartSummary { host: self.host, bytes: self.upload.finish()?, digest })
+    fn find_candidates(&self, earlier: PartReader, blobs: &[Blob]) -> Candidates {
+        let read = |index: usize, range: &Range<u64>, into: &mut [u8]| {
+            let window = &self.windows[index];
+            window.locate(range).is_some_and(|bytes| match self.staged.get(index) {
+                Some(copy) => copy.get(bytes).map(|bytes| into.copy_from_slice(bytes)).is_some(),
+                None => blobs[window.blob].read(std::slice::from_ref(range), into).is_ok(),
+            })
+        };
+        let names = Vec::from_iter(self.blobs.iter().map(|(name, _)| &**name));
+        Candidates::find(earlier, (&*self.storage, self.seq), (&names, &self.windows), read)
     }
 
-    fn store(&self, extents: Vec<Range<u64>>, [plain, packed]: &mut [Buffer; 2]) -> Result<Chunk, Error> {
-        let (plain, packed) = (plain.aligned(), packed.aligned());
-        let length = length_of(&extents) as usize;
+    /// Stores the window with this `index`, whose `bytes` it overwrites. Those go on to the end of a block.
+    fn store(&self, index: usize, bytes: &mut [u8], buffers: &mut [Buffer; 2]) -> Result<Vec<Chunk>, Error> {
+        static ZERO: [u8; BLOCK] = [0; BLOCK];
+        let window = &self.windows[index];
+        let mut unsaved = Vec::from_iter(window::blocks(&window.extents));
+        if self.blobs[window.blob].1 == Zeros::Omit {
+            unsaved.retain(|block| bytes[block.bytes.clone()] != ZERO[..block.bytes.len()]);
+        }
+        let shared = self.candidates.as_ref().map(|it| it.claim(index, bytes, &mut unsaved, buffers));
+        let (mut chunks, extents) = (shared.unwrap_or_default(), window::compact(&unsaved, bytes));
+        if !extents.is_empty() {
+            chunks.push(self.append(extents, bytes, buffers[0].aligned())?);
+        }
+        Ok(chunks)
+    }
+
+    fn append(&self, extents: Vec<Range<u64>>, plain: &mut [u8], packed: &mut [u8]) -> Result<Chunk, Error> {
+        let (length, samples) = (length_of(&extents) as usize, sharing::sample(&extents, plain));
         let shrunk = match self.compression {
             Compression::None => None,
             Compression::Lz4 => {
@@ -110,56 +196,6 @@ impl PartWriter {
         padded[stored..].fill(0);
         let crc32 = crc32fast::hash(padded);
         let place = ChunkPlace::Here(self.upload.append(padded)?);
-        Ok(Chunk { extents, place, stored: stored as u32, compression, crc32 })
+        Ok(Chunk { extents, stale: Vec::new(), place, stored: stored as u32, compression, crc32, samples })
     }
-}
-
-/// Cuts and groups extents so that each group fills a chunk.
-fn batches(extents: &[Range<u64>]) -> Vec<Vec<Range<u64>>> {
-    let (mut batches, mut batch, mut room) = (Vec::new(), Vec::new(), MAX_CHUNK as u64);
-    for mut extent in extents.iter().cloned() {
-        while !extent.is_empty() {
-            let length = room.min(extent.end - extent.start);
-            batch.push(extent.start..extent.start + length);
-            extent.start += length;
-            room -= length;
-            if room == 0 {
-                batches.push(std::mem::take(&mut batch));
-                room = MAX_CHUNK as u64;
-            }
-        }
-    }
-    batches.extend((!batch.is_empty()).then_some(batch));
-    batches
-}
-
-/// Reads extents back to back into `buffer`, and returns those parts of them that it kept.
-fn gather(
-    extents: &[Range<u64>],
-    zeros: Zeros,
-    source: impl Fn(u64, &mut [u8]) -> io::Result<()>,
-    buffer: &mut [u8],
-) -> io::Result<Vec<Range<u64>>> {
-    static ZERO: [u8; BLOCK] = [0; BLOCK];
-    let (mut kept, mut filled) = (Vec::<Range<u64>>::new(), 0);
-    for extent in extents {
-        let (base, end) = (filled, filled + (extent.end - extent.start) as usize);
-        source(extent.start, &mut buffer[base..end])?;
-        for start in (base..end).step_by(BLOCK) {
-            let length = BLOCK.min(end - start);
-            if zeros == Zeros::Omit && buffer[start..start + length] == ZERO[..length] {
-                continue;
-            }
-            if start != filled {
-                buffer.copy_within(start..start + length, filled);
-            }
-            filled += length;
-            let offset = extent.start + (start - base) as u64;
-            match kept.last_mut() {
-                Some(last) if last.end == offset => last.end += length as u64,
-                _ => kept.push(offset..offset + length as u64),
-            }
-        }
-    }
-    Ok(kept)
 }

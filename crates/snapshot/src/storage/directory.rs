@@ -95,6 +95,11 @@ impl Storage for Directory {
         sync_parent(&path)
     }
 
+    /// File systems refuse links with many different errors. A real fault shows when the part is written.
+    fn link(&self, key: &str, new_key: &str) -> Result<bool, Error> {
+        Ok(fs::hard_link(self.name(key), self.name(new_key)).is_ok())
+    }
+
     fn open(&self, key: &str) -> Result<Option<Box<dyn Object>>, Error> {
         let path = self.fresh(key);
         let file = match File::open(&path) {
@@ -110,9 +115,14 @@ impl Storage for Directory {
         self.fresh(key).exists()
     }
 
-    fn list(&self) -> Result<Vec<String>, Error> {
+    fn list(&self, prefix: &str) -> Result<Vec<String>, Error> {
         let name = |entry: io::Result<fs::DirEntry>| Ok(entry?.file_name().to_string_lossy().into_owned());
-        fs::read_dir(&self.path).and_then(|entries| entries.map(name).collect()).at("list", &self.path)
+        let path = self.fresh(prefix);
+        refresh(&path);
+        match fs::read_dir(&path).and_then(|entries| entries.map(name).collect()) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound && !prefix.is_empty() => Ok(Vec::new()),
+            names => names.at("list", &path),
+        }
     }
 
     fn delete(&self, key: &str) -> Result<(), Error> {

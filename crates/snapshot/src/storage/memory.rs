@@ -59,10 +59,10 @@ impl Storage for Memory {
         self.objects.lock().keys().any(|stored| is_within(stored, key))
     }
 
-    fn list(&self) -> Result<Vec<String>, Error> {
-        let objects = self.objects.lock();
-        let firsts = BTreeSet::from_iter(objects.keys().filter_map(|key| key.split('/').next()));
-        Ok(firsts.into_iter().map(String::from).collect())
+    fn list(&self, prefix: &str) -> Result<Vec<String>, Error> {
+        let next =
+            |key: &String| Some(Path::new(key).strip_prefix(prefix).ok()?.iter().next()?.to_str()?.into());
+        Ok(BTreeSet::<String>::from_iter(self.objects.lock().keys().filter_map(next)).into_iter().collect())
     }
 
     fn delete(&self, key: &str) -> Result<(), Error> {

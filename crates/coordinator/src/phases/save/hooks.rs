@@ -12,6 +12,7 @@ use tracing::info;
 use wire::DaemonId;
 
 use super::WHAT;
+use super::meter::Meter;
 use crate::attempt::{Attempt, PhaseError};
 use crate::barrier::{Barrier, ask_hosts};
 
@@ -39,7 +40,7 @@ pub(super) async fn count_safe_points(attempt: &mut Attempt<'_>) -> Outcome {
 }
 
 /// Returns once every rank is at the same safe point, and has run its hooks.
-pub(super) async fn quiesce(attempt: &mut Attempt<'_>) -> Outcome {
+pub(super) async fn quiesce(attempt: &mut Attempt<'_>, meter: &mut Meter) -> Outcome {
     let (spec, limit) = (attempt.spec(), timeout(attempt));
     if spec.saves_itself() {
         // A keeper replies once it has cleared the last snapshot's files from where the ranks are to write.
@@ -64,6 +65,7 @@ pub(super) async fn quiesce(attempt: &mut Attempt<'_>) -> Outcome {
         ask(attempt, HookRequest::Gather(target), limit, &deed, help).await?;
     }
 
+    meter.pause(attempt.now());
     let limit =
         attempt.plan().policy.timeout.unwrap_or(if spec.saves_itself() { SAVING_TIMEOUT } else { TIMEOUT });
     let help =
