@@ -1,6 +1,14 @@
 //! Choosing one process among many, through a store that none of them serves.
 
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use crate::process_local::ProcessLocal;
 use crate::{Error, Store};
+
+/// How long a dead process's claim stands.
+pub(crate) const LEASE_SECONDS: u64 = 10;
 
 /// A store that outlives the processes that use it.
 pub trait PersistentStore: Store {
@@ -11,7 +19,7 @@ pub trait PersistentStore: Store {
     fn remove(&self, key: &str) -> Result<(), Error>;
 }
 
-/// A name that this process alone holds, until this is dropped or the process dies.
+/// A name that this process alone holds, until this is dropped or the process has been dead for ten seconds.
 pub struct Claim {
     _held: Box<dyn Send + Sync>,
 }
@@ -20,5 +28,38 @@ impl Claim {
     /// A claim that ends when `held` is dropped.
     pub fn new(held: impl Send + Sync + 'static) -> Self {
         Self { _held: Box::new(held) }
+    }
+
+    /// A claim that a thread keeps alive through `renew`. The next call, or the expiry, makes up for one that fails.
+    pub(crate) fn renewed(renew: impl Fn(Renewal) + Send + 'static) -> Result<Self, Error> {
+        let (stop, stopped) = mpsc::channel();
+        let keep = move || {
+            let period = Duration::from_secs(LEASE_SECONDS / 4);
+            while stopped.recv_timeout(period) == Err(RecvTimeoutError::Timeout) {
+                renew(Renewal::Extend);
+            }
+            renew(Renewal::End);
+        };
+        let thread = sys::signal::spawn_with_signals_blocked("rankrun-lease", keep);
+        let thread = thread.map_err(|error| Error::other(format!("cannot start a thread: {error}")))?;
+        Ok(Self::new(Renewer(Some(ProcessLocal::new((stop, thread))))))
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Renewal {
+    Extend,
+    End,
+}
+
+struct Renewer(Option<ProcessLocal<(mpsc::Sender<()>, JoinHandle<()>)>>);
+
+impl Drop for Renewer {
+    /// A forked child has no such thread to wait for, and must not end its parent's claim.
+    fn drop(&mut self) {
+        if let Some((stop, thread)) = self.0.take().and_then(ProcessLocal::take) {
+            drop(stop);
+            let _ = thread.join();
+        }
     }
 }

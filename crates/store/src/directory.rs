@@ -3,7 +3,9 @@
 //! A value is a file, named by the hash of its key so that no key is ever taken for a path. It is written under
 //! another name and then renamed, which is atomic on NFS too, so values need no locks.
 
-use std::fs::{self, DirBuilder, File, TryLockError};
+mod lease;
+
+use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind, Read};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
@@ -11,9 +13,10 @@ use std::time::Duration;
 
 use rustix::fs::OFlags;
 
+use self::lease::Lease;
+use crate::claim::Renewal;
 use crate::deadline::wait_by_polling;
 use crate::nonce::nonce;
-use crate::process_local::ProcessLocal;
 use crate::{Claim, Error, MAX_VALUE, PersistentStore, Store, limits};
 
 /// How often a read starts over because another NFS client replaced the file under it.
@@ -48,6 +51,11 @@ impl Directory {
 
     fn file_of(&self, key: &str) -> PathBuf {
         self.path.join(&blake3::hash(key.as_bytes()).to_hex()[..40])
+    }
+
+    /// A path that nobody else uses.
+    fn draft(&self) -> Result<PathBuf, Error> {
+        Ok(self.path.join(format!(".{}", nonce()?)))
     }
 
     /// Opens nothing that a link leads to, and does not wait for the other end of a FIFO.
@@ -90,7 +98,7 @@ impl Directory {
 impl Store for Directory {
     fn set(&self, key: &str, value: &[u8]) -> Result<(), Error> {
         limits::check(key, value)?;
-        let draft = self.path.join(format!(".{}", nonce()?));
+        let draft = self.draft()?;
         self.write(&draft, value).and_then(|()| fs::rename(&draft, self.file_of(key))).map_err(|error| {
             let _ = fs::remove_file(&draft);
             self.cannot("write to", error)
@@ -115,32 +123,20 @@ impl Store for Directory {
 }
 
 impl PersistentStore for Directory {
-    /// Needs a file system whose `flock` works across hosts.
     fn claim(&self, name: &str) -> Result<Option<Claim>, Error> {
-        let opened = self.options().create(true).append(true).open(self.file_of(name).with_extension("lock"));
-        let lock = opened.map_err(|error| self.cannot("write to", error))?;
-        match lock.try_lock() {
-            Ok(()) => Ok(Some(Claim::new(Lock(ProcessLocal::new(lock))))),
-            Err(TryLockError::WouldBlock) => Ok(None),
-            Err(TryLockError::Error(error)) => Err(self.cannot("lock a file of", error)),
-        }
+        let lease = Lease::take(self, &self.file_of(name), &self.draft()?);
+        let Some(lease) = lease.map_err(|error| self.cannot("write to", error))? else { return Ok(None) };
+        let claim = Claim::renewed(move |renewal| match renewal {
+            Renewal::Extend => lease.renew(),
+            Renewal::End => lease.end(),
+        });
+        claim.map(Some)
     }
 
     fn remove(&self, key: &str) -> Result<(), Error> {
         match fs::remove_file(self.file_of(key)) {
             Err(error) if error.kind() != ErrorKind::NotFound => Err(self.cannot("write to", error)),
             _ => Ok(()),
-        }
-    }
-}
-
-struct Lock(ProcessLocal<File>);
-
-impl Drop for Lock {
-    /// Closing would not do while a forked child has a copy. Nor may that child's drop end its parent's claim.
-    fn drop(&mut self) {
-        if let Some(file) = self.0.get() {
-            let _ = file.unlock();
         }
     }
 }

@@ -1,13 +1,12 @@
 //! A store in a Redis server, whose keys expire.
 
 use std::fmt;
-use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, PoisonError};
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 use redis::{Cmd, Connection, ConnectionInfo, FromRedisValue, IntoConnectionInfo, RedisError, cmd};
 
+use crate::claim::{LEASE_SECONDS, Renewal};
 use crate::deadline::{Deadline, wait_by_polling};
 use crate::nonce::nonce;
 use crate::process_local::ProcessLocal;
@@ -16,8 +15,6 @@ use crate::{Claim, Error, MAX_VALUE, PersistentStore, Store, WaitLimit, limits};
 const DEFAULT_EXPIRY: u32 = 24 * 3600;
 const DIAL_LIMIT: Duration = Duration::from_secs(5);
 const REPLY_LIMIT: Duration = Duration::from_secs(30);
-/// How long a dead process's claim stands.
-const LEASE_SECONDS: u64 = 10;
 /// Keeps a password off the command line.
 const PASSWORD: &str = "RANKRUN_REDIS_PASSWORD";
 
@@ -165,11 +162,10 @@ impl Store for Redis {
 }
 
 impl PersistentStore for Redis {
-    /// A lease that a thread renews. It outlasts a dead process by up to ten seconds.
     fn claim(&self, name: &str) -> Result<Option<Claim>, Error> {
         let (key, mark) = (self.key("claim", name), nonce()?);
         self.ask::<()>(cmd("SET").arg(&key).arg(&mark).arg("NX").arg("EX").arg(LEASE_SECONDS))?;
-        let (store, (stop, stopped)) = (self.clone(), mpsc::channel());
+        let store = self.clone();
         let renew = move |seconds: u64| {
             store.ask::<bool>(cmd("EVAL").arg(RENEW).arg(1).arg(&key).arg(&mark).arg(seconds))
         };
@@ -178,33 +174,13 @@ impl PersistentStore for Redis {
         if !renew(LEASE_SECONDS)? {
             return Ok(None);
         }
-        // A failure is made up for by the next renewal, or by the expiry.
-        let keep = move || {
-            while stopped.recv_timeout(Duration::from_secs(LEASE_SECONDS / 4))
-                == Err(RecvTimeoutError::Timeout)
-            {
-                let _ = renew(LEASE_SECONDS);
-            }
-            let _ = renew(0);
-        };
-        let thread = sys::signal::spawn_with_signals_blocked("rankrun-lease", keep);
-        let thread = thread.map_err(|error| Error::other(format!("cannot start a thread: {error}")))?;
-        Ok(Some(Claim::new(Lease { stop, thread: Some(thread) })))
+        let claim = Claim::renewed(move |renewal| {
+            let _ = renew(if renewal == Renewal::Extend { LEASE_SECONDS } else { 0 });
+        });
+        claim.map(Some)
     }
 
     fn remove(&self, key: &str) -> Result<(), Error> {
         self.ask(cmd("DEL").arg(self.key("value", key)))
-    }
-}
-
-struct Lease {
-    stop: mpsc::Sender<()>,
-    thread: Option<JoinHandle<()>>,
-}
-
-impl Drop for Lease {
-    fn drop(&mut self) {
-        let _ = self.stop.send(());
-        let _ = self.thread.take().map(JoinHandle::join);
     }
 }
