@@ -3,6 +3,7 @@
 //! It blocks freely, and has a second thread only while a snapshot is written in the background.
 //! It ends the job by itself when its daemon dies or falls silent.
 
+mod cgroup_conf;
 mod channel;
 mod cleanup;
 mod handle;
@@ -102,6 +103,7 @@ impl Keeper {
         standard.chain(libc::SIGRTMIN()..=libc::SIGRTMAX()).for_each(sys::signal::ignore);
         rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
         let children = sys::signal::descriptor(&[libc::SIGCHLD])?;
+        self.waits.shield().set(self.session.spec().is_savable() && cgroup_conf::signals_every_process());
         let preflight = self.preflight(file_limit);
         self.session.tell(&Notice::Preflight(preflight));
 
@@ -191,6 +193,7 @@ impl Keeper {
             (Command::Spawn(rank, wire_up), Some(spawner)) => match spawner.spawn(rank, wire_up) {
                 Ok((pid, streams)) => {
                     debug!("rank {rank} has pid {pid}");
+                    self.waits.shield().cover(pid);
                     self.reaper.add(pid, rank);
                     session.channel().queue(&Notice::Spawned(rank, number(pid)), streams.into());
                 }
@@ -238,7 +241,7 @@ impl Keeper {
                 let spawner = spawner.as_mut().ok_or_else(unexpected)?;
                 Reply::Grow(preflight::grow(spawner, session.host().ok(), &it.growth)?)
             }
-            Request::Stacks(_) => Reply::Stacks(reaper.stacks()),
+            Request::Stacks(_) => Reply::Stacks(self.stacks()),
             Request::Census(_) => {
                 reaper.report_census(to);
                 return Ok(None);
@@ -309,12 +312,29 @@ impl Keeper {
         }))
     }
 
+    /// The sampler has to trace the threads itself, so the shield is lowered for it.
+    fn stacks(&mut self) -> Vec<(Rank, Result<Vec<proto::Thread>, String>)> {
+        let is_shielded = self.waits.shield().is_up() && !self.is_tracing();
+        let Some(Ok(frozen)) = is_shielded.then(|| self.stop_ranks()) else { return self.reaper.stacks() };
+        self.waits.shield().set(false);
+        frozen.resume();
+        let stacks = self.reaper.stacks();
+        self.waits.shield().set(true);
+        self.reaper.ranks().for_each(|(_, pid)| self.waits.shield().cover(pid));
+        stacks
+    }
+
     fn freeze(&mut self) -> Result<(), freeze::Error> {
+        let frozen = self.stop_ranks()?;
+        self.saver.hold(frozen);
+        Ok(())
+    }
+
+    fn stop_ranks(&mut self) -> Result<Frozen, freeze::Error> {
         self.reap();
         let ranks = Vec::from_iter(self.reaper.ranks().map(|(rank, pid)| (rank.0, pid)));
         let restored = self.restorer.restored().map(|(restored, _)| restored);
-        self.saver.hold(Frozen::stop(&ranks, restored, self.enrolment.is_some(), &self.waits)?);
-        Ok(())
+        Frozen::stop(&ranks, restored, self.enrolment.is_some(), &self.waits)
     }
 }
 

@@ -5,6 +5,8 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, WaitOptions};
 
+use crate::status::Status;
+
 /// What `/proc/PID/stat` says about a process.
 #[derive(Clone, Copy, Debug)]
 pub struct Stat {
@@ -54,6 +56,12 @@ impl Stat {
 /// Whether a thread has exited, be it reaped or not.
 pub fn is_dead(thread: Pid) -> bool {
     Stat::of(thread).is_none_or(|stat| matches!(stat.state, 'Z' | 'X'))
+}
+
+/// Whether the calling thread traces this one.
+pub fn is_traced_here(thread: Pid) -> bool {
+    let tracer = Status::of(thread).ok().and_then(|status| status.number("TracerPid"));
+    tracer == Some(rustix::thread::gettid().as_raw_pid())
 }
 
 /// The threads of a process, oldest first. There are none once it is gone.
@@ -117,6 +125,11 @@ pub fn kill_descendants(spared: &[Pid], timeout: Duration) -> Vec<Pid> {
         let reaped =
             |&&pid: &&Pid| !matches!(rustix::process::waitpid(Some(pid), WaitOptions::NOHANG), Ok(None));
         if left.iter().filter(reaped).count() == 0 {
+            // A process lingers until its tracer has collected its threads, and an init until then for all below it.
+            let family = descendants(rustix::process::getpid()).into_iter().flat_map(threads);
+            for thread in family.filter(|thread| !spared.contains(thread) && is_traced_here(*thread)) {
+                let _ = rustix::process::waitpid(Some(thread), WaitOptions::NOHANG);
+            }
             std::thread::sleep(pause);
             pause = (pause * 2).min(Duration::from_millis(10));
         }

@@ -39,8 +39,18 @@ impl Status {
 
     /// Whether it has a handler for a signal.
     pub fn catches(&self, signal: i32) -> bool {
-        let caught = self.words("SigCgt").next().and_then(|digits| u64::from_str_radix(digits, 16).ok());
-        caught.is_some_and(|caught| caught >> (signal - 1) & 1 != 0)
+        self.lists("SigCgt", signal)
+    }
+
+    /// Whether a signal does nothing to it.
+    pub fn ignores(&self, signal: i32) -> bool {
+        let is_harmless = [libc::SIGCHLD, libc::SIGCONT, libc::SIGURG, libc::SIGWINCH].contains(&signal);
+        self.lists("SigIgn", signal) || is_harmless && !self.catches(signal)
+    }
+
+    fn lists(&self, key: &str, signal: i32) -> bool {
+        let signals = self.words(key).next().and_then(|digits| u64::from_str_radix(digits, 16).ok());
+        signal > 0 && signals.is_some_and(|signals| signals >> (signal - 1) & 1 != 0)
     }
 
     /// How much of the process's memory no file holds.

@@ -12,6 +12,20 @@ use crate::family::is_dead;
 /// The kernel's `siginfo_t`, which has this size everywhere.
 pub type SignalInfo = [u8; 128];
 
+/// Which signal it is.
+pub fn signal_number(info: &SignalInfo) -> c_int {
+    c_int::from_ne_bytes(info.as_chunks().0[0])
+}
+
+/// The user who has sent it with `kill`, if anybody has.
+pub fn signal_sender(info: &SignalInfo) -> Option<u32> {
+    // SAFETY: a `siginfo_t` has this size, and is valid with any bytes. The user is there for this code.
+    unsafe {
+        let info: libc::siginfo_t = std::mem::transmute(*info);
+        (info.si_code == libc::SI_USER).then(|| info.si_uid())
+    }
+}
+
 /// The registers of a thread come in sets, named by their ELF note types.
 #[derive(Clone, Copy, Debug)]
 pub enum RegisterSet {
@@ -34,17 +48,6 @@ pub enum Stop {
     Spawned(Pid),
     /// It is dead. Its status is still there for [`Tracee::reap`] or any other `wait`.
     Exited,
-}
-
-impl Stop {
-    /// The stop, other than for a birth, that `waitid` has given this `si_status` for.
-    pub fn of(status: c_int) -> Self {
-        match status >> 8 {
-            0 if status == libc::SIGTRAP | 0x80 => Self::Syscall,
-            0 => Self::Signal(status),
-            _ => Self::Halted,
-        }
-    }
 }
 
 /// A thread's registration for restartable sequences.
@@ -70,6 +73,11 @@ impl Tracee {
         Self(thread).command(libc::PTRACE_SEIZE as _, libc::PTRACE_O_TRACESYSGOOD).map(|()| Self(thread))
     }
 
+    /// Starts tracing a thread and [all its offspring](Self::follow_all_offspring), without stopping it.
+    pub fn seize_with_offspring(thread: Pid) -> io::Result<Self> {
+        Self(thread).command(libc::PTRACE_SEIZE as _, ALL_OFFSPRING).map(|()| Self(thread))
+    }
+
     /// Traces whatever it creates from now on, and has all of them killed if the tracer dies.
     pub fn follow_offspring(self) -> io::Result<()> {
         let offspring = libc::PTRACE_O_TRACECLONE | libc::PTRACE_O_TRACEFORK;
@@ -77,6 +85,11 @@ impl Tracee {
             libc::PTRACE_SETOPTIONS as _,
             libc::PTRACE_O_TRACESYSGOOD | libc::PTRACE_O_EXITKILL | offspring,
         )
+    }
+
+    /// Traces whatever it creates from now on, through `vfork` too. All of them outlive the tracer.
+    pub fn follow_all_offspring(self) -> io::Result<()> {
+        self.command(libc::PTRACE_SETOPTIONS as _, ALL_OFFSPRING)
     }
 
     /// The tracee that [`Stop::Spawned`] announced.
@@ -102,6 +115,14 @@ impl Tracee {
     /// Like [`resume`](Self::resume), but only until it next enters or leaves a system call.
     pub fn resume_until_syscall(self, signal: c_int) -> io::Result<()> {
         self.command(libc::PTRACE_SYSCALL as _, signal)
+    }
+
+    /// Lets it run on from a [`Stop::Halted`], or stay suspended until `SIGCONT` if job control has stopped it.
+    pub fn resume_unless_suspended(self) -> io::Result<()> {
+        match signal_number(&self.signal_info()?) {
+            libc::SIGTRAP => self.resume(0),
+            _ => self.command(libc::PTRACE_LISTEN as _, 0),
+        }
     }
 
     /// Lets it go. On its way out the kernel looks for signals, and restarts an interrupted call.
@@ -206,12 +227,31 @@ impl Tracee {
 
     /// Whether a signal has stopped its process, or a pending `SIGSTOP` is about to. Ask at a [`Stop::Halted`].
     pub fn is_suspended(self) -> io::Result<bool> {
-        let mut halt: SignalInfo = [0; _];
-        // SAFETY: the kernel writes one `siginfo_t` to `halt`.
-        unsafe { self.request(libc::PTRACE_GETSIGINFO as _, 0, &raw mut halt as usize) }?;
-        let number = |info: &SignalInfo| c_int::from_ne_bytes([info[0], info[1], info[2], info[3]]);
+        let halt = signal_number(&self.signal_info()?);
         let pending = [self.queued_signals(true)?, self.queued_signals(false)?].concat();
-        Ok(number(&halt) != libc::SIGTRAP || pending.iter().any(|info| number(info) == libc::SIGSTOP))
+        Ok(halt != libc::SIGTRAP || pending.iter().any(|info| signal_number(info) == libc::SIGSTOP))
+    }
+
+    /// The signal at which it has stopped.
+    pub fn signal_info(self) -> io::Result<SignalInfo> {
+        let mut info: SignalInfo = [0; _];
+        // SAFETY: the kernel writes one `siginfo_t` to `info`.
+        unsafe { self.request(libc::PTRACE_GETSIGINFO as _, 0, &raw mut info as usize) }.map(|_| info)
+    }
+
+    /// The stop that it is in, for which `waitid` has given this `si_status`.
+    pub fn stop_of(self, status: c_int) -> io::Result<Stop> {
+        Ok(match status >> 8 {
+            0 if status == libc::SIGTRAP | 0x80 => Stop::Syscall,
+            0 => Stop::Signal(status),
+            libc::PTRACE_EVENT_CLONE | libc::PTRACE_EVENT_FORK | libc::PTRACE_EVENT_VFORK => {
+                let mut child: libc::c_ulong = 0;
+                // SAFETY: the kernel writes one unsigned long to `child`.
+                unsafe { self.request(libc::PTRACE_GETEVENTMSG as _, 0, &raw mut child as usize) }?;
+                Stop::Spawned(Pid::from_raw(child as i32).ok_or(io::ErrorKind::InvalidData)?)
+            }
+            _ => Stop::Halted,
+        })
     }
 
     /// Its registration for restartable sequences. Needs Linux 5.13.
@@ -231,20 +271,11 @@ impl Tracee {
             }
             Some(_) => {}
         }
-        let status = match self.wait_id(libc::WSTOPPED | libc::WNOHANG) {
-            Ok(Some((_, status))) => status,
+        match self.wait_id(libc::WSTOPPED | libc::WNOHANG) {
+            Ok(Some((_, status))) => self.stop_of(status).map(Some),
             // It was killed between the two calls, which the next look will show.
-            Ok(None) | Err(_) => return Ok(None),
-        };
-        Ok(Some(match status >> 8 {
-            libc::PTRACE_EVENT_CLONE | libc::PTRACE_EVENT_FORK => {
-                let mut child: libc::c_ulong = 0;
-                // SAFETY: the kernel writes one unsigned long to `child`.
-                unsafe { self.request(libc::PTRACE_GETEVENTMSG as _, 0, &raw mut child as usize) }?;
-                Stop::Spawned(Pid::from_raw(child as i32).ok_or(io::ErrorKind::InvalidData)?)
-            }
-            _ => Stop::of(status),
-        }))
+            Ok(None) | Err(_) => Ok(None),
+        }
     }
 
     /// Returns `si_code` and `si_status`. A tracer is told of stops whether or not it asks for them.
@@ -282,6 +313,11 @@ impl Tracee {
         }
     }
 }
+
+const ALL_OFFSPRING: c_int = libc::PTRACE_O_TRACESYSGOOD
+    | libc::PTRACE_O_TRACECLONE
+    | libc::PTRACE_O_TRACEFORK
+    | libc::PTRACE_O_TRACEVFORK;
 
 // Not every C library's bindings have these.
 const PEEK_SIGNALS: c_long = 0x4209;

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteArray;
-use sys::trace::Tracee;
+use sys::trace::{Tracee, signal_number};
 
 use crate::error::{During, Result};
 use crate::remote::Remote;
+use crate::shield::is_foreign;
 
 /// The kernel's `sigaction`: handler, flags, trampoline, mask.
 type Action = [u64; 4];
@@ -61,14 +62,16 @@ impl Queue {
         Ok(Self(thread.queued_signals(false)?.into_iter().map(ByteArray::new).collect()))
     }
 
+    /// A scheduler's signal is meant for this run of the job, and would end the next one.
     pub fn of_process(leader: Tracee) -> Result<Self> {
-        Ok(Self(leader.queued_signals(true)?.into_iter().map(ByteArray::new).collect()))
+        let own = leader.queued_signals(true)?.into_iter().filter(|signal| !is_foreign(signal));
+        Ok(Self(own.map(ByteArray::new).collect()))
     }
 
     /// `remote` must be the addressee: only to itself may a thread send a signal in another's name.
     pub fn restore(&self, remote: &Remote, process: i32, thread: Option<i32>) -> Result<()> {
         for info in &self.0 {
-            let signal = i32::from_ne_bytes([info[0], info[1], info[2], info[3]]);
+            let signal = signal_number(info);
             if signal == libc::SIGSTOP {
                 continue;
             }

@@ -8,6 +8,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use netvirt::Resolver;
@@ -21,6 +22,15 @@ use crate::cluster::{self, barrier, gather, host};
 
 pub const STDIN: u64 = 0;
 pub const STDOUT: u64 = 1;
+
+/// Whether this case's jobs run behind the shield.
+pub static IS_SHIELDED: AtomicBool = AtomicBool::new(false);
+
+fn new_waits() -> Waits {
+    let waits = Waits::default();
+    waits.shield().set(IS_SHIELDED.load(Relaxed));
+    waits
+}
 
 pub struct Job {
     pub rank: Pid,
@@ -62,6 +72,8 @@ impl Job {
         command.stdin(its_stdin).stderr(its_stdout.try_clone().unwrap()).stdout(its_stdout).process_group(0);
         let rank = Pid::from_child(&command.spawn().unwrap());
         let ours = vec![(STDIN, stdin.into()), (STDOUT, stdout.into())];
+        let waits = new_waits();
+        waits.shield().cover(rank);
         Self {
             rank,
             ours,
@@ -69,7 +81,7 @@ impl Job {
             made: Vec::new(),
             restored: None,
             resolver: None,
-            waits: Waits::default(),
+            waits,
             outside: RefCell::default(),
         }
     }
@@ -92,6 +104,13 @@ impl Job {
     pub fn has_spoken_within(&self, milliseconds: u32) -> bool {
         let (stdout, tick) = (self.end(STDOUT), Timespec { tv_sec: 0, tv_nsec: 1_000_000 });
         (0..milliseconds).any(|_| {
+            while self.waits.shield().is_up()
+                && let Ok(Some((thread, status))) = rustix::process::wait(WaitOptions::NOHANG)
+            {
+                if status.stopped() {
+                    self.waits.note_stop(thread, status.as_raw());
+                }
+            }
             self.waits.serve();
             poll(&mut [PollFd::new(&stdout, PollFlags::IN)], Some(&tick)) == Ok(1)
         })
@@ -159,7 +178,7 @@ impl Job {
             rankrun_freeze::restore(&part, resolver, &resolvers, b"secret", None, &mut |_, _| {})?;
         let cuts = restored.cut_back(Path::new("cut-off"), &[])?;
         barrier();
-        let waits = Waits::default();
+        let waits = new_waits();
         restored.release(&waits);
         let (rank, ours) = (restored.ranks[0].1, std::mem::take(&mut restored.ours));
         Ok((

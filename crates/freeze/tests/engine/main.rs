@@ -41,6 +41,10 @@ fn main() {
             let run = move || isolated(user, || resources::survives(program));
             trials.push(Trial::test(format!("restart_keeps_{program}{suffix}"), run));
         }
+        for program in resources::SHIELDED_PROGRAMS {
+            let run = move || isolated(user, || resources::survives_behind_the_shield(program));
+            trials.push(Trial::test(format!("shield_keeps_{program}{suffix}"), run));
+        }
         for &(name, case) in [resources::CASES, ours::CASES, refusals::CASES, changes::CASES, network::CASES]
             .into_iter()
             .flatten()

@@ -3,13 +3,14 @@
 use std::fs;
 use std::path::Path;
 use std::process::Command;
+use std::sync::atomic::Ordering;
 
 use procfs::Current;
 use rankrun_freeze::Error;
 use rustix::process::{Signal, kill_process};
 
 use crate::cluster::become_root_over_own_mounts;
-use crate::keeper::{Job, compile, has_no_children};
+use crate::keeper::{IS_SHIELDED, Job, compile, has_no_children};
 
 pub const PROGRAMS: [&str; 39] = [
     "clock",
@@ -53,6 +54,10 @@ pub const PROGRAMS: [&str; 39] = [
     "whole_batches",
 ];
 
+/// Those that have signals, threads and children, which a tracer could get wrong.
+pub const SHIELDED_PROGRAMS: [&str; 6] =
+    ["family", "interrupted", "signals", "suspended", "threads", "whole_transfers"];
+
 crate::cases![
     probe_passes_and_leaves_no_child,
     saving_does_not_fill_sparse_shared_memory,
@@ -82,6 +87,11 @@ pub fn survives(program: &str) {
     let job = Job::start(compile(program));
     job.save().unwrap();
     job.restart().restart().finish();
+}
+
+pub fn survives_behind_the_shield(program: &str) {
+    IS_SHIELDED.store(true, Ordering::Relaxed);
+    survives(program);
 }
 
 pub fn shell(script: &str) -> Command {

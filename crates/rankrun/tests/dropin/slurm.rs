@@ -1,6 +1,6 @@
 //! Inside real Slurm, on hosts where ssh cannot be used.
 
-use testkit::{Launch, Mpi, Site, eventually, installed, retry};
+use testkit::{Launch, Mpi, Site, eventually, installed, require_root, retry};
 
 use crate::digest;
 
@@ -240,6 +240,49 @@ fn a_signal_for_the_steps_reaches_each_rank_once_under_every_proctrack() {
         }
         site.assert_nothing_left();
     }
+}
+
+/// Slurm has that setting from 23.11 on, so this test signals in its place: as root, and each process.
+#[test]
+fn a_job_is_saved_where_slurm_signals_every_process() {
+    // Not `nobody`, as which root appears to a restarted rank.
+    const USER: u32 = 4711;
+    let Some(()) = require_root() else { return };
+    let site = Site::local();
+    site.write("cgroup.conf", "SignalChildrenProcesses=yes\n");
+    site.write_script("squeue", "echo 7 NONE");
+    // Its own SIGTERM has to arrive.
+    let solver = "echo started; until [ -e enough ]; do sleep 0.1 || echo hit; echo step >&2; done
+        sleep 999 & kill $!; wait $!; echo done $?";
+    site.write_script("solver", solver);
+    site.shell(&format!("chown -R {USER} . ../home ../tmp")).run().assert_ok();
+    let start = || {
+        let line = "-n 2 --name job --ssh ssh --checkpoint-dir snaps --resume ./solver";
+        with_mock_slurm(&site, "localhost", line)
+            .env("SLURM_CONF", site.path("slurm.conf"))
+            .user(USER)
+            .start()
+    };
+    let mut printed = String::new();
+    for round in 0..3 {
+        let mut job = start();
+        job.await_until("both ranks run", |so_far| so_far.stderr().matches("step").count() > 8);
+        if round == 1 {
+            site.rankrun("checkpoint job").user(USER).run().assert_ok();
+            let stacks = site.rankrun("stacks job").user(USER).run();
+            assert!(!stacks.assert_ok().stdout().contains("not allowed"), "{}", stacks.stdout());
+        }
+        // The ranks get it first, so that nothing but the shield can save them.
+        let (ours, theirs): (Vec<_>, Vec<_>) =
+            site.processes().into_iter().partition(|it| it.name == "rankrun");
+        let pids = theirs.iter().chain(&ours).filter(|it| !it.is_daemon()).map(|it| it.pid.to_string());
+        site.shell(&format!("kill -TERM {}", Vec::from_iter(pids).join(" "))).run();
+        printed += &job.finish().assert_status(75).assert_says("saved the job").stdout();
+    }
+    site.write("enough", "");
+    printed += &start().finish().assert_ok().stdout();
+    assert_eq!(printed, "started\nstarted\ndone 143\ndone 143\n");
+    site.assert_nothing_left();
 }
 
 #[test]
