@@ -289,7 +289,7 @@ impl Changes {
         if gaps.is_empty() {
             return Ok(());
         }
-        let (source, path) = (File::open(target.reach()), file.path.clone());
+        let (source, path) = (open_uncached(&target.reach()), file.path.clone());
         let source = match source {
             // The caller has been killed, or another host has removed the file.
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
@@ -336,6 +336,16 @@ impl Changes {
         bytes.truncate(length);
         Ok((length as u64, Data::Inline, bytes))
     }
+}
+
+/// While a file is open for writing on this host, NFS keeps its pages whatever other hosts have written. Direct reads
+/// ask the server, and need no alignment there.
+fn open_uncached(path: &Path) -> io::Result<File> {
+    let file = File::open(path)?;
+    if rustix::fs::fstatfs(&file)?.f_type == rustix::fs::NFS_SUPER_MAGIC {
+        rustix::fs::fcntl_setfl(&file, OFlags::DIRECT)?;
+    }
+    Ok(file)
 }
 
 /// The length of the data or the hole with which `range` begins, and whether it is a hole.
