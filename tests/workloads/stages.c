@@ -6,6 +6,7 @@
  * below signal handlers that return into the vDSO, while a second thread of the last rank reads the clock without pause.
  * "monotonic" is the same, with handlers for the precise monotonic clock alone.
  * With "files", rank 0 holds a lock and two deleted files in $STAGES_FILES, or else in the working directory.
+ * Each rank answers SIGUSR2 with "rank N is warned" on stderr.
  *
  * Build it with -I crates/freeze/tests/programs -lm.
  */
@@ -78,12 +79,19 @@ static void *spin_gently(void *kind) {
     return spin(kind);
 }
 
+static void on_warning(int number) {
+    char line[] = "rank 0 is warned\n";
+    line[5] += rank;
+    CHECK(number == SIGUSR2 && write(2, line, sizeof line - 1) > 0);
+}
+
 int main(int count, char **arguments) {
     int level, stages = atoi(arguments[1]);
     int kinds = !strcmp(arguments[2], "vdso") ? READINGS : !strcmp(arguments[2], "monotonic");
     MPI_Init_thread(&count, &arguments, MPI_THREAD_FUNNELED, &level);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &size);
+    signal(SIGUSR2, on_warning);
     /* The vDSO keeps its key for `getrandom` in such memory, which Linux 6.1 lacks. */
     mmap(NULL, 4096, PROT_READ | PROT_WRITE, 8 /* MAP_DROPPABLE */ | MAP_ANONYMOUS, -1, 0);
     int has_files = rank == 0 && !strcmp(arguments[2], "files");
