@@ -13,13 +13,14 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Union
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 PEERS = Path(os.environ.get("RANKRUN_PEERS", "/opt/rankrun-peers"))
 TESTBED = REPOSITORY / "tests/testbed"
+RELEASE = "be601eb"
 # Some launchers hang now and then.
 PATIENCE_SECONDS = 60
 
@@ -73,12 +74,36 @@ def built(name: str) -> Path:
     return _programs()[name]
 
 
+@cache
+def released() -> Path:
+    """The last release, built from this repository's history unless RANKRUN_RELEASED_BINARY names it."""
+    if given := os.environ.get("RANKRUN_RELEASED_BINARY"):
+        return Path(given).absolute()
+    source = REPOSITORY / "target/released"
+    if not source.exists():
+        archive = subprocess.run(
+            ["git", "archive", RELEASE], cwd=REPOSITORY, capture_output=True, check=False
+        )
+        if archive.returncode:
+            raise Unavailable(f"this clone lacks {RELEASE}; try `git fetch --unshallow`")
+        source.mkdir(parents=True)
+        subprocess.run(["tar", "-x"], cwd=source, input=archive.stdout, check=True)
+    subprocess.run(
+        ["cargo", "build", "--release", "--bin", "rankrun", "--target-dir", "target"], cwd=source, check=True
+    )
+    return source / "target/release/rankrun"
+
+
 class Lab:
     def __init__(self, binary: Path, directory: Path, rounds: int) -> None:
         self.directory = directory
         self.rounds = rounds
         # All hosts of a test bed share this directory, so none has to be sent the binary.
         self.rankrun = Path(shutil.copy(binary, directory / "rankrun"))
+
+    @cached_property
+    def released(self) -> Path:
+        return Path(shutil.copy(released(), self.directory / "released"))
 
     def build(self, mpi: Mpi, workload: str) -> Path:
         return self.compile(workload, compiler=installed(mpi.compiler))
@@ -120,7 +145,9 @@ class Lab:
         return subprocess.check_output([TESTBED, *arguments], cwd=self.directory, env=variables, text=True)
 
     @contextmanager
-    def running(self, command: Command) -> Iterator[subprocess.Popen[bytes]]:
+    def running(
+        self, command: Command, patience: float = PATIENCE_SECONDS
+    ) -> Iterator[subprocess.Popen[bytes]]:
         """Starts a command whose stdout is a pipe. It is killed if it hangs, or outlasts the block."""
         with (self.directory / "stderr").open("wb") as errors:
             process = subprocess.Popen(
@@ -138,7 +165,7 @@ class Lab:
                     os.killpg(process.pid, signal.SIGKILL)
 
         # A timeout given to `wait` would poll, which blurs the time by milliseconds.
-        watchdog = threading.Timer(PATIENCE_SECONDS, kill)
+        watchdog = threading.Timer(patience, kill)
         watchdog.start()
         with process:
             try:

@@ -14,6 +14,7 @@ import tempfile
 from pathlib import Path
 
 import collectives
+import lost_time
 import manual
 import memory
 import messaging
@@ -47,7 +48,9 @@ SUBJECTS = {
     "crowded": collectives.crowded,
     "contexts": collectives.contexts,
     "1gib": survival.one_gibibyte,
-    "8gib": survival.eight_gibibytes,
+    "10gib": survival.ten_gibibytes,
+    "lost-time": lost_time.changing,
+    "slow-disk": lost_time.slow_storage,
     "slowdown": survival.slowdown,
     "pause": survival.pause,
     "recovery": survival.recovery,

@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import time
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -15,15 +16,14 @@ from typing import NamedTuple
 
 from contest import by_turns, compare, race, show
 from lab import OPEN_MPI_5, PATIENCE_SECONDS, Command, Failed, Lab
-from memory import family, mebibytes
 
 MIB = 1 << 20
+RELEASED = "the last release"
 
 
 class Life(NamedTuple):
     saving: float
     restoring: float
-    extra_mib: float = 0
 
 
 def await_line(job: subprocess.Popen[bytes], line: bytes) -> None:
@@ -41,61 +41,65 @@ def until_resumed(lab: Lab, command: Command) -> float:
     return took
 
 
-def checkpoint(lab: Lab) -> float:
+def checkpoint(lab: Lab, rankrun: Path | None = None) -> float:
     began = time.perf_counter()
-    subprocess.run([lab.rankrun, "checkpoint", lab.directory.name], stdout=subprocess.DEVNULL, check=True)
+    command: Command = [rankrun or lab.rankrun, "checkpoint", lab.directory.name]
+    subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
     return time.perf_counter() - began
 
 
-def savable(lab: Lab, *arguments: str | Path) -> Command:
+def savable(lab: Lab, *arguments: str | Path, rankrun: Path | None = None) -> Command:
     shutil.rmtree(lab.directory / "snaps", ignore_errors=True)
-    return [lab.rankrun, "--name", lab.directory.name, "--checkpoint-dir", "snaps", *arguments]
+    return [rankrun or lab.rankrun, "--name", lab.directory.name, "--checkpoint-dir", "snaps", *arguments]
 
 
-def with_rankrun(lab: Lab, ballast: Command) -> Life:
+def with_rankrun(lab: Lab, rankrun: Path, gibibytes: int) -> Life:
     (lab.directory / "go").unlink(missing_ok=True)
-    with lab.running(savable(lab, *ballast)) as job:
+    command = savable(lab, lab.compile("ballast"), str(gibibytes << 10), rankrun=rankrun)
+    with lab.running(command, PATIENCE_SECONDS * gibibytes) as job:
         await_line(job, b"ready\n")
-        pids = family(job.pid)
-        before = mebibytes(pids, "VmRSS")
-        saving = checkpoint(lab)
-        extra = mebibytes(pids, "VmHWM") - before
+        saving = checkpoint(lab, rankrun)
         job.send_signal(signal.SIGINT)
         job.wait()
     (lab.directory / "go").touch()
-    return Life(saving, until_resumed(lab, [lab.rankrun, "restart", "snaps"]), extra)
+    return Life(saving, until_resumed(lab, [rankrun, "restart", "snaps"]))
 
 
-def with_dd(lab: Lab, ballast: Command, source: int) -> Life:
-    (lab.directory / "copy").unlink(missing_ok=True)
+def with_dd(lab: Lab, source: int, gibibytes: int) -> Life:
+    shutil.rmtree(lab.directory / "snaps", ignore_errors=True)
     dd = ["dd", f"if=/proc/{os.getpid()}/fd/{source}", "of=copy", "bs=4M", "oflag=direct", "conv=fsync"]
-    return Life(lab.seconds(dd), until_resumed(lab, [*ballast, "copy"]))
+    life = Life(lab.seconds(dd), until_resumed(lab, [lab.compile("ballast"), str(gibibytes << 10), "copy"]))
+    (lab.directory / "copy").unlink()
+    return life
 
 
-def memory_image(lab: Lab, gibibytes: int, rounds: int) -> None:
-    ballast: Command = [lab.compile("ballast"), str(gibibytes << 10)]
-    with open(os.memfd_create("source"), "wb") as source:
-        source.writelines([os.urandom(64 * MIB)] * 16 * gibibytes)
-        contenders = {
-            "rankrun": partial(with_rankrun, lab, ballast),
-            "dd": partial(with_dd, lab, ballast, source.fileno()),
-        }
-        lives = by_turns(rounds, contenders)
-    for step, peer in (("saving", "dd"), ("restoring", "a plain read")):
-        ours, theirs = ([getattr(life, step) * 1e3 / gibibytes for life in lives[name]] for name in lives)
-        compare(step.title(), "ms/GiB", ours, {peer: theirs}, at_most=1.5)
-    extra = max(life.extra_mib for life in lives["rankrun"])
-    show("Extra memory while saving", extra, "MiB", at_most=64)
+def milliseconds(lives: Sequence[Life], step: str) -> list[float]:
+    return [getattr(life, step) * 1e3 for life in lives]
 
 
 def one_gibibyte(lab: Lab) -> None:
     """1 GiB of incompressible memory"""
-    memory_image(lab, 1, lab.rounds)
+    with open(os.memfd_create("source"), "wb") as source:
+        source.writelines([os.urandom(64 * MIB)] * 16)
+        contenders = {
+            "rankrun": partial(with_rankrun, lab, lab.rankrun, 1),
+            RELEASED: partial(with_rankrun, lab, lab.released, 1),
+            "dd": partial(with_dd, lab, source.fileno(), 1),
+        }
+        lives = by_turns(lab.rounds, contenders)
+    saving, restoring = ({name: milliseconds(lives[name], step) for name in lives} for step in Life._fields)
+    compare("Until it is durable", "ms", saving["rankrun"], {"dd": saving["dd"]}, at_most=1.25)
+    compare("Restoring", "ms", restoring["rankrun"], {RELEASED: restoring[RELEASED]}, at_most=1)
+    compare("Restoring", "ms", restoring["rankrun"], {"a plain read": restoring["dd"]}, at_most=1.5)
 
 
-def eight_gibibytes(lab: Lab) -> None:
-    """8 GiB, which needs 17 GiB of memory and of disk"""
-    memory_image(lab, 8, min(lab.rounds, 3))
+def ten_gibibytes(lab: Lab) -> None:
+    """10 GiB of it, which needs 21 GiB of memory"""
+    sizes = {f"{size} GiB": partial(with_rankrun, lab, lab.rankrun, size) for size in (10, 1)}
+    lives = by_turns(min(lab.rounds, 3), sizes)
+    for what, step in zip(("Until it is durable", "Restoring"), Life._fields):
+        large, small = (milliseconds(it, step) for it in lives.values())
+        compare(what, "ms", large, {"1 GiB": small}, at_most=12)
 
 
 def slowdown(lab: Lab) -> None:
@@ -119,23 +123,29 @@ def stamps(lab: Lab, step: str, count: int) -> list[re.Match[str]]:
     raise Failed(f"no {step!r}")
 
 
+def frozen_for(lab: Lab, rankrun: Path, nodes: list[str]) -> float:
+    # All hosts share this machine's cores, and ranks that spin would take them from the daemons.
+    options = ("-v", "-x", "OMPI_MCA_mpi_yield_when_idle=1", "-H", ",".join(nodes))
+    with lab.running(savable(lab, *options, lab.directory / "churn", "999999", rankrun=rankrun)) as job:
+        await_line(job, b"step 100\n")
+        for _ in range(3):
+            checkpoint(lab, rankrun)
+        pauses = stamps(lab, r"the job was frozen for ([\d.]+)(m?)s", 3)
+        job.send_signal(signal.SIGINT)
+        job.wait()
+    return median(float(it[2]) * (1 if it[3] else 1e3) for it in pauses)
+
+
 def pause(lab: Lab) -> None:
     """How long a snapshot freezes `churn.c`, with one rank on each host"""
-    program = lab.build(OPEN_MPI_5, "churn")
-    # All hosts share this machine's cores, and ranks that spin would take them from the daemons.
-    yielding = ("-x", "OMPI_MCA_mpi_yield_when_idle=1")
+    lab.build(OPEN_MPI_5, "churn")
+    builds = {"rankrun": lab.rankrun, RELEASED: lab.released}
     with lab.cluster(32) as nodes:
-        for count in (2, 8, 32):
-            with lab.running(
-                savable(lab, "-v", *yielding, "-H", ",".join(nodes[:count]), program, "999999")
-            ) as job:
-                await_line(job, b"step 100\n")
-                for _ in range(lab.rounds):
-                    checkpoint(lab)
-                pauses = stamps(lab, r"the job was frozen for ([\d.]+)(m?)s", lab.rounds)
-                job.send_signal(signal.SIGINT)
-                job.wait()
-            show(f"{count} hosts", median(float(it[2]) * (1 if it[3] else 1e3) for it in pauses), "ms")
+        for count, target in ((2, None), (32, 1 / 3)):
+            contenders = {
+                name: partial(frozen_for, lab, build, nodes[:count]) for name, build in builds.items()
+            }
+            race(min(lab.rounds, 3), f"{count} hosts", "ms", contenders, at_most=target)
 
 
 def recovery(lab: Lab) -> None:

@@ -259,6 +259,7 @@ impl<'a> Attempt<'a> {
             }
             // What ranks write in a grace period would spoil the other job's files.
             (Report::LockLost(error), _) => control.interrupt(monitor, error, Shutdown::Forced),
+            (Report::Warning(warning), _) => control.port().emit(Event::Warning(warning)),
             (Report::Signalled(signal), _) => control.daemon_signal(monitor, from, signal),
             (Report::JobRequest(number, rank, request), _) => {
                 let rank = (rank, monitor.spec().job.placement.size());

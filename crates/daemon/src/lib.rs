@@ -92,7 +92,10 @@ fn start(bootstrap: Bootstrap, lifeline: Option<Lifeline>) -> Result<(), Error> 
         is_recorded.then(supervisor::enrolment).transpose().map_err(failed)?.unzip();
     let keeper = KeeperHandle::fork(spec, me, file_limit, enrolment)?;
     let recording = Recording::new(&bootstrap, keeper.session(), enrolments).map_err(failed)?;
-    wait::block_on(serve(bootstrap, keeper, recording, lifeline)).map_err(failed)?
+    let mirror = spec.attempt.object_store.as_ref().and_then(|store| store.mirror.clone());
+    let outcome = wait::block_on(serve(bootstrap, keeper, recording, lifeline));
+    mirror.filter(|_| me == DaemonId::ROOT).inspect(|mirror| checkpoints::remove_if_orphaned(mirror));
+    outcome.map_err(failed)?
 }
 
 /// The frames that come before there is an event loop.

@@ -3,13 +3,14 @@
 //!
 //! All that may wait for a disk is done on other threads, which tell the daemon's one of it by [`Event`]s.
 
-use std::collections::BTreeMap;
+mod logs;
+
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc as blocking};
 
 use bytes::Bytes;
-use journal::{Batch, Interval, Journal, Log, Recorder, Sink};
+use journal::{Batch, Interval, Recorder, Sink};
 use parking_lot::Mutex;
 use proto::request::{Record, Reply};
 use proto::{Bootstrap, Error, Report};
@@ -20,6 +21,7 @@ use sys::signal::spawn_with_signals_blocked;
 use tokio::sync::mpsc;
 use wire::{DaemonId, Message, Tag};
 
+use self::logs::Logs;
 use crate::reply::ReplyTo;
 use crate::token;
 
@@ -47,6 +49,8 @@ type Events = mpsc::UnboundedSender<Event>;
 pub(crate) struct Recording {
     /// Only where there are ranks that are saved as images.
     recorder: Option<Arc<Recorder>>,
+    /// Only the root has these.
+    logs: Option<Arc<Logs>>,
     /// The root's way to its thread for the other hosts' notes.
     inbox: Option<blocking::Sender<(DaemonId, Note<Batch>)>>,
     /// Any other daemon's way to the thread that waits for the root's answer.
@@ -60,14 +64,6 @@ pub(crate) struct Recording {
     exempt: Vec<PathBuf>,
 }
 
-/// The root's end: the logs.
-struct Logs {
-    journal: Journal,
-    /// The newest two that have been used, since hosts do not all begin an interval at once. `None` if abandoned.
-    open: Mutex<BTreeMap<u64, Option<Arc<Log>>>>,
-    events: Events,
-}
-
 /// Any other daemon's end.
 struct Uplink {
     token: Bytes,
@@ -79,33 +75,31 @@ impl Recording {
     /// Call this after the keeper has been forked.
     pub fn new(bootstrap: &Bootstrap, session: &Path, enrolments: Option<Enrolments>) -> io::Result<Self> {
         let (Bootstrap { spec, identity, .. }, events) = (bootstrap, mpsc::unbounded_channel());
-        let (token, mut inbox, mut answers) = (token::establish(bootstrap)?, None, None);
+        let as_io = |error: Error| io::Error::other(error.to_string());
+        let (token, mut inbox, mut answers) = (token::establish(bootstrap).map_err(as_io)?, None, None);
         let sender = events.0.clone();
         crate::checkpoints::keep_lease(bootstrap, move |lost| {
             drop(sender.send(Event::Report(Report::LockLost(lost))))
         })?;
-        let sink: Arc<dyn Sink> =
-            match spec.attempt.checkpoints.as_deref().filter(|_| identity.daemon == DaemonId::ROOT) {
-                Some(directory) => {
-                    let (journal, events) = (Journal::within(directory), events.0.clone());
-                    let logs = Arc::new(Logs { journal, open: Mutex::default(), events });
-                    if spec.takes_images() && spec.daemons() > 1 {
-                        let ((sender, notes), logs) = (blocking::channel(), logs.clone());
-                        spawn_with_signals_blocked("journal", move || logs.serve(&notes))?;
-                        inbox = Some(sender);
-                    }
-                    logs
+        let is_root = spec.attempt.checkpoints.is_some() && identity.daemon == DaemonId::ROOT;
+        let journal = is_root.then(|| crate::checkpoints::own_journal(spec)).transpose().map_err(as_io)?;
+        let logs = journal.map(|journal| Arc::new(Logs::new(journal, events.0.clone())));
+        let sink: Arc<dyn Sink> = match logs.clone() {
+            Some(logs) => {
+                if spec.takes_images() && spec.daemons() > 1 {
+                    let ((sender, notes), logs) = (blocking::channel(), logs.clone());
+                    spawn_with_signals_blocked("journal", move || logs.serve(&notes))?;
+                    inbox = Some(sender);
                 }
-                None => {
-                    let (sender, receiver) = blocking::channel();
-                    answers = Some(sender);
-                    Arc::new(Uplink {
-                        token: token.clone().unwrap_or_default(),
-                        events: events.0.clone(),
-                        answers: Mutex::new(receiver),
-                    })
-                }
-            };
+                logs
+            }
+            None => {
+                let (sender, receiver) = blocking::channel();
+                answers = Some(sender);
+                let (token, events) = (token.clone().unwrap_or_default(), events.0.clone());
+                Arc::new(Uplink { token, events, answers: Mutex::new(receiver) })
+            }
+        };
         let supervise = |enrolments| {
             // What is in a working directory is the user's to provide, wherever that is.
             let working =
@@ -116,12 +110,13 @@ impl Recording {
             supervisor::serve(enrolments, &recorder).map(|()| recorder)
         };
         // A worker's report of its error must outlast the recovery that it causes.
-        let logs = spec.job.elastic.as_ref().and_then(|elastic| elastic.logs.clone());
+        let reports = spec.job.elastic.as_ref().and_then(|elastic| elastic.logs.clone());
         Ok(Self {
             recorder: enrolments.map(supervise).transpose()?,
             host: spec.host_of(identity.daemon).map_or(0, |host| host.0),
             is_alone: spec.job.placement.hosts().len() == 1,
-            exempt: [session.to_owned()].into_iter().chain(logs).collect(),
+            exempt: [session.to_owned()].into_iter().chain(reports).collect(),
+            logs,
             checkpoints: spec.attempt.checkpoints.clone(),
             token,
             inbox,
@@ -228,12 +223,14 @@ impl Recording {
 
     /// Ends the interval, now that the ranks are gone. Returns whether [`Event::Ended`] will follow.
     pub fn end(&self) -> bool {
+        self.logs.iter().for_each(|logs| logs.end());
         self.offload(|recorder| (recorder.turn(None), Event::Ended).1).unwrap_or(false)
     }
 
     /// Ends the interval without the root, if that has not been done.
     pub fn close(self) {
         drop(self.answers);
+        self.logs.iter().for_each(|logs| logs.end());
         self.recorder.iter().for_each(|recorder| recorder.turn(None));
     }
 
@@ -243,73 +240,6 @@ impl Recording {
             return Ok(false);
         };
         spawn_with_signals_blocked("journal", move || drop(events.send(work(&recorder)))).map(|_| true)
-    }
-}
-
-impl Logs {
-    /// Takes all notes that have come together, so that they share one sync.
-    fn serve(&self, inbox: &blocking::Receiver<(DaemonId, Note<Batch>)>) {
-        while let Ok(first) = inbox.recv() {
-            let (mut batches, mut answers) = (BTreeMap::<u64, Vec<_>>::new(), Vec::new());
-            for (from, note) in [first].into_iter().chain(inbox.try_iter()) {
-                match note {
-                    Note::Entries(batch) => batches.entry(batch.interval).or_default().push((from, batch)),
-                    Note::Abandon(interval, why) => {
-                        answers.push((from, (self.abandon(interval, why), false).1))
-                    }
-                    Note::Stored(_) => {}
-                }
-            }
-            for (interval, batches) in batches {
-                let is_good =
-                    self.append_all(interval, &Vec::from_iter(batches.iter().map(|(_, batch)| batch)));
-                answers.extend(batches.iter().map(|(from, _)| (*from, is_good)));
-            }
-            for (to, is_good) in answers {
-                let _ = self
-                    .events
-                    .send(Event::Send(to, Message::new(Tag::JOURNAL, &Note::<()>::Stored(is_good))));
-            }
-        }
-    }
-
-    fn log(&self, interval: u64) -> Result<Option<Arc<Log>>, journal::Error> {
-        let mut open = self.open.lock();
-        if let Some(log) = open.get(&interval) {
-            return Ok(log.clone());
-        }
-        open.retain(|&older, _| older + 1 >= interval);
-        Ok(open.entry(interval).or_insert(Some(Log::open(&self.journal, interval)?)).clone())
-    }
-
-    fn append_all(&self, interval: u64, batches: &[&Batch]) -> bool {
-        let outcome = self.log(interval).and_then(|log| log.map(|log| log.append(batches)).transpose());
-        outcome.map_err(|error| self.abandon(interval, error.to_string())).is_ok_and(|log| log.is_some())
-    }
-}
-
-impl Sink for Logs {
-    fn append(&self, batch: &Batch) -> bool {
-        self.append_all(batch.interval, &[batch])
-    }
-
-    fn sync(&self) {
-        let newest = self.open.lock().last_key_value().map(|(&interval, log)| (interval, log.clone()));
-        if let Some((interval, Some(log))) = newest
-            && let Err(error) = log.sync()
-        {
-            self.abandon(interval, error.to_string());
-        }
-    }
-
-    fn abandon(&self, interval: u64, why: String) {
-        match self.log(interval) {
-            Ok(None) => return,
-            Ok(Some(log)) => log.abandon(),
-            Err(_) => self.journal.abandon(interval),
-        }
-        self.open.lock().insert(interval, None);
-        let _ = self.events.send(Event::Report(Report::Unrecorded(interval, why)));
     }
 }
 

@@ -122,6 +122,10 @@ pub fn inherited(spec: &Spec, program: &Program) -> Environment {
     let is_here = |node: &&OwnNode| std::env::var("SLURMD_NODENAME").is_ok_and(|name| name == node.name);
     variables.extend(spec.attempt.own_node.iter().filter(is_here).flat_map(|node| node.devices.clone()));
     variables.insert("PWD".into(), program.directory.clone().into());
+    if spec.attempt.object_store.is_some() && spec.takes_images() {
+        // A memory image holds its process's variables.
+        variables.retain(|name, _| !proto::is_credential(name));
+    }
     variables.extend(program.environment.iter().cloned());
     variables
 }

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
+use snapshot::Workspace;
 
 use crate::entry::Header;
 use crate::error::{At, Error, Result};
@@ -23,6 +24,7 @@ const CHANGED: &str = "changed";
 #[derive(Clone, Debug)]
 pub struct Journal {
     path: PathBuf,
+    workspace: Workspace,
 }
 
 /// The intervals from some snapshot up to now.
@@ -39,7 +41,28 @@ pub struct Chain {
 impl Journal {
     /// The journal in a checkpoint directory. It need not exist.
     pub fn within(checkpoints: &Path) -> Self {
-        Self { path: checkpoints.join("journal") }
+        Self::of(&Workspace::at(checkpoints))
+    }
+
+    /// Likewise, in a directory that may be mirrored. Its intervals then hold nothing but their logs.
+    pub fn of(workspace: &Workspace) -> Self {
+        Self { path: workspace.path().join("journal"), workspace: workspace.clone() }
+    }
+
+    /// Gets all of it from the storage, if it is mirrored.
+    pub fn fetch(&self) -> Result<()> {
+        Ok(self.workspace.fetch(&self.path)?)
+    }
+
+    /// Likewise, for one interval.
+    pub fn fetch_interval(&self, interval: u64) -> Result<()> {
+        Ok(self.workspace.fetch(&self.path_of(interval))?)
+    }
+
+    /// Gives the storage what an interval's log has gained or lost, if the journal is mirrored.
+    pub fn push(&self, interval: u64) -> Result<()> {
+        let files = [self.path.join(CHANGED), self.path_of(interval).join(LOG)];
+        Ok(files.iter().try_for_each(|file| self.workspace.push(file))?)
     }
 
     /// Its directory.
@@ -86,8 +109,7 @@ impl Journal {
     pub fn begin(&self, snapshot: u64, previous: Option<u64>) -> Result<u64> {
         let interval = self.newest()?.map_or(1, |newest| newest + 1);
         let (draft, mut header) = (self.path.join("draft"), Vec::new());
-        let home = self.path.parent().unwrap_or(&self.path).to_owned();
-        let began = clock_gettime(ClockId::Realtime).tv_sec;
+        let (home, began) = (self.workspace.location(), clock_gettime(ClockId::Realtime).tv_sec);
         frame::encode(&Header { snapshot, previous, home, began }, &[], &mut header);
         let write = || {
             DirBuilder::new().recursive(true).mode(0o700).create(&draft)?;
@@ -104,7 +126,13 @@ impl Journal {
             }
             File::open(&self.path)?.sync_all()
         };
-        write().at("write in", &self.path).map(|()| interval)
+        write().at("write in", &self.path)?;
+        // An earlier try may have left another header there.
+        let push = |()| self.workspace.push_from(&self.path_of(interval).join(LOG), 0);
+        if let Err(error) = self.workspace.push(&self.path.join(ID)).and_then(push) {
+            return remove(&self.path_of(interval)).and(Err(error.into()));
+        }
+        Ok(interval)
     }
 
     /// What has to be undone to get to `snapshot`.
@@ -130,7 +158,7 @@ impl Journal {
             };
         }
         let mut unneeded = self.intervals()?.into_iter().filter(|interval| !needed.contains(interval));
-        unneeded.try_for_each(|interval| match remove(&self.path_of(interval)) {
+        unneeded.try_for_each(|interval| match self.remove(&self.path_of(interval)) {
             Err(Error::Io { source, .. }) if snapshot::is_held_open(&source) => Ok(()),
             outcome => outcome,
         })
@@ -144,7 +172,12 @@ impl Journal {
 
     /// Removes it all.
     pub fn clear(&self) -> Result<()> {
-        remove(&self.path)
+        self.remove(&self.path)
+    }
+
+    fn remove(&self, directory: &Path) -> Result<()> {
+        self.workspace.forget(directory)?;
+        remove(directory)
     }
 
     /// The space that each interval takes, with the snapshot at which it began.

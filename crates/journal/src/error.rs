@@ -15,6 +15,9 @@ pub enum Error {
 
     #[error("cannot {action} {}: {source}", path.display())]
     Io { action: &'static str, path: PathBuf, source: io::Error },
+
+    #[error(transparent)]
+    Store(#[from] snapshot::Error),
 }
 
 impl Error {

@@ -61,6 +61,11 @@ impl Share {
         self.volumes.entry(interval).or_default().insert((host, volume));
     }
 
+    /// The intervals that it has entries in.
+    pub fn intervals(&self) -> impl Iterator<Item = u64> {
+        self.volumes.keys().copied()
+    }
+
     /// Takes on another's work.
     pub fn merge(&mut self, other: Self) {
         for (interval, volumes) in other.volumes {

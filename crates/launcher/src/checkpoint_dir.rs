@@ -6,9 +6,11 @@ use std::time::{Duration, Instant};
 use journal::Journal;
 use proto::text::period;
 use proto::{CommandLine, Error, JobSpec};
-use snapshot::{Catalog, LEASE_TIME, Lock, LockWatch, RENEWAL_INTERVAL, Snapshot, Verify};
+use snapshot::{LEASE_TIME, Lock, LockWatch, RENEWAL_INTERVAL, Snapshot, Verify};
 
+use crate::console;
 use crate::control::Holder;
+use crate::location::Location;
 use crate::saved::Record;
 use crate::stderr::warn;
 
@@ -16,6 +18,8 @@ use crate::stderr::warn;
 const COMMAND: &str = "rankrun.command";
 /// The key of the object that says which task of a Slurm array it is for, if any.
 const ARRAY_TASK: &str = "rankrun.array-task";
+/// The most that is read of those.
+const MAX_NOTE: u64 = 64 << 20;
 /// A launcher that has just been killed, or a `rankrun checkpoint`, may hold the lock for a moment.
 const LOCK_TIMEOUT: Duration = Duration::from_millis(500);
 
@@ -33,7 +37,7 @@ impl SavedJob {
 }
 
 #[derive(Debug)]
-pub(crate) struct CheckpointDir(Lock);
+pub(crate) struct CheckpointDir(Lock, Location);
 
 impl Deref for CheckpointDir {
     type Target = Lock;
@@ -46,13 +50,13 @@ impl Deref for CheckpointDir {
 impl CheckpointDir {
     /// If another host has it, waits for that host's next sign of life, or else for its lease to expire. A dry run
     /// ends no lease.
-    pub fn take(catalog: &Catalog, is_dry_run: bool) -> Result<Self, Error> {
+    pub fn take(catalog: &Location, is_dry_run: bool) -> Result<Self, Error> {
         let (mut watch, deadline, mut has_warned) =
             (LockWatch::new(&**catalog.storage()), Instant::now() + LOCK_TIMEOUT, false);
         loop {
             let busy = match Lock::take(catalog) {
                 Err(busy @ snapshot::Error::Busy { .. }) => busy,
-                outcome => return Ok(Self(outcome?)),
+                outcome => return Self(outcome?, catalog.clone()).fetch(),
             };
             match watch.is_held(Instant::now()) {
                 Some(true) if Instant::now() > deadline => {
@@ -80,8 +84,18 @@ impl CheckpointDir {
         }
     }
 
+    fn fetch(self) -> Result<Self, Error> {
+        self.journal().fetch().map_err(|error| Error::of_journal("cannot read the journal", error))?;
+        console::fetch_streams(self.1.workspace())?;
+        Ok(self)
+    }
+
+    pub fn location(&self) -> &Location {
+        &self.1
+    }
+
     pub fn journal(&self) -> Journal {
-        Journal::within(self.path())
+        Journal::of(self.1.workspace())
     }
 
     /// The newest good snapshot, below `before` if that is given. `pass_over` hears of the damaged ones above it.
@@ -102,7 +116,7 @@ impl CheckpointDir {
     /// Makes the directory that of a job which starts afresh.
     pub fn dedicate(&self, job: &JobSpec) -> Result<(), Error> {
         self.storage().put(COMMAND, &wire::encode(&CommandLine::of(job)))?;
-        if array_task(job).is_some() || self.path().join(ARRAY_TASK).exists() {
+        if array_task(job).is_some() || self.storage().has(ARRAY_TASK) {
             self.storage().put(ARRAY_TASK, array_task(job).unwrap_or_default().as_bytes())?;
         }
         Ok(self.set_finished(false)?)
@@ -111,7 +125,7 @@ impl CheckpointDir {
     /// Refuses a job other than the `saved` one, or else the one that the directory was dedicated to.
     pub fn require_same(&self, job: &JobSpec, saved: Option<&JobSpec>) -> Result<(), Error> {
         self.require_same_task(job, saved)?;
-        let noted = || wire::decode(&std::fs::read(self.path().join(COMMAND)).ok()?).ok();
+        let noted = || wire::decode(&self.note(COMMAND)?).ok();
         let saved = saved.map(CommandLine::of).or_else(noted);
         saved.and_then(|saved| saved.contrast(&CommandLine::of(job))).map_or(Ok(()), |contrast| {
             let error = Error::launcher(format!("{} is for another command line", self.path().display()));
@@ -119,10 +133,13 @@ impl CheckpointDir {
         })
     }
 
+    fn note(&self, key: &str) -> Option<Vec<u8>> {
+        self.storage().get(key, MAX_NOTE).ok()?
+    }
+
     /// The tasks of a Slurm array share a command line, and each would take another's work for its own.
     fn require_same_task(&self, job: &JobSpec, saved: Option<&JobSpec>) -> Result<(), Error> {
-        let noted =
-            || std::fs::read_to_string(self.path().join(ARRAY_TASK)).ok().filter(|task| !task.is_empty());
+        let noted = || String::from_utf8(self.note(ARRAY_TASK)?).ok().filter(|task| !task.is_empty());
         match saved.map_or_else(noted, array_task).zip(array_task(job)) {
             Some((saved, given)) if saved != given => {
                 let what = format!(

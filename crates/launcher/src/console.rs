@@ -14,7 +14,6 @@ mod sink;
 
 use std::collections::{HashMap, VecDeque};
 use std::fmt::Display;
-use std::path::Path;
 use std::time::Instant;
 
 use bytes::Bytes;
@@ -22,6 +21,7 @@ use link::wait;
 use plan::Rank;
 use proto::text::printable;
 use proto::{Channel, Error, Plan, Spec, Stream, flow};
+use snapshot::Workspace;
 use tokio::sync::mpsc;
 use wire::DaemonId;
 
@@ -32,7 +32,7 @@ use self::routes::{Route, Routes};
 use self::saved::History;
 use self::sink::{Sink, Written};
 
-pub(crate) use self::log::forget_streams;
+pub(crate) use self::log::{fetch_streams, forget_streams};
 pub(crate) use self::rollback::Rollback;
 pub(crate) use self::saved::{Streams, changed_streams, refill_logs};
 
@@ -108,7 +108,7 @@ pub(crate) struct Console {
 impl Console {
     pub fn new(
         Plan { spec, presentation, policy, .. }: &Plan,
-        checkpoints: Option<&Path>,
+        checkpoints: Option<&Workspace>,
     ) -> Result<Self, Error> {
         // There is one message for each write, so this queue is no longer than the sinks'.
         let (sender, written) = mpsc::unbounded_channel();

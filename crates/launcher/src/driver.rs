@@ -81,7 +81,7 @@ pub(crate) async fn drive<T>(
     Resources { store, followers, saving_time, is_dry_run }: Resources,
     begin: impl FnOnce(Instant, Plan) -> (Coordinator, Promise<T>),
 ) -> Result<T, Error> {
-    let checkpoints = plan.spec.attempt.checkpoints.as_deref().filter(|_| !is_dry_run);
+    let checkpoints = store.as_ref().map(Store::location).filter(|_| !is_dry_run);
     let frontend = Frontend::open(signals, &plan, checkpoints)?;
     let (coordinator, promise) = begin(Instant::now(), plan.clone());
     let stdin = Stdin::new(&plan);

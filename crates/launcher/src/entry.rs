@@ -12,8 +12,7 @@ use plan::{Host, HostId, HostList};
 use proto::{
     AttemptSpec, CheckpointMode, Error, Event, JobSpec, Kind, Plan, Presentation, Settings, Spec, Starter,
 };
-use snapshot::storage::Directory;
-use snapshot::{Catalog, Verify};
+use snapshot::Verify;
 
 use crate::checkpoint_dir::{CheckpointDir, SavedJob};
 use crate::console;
@@ -22,6 +21,7 @@ use crate::driver::{Resources, drive};
 use crate::followers::Followers;
 use crate::frontend::prepare_process;
 use crate::locate::{locate, this_host};
+use crate::location::Location;
 use crate::stderr::warn;
 use crate::store_tasks::Store;
 
@@ -54,7 +54,7 @@ pub fn run(plan: Plan) -> Result<(), Error> {
 /// Like [`run`], for the job in a snapshot. `amend` may change the options that it was saved with.
 pub fn restart(request: Restart, amend: impl FnOnce(&mut Plan)) -> Result<(), Error> {
     let launch = reenter(request, false, amend)?;
-    launch.directory.iter().for_each(|directory| mailbox::clear(directory.path()));
+    launch.directory.iter().for_each(|directory| mailbox::clear(directory));
     launch.block_on()
 }
 
@@ -75,9 +75,9 @@ pub(crate) fn enter(mut plan: Plan) -> Result<Launch, Error> {
     let Some(path) = &plan.policy.directory else {
         return Ok(Launch { plan, directory: None, entry: Default::default() });
     };
-    let directory = CheckpointDir::take(&Catalog::new(Directory::create(path)?), false)?;
+    let directory = CheckpointDir::take(&Location::create(path)?, false)?;
     plan.scripts = scripts::of(&plan.spec.job);
-    mailbox::clear(directory.path());
+    mailbox::clear(&directory);
     let found = match (plan.policy.resume, directory.has_snapshots()?) {
         (false, true) => return Err(holds_earlier_run(&directory)),
         (true, has_snapshots) if has_snapshots || directory.is_finished() => {
@@ -103,7 +103,7 @@ fn start_afresh(plan: &Plan, directory: &CheckpointDir) -> Result<(), Error> {
     if plan.policy.resume && directory.require_same(&plan.spec.job, None).is_ok() {
         copies::require_original(directory, None)?;
     } else {
-        console::forget_streams(directory.path());
+        console::forget_streams(directory.location().workspace());
         directory.journal().clear().map_err(Error::launcher)?;
     }
     directory.dedicate(&plan.spec.job)
@@ -116,7 +116,7 @@ fn resume(plan: &mut Plan, directory: &CheckpointDir) -> Result<SavedJob, Error>
     saved.iter().try_for_each(|saved| copies::require_in_place(directory, &saved.spec))?;
     directory.require_same(&plan.spec.job, saved.as_ref().map(|saved| &saved.spec.job))?;
     if directory.is_finished() {
-        console::refill_logs(directory.path());
+        console::refill_logs(directory.location().workspace());
         let path = directory.path().display();
         let what = format!("the job in {path} has already run to its end, so there is nothing to resume");
         return Err(Error::new(Kind::Exit(0), what));
@@ -176,6 +176,10 @@ fn reenter(request: Restart, is_dry_run: bool, amend: impl FnOnce(&mut Plan)) ->
     }
     scripts::require_unchanged(&plan.scripts, directory.path())?;
     (plan.policy.directory, plan.policy.resume) = (Some(directory.path().to_owned()), false);
+    if directory.location().workspace().is_mirrored() {
+        // The snapshot has none.
+        plan.spec.job.environment.extend(std::env::vars_os().filter(|(name, _)| proto::is_credential(name)));
+    }
     amend(&mut plan);
 
     let spec = &mut plan.spec;
@@ -199,7 +203,7 @@ fn reenter(request: Restart, is_dry_run: bool, amend: impl FnOnce(&mut Plan)) ->
 
 /// Gives the number of the snapshot too, if the user has named one.
 fn open_for_restart(request: &Restart, is_dry_run: bool) -> Result<(CheckpointDir, Option<u64>), Error> {
-    let (catalog, named) = Catalog::open_around(&request.directory)?;
+    let (catalog, named) = Location::open_around(&request.directory)?;
     let path = catalog.path().display();
     if let Some((named, seq)) = named.zip(request.seq).filter(|(named, seq)| named != seq) {
         let error = Error::usage(format!("the path names snapshot {named}, and --seq names {seq}"));
@@ -232,7 +236,7 @@ fn pass_over(seq: u64, damage: Error) {
 
 impl Launch {
     fn new(mut plan: Plan, directory: CheckpointDir, found: Option<SavedJob>) -> Self {
-        plan.spec.attempt.checkpoints = Some(directory.path().to_owned());
+        directory.location().describe_in(&mut plan.spec.attempt);
         plan.spec.attempt.lease = Some(directory.lease_number());
         // For the console, which then appends to its files. Each attempt sets this anew.
         plan.spec.attempt.is_restored = found.is_some();

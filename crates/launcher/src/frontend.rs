@@ -1,6 +1,5 @@
 //! What faces the user for as long as the launcher lives: signals, the console and the control socket.
 
-use std::path::Path;
 use std::time::Instant;
 
 use coordinator::{Outcome, READER_TIMEOUT, killed_by, stopped_by, timed_out};
@@ -10,6 +9,7 @@ use proto::{Error, Limits, Plan};
 
 use crate::console::{self, Console};
 use crate::control::{Call, Server};
+use crate::location::Location;
 
 pub(crate) struct Frontend {
     signals: Signals,
@@ -42,9 +42,11 @@ pub(crate) fn prepare_process(plan: &mut Plan) -> Result<Signals, Error> {
 
 impl Frontend {
     /// With `checkpoints`, the output goes back with the job, and requests may be left there.
-    pub fn open(signals: Signals, plan: &Plan, checkpoints: Option<&Path>) -> Result<Self, Error> {
-        let (console, server) =
-            (Console::new(plan, checkpoints)?, Server::open(&plan.spec.job, checkpoints)?);
+    pub fn open(signals: Signals, plan: &Plan, checkpoints: Option<&Location>) -> Result<Self, Error> {
+        let (console, server) = (
+            Console::new(plan, checkpoints.map(Location::workspace))?,
+            Server::open(&plan.spec.job, checkpoints.map(|it| &**it))?,
+        );
         Ok(Self {
             signals,
             console,

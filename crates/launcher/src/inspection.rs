@@ -5,8 +5,9 @@ use std::time::SystemTime;
 
 use proto::{CommandLine, Error, JobSpec, Spec};
 use serde::Serialize;
-use snapshot::{Catalog, Verify};
+use snapshot::Verify;
 
+use crate::location::Location;
 use crate::route;
 use crate::saved::Record;
 
@@ -53,9 +54,9 @@ pub struct Inspection {
 
 /// Looks at every snapshot's metadata, and with `verify`, at every byte.
 pub fn inspect(path: &Path, verify: bool) -> Result<Inspection, Error> {
-    let (directory, mut snapshots, mut job) = (Catalog::open_around(path)?.0, Vec::new(), None);
-    let journal = journal::Journal::within(directory.path());
-    let intervals = journal.sizes().map_err(Error::launcher)?;
+    let (directory, mut snapshots, mut job) = (Location::open_around(path)?.0, Vec::new(), None);
+    let journal = journal::Journal::of(directory.workspace());
+    let intervals = journal.fetch().and_then(|()| journal.sizes()).map_err(Error::launcher)?;
     for listed in directory.list()? {
         let (mut exact, mut cost) = (false, None);
         let scrutinize = |snapshot: snapshot::Snapshot| {
@@ -84,7 +85,7 @@ pub fn inspect(path: &Path, verify: bool) -> Result<Inspection, Error> {
                 .path_of(listed.seq)
                 .metadata()
                 .and_then(|found| found.modified())
-                .unwrap_or(SystemTime::UNIX_EPOCH)
+                .unwrap_or(SystemTime::now())
         };
         let (created, ranks, bytes, new_bytes) = listed
             .manifest

@@ -1,12 +1,12 @@
 //! A checkpoint directory that `rankrun doctor` makes within the user's, and removes again.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use proto::Error;
-use snapshot::storage::Directory;
-use snapshot::{Blob, Compression, PartReader, PartWriter, SharedStorage, Storage, Zeros, key};
+use snapshot::{Blob, Compression, PartReader, PartWriter, SharedStorage, Zeros, key};
+
+use crate::location::Location;
 
 /// The storage is timed with parts of these sizes, until one takes long enough.
 const SIZES: [u64; 3] = [16 << 20, 128 << 20, 512 << 20];
@@ -19,6 +19,8 @@ const ABANDONED: Duration = Duration::from_secs(600);
 #[derive(Debug)]
 pub struct Scratch {
     path: PathBuf,
+    /// The user's, and this one's name there.
+    outer: (Location, String),
     storage: SharedStorage,
 }
 
@@ -41,9 +43,9 @@ impl Scratch {
         for entry in std::fs::read_dir(directory).into_iter().flatten().flatten().filter(is_left) {
             let _ = std::fs::remove_dir_all(entry.path());
         }
-        let path =
-            Directory::create(directory)?.name(&format!("{PREFIX}{}", hex::encode(crate::random::<4>()?)));
-        Ok(Self { storage: Arc::new(Directory::create(&path)?), path })
+        let outer = (Location::create(directory)?, format!("{PREFIX}{}", hex::encode(crate::random::<4>()?)));
+        let path = outer.0.storage().name(&outer.1);
+        Ok(Self { storage: Location::create(&path)?.storage().clone(), outer, path })
     }
 
     /// Where it is.
@@ -84,6 +86,6 @@ impl Scratch {
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        let _ = std::fs::remove_dir_all(&self.path);
+        let _ = self.outer.0.storage().delete(&self.outer.1);
     }
 }

@@ -9,12 +9,13 @@ use std::time::Duration;
 use bytes::Bytes;
 use coordinator::task::*;
 use proto::control::Saved;
-use proto::{Error, Kind, Plan};
+use proto::{Error, JobSpec, Kind, Plan};
 use snapshot::{PartReader, PartSummary, Pending, Verify};
 
 use self::journal_files::JournalFiles;
 use crate::checkpoint_dir::CheckpointDir;
 use crate::console::changed_streams;
+use crate::location::Location;
 use crate::route;
 use crate::saved::{Marks, Record};
 
@@ -49,6 +50,10 @@ impl Store {
     /// Sets what the next [`Commit`] stores of stdin and the output.
     pub fn set_marks(&mut self, marks: Marks) {
         self.marks = marks;
+    }
+
+    pub fn location(&self) -> &Location {
+        self.directory.location()
     }
 
     pub fn record(&self, seq: u64) -> Result<Record, Error> {
@@ -128,8 +133,14 @@ impl Store {
         Ok(pieces.iter().try_for_each(|(part, bytes)| pending.append(part, bytes))?)
     }
 
-    fn commit(&mut self, Commit { point, is_final, spared }: Commit) -> Result<Committed, Error> {
+    fn commit(&mut self, Commit { mut point, is_final, spared }: Commit) -> Result<Committed, Error> {
         let (ranks, parts) = (point.spec.job.placement.size(), point.parts.clone());
+        if self.location().workspace().is_mirrored() {
+            // A restart has its own. Others may be able to read the bucket.
+            let JobSpec { environment, programs, .. } = &mut point.spec.job;
+            let all = programs.iter_mut().map(|program| &mut program.environment).chain([environment]);
+            all.for_each(|variables| variables.retain(|(name, _)| !proto::is_credential(name)));
+        }
         let record = Record::new(self.plan.clone(), *point, std::mem::take(&mut self.marks));
         let snapshot =
             self.pending.take().ok_or_else(not_begun)?.commit(ranks, parts, wire::encode(&record).into())?;
@@ -169,7 +180,7 @@ impl Store {
         let record = self.record(seq)?;
         let (presentation, leave) = (record.plan().presentation, &self.plan.policy.no_rollback);
         let changed = |streams| {
-            changed_streams(self.directory.path(), (&self.plan.spec, &presentation), streams, leave)
+            changed_streams(self.location().workspace(), (&self.plan.spec, &presentation), streams, leave)
         };
         Ok(record.marks().streams.as_ref().map(changed).unwrap_or_default())
     }

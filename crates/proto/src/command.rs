@@ -6,7 +6,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::spec::JobSpec;
+use crate::spec::{JobSpec, is_credential};
 use crate::text::typed;
 
 /// The most programs, and variables, that a message names.
@@ -27,12 +27,6 @@ struct Program {
 impl CommandLine {
     /// The command line of `job`.
     pub fn of(job: &JobSpec) -> Self {
-        // `rankrun torchrun` makes these up anew for each run.
-        let lasts = |name: &OsString| {
-            !["TORCHELASTIC_", "MASTER_"]
-                .iter()
-                .any(|ours| name.as_encoded_bytes().starts_with(ours.as_bytes()))
-        };
         let program = |(index, program): (usize, &crate::spec::Program)| Program {
             words: [&program.path].into_iter().chain(&program.arguments).cloned().collect(),
             directory: program.directory.clone().into(),
@@ -61,13 +55,25 @@ impl CommandLine {
     }
 }
 
+/// `rankrun torchrun` makes some variables up anew for each run, and credentials are renewed.
+fn lasts(name: &OsString) -> bool {
+    let is_ours = |prefix: &&str| name.as_encoded_bytes().starts_with(prefix.as_bytes());
+    !["TORCHELASTIC_", "MASTER_"].iter().any(is_ours) && !is_credential(name)
+}
+
 impl Program {
+    /// Format 1 has credentials too.
+    fn lasting(&self) -> impl Iterator<Item = (&OsString, &OsString)> {
+        self.variables.iter().filter(|(name, _)| lasts(name))
+    }
+
     fn is(&self, other: &Self) -> bool {
         // A login shell knows a directory by its links, and a batch job by its real name.
         let real = |program: &Self| {
             std::fs::canonicalize(&program.directory).unwrap_or(program.directory.clone().into())
         };
-        (&self.words, self.ranks, &self.variables) == (&other.words, other.ranks, &other.variables)
+        (&self.words, self.ranks) == (&other.words, other.ranks)
+            && self.lasting().eq(other.lasting())
             && real(self) == real(other)
     }
 }

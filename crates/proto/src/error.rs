@@ -261,6 +261,7 @@ impl Error {
     pub fn of_journal(what: &str, error: journal::Error) -> Self {
         match error {
             journal::Error::Incomplete { .. } => Self::new(Kind::Damaged, error),
+            journal::Error::Store(error) => Self::failed(what, &error, &error.help()),
             journal::Error::Io { .. } => {
                 let help = "check the permissions of that file and its directory, and that its disk has room";
                 Self::failed(what, error, help)

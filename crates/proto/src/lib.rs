@@ -27,6 +27,6 @@ pub use order::{Go, JobUpdate, Order};
 pub use rank::{Channel, Ending, Exit, Stream, Thread};
 pub use report::{Facts, Loss, Ready, Report, StartRequest, Traffic};
 pub use spec::{
-    AttemptSpec, Bootstrap, Build, CheckpointMode, Elastic, Growth, JobSpec, Network, OwnNode, PbsJob,
-    Program, Readers, Settings, Spec, Starter, Variables,
+    AttemptSpec, Bootstrap, Build, CheckpointMode, Elastic, Growth, JobSpec, Network, ObjectStore, OwnNode,
+    PbsJob, Program, Readers, Settings, Spec, Starter, Variables, is_credential,
 };

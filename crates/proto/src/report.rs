@@ -37,7 +37,9 @@ pub enum Report {
     Lost(DaemonId, Loss),
     /// The sender cannot do its part.
     Failed(Error),
-    /// Another job has taken the checkpoint directory over.
+    /// Something is amiss, and the job goes on.
+    Warning(Error),
+    /// Another job has taken the checkpoint directory over, or may, since this one has long been cut off from it.
     LockLost(Error),
     /// The round trip to this daemon took so long.
     Pong(DaemonId, Duration),

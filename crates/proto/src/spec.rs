@@ -1,7 +1,7 @@
 //! What every daemon is told about its job when it starts.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
 use std::ops::{Range, RangeInclusive};
@@ -99,13 +99,42 @@ pub struct AttemptSpec {
     pub head: String,
     /// The rankrun that launched the job, known where a daemon has to be found or sent.
     pub build: Option<Build>,
-    /// The checkpoint directory, as an absolute path. A host that has joined the job has its own command line's.
+    /// The checkpoint directory, as an absolute path or a URL. A host that has joined the job has its own command line's.
     #[serde(with = "crate::path::optional")]
     pub checkpoints: Option<PathBuf>,
+    /// If that is a URL, how it is reached.
+    pub object_store: Option<ObjectStore>,
     /// The number of the launcher's lease on that directory, which the root daemon renews.
     pub lease: Option<u64>,
     /// What daemons and keepers log, if anything.
     pub log_filter: Option<String>,
+}
+
+/// What a host needs to use the job's prefix in an object store. No snapshot has it, and no host that joins is sent it.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct ObjectStore {
+    /// These take the place of the host's own, and may hold credentials.
+    pub variables: Variables,
+    /// The directory on the launcher's host in which the journal is written before it is pushed.
+    #[serde(with = "crate::path::optional")]
+    pub mirror: Option<PathBuf>,
+}
+
+impl std::fmt::Debug for ObjectStore {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        out.debug_struct("ObjectStore").field("mirror", &self.mirror).finish_non_exhaustive()
+    }
+}
+
+/// Whether a variable of this name holds credentials for an object store.
+pub fn is_credential(name: &OsStr) -> bool {
+    let names = [
+        "AWS_ACCESS_KEY_ID",
+        "AWS_SECRET_ACCESS_KEY",
+        "AWS_SESSION_TOKEN",
+        "AWS_CONTAINER_AUTHORIZATION_TOKEN",
+    ];
+    names.iter().any(|credential| name == *credential)
 }
 
 /// The node of a Slurm allocation on which the launcher runs.

@@ -1,7 +1,5 @@
 //! Carries out a parsed command line.
 
-use std::path::Path;
-
 use launcher::control;
 use proto::{Error, Kind};
 
@@ -16,13 +14,13 @@ pub fn execute(command: Command) -> Result<(), Error> {
         Command::Ps { job: None, json } => render::jobs(&control::list()?, json),
         Command::Ps { job: Some(job), json } => render::ranks(&control::find(&job)?.ranks()?, json),
         Command::Kill { job, signal } => match control::find(&job) {
-            Err(_) if Path::new(&job).is_dir() => control::mailbox::kill(job.as_ref(), signal),
+            Err(_) if launcher::is_location(job.as_ref()) => control::mailbox::kill(job.as_ref(), signal),
             found => found?.kill(signal),
         },
         Command::Stacks { job } => print(render::stacks(&control::find(&job)?.stacks()?)),
         Command::Checkpoint { job, term } => {
             let saved = match control::find(&job.to_string_lossy()) {
-                Err(_) if job.is_dir() => control::mailbox::checkpoint(&job, term),
+                Err(_) if launcher::is_location(&job) => control::mailbox::checkpoint(&job, term),
                 found => found?.checkpoint(term),
             };
             print(render::saved(&saved?))

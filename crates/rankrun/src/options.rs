@@ -248,7 +248,7 @@ pub struct Restart {
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Checkpoints and recovery")]
 pub struct Checkpoints {
-    /// Make the job checkpointable, with its snapshots here; SIGTERM then saves and stops it
+    /// Make the job checkpointable, with its snapshots here or at s3://BUCKET/PREFIX; SIGTERM then saves and stops it
     #[arg(long, value_name = "DIR", value_parser = values::checkpoint_dir())]
     pub checkpoint_dir: Option<PathBuf>,
     /// Memory images taken from outside, or files that the program writes [default: image]

@@ -32,11 +32,15 @@ pub fn real_path() -> impl TypedValueParser<Value = PathBuf> {
     })
 }
 
-/// A path that is not a URL. Taken as it stands, `s3://bucket` would be a local directory called `s3:`.
+/// A path, or an `s3://` URL. Taken as it stands, `gs://bucket` would be a local directory called `gs:`.
 pub fn checkpoint_dir() -> impl TypedValueParser<Value = PathBuf> {
     PathBufValueParser::new().try_map(|path| match path.to_string_lossy().split_once("://") {
+        Some(("s3", _)) => {
+            let url = path.to_str().ok_or("give a prefix in UTF-8")?;
+            url.parse().map(|location: s3::Location| location.to_string().into())
+        }
         Some((scheme, _)) if !scheme.contains('/') => Err(format!(
-            "snapshots cannot be kept at a URL such as {scheme}://\n  help: give the path of a directory"
+            "snapshots cannot be kept at a URL such as {scheme}://\n  help: give the path of a directory, or s3://BUCKET/PREFIX"
         )),
         _ => Ok(path.clone()),
     })

@@ -65,13 +65,12 @@ impl Catalog {
         Directory::open(path).map(Self::new)
     }
 
-    /// Like [`open`](Self::open), but `path` may also name one snapshot, whose number is then returned too.
-    pub fn open_around(path: &Path) -> Result<(Self, Option<u64>), Error> {
-        let named = Self::open(path)?;
-        let seq = named.path.file_name().and_then(|name| key::seq_of(name.to_str()?));
-        match (named.path.parent(), seq) {
-            (Some(parent), Some(seq)) if named.numbers()?.is_empty() => Ok((Self::open(parent)?, Some(seq))),
-            _ => Ok((named, None)),
+    /// If this is really one snapshot of another catalog: where that catalog is, and the snapshot's number.
+    pub fn enclosing(&self) -> Result<Option<(&Path, u64)>, Error> {
+        let seq = self.path.file_name().and_then(|name| key::seq_of(name.to_str()?));
+        match self.path.parent().zip(seq) {
+            Some(enclosing) if self.numbers()?.is_empty() => Ok(Some(enclosing)),
+            _ => Ok(None),
         }
     }
 

@@ -5,9 +5,14 @@ use std::io::{self, Seek, SeekFrom};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-/// Where a checkpoint directory keeps such things. Pruning never touches it.
+/// Where the job with this checkpoint directory keeps such things. Pruning never touches it.
 pub fn within(checkpoints: &Path) -> PathBuf {
-    checkpoints.join("cut-off")
+    if crate::storage::is_url(checkpoints) { at_home() } else { checkpoints.join("cut-off") }
+}
+
+/// Where a host keeps them that has no checkpoint directory among its files.
+pub fn at_home() -> PathBuf {
+    std::env::home_dir().unwrap_or_else(std::env::temp_dir).join("rankrun-cut-off")
 }
 
 /// Copies `file` from offset `from` on to a new, durable file in `cut_off` that is named after `path`. Returns the

@@ -42,6 +42,10 @@ pub enum Error {
     #[error("cannot {action} {}: {source}", path.display())]
     Io { action: &'static str, path: PathBuf, source: io::Error },
 
+    /// An object store has failed.
+    #[error("cannot {action} {}: {why}", path.display())]
+    Store { action: &'static str, path: PathBuf, why: String, help: &'static str },
+
     /// The caller's source or sink of a blob failed; the snapshot's own files are not at fault.
     #[error("cannot copy {blob}: {source}")]
     Copy { blob: String, source: io::Error },
@@ -75,6 +79,7 @@ impl Error {
                 format!("use a subdirectory of your own, such as {}/snapshots-{user}", path.display())
             }
             Self::Io { source, .. } => advice(source).into(),
+            Self::Store { help, .. } => (*help).into(),
             Self::Copy { .. } | Self::Discarded | Self::Encode { .. } => String::new(),
         }
     }

@@ -17,6 +17,7 @@ mod part;
 pub mod path;
 mod seal;
 pub mod storage;
+mod workspace;
 
 pub use catalog::{Catalog, Listed, Newest, Snapshot, Verify};
 pub use error::{Error, is_held_open};
@@ -26,3 +27,4 @@ pub use manifest::Manifest;
 pub use part::{Blob, BlobSource, Compression, PartReader, PartSummary, PartWriter, Staged, Zeros};
 pub use seal::{Digest, FORMAT_VERSION};
 pub use storage::{SharedStorage, Storage};
+pub use workspace::Workspace;

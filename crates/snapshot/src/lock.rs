@@ -83,7 +83,9 @@ impl Lock {
                     }
                     Err(Error::Incomplete { .. } | Error::Missing { .. }) if kept > 0 => {}
                     // It may be good, and what it needs is not known.
-                    Err(error @ (Error::Io { .. } | Error::TooNew { .. })) => return Err(error),
+                    Err(error @ (Error::Io { .. } | Error::Store { .. } | Error::TooNew { .. })) => {
+                        return Err(error);
+                    }
                     Err(_) => continue,
                 }
             }

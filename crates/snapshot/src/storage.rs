@@ -1,13 +1,13 @@
 //! Where snapshots are kept: named objects that are written once.
 //!
 //! A *key* is a relative name such as `snapshot-000003/part-0`. Every call blocks. To add a kind of store, implement
-//! [`Storage`] in a module below this one, and add it to the contract test in `tests/storage.rs`.
+//! [`Storage`] as the crate `s3` does, and add it to the contract test in `tests/storage.rs`.
 
 mod directory;
 mod memory;
 
 use std::fmt::Debug;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 pub use directory::Directory;
 pub use memory::Memory;
@@ -20,12 +20,17 @@ pub(crate) const BLOCK: usize = 4096;
 /// A storage that several owners use.
 pub type SharedStorage = std::sync::Arc<dyn Storage>;
 
+/// Whether `location` names a prefix in an object store, and not a directory.
+pub fn is_url(location: &Path) -> bool {
+    location.as_os_str().as_encoded_bytes().starts_with(b"s3://")
+}
+
 /// A place that holds one job's snapshots.
 pub trait Storage: Debug + Send + Sync {
     /// What messages call `key`. The empty key stands for the whole store.
     fn name(&self, key: &str) -> PathBuf;
 
-    /// Begins a large object, which must be new. [`put`](Self::put) must have stored another with the same prefix.
+    /// Begins a large object, which must be new by the time it is finished. [`put`](Self::put) must have stored another with the same prefix.
     fn create(&self, key: &str) -> Result<Box<dyn Upload>, Error>;
 
     /// Stores a small object, durably. After a crash it is either whole or absent.
@@ -42,8 +47,15 @@ pub trait Storage: Debug + Send + Sync {
         4
     }
 
-    /// Opens an object, if it exists. It stays readable after it has been deleted.
+    /// Opens an object, if it exists.
     fn open(&self, key: &str) -> Result<Option<Box<dyn Object>>, Error>;
+
+    /// The first `limit` bytes of a small object, or all if it has no more. `None` if it does not exist.
+    fn get(&self, key: &str, limit: u64) -> Result<Option<Vec<u8>>, Error> {
+        let Some(object) = self.open(key)? else { return Ok(None) };
+        let mut bytes = vec![0; object.length().min(limit) as usize];
+        object.read_at(0, &mut bytes).map(|()| Some(bytes))
+    }
 
     /// Whether `key` is known to name an object, or the prefix of one.
     fn has(&self, key: &str) -> bool;

@@ -4,11 +4,13 @@ mod saving;
 
 use std::fs;
 use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
 use std::process::Command;
+use std::sync::atomic::{AtomicI32, Ordering};
 
 use rand::rngs::SmallRng;
 use rand::{Rng, RngCore, SeedableRng};
-use rankrun_snapshot::storage::Memory;
+use rankrun_snapshot::storage::{Lease, LockState, Memory, Object, Renewal, Upload};
 use rankrun_snapshot::*;
 use saving::{Saving, fresh, load_over};
 
@@ -94,6 +96,74 @@ fn any_history_of_changes_restores_after_pruning_and_takes_bounded_room() {
         }
         assert!(shared > 10 * data.len() as u64);
     });
+}
+
+/// A storage whose user dies after so many more deletions.
+#[derive(Debug)]
+struct Dying(Memory, AtomicI32);
+
+impl Storage for Dying {
+    fn delete(&self, key: &str) -> Result<(), Error> {
+        let is_alive = self.1.fetch_sub(1, Ordering::Relaxed) > 0;
+        if is_alive { self.0.delete(key) } else { Err(Error::Discarded) }
+    }
+    fn name(&self, key: &str) -> PathBuf {
+        self.0.name(key)
+    }
+    fn create(&self, key: &str) -> Result<Box<dyn Upload>, Error> {
+        self.0.create(key)
+    }
+    fn put(&self, key: &str, bytes: &[u8]) -> Result<(), Error> {
+        self.0.put(key, bytes)
+    }
+    fn open(&self, key: &str) -> Result<Option<Box<dyn Object>>, Error> {
+        self.0.open(key)
+    }
+    fn has(&self, key: &str) -> bool {
+        self.0.has(key)
+    }
+    fn list(&self, prefix: &str) -> Result<Vec<String>, Error> {
+        self.0.list(prefix)
+    }
+    fn lock(&self) -> Result<Box<dyn Lease>, Error> {
+        self.0.lock()
+    }
+    fn lock_state(&self) -> LockState {
+        self.0.lock_state()
+    }
+    fn renew_lease(&self, number: u64) -> bool {
+        self.0.renew_lease(number)
+    }
+    fn expire_lease(&self, renewal: Renewal) -> Result<(), Error> {
+        self.0.expire_lease(renewal)
+    }
+}
+
+#[test]
+fn pruning_that_dies_at_any_step_damages_nothing_and_the_next_finishes_it() {
+    for steps in 0.. {
+        let (storage, mut data, mut last) = (Memory::default(), noise(8 * MIB, 8), None);
+        let lock = Lock::take(&Catalog::new(storage.clone())).unwrap();
+        for round in 1..=4 {
+            data[4 * MIB..].fill(round / 2 + 1);
+            last = Some(save(&lock, &data, last.as_ref()));
+        }
+        drop(lock);
+        let outcome = Lock::take(&Catalog::new(Dying(storage.clone(), steps.into()))).unwrap().prune(1, &[]);
+
+        let lock = Lock::take(&Catalog::new(storage)).unwrap();
+        for listed in lock.list().unwrap().iter().filter(|listed| listed.manifest.is_ok()) {
+            lock.snapshot(listed.seq).unwrap().verify(Verify::Data).unwrap();
+        }
+        lock.prune(1, &[]).unwrap();
+        assert!(
+            holds(&lock.snapshot(4).unwrap(), &data) && stored_bytes(&lock) < 13 * MIB as u64,
+            "step {steps}"
+        );
+        if outcome.is_ok() {
+            return assert!(steps > 3);
+        }
+    }
 }
 
 #[test]

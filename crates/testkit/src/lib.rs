@@ -21,6 +21,7 @@ mod libraries;
 mod outcome;
 mod peers;
 mod process;
+mod s3;
 mod site;
 
 use std::io::Write;
@@ -34,6 +35,7 @@ pub use outcome::Outcome;
 pub use peers::{Mpi, installed, peer};
 pub use process::Process;
 pub use rustix::process::Signal;
+pub use s3::{S3_KEY, S3_SECRET, S3Server};
 pub use site::{ORDINARY_USER, Site};
 
 /// How long anything may take before it counts as a hang. `RANKRUN_TEST_TIMEOUT` gives it in seconds.

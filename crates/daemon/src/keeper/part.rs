@@ -17,7 +17,7 @@ use snapshot::{PartReader, PartSummary, PartWriter, SharedStorage, Staged, key};
 use sys::arena::Arena;
 use sys::headroom::Headroom;
 use sys::status::Status;
-use tracing::debug;
+use tracing::{debug, info};
 
 use super::session::{Session, out_of_turn};
 use crate::reply::ReplyTo;
@@ -62,8 +62,15 @@ pub(super) type Finished = (Part, Option<Box<dyn Object>>);
 
 impl PendingPart {
     pub fn begin(session: &mut Session, BeginPart { to, earlier, in_background }: BeginPart) -> Result<Self> {
-        let (host, shared) = (session.host()?.0, session.storage().ok());
-        let (storage, kept_as) = match shared.filter(|storage| storage.has(&key::token(to.seq, to.token))) {
+        let (host, token) = (session.host()?.0, key::token(to.seq, to.token));
+        let shared = match session.storage() {
+            // An outage is no reason to send the part through the launcher.
+            Ok(storage) if session.spec().attempt.object_store.is_some() => {
+                storage.open(&token)?.map(|_| storage)
+            }
+            storage => storage.ok().filter(|storage| storage.has(&token)),
+        };
+        let (storage, kept_as) = match shared {
             Some(storage) => (storage, None),
             None => {
                 let scratch: SharedStorage = Arc::new(Directory::at(&session.scratch()?));
@@ -146,6 +153,7 @@ impl PendingPart {
             *writer.arena() = Arena::default();
         } else if is_short(self.staged.bytes()) {
             self.staged.discard();
+            info!("memory runs short, so the copy is given up");
         }
     }
 

@@ -59,6 +59,7 @@ pub(super) fn check(
         .map_err(|error| Error::failed("cannot list the CPUs", reason(&error), ""))?;
     let topology = Topology::read("/sys/devices/system".as_ref(), &allowed.into_iter().collect());
     let mut warnings = Vec::new();
+    host.map_or(Ok(()), |_| crate::checkpoints::check(spec))?;
     let can_restore = host.is_none() || check_snapshots(spec, &mut warnings)?;
     if let Some(host) = host.filter(|_| settings.binding.binds() && !ranks.is_empty()) {
         match bind(spec, host, &topology) {

@@ -6,10 +6,11 @@ use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use journal::{Journal, Plan, Rollback};
+use journal::{Journal, Plan, Rollback, Share};
 use proto::Error;
 use proto::request::{Access, JournalPiece, MAX_LISTED, PlanUndo, UndoPlan};
 use proto::text::reason;
+use snapshot::Workspace;
 
 use super::session::Session;
 use crate::checkpoints;
@@ -39,10 +40,7 @@ pub(super) fn cut_off(session: &Session, shares: bool) -> Result<PathBuf, Error>
     if shares {
         return checkpoints::directory(session.spec()).map(snapshot::cut_off::within);
     }
-    let why = "this host has no home directory in which to keep what that displaces";
-    std::env::home_dir()
-        .map(|home| home.join("rankrun-cut-off"))
-        .ok_or_else(|| Error::failed(WHAT, why, "set HOME"))
+    Ok(snapshot::cut_off::at_home())
 }
 
 /// Adds to this host's copy of the journal.
@@ -50,6 +48,13 @@ pub(super) fn download(session: &mut Session, pieces: &[JournalPiece]) -> Result
     let journal = downloaded_journal(session)?;
     let stored = pieces.iter().try_for_each(|piece| store(piece, journal.path()));
     stored.map_err(|error| Error::failed(WHAT, reason(&error), "set TMPDIR to a directory with room"))
+}
+
+/// Makes this host's copy of the journal from the job's object store.
+fn fetch(session: &mut Session, share: &Share) -> Result<(), Error> {
+    let scratch = session.scratch().map_err(|error| Error::of_engine(WHAT, error))?;
+    let journal = Journal::of(&Workspace::mirrored(&scratch, session.storage()?));
+    share.intervals().try_for_each(|interval| journal.fetch_interval(interval)).map_err(failed)
 }
 
 fn downloaded_journal(session: &mut Session) -> Result<Journal, Error> {
@@ -77,8 +82,11 @@ impl Undo {
                     let file = journal.rollback_file(target.newest, host);
                     (journal, file, cut_off(session, true)?)
                 }
-                None if !is_downloaded => return Ok(Access::Lacking),
+                None if !is_downloaded && spec.attempt.object_store.is_none() => return Ok(Access::Lacking),
                 None => {
+                    if !is_downloaded {
+                        fetch(session, share)?;
+                    }
                     let (cut_off, id) =
                         (cut_off(session, false)?, target.journal.as_ref().unwrap_or(&spec.job.id));
                     let file = cut_off.join(format!(".rollback-{id}-{}-{host}", target.newest));

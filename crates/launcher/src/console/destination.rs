@@ -7,12 +7,13 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use proto::text::reason;
 use proto::{Channel, Error, Kind};
 use rustix::io::Errno;
 
-use super::log::{Copier, Log};
+use super::log::{COPY, Copier, Log, RUNS};
 use super::outlet::{self, Outlet};
 use super::routes::name;
 use super::{Author, Piece};
@@ -50,21 +51,28 @@ impl Destination {
         Self::Files(Files { appends, begun: HashSet::new(), open: HashMap::new() })
     }
 
+    /// How long a little output may wait for more after a write. An object store charges for each request.
+    pub fn pause(&self) -> Option<Duration> {
+        matches!(self, Self::Log(log, _) if log.workspace.is_mirrored()).then_some(Duration::from_secs(1))
+    }
+
     /// Writes a batch, all of it unless it fails or a [`Self::Reader`] has no room. A log's copy has `copied` bytes.
     pub fn write(&mut self, batch: &[Piece], copied: u64) -> Outcome {
         let mut outcome = Outcome::default();
         let Outcome { bytes, failure, warning } = &mut outcome;
-        let mut channels = batch.chunk_by(|a, b| a.stream.1 == b.stream.1);
         *failure = match self {
-            Self::Screen => channels.try_for_each(|pieces| write_to_screen(pieces, bytes)),
+            Self::Screen => batch.chunk_by(|a, b| a.stream.1 == b.stream.1).try_for_each(|pieces| write_to_screen(pieces, bytes)),
             // Where the batch has both channels, they are one pipe or socket.
             Self::Reader(outlet) => batch.first().map_or(Ok(()), |first| {
                 let written = outlet.write(descriptor(first.stream.1), &slices(batch));
                 written.map(|length| *bytes = length).map_err(|error| cannot_write(first.stream.1, error))
             }),
             Self::Log(log, copier) => {
+                // Where the batch has both channels, they are one file, and each step costs a request to an object store.
+                let is_mirrored = log.workspace.is_mirrored();
                 let mut copy = CopyStep { log, copier, at: copied, error: None };
-                let written = channels
+                let written = batch
+                    .chunk_by(|a, b| is_mirrored || a.stream.1 == b.stream.1)
                     .flat_map(|pieces| pieces.chunk_by(|a, b| a.author == b.author))
                     .try_for_each(|pieces| copy.write(pieces, bytes));
                 *warning = copy.error.map(|error| {
@@ -105,6 +113,8 @@ impl CopyStep<'_> {
         }
         let (fd, at) = (descriptor(pieces[0].stream.1), self.at);
         self.with_copier(|copier| copier.add(at, &bytes, fd));
+        // Output does not wait for an object store that is down. The next push catches up.
+        let _ = self.log.push(&[RUNS, COPY]);
         write_to_screen(pieces, written)?;
         self.with_copier(|copier| copier.confirm(&bytes, fd));
         self.at += bytes.len() as u64;

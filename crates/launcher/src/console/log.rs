@@ -13,6 +13,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rustix::fs::OFlags;
+use snapshot::Workspace;
 
 use super::mark::{self, Mark, Slice};
 
@@ -37,6 +38,7 @@ pub(super) struct Log {
     pub given: Arc<File>,
     /// Where its copy is.
     pub directory: PathBuf,
+    pub workspace: Workspace,
 }
 
 #[derive(Clone, Debug)]
@@ -47,22 +49,36 @@ pub(super) struct Run {
 }
 
 /// Removes the copies that another job has left in this checkpoint directory.
-pub fn forget_streams(checkpoints: &Path) {
-    // What stays does no harm: only bytes that a log still has are ever removed from it.
-    let _ = std::fs::remove_dir_all(checkpoints.join(DIRECTORY));
+pub fn forget_streams(checkpoints: &Workspace) {
+    remove(checkpoints, &checkpoints.path().join(DIRECTORY));
 }
 
-pub(super) fn directory_for(log: &Path, checkpoints: &Path) -> PathBuf {
-    checkpoints.join(DIRECTORY).join(&blake3::hash(log.as_os_str().as_encoded_bytes()).to_hex()[..16])
+/// Gets the copies from the storage, if the workspace is mirrored.
+pub fn fetch_streams(checkpoints: &Workspace) -> Result<(), snapshot::Error> {
+    checkpoints.fetch(&checkpoints.path().join(DIRECTORY))
+}
+
+/// What stays does no harm: only bytes that a log still has are ever removed from it.
+pub(super) fn remove(checkpoints: &Workspace, directory: &Path) {
+    let _ = (checkpoints.forget(directory), std::fs::remove_dir_all(directory));
+}
+
+pub(super) fn directory_for(log: &Path, checkpoints: &Workspace) -> PathBuf {
+    checkpoints.path().join(DIRECTORY).join(&blake3::hash(log.as_os_str().as_encoded_bytes()).to_hex()[..16])
 }
 
 impl Log {
     /// The log that `fd` leads to, if that is a regular file with a name.
-    pub fn of(fd: BorrowedFd<'_>, checkpoints: &Path) -> Option<Self> {
+    pub fn of(fd: BorrowedFd<'_>, checkpoints: &Workspace) -> Option<Self> {
         let given = File::from(fd.try_clone_to_owned().ok()?);
         given.metadata().ok().filter(|metadata| metadata.is_file() && metadata.nlink() > 0)?;
         let path = std::fs::read_link(format!("/proc/self/fd/{}", fd.as_raw_fd())).ok()?;
-        Some(Self { directory: directory_for(&path, checkpoints), given: given.into(), path })
+        Some(Self {
+            directory: directory_for(&path, checkpoints),
+            workspace: checkpoints.clone(),
+            given: given.into(),
+            path,
+        })
     }
 
     /// Opens the log anew, to be read and appended to.
@@ -110,8 +126,17 @@ impl Log {
         Ok(runs)
     }
 
+    /// Gives the storage what these files have gained or lost, if the workspace is mirrored.
+    pub fn push(&self, names: &[&str]) -> io::Result<()> {
+        names
+            .iter()
+            .try_for_each(|name| self.workspace.push(&self.directory.join(name)))
+            .map_err(io::Error::other)
+    }
+
     /// Makes the log and its copy durable.
     pub fn sync(&self) -> io::Result<()> {
+        self.push(&[RUNS, COPY])?;
         let Some(copy) = self.open(COPY)? else { return Ok(()) };
         copy.sync_data()?;
         self.open(RUNS)?.map_or(Ok(()), |list| list.sync_data())?;

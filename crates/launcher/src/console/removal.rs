@@ -37,7 +37,11 @@ pub(super) fn excise(log: &Log, ranges: &[Range<u64>]) -> io::Result<()> {
     }
     file.write_all(&late)?;
     file.sync_data()?;
-    staying.map_or(Ok(()), |_| std::fs::remove_file(log.directory.join(STAYING)))
+    staying.map_or(Ok(()), |_| discard(log))
+}
+
+fn discard(log: &Log) -> io::Result<()> {
+    std::fs::remove_file(log.directory.join(STAYING)).and_then(|()| log.push(&[STAYING]))
 }
 
 /// Appends `staying` from offset `from` on. Each write ends with a line, since others may write between two.
@@ -72,6 +76,7 @@ pub(super) fn put_aside(
     gaps.into_iter().try_for_each(|gap| io::copy(&mut Slice(file, gap), &mut draft).map(drop))?;
     draft.sync_data()?;
     std::fs::rename(log.directory.join(DRAFT), log.directory.join(STAYING))?;
+    log.push(&[STAYING])?;
     File::open(&log.directory)?.sync_all().map(|()| Some(draft))
 }
 
@@ -98,7 +103,7 @@ pub(super) fn finish(log: &Log) -> io::Result<()> {
         append(&staying, HEADER_BYTES + done, &file)?;
         file.sync_data()?;
     }
-    std::fs::remove_file(log.directory.join(STAYING))
+    discard(log)
 }
 
 impl Header {

@@ -10,10 +10,11 @@ use std::sync::Arc;
 
 use proto::text::reason;
 use proto::{Channel, Stream};
+use snapshot::Workspace;
 use snapshot::cut_off::{self, keep_tail};
 
 use super::comparison::Difference;
-use super::log::{COPY, Copier, Log, NOWHERE};
+use super::log::{self, COPY, Copier, Log, NOWHERE, RUNS};
 use super::mark::{self, Mark};
 use super::removal;
 
@@ -25,6 +26,7 @@ pub(crate) struct Rollback {
     pub(super) files: Vec<FileRollback>,
     /// The directories of copies that no later snapshot will know.
     pub(super) expired: Vec<PathBuf>,
+    workspace: Workspace,
     pub(super) cut_off: PathBuf,
     /// Where the tails that may have had some of stderr are kept.
     kept: Vec<PathBuf>,
@@ -53,9 +55,17 @@ pub(super) struct FileRollback {
 }
 
 impl Rollback {
-    pub(super) fn new(logs: Vec<LogRollback>, files: Vec<FileRollback>, checkpoints: &Path) -> Self {
+    pub(super) fn new(logs: Vec<LogRollback>, files: Vec<FileRollback>, checkpoints: &Workspace) -> Self {
         let (expired, kept, warnings) = Default::default();
-        Self { logs, files, expired, cut_off: cut_off::within(checkpoints), kept, warnings }
+        Self {
+            logs,
+            files,
+            expired,
+            workspace: checkpoints.clone(),
+            cut_off: cut_off::within(&checkpoints.location()),
+            kept,
+            warnings,
+        }
     }
 
     /// The files that [`Self::cut`] and [`Self::refill`] would change.
@@ -67,9 +77,10 @@ impl Rollback {
 
     /// Takes out what came after the marks.
     pub fn cut(&mut self) {
-        self.expired.iter().for_each(|directory| drop(std::fs::remove_dir_all(directory)));
+        self.expired.iter().for_each(|directory| log::remove(&self.workspace, directory));
         for it in &mut self.logs {
-            if let Err(error) = it.cut(&self.cut_off, &mut self.kept) {
+            // The cut is pushed before the copy grows again, which would hide it.
+            if let Err(error) = it.cut(&self.cut_off, &mut self.kept).and(it.log.push(&[RUNS, COPY])) {
                 self.warnings.push(cannot_take_back(&it.log.path, &error));
             }
             it.mark = it.log.end_of_copy();
@@ -91,6 +102,7 @@ impl Rollback {
         for LogRollback { log, missing, .. } in &self.logs {
             let Some(missing) = missing.clone().filter(|missing| !missing.is_empty()) else { continue };
             let outcome = Copier::open(log).and_then(|mut copier| copier.write_again(missing, &log.given));
+            let _ = log.push(&[RUNS]);
             self.warnings.extend(outcome.err().map(|error| {
                 let (path, copy) = (log.path.display(), log.directory.join(COPY));
                 let why = reason(&error);

@@ -9,6 +9,7 @@ use bytes::Bytes;
 use plan::Rank;
 use proto::{Channel, Presentation, Spec, Stream};
 use serde::{Deserialize, Serialize};
+use snapshot::Workspace;
 
 use super::destination::descriptor;
 use super::log::{self, Log};
@@ -43,7 +44,7 @@ pub(crate) struct Streams {
 
 /// What a console knows whose output goes back with the job.
 pub(super) struct History {
-    pub checkpoints: PathBuf,
+    pub checkpoints: Workspace,
     /// For each screen.
     pub logs: Vec<Option<Log>>,
     /// The marks of logs that only earlier runs wrote to.
@@ -56,7 +57,7 @@ pub(super) struct History {
 
 /// The files that going back to `streams` would change, but for those in `leave`. Changes nothing.
 pub(crate) fn changed_streams(
-    checkpoints: &Path,
+    checkpoints: &Workspace,
     (spec, presentation): (&Spec, &Presentation),
     streams: &Streams,
     leave: &[PathBuf],
@@ -67,7 +68,7 @@ pub(crate) fn changed_streams(
 }
 
 /// Writes the output of a job that has finished to stdout and stderr again, where those are its logs and were emptied.
-pub fn refill_logs(checkpoints: &Path) {
+pub fn refill_logs(checkpoints: &Workspace) {
     let logs = History::new(checkpoints, true).logs.into_iter().flatten().map(|log| {
         let mark = log.end_of_copy();
         LogRollback { screen: 0, log, has_stderr: false, mark, is_left: false, missing: None }
@@ -79,10 +80,16 @@ pub fn refill_logs(checkpoints: &Path) {
 }
 
 impl History {
-    pub fn new(checkpoints: &Path, is_resumed: bool) -> Self {
+    pub fn new(checkpoints: &Workspace, is_resumed: bool) -> Self {
         let logs =
             screen_channels().iter().map(|&channel| Log::of(descriptor(channel), checkpoints)).collect();
-        Self { checkpoints: checkpoints.into(), logs, earlier_logs: Vec::new(), is_resumed, has_begun: false }
+        Self {
+            checkpoints: checkpoints.clone(),
+            logs,
+            earlier_logs: Vec::new(),
+            is_resumed,
+            has_begun: false,
+        }
     }
 
     fn rollback(

@@ -201,6 +201,13 @@ impl Queue {
             if written.send(Written { failure, warning, ..Written::new(sink, &batch) }).is_err() || is_last {
                 return;
             }
+            if let Some(pause) = destination.pause() {
+                let bytes =
+                    |queue: &Unwritten| queue.queued.iter().map(|piece| piece.bytes.len()).sum::<usize>();
+                let is_small =
+                    |queue: &mut Unwritten| queue.queued.len() < BATCH.0 && bytes(queue) < BATCH.1 / 16;
+                drop(self.1.wait_timeout_while(self.lock(), pause, is_small));
+            }
             stalled.into_iter().for_each(|stream| outlet::await_room(descriptor(stream.1)));
         }
     }

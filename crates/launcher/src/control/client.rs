@@ -16,6 +16,7 @@ use sys::family::Stat;
 
 use super::holder::Holder;
 use super::{mailbox, prefix};
+use crate::location::{Location, is_location};
 use crate::stderr::{Progress, warn};
 
 /// How long a launcher gets to say how it is.
@@ -55,7 +56,7 @@ pub fn list() -> Result<Vec<RunningJob>, Error> {
 pub fn find(wanted: &str) -> Result<RunningJob, Error> {
     let mut jobs = list()?;
     let by_id = jobs.iter().any(|job| job.id == wanted);
-    if !by_id && !jobs.iter().any(|job| job.name == wanted) && Path::new(wanted).is_dir() {
+    if !by_id && !jobs.iter().any(|job| job.name == wanted) && is_location(wanted.as_ref()) {
         return find_by_directory(wanted.as_ref(), jobs);
     }
     jobs.retain(|job| wanted == if by_id { &job.id } else { &job.name });
@@ -72,7 +73,7 @@ pub fn find(wanted: &str) -> Result<RunningJob, Error> {
 }
 
 fn find_by_directory(path: &Path, jobs: Vec<RunningJob>) -> Result<RunningJob, Error> {
-    let holder = Holder::of(&snapshot::Catalog::open(path)?)
+    let holder = Holder::of(&*Location::open(path)?)
         .ok_or_else(|| mailbox::unused(path, "is running with the checkpoint directory"))?;
     jobs.into_iter().find(|job| job.id == holder.id).ok_or_else(|| {
         Error::usage(format!("{} is in use by {holder}", path.display()))

@@ -10,7 +10,7 @@ use snapshot::storage::LockState;
 
 use super::mailbox;
 
-const FILE: &str = "rankrun.holder";
+const KEY: &str = "rankrun.holder";
 
 /// The job whose launcher last took a checkpoint directory.
 #[derive(Serialize, Deserialize)]
@@ -23,10 +23,10 @@ pub(crate) struct Holder {
 
 impl Holder {
     /// A job runs as well without this note, so a full disk does not stop it here.
-    pub fn announce(job: &JobSpec, directory: &Path) {
+    pub fn announce(job: &JobSpec, directory: &Catalog) {
         let holder = Self { id: job.id.clone(), name: job.name.clone(), host: crate::locate::this_host() };
-        if mailbox::post(&directory.join(FILE), &holder).is_err() {
-            let _ = std::fs::remove_file(directory.join(FILE));
+        if mailbox::post(directory, KEY, &holder).is_err() {
+            let _ = directory.storage().delete(KEY);
         }
     }
 
@@ -36,7 +36,7 @@ impl Holder {
     }
 
     pub fn last_of(directory: &Catalog) -> Option<Self> {
-        mailbox::read(&directory.path().join(FILE))
+        mailbox::read(directory, KEY)
     }
 
     /// Why no other job can have `directory`.

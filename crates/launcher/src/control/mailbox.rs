@@ -1,74 +1,69 @@
 //! Asking for a snapshot or a signal through the job's checkpoint directory, from any host that shares it.
 //!
-//! The caller leaves `rankrun.requests/ID.ask`. The launcher renames it to `ID.taken`, and answers in `ID.answer`.
+//! The caller leaves `rankrun.requests/ID.ask`. The launcher replaces it with `ID.taken`, and answers in `ID.answer`.
 
-use std::fs::{self, DirBuilder, File};
-use std::io::{self, Read};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use proto::Error;
 use proto::control::{ControlRequest, Response, Saved};
+use snapshot::storage::is_url;
 use snapshot::{Catalog, LockWatch};
-use sys::stat::Stat;
 
-/// How often the launcher looks. A shared file system tells nobody of a change.
-pub(crate) const INTERVAL: Duration = Duration::from_millis(500);
+use crate::location::Location;
+
+const FOLDER: &str = "rankrun.requests";
 /// How long a request may lie unseen. NFS caches a directory for up to a minute.
 const PICKUP_LIMIT: Duration = Duration::from_secs(90);
 /// The most requests that are taken at one look.
 const MAX_REQUESTS: usize = 16;
 const MAX_BYTES: u64 = 1 << 20;
 
-/// A request that the launcher has taken.
-pub(crate) struct Taken(PathBuf);
+/// A request that the launcher has taken, by its id.
+pub(crate) struct Taken(Catalog, String);
 
-fn folder(directory: &Path) -> PathBuf {
-    directory.join("rankrun.requests")
+/// How often the launcher looks. A shared file system tells nobody of a change, and an object store charges for each look.
+pub(crate) fn interval(directory: &Catalog) -> Duration {
+    Duration::from_millis(if is_url(directory.path()) { 2000 } else { 500 })
 }
 
-pub(super) fn read<T: serde::de::DeserializeOwned>(path: &Path) -> Option<T> {
-    // NFS remembers that a name was missing, until it has looked at the directory again.
-    Stat::fresh(path.parent()?).ok()?;
-    path.symlink_metadata()
-        .ok()
-        .filter(|found| found.is_file() && found.uid() == rustix::process::geteuid().as_raw())?;
-    let mut bytes = Vec::new();
-    File::open(path).ok()?.take(MAX_BYTES).read_to_end(&mut bytes).ok()?;
-    wire::decode(&bytes).ok()
+fn key(id: &str, kind: &str) -> String {
+    format!("{FOLDER}/{id}.{kind}")
 }
 
-pub(super) fn post(path: &Path, value: &impl serde::Serialize) -> io::Result<()> {
-    let draft = path.with_extension("draft");
-    sys::file::fill(File::create(&draft)?, &wire::encode(value)).and_then(|()| fs::rename(draft, path))
+pub(super) fn read<T: serde::de::DeserializeOwned>(directory: &Catalog, key: &str) -> Option<T> {
+    wire::decode(&directory.storage().get(key, MAX_BYTES).ok()??).ok()
+}
+
+pub(super) fn post(
+    directory: &Catalog,
+    key: &str,
+    value: &impl serde::Serialize,
+) -> Result<(), snapshot::Error> {
+    directory.storage().put(key, &wire::encode(value))
 }
 
 /// Empties the mailbox of what was meant for an earlier launcher.
-pub(crate) fn clear(directory: &Path) {
-    let _ = fs::remove_dir_all(folder(directory));
+pub(crate) fn clear(directory: &Catalog) {
+    let _ = directory.storage().delete(FOLDER);
 }
 
 /// Takes the requests that wait.
-pub(crate) fn collect(directory: &Path) -> Vec<(ControlRequest, Taken)> {
-    let _ = Stat::fresh(directory);
-    let paths = fs::read_dir(folder(directory)).into_iter().flatten().flatten().map(|entry| entry.path());
-    let take = |path: PathBuf| {
-        let request = read(&path).filter(|request| {
+pub(crate) fn collect(directory: &Catalog) -> Vec<(ControlRequest, Taken)> {
+    let (storage, names) = (directory.storage(), directory.storage().list(FOLDER).unwrap_or_default());
+    let take = |id: &str| {
+        let request = read(directory, &key(id, "ask")).filter(|request| {
             matches!(request, ControlRequest::Checkpoint { .. } | ControlRequest::Kill(_))
         })?;
-        fs::rename(&path, path.with_extension("taken")).ok().map(|()| (request, Taken(path)))
+        storage.put(&key(id, "taken"), &[]).and_then(|()| storage.delete(&key(id, "ask"))).ok()?;
+        Some((request, Taken(directory.clone(), id.into())))
     };
-    paths
-        .filter(|path| path.extension().is_some_and(|it| it == "ask"))
-        .filter_map(take)
-        .take(MAX_REQUESTS)
-        .collect()
+    names.iter().filter_map(|name| take(name.strip_suffix(".ask")?)).take(MAX_REQUESTS).collect()
 }
 
 impl Taken {
     pub fn answer(self, reply: &Response) {
-        let _ = post(&self.0.with_extension("answer"), reply);
+        let _ = post(&self.0, &key(&self.1, "answer"), reply);
     }
 }
 
@@ -99,25 +94,23 @@ fn ask(
     request: &ControlRequest,
     is_last: impl Fn(&Response) -> bool,
 ) -> Result<Option<Response>, Error> {
-    let directory = Catalog::open(path)?;
+    let directory = Location::open(path)?;
     let mut watch = LockWatch::new(&**directory.storage());
     let mut is_in_use = || watch.is_held(Instant::now()).unwrap_or(true);
     if !is_in_use() {
         return Err(unused(path, "is running with the checkpoint directory"));
     }
-    let failed = || Error::cannot(format!("leave a request in {}", path.display()));
-    let ask = folder(directory.path()).join(hex::encode(crate::random::<8>()?)).with_extension("ask");
-    let _ = Stat::fresh(directory.path());
-    DirBuilder::new().recursive(true).mode(0o700).create(folder(directory.path())).map_err(failed())?;
-    post(&ask, request).map_err(failed())?;
+    let (id, storage) = (hex::encode(crate::random::<8>()?), directory.storage());
+    let [ask, taken, answer] = ["ask", "taken", "answer"].map(|kind| key(&id, kind));
+    let left = post(&directory, &ask, request);
+    left.map_err(|error| Error::from(error).during(format!("cannot leave a request in {}", path.display())))?;
 
     let (began, mut reply) = (Instant::now(), None);
     let outcome = loop {
         // In this order, so that an answer given just before the job ended is seen.
         let is_running = is_in_use();
-        let _ = Stat::fresh(&folder(directory.path()));
-        let (is_waiting, is_taken) = (ask.exists(), ask.with_extension("taken").exists());
-        reply = reply.or_else(|| read(&ask.with_extension("answer")));
+        let [is_waiting, is_taken] = [&ask, &taken].map(|key| !matches!(storage.open(key), Ok(None)));
+        reply = reply.or_else(|| read(&directory, &answer));
         if !is_running && is_waiting {
             break Err(unused(path, "is running with the checkpoint directory"));
         // A new launcher empties the mailbox.
@@ -129,8 +122,8 @@ fn ask(
         } else if began.elapsed() > PICKUP_LIMIT && is_waiting {
             break Err(unused(path, "has taken the request in"));
         }
-        std::thread::sleep(INTERVAL / 10);
+        std::thread::sleep(interval(&directory) / 10);
     };
-    ["ask", "taken", "answer"].into_iter().for_each(|kind| drop(fs::remove_file(ask.with_extension(kind))));
+    [ask, taken, answer].iter().for_each(|key| drop(storage.delete(key)));
     outcome
 }

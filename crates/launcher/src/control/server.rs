@@ -3,12 +3,12 @@
 use std::io;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::SocketAddr;
-use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use link::wait::Task;
 use proto::control::{ControlRequest, Response};
 use proto::{Error, JobSpec};
+use snapshot::Catalog;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::mpsc;
@@ -63,7 +63,7 @@ pub(crate) struct Server {
 
 impl Server {
     /// Takes requests that are left in `mailbox` too, if there is one.
-    pub fn open(job: &JobSpec, mailbox: Option<&Path>) -> Result<Self, Error> {
+    pub fn open(job: &JobSpec, mailbox: Option<&Catalog>) -> Result<Self, Error> {
         let listen = || {
             let listener = std::os::unix::net::UnixListener::bind_addr(&address(job)?)?;
             listener.set_nonblocking(true)?;
@@ -76,7 +76,7 @@ impl Server {
         })?;
         mailbox.into_iter().for_each(|directory| Holder::announce(job, directory));
         let (sender, mail) = mpsc::channel(1);
-        let _collector = mailbox.map(|directory| Task::spawn(collect(directory.to_owned(), sender)));
+        let _collector = mailbox.map(|directory| Task::spawn(collect(directory.clone(), sender)));
         Ok(Self {
             listener,
             calls: mpsc::channel(MAX_CALLERS),
@@ -125,9 +125,9 @@ fn address(job: &JobSpec) -> io::Result<SocketAddr> {
     SocketAddr::from_abstract_name(format!("{}{}/{ranks}/{hosts}/{}", super::prefix(), job.id, job.name))
 }
 
-async fn collect(directory: PathBuf, mail: mpsc::Sender<(ControlRequest, Taken)>) {
+async fn collect(directory: Catalog, mail: mpsc::Sender<(ControlRequest, Taken)>) {
     loop {
-        sleep(mailbox::INTERVAL).await;
+        sleep(mailbox::interval(&directory)).await;
         let directory = directory.clone();
         for taken in spawn_blocking(move || mailbox::collect(&directory)).await.unwrap_or_default() {
             let _ = mail.send(taken).await;

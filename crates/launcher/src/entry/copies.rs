@@ -8,6 +8,7 @@ use std::path::Path;
 use journal::Journal;
 use proto::text::typed;
 use proto::{Error, Spec};
+use snapshot::storage::is_url;
 
 use crate::checkpoint_dir::CheckpointDir;
 use crate::saved::Record;
@@ -18,7 +19,8 @@ pub(super) fn require_original(checkpoints: &CheckpointDir, record: Option<&Reco
     let directory = spec.as_ref().and_then(|spec| spec.job.programs.first()?.directory.canonicalize().ok());
     // Format 1 has no journal, and the path as the user gave it.
     let as_given = || Some(directory.as_ref()?.join(record?.named_directory()?));
-    let original = journal.home().or_else(as_given).and_then(|path| path.canonicalize().ok());
+    let original = journal.home().or_else(as_given).filter(|_| !is_url(copy));
+    let original = original.and_then(|path| path.canonicalize().ok());
     let Some(original) = original
         .filter(|original| is_another(original, copy) && is_same_job(original, &journal, spec.as_ref()))
     else {

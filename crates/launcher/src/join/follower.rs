@@ -40,6 +40,9 @@ pub(super) async fn follow(
     connection: Connection,
     signals: Signals,
 ) -> Result<(), Error> {
+    if let Some(directory) = &plan.policy.directory {
+        crate::location::describe_for_follower(directory, &mut plan.spec.attempt)?;
+    }
     let _ = connection.keep_alive(plan.spec.settings.host_timeout);
     let (sender, mut inbox) = mpsc::channel(1);
     let leader = Link::new(DaemonId::ROOT, connection.socket, Some(connection.cipher), sender);
@@ -47,8 +50,6 @@ pub(super) async fn follow(
     leader.send(frame(&FromFollower::Hello(hello)));
     // Whoever writes a rank's stdin may be giving it commands.
     (plan.spec.settings.readers, plan.spec.attempt.is_restored) = (Readers::Nobody, plan.policy.resume);
-    plan.spec.attempt.checkpoints =
-        plan.policy.directory.as_ref().and_then(|it| std::path::absolute(it).ok());
     let mut follower = Follower {
         frontend: Frontend::open(signals, &plan, None)?,
         leader,

@@ -1,4 +1,4 @@
-//! Seeded faults on eight hosts, at any moment: while a job runs, is saved, or recovers from the last fault.
+//! Seeded faults on eight hosts, at any moment: while a job runs, is frozen, is written or pruned, or recovers.
 //!
 //! `RANKRUN_FAULTS=100` gives the long form, and `RANKRUN_SEED` another one.
 
@@ -10,8 +10,12 @@ use testkit::{Mpi, Process, Site};
 use crate::hosts::YIELD;
 use crate::{dawdle, kill, setting, uninterrupted};
 
-const JOB: &str = "-H node[1-5] ./churn 600 0 files";
+const JOB: &str = "-H node[1-5] ./churn 600 4 files";
 const OPTIONS: &str = "-v --checkpoint-dir snaps --checkpoint-every 300ms --max-restarts 99 --spare node[6-8] --host-timeout 6 --fanout 3";
+/// The newest snapshot has its interval of the journal, so the ranks run on, but it has no manifest yet.
+const WRITING: &str = r#"s=(snaps/snapshot-*); j=(snaps/journal/0*); [[ $s && ! -e ${s[-1]}/manifest && ${j[-1]} -nt ${s[-1]} ]]"#;
+/// There is one snapshot more than is kept.
+const PRUNING: &str = "m=(snaps/snapshot-*/manifest); ((${#m[@]} > 2))";
 /// Fewer than there are hosts, so that one is always left.
 const FAULTS_PER_JOB: u64 = 6;
 
@@ -39,6 +43,9 @@ fn every_job_ends_with_the_right_digest_and_files_and_leaves_nothing() {
                 });
             }
             dawdle(&mut random, 800);
+            if let Some(moment) = *[None, Some(WRITING), Some(PRUNING)].choose(&mut random).unwrap() {
+                await_moment(&site, moment);
+            }
             history.extend(strike(&site, &mut random));
         }
         faults += history.len() as u64;
@@ -65,9 +72,14 @@ fn every_job_ends_with_the_right_digest_and_files_and_leaves_nothing() {
 }
 
 /// The checksums of the files that the ranks share. Leaves their directory empty, for the next job.
-fn take_files(site: &Site) -> String {
+pub fn take_files(site: &Site) -> String {
     let script = "mkdir -p files; cd files; touch log; sort -o log log; md5sum *; rm *";
     site.shell(script).run().assert_ok().stdout().into_owned()
+}
+
+/// Returns as soon as the directory shows the `moment`, or after a while: the job may have ended.
+fn await_moment(site: &Site, moment: &str) {
+    site.shell(&format!("shopt -s nullglob; until {moment} || ((SECONDS > 3)); do sleep 0.002; done")).run();
 }
 
 /// Harms a process of the job or its host, if there is any. Returns the fault and the host.

@@ -1,5 +1,6 @@
 //! Jobs that are saved, restarted, moved and recovered, through the real binary.
 
+mod background;
 mod chaos;
 mod collectives;
 mod commands;
@@ -9,10 +10,12 @@ mod files;
 mod hosts;
 mod libraries;
 mod logs;
+mod object_stores;
 mod recovery;
 mod refusals;
 mod restarts;
 mod rollback;
+mod sharing;
 mod soak;
 mod streams;
 mod testbed;
@@ -26,6 +29,12 @@ use testkit::{Job, Launch, Outcome, Process, Signal, Site};
 /// A rank that numbers the lines of its stdin, so that a test decides how far it comes.
 const COUNTER: &str =
     r#"n=0; echo ready; while read -r word; do n=$((n + 1)); echo "$n $word"; done; echo end"#;
+
+/// A [`COUNTER`] that has 20 MB of memory besides, and adds each word to the file `words`.
+const WRITER: &str = r#"ballast=$(seq 2600000); n=0; echo ready
+while read -r word; do n=$((n + 1)); echo "$word" >>words; echo "$n $word"; done; echo "end ${#ballast}""#;
+/// Its last line.
+const WRITER_END: &str = "end 19688895\n";
 
 /// Tests run side by side on this host, so each calls its job something else.
 trait Named {
@@ -76,7 +85,12 @@ fn stop(job: Job) -> Outcome {
 
 /// The numbers of the complete snapshots in `snaps`.
 fn snapshots(site: &Site) -> Vec<u64> {
-    let listed = site.rankrun("inspect snaps --json").run().json();
+    complete(site.rankrun("inspect snaps --json"))
+}
+
+/// The same of any `inspect --json`.
+fn complete(inspect: Launch) -> Vec<u64> {
+    let listed = inspect.run().json();
     let complete = listed.as_array().unwrap().iter().filter(|snapshot| snapshot["complete"] == true);
     complete.map(|snapshot| snapshot["seq"].as_u64().unwrap()).collect()
 }

@@ -14,8 +14,9 @@ pub fn stall_a_snapshot<T>(site: &Site, ask: impl FnOnce() -> T) -> (Process, T)
     let keeper = site.process(|process| process.host == "node2" && process.is_keeper());
     keeper.signal(Signal::STOP);
     let asked = ask();
-    eventually("it is saving", || {
-        site.rankrun("ps --json").run().json().as_array().unwrap().iter().any(|job| job["state"] == "saving")
+    eventually("it has begun", || {
+        let listed = site.rankrun("inspect snaps --json").run().json();
+        listed.as_array().unwrap().iter().any(|snapshot| snapshot["complete"] == false)
     });
     (keeper, asked)
 }

@@ -79,10 +79,12 @@ impl Storage for Directory {
     }
 
     fn put(&self, key: &str, bytes: &[u8]) -> Result<(), Error> {
-        let path = self.name(key);
+        let path = self.fresh(key);
         if let Some(prefix) = path.parent().filter(|prefix| key.contains('/') && !prefix.exists()) {
-            DirBuilder::new().mode(0o700).create(prefix).at("create", prefix)?;
-            sync_parent(prefix)?;
+            match DirBuilder::new().mode(0o700).create(prefix) {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+                outcome => outcome.at("create", prefix).and_then(|()| sync_parent(prefix))?,
+            }
         }
         if bytes.is_empty() {
             for_writing().create(true).truncate(true).open(&path).at("create", &path)?;

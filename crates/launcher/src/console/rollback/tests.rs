@@ -20,7 +20,7 @@ impl Scene {
         let directory = tempfile::tempdir().unwrap();
         let mut options = File::options();
         let file = options.create(true).write(true).append(appends).open(directory.path().join("log"));
-        let log = Log::of(file.unwrap().as_fd(), directory.path()).unwrap();
+        let log = Log::of(file.unwrap().as_fd(), &Workspace::at(directory.path())).unwrap();
         Self { copier: Copier::open(&log).unwrap(), log, directory, end: Mark::default() }
     }
 
@@ -43,7 +43,7 @@ impl Scene {
     fn rollback(&self, mark: &Mark, is_left: bool) -> Rollback {
         let (log, mark) = (self.log.clone(), Some(mark.clone()));
         let log = LogRollback { screen: 0, log, has_stderr: false, mark, is_left, missing: None };
-        Rollback::new(vec![log], Vec::new(), self.directory.path())
+        Rollback::new(vec![log], Vec::new(), &Workspace::at(self.directory.path()))
     }
 
     /// Returns the warnings.
