@@ -26,6 +26,8 @@ use crate::{app_snapshot, threads};
 
 /// The longest that a wait sleeps at a time.
 pub(crate) const SLICE: Duration = Duration::from_millis(50);
+/// How often the hub hears that the program passes safe points.
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(500);
 const READ_BYTES: usize = 256 << 10;
 
 pub(crate) type Interrupt = Arc<dyn Fn() -> bool + Send + Sync>;
@@ -105,8 +107,8 @@ impl Connection {
         }
         connection.handle_frames(&mut shared);
         connection.flush(shared);
-        let background = connection.clone();
-        threads::spawn_service("rankrun", move || background.listen())?;
+        let (background, hears_progress) = (connection.clone(), welcome.hears_progress);
+        threads::spawn_service("rankrun", move || background.listen(hears_progress))?;
         Ok(connection)
     }
 
@@ -315,12 +317,21 @@ impl Connection {
     }
 
     /// The life of the library's thread.
-    fn listen(self: Arc<Self>) {
-        let mut events = Vec::with_capacity(1);
+    fn listen(self: Arc<Self>, reports_progress: bool) {
+        let (mut events, mut reported) = (Vec::with_capacity(1), (0, Instant::now()));
+        let timeout = Timespec::try_from(PROGRESS_INTERVAL).ok().filter(|_| reports_progress);
+        let safe_points = self.with(|state| state.hooks(|hooks| hooks.safe_points()));
         loop {
             events.clear();
-            let _ = epoll::wait(&self.epoll, spare_capacity(&mut events), None);
+            let _ = epoll::wait(&self.epoll, spare_capacity(&mut events), timeout.as_ref());
             let mut shared = self.lock();
+            if reports_progress
+                && safe_points.count() > reported.0
+                && reported.1.elapsed() >= PROGRESS_INTERVAL
+            {
+                reported = (safe_points.count(), Instant::now());
+                shared.state.request(&Request::Progress);
+            }
             if shared.is_polled {
                 // A thread of the program's is about to read, and must not find the socket emptied behind its back.
                 shared = self.sleep(shared, SLICE);

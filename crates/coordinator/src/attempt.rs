@@ -3,8 +3,11 @@
 //! A phase is a plain sequence of steps. Whenever it waits, it does so in [`Attempt::wait`], which serves reports,
 //! signals and commands, and hands back only what the phase may be waiting for.
 
+mod blame;
+mod inquiries;
 mod job_requests;
-mod stacks;
+mod poll;
+mod watchdog;
 
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -15,9 +18,11 @@ use snapshot::PartSummary;
 use tracing::info;
 use wire::{Audience, DaemonId, Epoch};
 
+use self::inquiries::Inquiries;
+pub(crate) use self::inquiries::USAGE_TIMEOUT;
 pub(crate) use self::job_requests::Spawn;
 use self::job_requests::{Asker, JobRequests};
-use self::stacks::StackDump;
+use self::watchdog::Watchdog;
 use crate::control::{AfterCheckpoint, Caller, Control, Shutdown};
 use crate::interface::{Input, Output};
 use crate::monitor::Monitor;
@@ -44,11 +49,13 @@ pub(crate) struct Attempt<'a> {
     control: &'a mut Control,
     monitor: Monitor,
     job_requests: JobRequests,
-    stacks: Option<StackDump>,
+    inquiries: Inquiries,
+    watchdog: Watchdog,
     /// How many snapshots the daemons have been told of.
     checkpoints_begun: u64,
     /// The snapshot that the ranks have last passed or gone back to, and its parts.
     latest: Option<(u64, Vec<PartSummary>)>,
+    last_cut: Option<Instant>,
     secret: [u8; 32],
 }
 
@@ -59,19 +66,21 @@ impl<'a> Attempt<'a> {
         let secret = port.perform(StartDaemons { spec: spec.clone(), epoch }).await?;
         let monitor = Monitor::new(port, control.plan().clone(), spec);
         Ok(Self {
+            watchdog: Watchdog::new(control.plan().limits.hang_timeout),
             control,
             monitor,
             job_requests: JobRequests::default(),
-            stacks: None,
+            inquiries: Inquiries::default(),
             checkpoints_begun: 0,
             latest: None,
+            last_cut: None,
             secret,
         })
     }
 
     /// Ends the daemons. Returns why the attempt failed, if it did.
     pub async fn end(mut self) -> Result<(), Error> {
-        self.stacks.take().into_iter().for_each(|stacks| stacks.hand_over(&self.monitor));
+        self.inquiries.answer(&self.monitor, None);
         // This says nothing about the ranks, and must not make a job that has finished run again.
         if let Err(error) = self.port().perform(StopDaemons { timeout: self.shutdown_timeout() }).await {
             self.port().emit(Event::Warning(error));
@@ -153,6 +162,21 @@ impl<'a> Attempt<'a> {
         }
     }
 
+    /// Whether the attempt has failed because it made no progress.
+    pub fn is_hung(&self) -> bool {
+        self.watchdog.has_found_hang()
+    }
+
+    /// Whether the ranks have been seen to make progress since the snapshot that they last passed, or their start.
+    pub fn has_progressed(&self) -> bool {
+        self.last_cut.is_some_and(|cut| self.watchdog.has_progressed_after(cut))
+    }
+
+    /// Notes the moment of that snapshot.
+    pub fn note_cut(&mut self, moment: Instant) {
+        self.last_cut = Some(moment);
+    }
+
     /// Whether ranks have spawned others, or used published names.
     pub fn is_dynamic(&self) -> bool {
         self.job_requests.is_dynamic()
@@ -208,19 +232,19 @@ impl<'a> Attempt<'a> {
 
     /// Waits for one input, or `deadline`, and deals with it. Returns it if the present phase may be waiting for it.
     pub async fn wait(&mut self, deadline: Option<Instant>) -> Option<Input> {
+        self.watchdog.advance(self.control.port(), &mut self.monitor);
         let own = [
             self.control.deadline(),
             self.job_requests.deadline(),
-            self.stacks.as_ref().map(StackDump::deadline),
+            self.inquiries.deadline(),
+            self.watchdog.deadline(&self.monitor),
         ];
         let input = self.port().next(own.into_iter().chain([deadline]).flatten().min()).await;
         let rest = self.take(input);
 
         let port = self.control.port();
-        self.stacks
-            .take_if(|it| it.is_over(port.now()))
-            .into_iter()
-            .for_each(|it| it.hand_over(&self.monitor));
+        self.inquiries.answer(&self.monitor, Some(port.now()));
+        self.watchdog.advance(port, &mut self.monitor);
         if self.job_requests.deadline().is_some_and(|deadline| deadline <= port.now()) {
             self.job_requests.answer_lookups(port);
         }
@@ -233,10 +257,9 @@ impl<'a> Attempt<'a> {
         match input {
             Input::Report(from, report) => return self.hear(from, report).map(|it| Input::Report(from, it)),
             Input::Control(id, request) => {
-                let caller = control.serve(monitor, Caller::new(control.port().clone(), id), request)?;
-                self.stacks
-                    .get_or_insert_with(|| StackDump::begin(control.port(), monitor))
-                    .add_caller(caller);
+                let (caller, question) =
+                    control.serve(monitor, Caller::new(control.port().clone(), id), request)?;
+                self.inquiries.add(control.port(), monitor, caller, question);
             }
             Input::Signal(signal) => control.signal(monitor, signal),
             Input::FollowerSignal(daemon, signal) => control.follower_signal(monitor, daemon, signal),
@@ -253,30 +276,31 @@ impl<'a> Attempt<'a> {
 
     fn hear(&mut self, from: DaemonId, report: Report) -> Option<Report> {
         let Self { control, monitor, .. } = self;
-        match (report, &mut self.stacks) {
-            (Report::Reply(id, reply, _), Some(stacks)) if id == stacks.id() => {
-                stacks.add_reply(monitor, from, reply)
+        match report {
+            Report::Reply(id, reply, _) if self.inquiries.awaits(id) => {
+                self.inquiries.add_reply(id, from, reply)
             }
+            Report::Reply(id, reply, _) if self.watchdog.awaits(id) => self.watchdog.add_reply(from, reply),
             // What ranks write in a grace period would spoil the other job's files.
-            (Report::LockLost(error), _) => control.interrupt(monitor, error, Shutdown::Forced),
-            (Report::Warning(warning), _) => control.port().emit(Event::Warning(warning)),
-            (Report::Signalled(signal), _) => control.daemon_signal(monitor, from, signal),
-            (Report::JobRequest(number, rank, request), _) => {
+            Report::LockLost(error) => control.interrupt(monitor, error, Shutdown::Forced),
+            Report::Warning(warning) => control.port().emit(Event::Warning(warning)),
+            Report::Signalled(signal) => control.daemon_signal(monitor, from, signal),
+            Report::JobRequest(number, rank, request) => {
                 let rank = (rank, monitor.spec().job.placement.size());
                 self.job_requests.serve(control.port(), Asker(from, number), rank, request);
             }
             // Ignore a request that was sent before the daemon saw the latest snapshot begin. That snapshot serves it.
-            (Report::CheckpointWanted(seen), _) => {
+            Report::CheckpointWanted(seen) => {
                 if seen == self.checkpoints_begun && monitor.spec().is_savable() {
                     control.queue_mut().add(AfterCheckpoint::Continue);
                 }
             }
-            (Report::Unrecorded(interval, why), _) => {
+            Report::Unrecorded(interval, why) => {
                 let now = control.port().now();
                 let wait = control.queue_mut().note_unrecorded(interval, now);
                 control.port().emit(Event::ChangeUnrecorded { why, wait });
             }
-            (report, _) => return monitor.hear(from, report),
+            report => return monitor.hear(from, report),
         }
         None
     }

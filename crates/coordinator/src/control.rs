@@ -7,10 +7,10 @@ use std::fmt::Display;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use plan::{Host, HostList};
-use proto::control::{ControlRequest, JobState, Response};
+use plan::{Host, HostList, Rank};
+use proto::control::{ControlRequest, JobState, Response, Way};
 use proto::text::period;
-use proto::{Error, Event, Kind, Limits, Order, Plan, Starter};
+use proto::{Error, Event, Kind, Limits, Order, Plan, Spec, Starter};
 use wire::{Audience, DaemonId};
 
 pub(crate) use self::caller::Caller;
@@ -30,6 +30,13 @@ pub enum Shutdown {
     Graceful,
     /// Nothing is waited for.
     Forced,
+}
+
+/// What a command wants to know that only the hosts do.
+#[derive(Clone, Copy)]
+pub(crate) enum Question {
+    Ranks,
+    Stacks,
 }
 
 /// The last signal that was obeyed.
@@ -81,6 +88,23 @@ fn stopped(signal: i32, by: impl Display) -> Error {
 pub fn timed_out(limits: &Limits) -> Error {
     let limit = period(limits.timeout.unwrap_or_default());
     Error::new(Kind::Timeout, format!("the job was ended after {limit}, as --timeout says"))
+}
+
+/// How `rankrun debug` gets to the machine of `rank`.
+fn way(spec: &Spec, rank: Rank) -> Way {
+    let (daemon, host) = (spec.daemon_of(rank), spec.machine(spec.job.placement.host_of(rank)));
+    let slurm_job = spec.job.environment.iter().find(|(name, _)| name == "SLURM_JOB_ID");
+    match (spec.step_node(daemon), slurm_job) {
+        _ if spec.is_guest(daemon) => Way::Unknown,
+        (Some(node), job) => {
+            Way::Slurm(node, job.map(|(_, id)| id.display().to_string()).unwrap_or_default())
+        }
+        _ if spec.is_remote(daemon) => Way::Shell(
+            spec.settings.ssh.clone(),
+            host.user.map_or(host.name.clone(), |user| format!("{user}@{}", host.name)),
+        ),
+        _ => Way::Here,
+    }
 }
 
 impl Control {
@@ -290,13 +314,13 @@ impl Control {
         }
     }
 
-    /// Serves a command. Gives the caller back if it wants the ranks' stacks.
+    /// Serves a command. Gives the caller back if the hosts have to be asked.
     pub fn serve(
         &mut self,
         monitor: &mut Monitor,
         caller: Caller,
         request: ControlRequest,
-    ) -> Option<Caller> {
+    ) -> Option<(Caller, Question)> {
         let spec = monitor.spec().clone();
         if let Some((error, shutdown)) = killed_by(&request) {
             self.interrupt(monitor, error, shutdown);
@@ -310,7 +334,14 @@ impl Control {
                     machines::distinct(&spec.machines()).len() as u32,
                 ));
             }
-            ControlRequest::Ranks => caller.tell(Response::Ranks(monitor.processes().statuses(&spec))),
+            ControlRequest::Ranks => return Some((caller, Question::Ranks)),
+            ControlRequest::Way(rank) if rank < spec.job.placement.size() => {
+                caller.tell(Response::Way(way(&spec, Rank(rank))))
+            }
+            ControlRequest::Way(rank) => caller.refuse(Error::usage(format!(
+                "it has no rank {rank}; its last is {}",
+                spec.job.placement.size() - 1
+            ))),
             ControlRequest::Settings => {
                 caller.tell(Response::Settings(self.plan.spec.settings.clone().into()))
             }
@@ -335,7 +366,7 @@ impl Control {
                 self.port.order(Audience::ALL, Order::Signal(signal));
                 caller.tell(Response::Done);
             }
-            ControlRequest::Stacks => return Some(caller),
+            ControlRequest::Stacks => return Some((caller, Question::Stacks)),
         }
         None
     }

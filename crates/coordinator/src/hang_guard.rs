@@ -1,7 +1,7 @@
 //! Keeps a snapshot from before a hang, and tells when a failure calls for going back to it.
 //!
-//! A job may hang long before it fails, and every snapshot in between holds the hang. Output, and changes to files,
-//! show that the snapshot before them was taken in time. The last such snapshot is the *anchor*.
+//! A job may hang long before it fails, and every snapshot in between holds the hang. Output, changes to files,
+//! and the progress that the watchdog sees show that the snapshot before them was taken in time. The last such snapshot is the *anchor*.
 
 use std::time::Duration;
 
@@ -56,12 +56,12 @@ impl HangGuard {
         self.has_progressed |= bytes > self.idle_journal.min(MAX_IDLE_JOURNAL);
     }
 
-    pub fn note_output(&mut self, has_output: bool) {
-        self.has_progressed |= has_output;
+    pub fn note_progress(&mut self, has_progressed: bool) {
+        self.has_progressed |= has_progressed;
     }
 
-    /// The anchor, once the snapshot that is being taken is committed.
-    fn next_anchor(&self) -> u64 {
+    /// The anchor as things stand now, and so once the snapshot that is being taken is committed.
+    pub fn next_anchor(&self) -> u64 {
         if self.has_progressed { self.latest } else { self.anchor }
     }
 
@@ -94,7 +94,7 @@ mod tests {
         let mut guard = HangGuard { idle_journal: 50, ..HangGuard::default() };
         let intervals = [(false, 50), (true, 50), (false, 90), (false, 50), (false, 50)];
         let anchors = (1..).zip(intervals).map(|(snapshot, (has_output, journal))| {
-            guard.note_output(has_output);
+            guard.note_progress(has_output);
             guard.interval_ended(journal);
             guard.commit(snapshot);
             guard.anchor

@@ -194,7 +194,7 @@ impl Monitor {
         }
         if self.cause.tolerates(&exit) && self.state != JobState::Ending {
             let (rank, host, ending) = (exit.rank, self.spec.host_name(from), exit.ending.clone());
-            self.port.emit(Event::RankFailed { rank, host, ending });
+            self.port.emit(Event::RankFailed { rank, host, ending, goes_on: true });
             self.update(Audience::ALL, JobUpdate::Died(rank));
             self.announce(&exit);
         } else if is_unfinalized {
@@ -298,8 +298,14 @@ impl Monitor {
             self.spec.ranks_of(daemon).iter().filter(|&it| !self.processes.has_ended(it)).collect();
         if ranks.is_empty() {
             return;
-        } else if goes_on {
-            self.port.emit(Event::HostLost { host: host.clone(), ranks: ranks.clone(), why: why.into() });
+        }
+        self.port.emit(Event::HostLost {
+            host: host.clone(),
+            ranks: ranks.clone(),
+            why: why.into(),
+            goes_on,
+        });
+        if goes_on {
             self.port.send(Output::Streams(StreamOrder::DropReader(daemon)));
             for rank in ranks.iter() {
                 self.processes.ended(rank, &Ending::Signal(libc::SIGKILL));

@@ -39,6 +39,8 @@ pub(crate) struct FailedAttempt {
     /// The machines that are lost, or cannot take the job.
     pub unfit: Vec<Host>,
     pub has_lost_host: bool,
+    /// Whether the ranks had long made no progress.
+    pub is_hung: bool,
     /// Whether a file that the snapshot needs is missing, or not as it was.
     pub lacks_file: bool,
 }
@@ -49,14 +51,18 @@ pub(crate) async fn run(mut attempt: Attempt<'_>, mut restore: Restore<'_>, guar
     if start::start(&mut attempt, &mut restore, guard).await {
         saved = supervise(&mut attempt, guard).await;
         age = Some(attempt.monitor().age());
+        guard.note_progress(attempt.is_hung() && attempt.has_progressed());
         shutdown::shut_down(&mut attempt, saved.as_ref().map(|(_, after)| after)).await;
     }
     let unfit = machines::distinct(&attempt.monitor().unfit_machines());
     let (has_lost_host, lacks_file) = (attempt.monitor().processes().losses() > 0, restore.lacks_file());
+    let is_hung = attempt.is_hung();
     match (restore.into_damage(), saved, attempt.end().await) {
         (Some(damage), ..) => End::Damaged(damage),
         (_, Some((point, after)), _) => End::Saved(point, after),
-        (.., Err(error)) => End::Failed(FailedAttempt { error, age, unfit, has_lost_host, lacks_file }),
+        (.., Err(error)) => {
+            End::Failed(FailedAttempt { error, age, unfit, has_lost_host, is_hung, lacks_file })
+        }
         (.., Ok(())) => End::Finished,
     }
 }

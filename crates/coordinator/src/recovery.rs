@@ -17,7 +17,7 @@ use crate::machines;
 use crate::phases::restore::Restore;
 use crate::phases::{self, End, FailedAttempt};
 use crate::port::Port;
-use crate::task::{FindNewest, Finish, Locate, RestorePoint, RewindInput, SavedOutput, Summarize};
+use crate::task::{FindNewest, Finish, GoOnFrom, Locate, RestorePoint, RewindInput, SavedOutput, Summarize};
 
 /// The least time that hosts get to come up in a recovery.
 const MIN_START_TIMEOUT: Duration = Duration::from_secs(10);
@@ -141,6 +141,7 @@ impl Recovery<'_> {
 
     async fn begin_move(&mut self, point: Box<RestorePoint>, machines: Vec<Host>) -> Result<(), Error> {
         self.control.spares_mut().retain(|spare| !machines::is_among(&machines, spare));
+        self.port.emit(Event::Moving { snapshot: point.seq, machines: machines::list(&machines) });
         (self.before_move, self.is_recovering, self.entry.point) =
             (Some(self.spec.clone()), false, Some(point));
         machines::move_to(&mut self.spec, machines)?;
@@ -197,7 +198,10 @@ impl Recovery<'_> {
 
     /// Prepares the attempt that follows a failure, or returns the failure if none may.
     async fn recover(&mut self, failed: FailedAttempt) -> Result<(), Error> {
-        let FailedAttempt { error, age, unfit, has_lost_host, lacks_file } = failed;
+        let FailedAttempt { error, age, unfit, has_lost_host, is_hung, lacks_file } = failed;
+        if is_hung && self.spec.takes_images() {
+            self.leave_hang_behind().await?;
+        }
         if !self.control.may_go_on() || error.status() == 0 {
             return Err(error);
         } else if self.before_move.is_some() {
@@ -239,6 +243,16 @@ impl Recovery<'_> {
             restart: (!is_substitution)
                 .then(|| (self.spec.attempt.restarts, self.control.plan().policy.max_restarts)),
         }));
+        Ok(())
+    }
+
+    /// Marks the snapshots that may hold the hang as superseded, so that neither a recovery nor a restart picks them.
+    async fn leave_hang_behind(&mut self) -> Result<(), Error> {
+        let before = self.find_quietly(self.guard.next_anchor() + 1).await?.map(|point| point.seq);
+        if before.is_some() || self.port.perform(Summarize).await?.reaches_start {
+            self.port.perform(GoOnFrom { seq: before.unwrap_or(0) }).await?;
+            self.entry.point.take_if(|point| Some(point.seq) > before);
+        }
         Ok(())
     }
 

@@ -78,6 +78,8 @@ pub(crate) struct Host {
     cores: usize,
     has_begun: bool,
     has_census: bool,
+    /// The last round in which progress was asked about, and how much had been heard from the ranks by then.
+    heard: (u64, u64),
 }
 
 impl Host {
@@ -102,6 +104,7 @@ impl Host {
             cores: 0,
             has_begun: false,
             has_census: false,
+            heard: (0, 0),
             is_paused: false,
             restored_ends: Default::default(),
             spec,

@@ -18,6 +18,7 @@ mod saved_files;
 mod session;
 mod spawn;
 mod undo;
+mod usage;
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -232,6 +233,7 @@ impl Keeper {
         let saving = |error| Error::of_engine(save::WHAT, error);
         let restoring = |error| Error::of_engine(restore::WHAT, error);
         let unexpected = || Error::cannot("serve a request")(out_of_turn());
+        let is_tracing = self.is_tracing();
         let Self { session, spawner, reaper, saver, restorer, undo, .. } = self;
         Ok(Some(match request {
             Request::Ship(it) => {
@@ -242,6 +244,13 @@ impl Keeper {
                 Reply::Grow(preflight::grow(spawner, session.host().ok(), &it.growth)?)
             }
             Request::Stacks(_) => Reply::Stacks(self.stacks()),
+            Request::MeasureUsage(_) => Reply::MeasureUsage(reaper.usage()),
+            // Ranks that a snapshot holds show nothing either way.
+            Request::FindProgress(_) if is_tracing => Reply::FindProgress(None),
+            Request::FindProgress(it) => Reply::FindProgress(reaper.find_progress(it.round, it.witness)),
+            Request::Diagnose(it) => {
+                Reply::Diagnose((!is_tracing).then(|| reaper.diagnose(it.time)).flatten())
+            }
             Request::Census(_) => {
                 reaper.report_census(to);
                 return Ok(None);
@@ -327,6 +336,7 @@ impl Keeper {
     fn freeze(&mut self) -> Result<(), freeze::Error> {
         let frozen = self.stop_ranks()?;
         self.saver.hold(frozen);
+        self.reaper.watch.note_snapshot();
         Ok(())
     }
 

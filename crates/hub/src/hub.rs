@@ -36,10 +36,17 @@ pub struct Hub {
     fences: Fences,
     hooks: Hooks,
     outbox: Outbox,
+    /// How often ranks have said that they pass safe points. No snapshot has this.
+    progress_reports: u64,
 }
 
 /// The hub's life.
 impl Hub {
+    /// Grows while any rank passes safe points.
+    pub fn progress_reports(&self) -> u64 {
+        self.progress_reports
+    }
+
     /// A hub on the machine `host`, for these of the job's ranks. Tools get their numbers from `tools`.
     pub fn new(job: JobInfo, host: String, ranks: &RankSet, tools: Range<u32>) -> Self {
         let mut endpoints = Endpoints::new(host, tools);
@@ -53,6 +60,7 @@ impl Hub {
             fences: Fences::default(),
             hooks: Hooks::default(),
             outbox: Outbox::default(),
+            progress_reports: 0,
         }
     }
 
@@ -69,7 +77,8 @@ impl Hub {
 
     /// The hub's state, for a snapshot. Values and messages are shared with the hub, not copied.
     pub fn save(&self) -> saved::Hub {
-        let Self { job, connections, endpoints, losses, values, fences, hooks, outbox } = self;
+        let Self { job, connections, endpoints, losses, values, fences, hooks, outbox, progress_reports: _ } =
+            self;
         let ((connections, next_client), (host, tools, endpoints)) = (connections.save(), endpoints.save());
         saved::Hub {
             job: job.clone(),
@@ -110,6 +119,7 @@ impl Hub {
             fences: Fences::restore(fences),
             hooks: Hooks::restore(hooks),
             outbox: Outbox::restore(outputs),
+            progress_reports: 0,
         }
     }
 
@@ -184,6 +194,7 @@ impl Hub {
         let Attached { is_primary, is_first, restored_from, undelivered, forfeited } =
             self.endpoints.attach(client, rank);
         let welcome = Welcome {
+            hears_progress: true,
             rank,
             is_primary,
             job: self.job.clone(),
@@ -215,6 +226,7 @@ impl Hub {
                     );
                 }
             }
+            Request::Progress => self.progress_reports += 1,
             // The snapshot that the rank is on its way to serves its request.
             Request::Checkpoint if self.hooks.is_gathering(rank) => {}
             Request::Checkpoint => self.outbox.push(Output::CheckpointRequested),

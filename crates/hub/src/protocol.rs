@@ -52,6 +52,8 @@ pub enum Request {
     /// Answers the [`Notice::Hook`] with this number.
     #[serde(rename = "Heed")]
     HookReply(u64, Result<HookReply, HookFailure>),
+    /// The program has passed a safe point since it last said so. Only a hub that [`Welcome::hears_progress`] is sent this.
+    Progress,
 }
 
 /// A request that the host of one rank can answer.
@@ -120,6 +122,9 @@ pub struct Welcome {
     pub restored_from: Option<OsString>,
     /// Whether it is to load the messages in that directory, as only the rank's first process does.
     pub takes_messages: bool,
+    /// Whether the hub knows [`Request::Progress`].
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub hears_progress: bool,
 }
 
 /// What a program may want to know of its job.

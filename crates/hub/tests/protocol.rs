@@ -40,6 +40,7 @@ fn notices() -> Vec<Notice> {
     let job = |mode| JobInfo { id: "j".into(), size: 2, hosts: hosts.clone(), restarts: 3, mode: Some(mode) };
     let ending = |kind| Ending { ranks: ranks.clone(), host: "h".into(), kind, how: "w".into() };
     let welcome = Welcome {
+        hears_progress: false,
         rank,
         job: job(Mode::App),
         is_primary: true,

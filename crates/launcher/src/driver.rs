@@ -4,6 +4,7 @@
 //! time, and whenever that waits, it keeps the loop turning.
 
 mod reporter;
+mod summary;
 mod tasks;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -21,6 +22,7 @@ use proto::{Error, Event, Loss, Order, Plan, Report, RequestId, Spec, StartReque
 use wire::{Audience, DaemonId, Identity};
 
 use self::reporter::Reporter;
+use self::summary::Summary;
 use self::tasks::{Marking, Task};
 use crate::console;
 use crate::control::Call;
@@ -40,6 +42,7 @@ pub(crate) struct Driver {
     state: JobState,
     frontend: Frontend,
     reporter: Reporter,
+    summary: Option<Summary>,
     stdin: Stdin,
     walltime: Walltime,
     daemons: Option<Daemons>,
@@ -90,6 +93,7 @@ pub(crate) async fn drive<T>(
         state: JobState::Starting,
         frontend,
         reporter: Reporter::new(plan.spec.attempt.log_filter.is_some()),
+        summary: plan.presentation.has_summary.then(Summary::new),
         marking: Marking::new(&stdin),
         stdin,
         walltime: Walltime::new(checkpoints.is_some(), plan.policy.margin, saving_time),
@@ -111,9 +115,10 @@ pub(crate) async fn drive<T>(
         }
     };
 
-    let Driver { mut frontend, followers, store, calls, reporter, .. } = driver;
+    let Driver { mut frontend, followers, store, calls, reporter, summary, .. } = driver;
     let status = result.as_ref().map(drop).map_err(Error::clone);
     drop(reporter);
+    summary.into_iter().for_each(|summary| frontend.set_last_words(summary.finish()));
     calls.0.into_values().for_each(|call| frontend.hold(call));
     if let Some(followers) = followers {
         followers.dismiss(&status).await;
@@ -174,10 +179,12 @@ impl Driver {
     fn note(&mut self, event: Event) {
         match event {
             Event::StateChanged(state) => self.state = state,
-            Event::Snapshot { took, .. } => self.walltime.note_snapshot(took),
+            Event::Snapshot { cost, .. } => self.walltime.note_snapshot(cost.duration),
             Event::SnapshotFailed { .. } => self.walltime.try_again(),
             _ => {}
         }
+        crate::events::note(&event);
+        self.summary.iter_mut().for_each(|summary| summary.note(&event));
         self.reporter.show(self.frontend.console(), event);
     }
 

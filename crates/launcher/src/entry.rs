@@ -254,6 +254,7 @@ impl Launch {
 
     pub async fn run(self, signals: Signals, followers: Option<Followers>) -> Result<(), Error> {
         let Self { plan, directory, entry } = self;
+        crate::events::start(&plan.spec, entry.point.as_ref().map(|point| point.seq));
         let store = directory.map(|directory| Store::new(directory, plan.clone()));
         let saving_time = entry.point.as_ref().map(|point| point.cost.duration).filter(|it| !it.is_zero());
         let resources = Resources { store, followers, saving_time, is_dry_run: false };

@@ -17,6 +17,8 @@ pub(crate) struct Frontend {
     server: Server,
     limits: Limits,
     hosts: u32,
+    /// What follows all output.
+    last_words: Option<String>,
 }
 
 /// What has come from the user, or the reader of the output.
@@ -52,12 +54,17 @@ impl Frontend {
             console,
             server,
             limits: plan.limits,
+            last_words: None,
             hosts: plan.spec.job.placement.hosts().len(),
         })
     }
 
     pub fn console(&mut self) -> &mut Console {
         &mut self.console
+    }
+
+    pub fn set_last_words(&mut self, words: String) {
+        self.last_words = Some(words);
     }
 
     /// Keeps a caller waiting until the job has ended.
@@ -93,10 +100,12 @@ impl Frontend {
         let (mut is_hurried, mut timeout) = (outcome.shutdown.is_some(), outcome.timeout);
         self.console.release();
         let mut result = outcome.result.and(self.flush(&mut is_hurried, &mut timeout).await);
+        self.last_words.take().into_iter().for_each(|words| self.console.say(words));
         if let Some(error) = result.as_mut().err().filter(|error| !error.is_silent()) {
+            crate::events::note_failure(error);
             self.console.say(std::mem::replace(error, Error::new(error.kind(), "")));
-            let _ = self.flush(&mut is_hurried, &mut timeout).await;
         }
+        let _ = self.flush(&mut is_hurried, &mut timeout).await;
         drop(lock);
         self.server.close().await;
         result

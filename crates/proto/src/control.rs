@@ -6,7 +6,7 @@ use plan::{HostList, RankSet};
 use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
-use crate::rank::Thread;
+use crate::rank::{Thread, Usage};
 use crate::spec::Settings;
 
 /// Where a job is in its life.
@@ -50,6 +50,8 @@ pub struct RankStatus {
     pub pid: Option<u32>,
     /// How it is.
     pub state: RankState,
+    /// What it has used, unless it has yet to start or its host is slow to say.
+    pub usage: Option<Usage>,
 }
 
 /// Ranks that have the same threads, or the same reason why theirs cannot be read.
@@ -66,6 +68,8 @@ pub enum ControlRequest {
     Stacks,
     /// Gets [`Response::Settings`].
     Settings,
+    /// Gets [`Response::Way`] to the machine of this rank.
+    Way(u32),
     /// Send this signal. Gets [`Response::Done`], but for a signal that ends the job: the launcher's exit answers that.
     Kill(i32),
     /// Gets [`Response::Saved`].
@@ -99,12 +103,27 @@ pub enum Response {
     Saved(Saved),
     /// How the job's hosts are reached.
     Settings(Box<Settings>),
+    /// The command that runs another there with a terminal.
+    Way(Way),
     /// With the number of machines.
     State(JobState, u32),
     /// Every rank, in order.
     Ranks(Vec<RankStatus>),
     /// Every running rank's threads.
     Stacks(Vec<StackGroup>),
+}
+
+/// How to get from the launcher's machine to a rank's.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Way {
+    /// They are one.
+    Here,
+    /// Through this remote shell, or else ssh, to this `user@host`.
+    Shell(Option<Vec<String>>, String),
+    /// By a step on this node of the Slurm job with this id.
+    Slurm(String, String),
+    /// The machine has joined the job by itself.
+    Unknown,
 }
 
 /// A snapshot that is durable.

@@ -7,7 +7,8 @@ use plan::{Rank, RankSet};
 
 use crate::control::JobState;
 use crate::error::Error;
-use crate::rank::Ending;
+use crate::options::Cost;
+use crate::rank::{Ending, Usage};
 use crate::request::Cut;
 use crate::text::{self, list, period, point};
 
@@ -41,10 +42,14 @@ pub enum Event {
     HostSilent { host: String, silence: Duration, limit: Duration },
     /// A silent host is back.
     HostHeard { host: String },
-    /// A host is lost, and the job goes on without its ranks.
-    HostLost { host: String, ranks: RankSet, why: String },
-    /// A rank has failed, and the job goes on without it.
-    RankFailed { rank: Rank, host: String, ending: Ending },
+    /// A host is lost. Unless the job `goes_on` without its ranks, the user hears of that as the attempt's failure.
+    HostLost { host: String, ranks: RankSet, why: String, goes_on: bool },
+    /// Likewise, a rank has failed.
+    RankFailed { rank: Rank, host: String, ending: Ending, goes_on: bool },
+    /// Likewise, the job makes no progress.
+    Hung { hang: Hang, goes_on: bool },
+    /// An attempt is about to end, and its ranks have used this.
+    Used(Vec<(Rank, Usage)>),
     /// Ranks have waited long in a fence for the `missing`.
     FenceStalled { job: String, waited: Duration, missing: RankSet, hosts: String },
     /// The ranks are slow to end after Ctrl-C. Only a person at a terminal is told.
@@ -57,7 +62,7 @@ pub enum Event {
     /// The job is being saved, since its allocation has only so long left.
     AllocationEnding(Duration),
     /// A snapshot is durable.
-    Snapshot { seq: u64, took: Duration },
+    Snapshot { seq: u64, cost: Cost, bytes: u64, new_bytes: u64 },
     /// A snapshot was not taken. `is_news` is false if a command has been told, or the user has heard it before.
     SnapshotFailed { error: Error, is_news: bool },
     /// A snapshot holds this connection to something outside the job.
@@ -69,6 +74,8 @@ pub enum Event {
     SnapshotPassedOver { seq: u64, damage: Error },
     /// This earlier snapshot is tried instead.
     FallingBack { seq: u64 },
+    /// The job starts again from this snapshot, on these machines, as it was asked to.
+    Moving { snapshot: u64, machines: String },
     /// The job starts again on the machines that it was to leave.
     MoveFailed(Error),
     /// The job has failed, and starts again.
@@ -81,6 +88,17 @@ pub enum Event {
     FilesChanged(Vec<PathBuf>),
     /// Files were cut back, for want of a journal.
     FilesCutBack(Vec<Cut>),
+}
+
+/// A job that makes no progress.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Hang {
+    /// The ranks that the others wait for.
+    pub ranks: RankSet,
+    /// Their hosts.
+    pub hosts: String,
+    /// Where they and the others are, for the user.
+    pub report: Error,
 }
 
 /// How a job starts again after a failure.
@@ -104,9 +122,16 @@ impl Event {
     /// What the user is told, if anything.
     pub fn message(&self) -> Option<String> {
         Some(match self {
-            Self::StateChanged(_) | Self::Progress { .. } | Self::ProgressEnded | Self::Snapshot { .. } => {
-                return None;
-            }
+            Self::StateChanged(_)
+            | Self::Progress { .. }
+            | Self::ProgressEnded
+            | Self::Snapshot { .. }
+            | Self::Used(_)
+            | Self::Moving { .. }
+            | Self::HostLost { goes_on: false, .. }
+            | Self::RankFailed { goes_on: false, .. }
+            | Self::Hung { goes_on: false, .. } => return None,
+            Self::Hung { hang, .. } => hang.report.to_string(),
             Self::Warning(error) => error.to_string(),
 
             Self::HostSilent { host, silence, limit } => {
@@ -117,10 +142,10 @@ impl Event {
                 )
             }
             Self::HostHeard { host } => format!("{host} is heard again"),
-            Self::HostLost { host, ranks, why } => {
+            Self::HostLost { host, ranks, why, .. } => {
                 format!("lost {host} with {}: {why}; any others go on", text::ranks(ranks))
             }
-            Self::RankFailed { rank, host, ending } => {
+            Self::RankFailed { rank, host, ending, .. } => {
                 format!("rank {rank} on {host} {ending}; the others go on")
             }
             Self::FenceStalled { job, waited, missing, hosts } => {

@@ -21,12 +21,13 @@ pub mod text;
 pub use ask::{Ask, RequestId};
 pub use command::CommandLine;
 pub use error::{Error, Kind};
-pub use event::{Activity, Event, Recovery};
+pub use event::{Activity, Event, Hang, Recovery};
 pub use options::{CheckpointPolicy, Cost, Limits, Logs, Period, Plan, Presentation, Script};
 pub use order::{Go, JobUpdate, Order};
-pub use rank::{Channel, Ending, Exit, Stream, Thread};
+pub use rank::{Channel, Ending, Exit, Stream, Thread, Usage};
 pub use report::{Facts, Loss, Ready, Report, StartRequest, Traffic};
 pub use spec::{
     AttemptSpec, Bootstrap, Build, CheckpointMode, Elastic, Growth, JobSpec, Network, ObjectStore, OwnNode,
     PbsJob, Program, Readers, Settings, Spec, Starter, Variables, is_credential,
 };
+pub use stacks::{Standstill, Wait};

@@ -29,6 +29,8 @@ pub struct Limits {
     pub timeout: Option<Duration>,
     /// From SIGTERM to SIGKILL.
     pub grace: Duration,
+    /// For how long it may make no progress.
+    pub hang_timeout: Option<Duration>,
 }
 
 /// When a job is saved, and what happens when it fails.
@@ -96,6 +98,8 @@ pub struct Presentation {
     pub logs: Option<Logs>,
     /// A directory that takes the output, in a file for each rank and stream.
     pub output: Option<PathBuf>,
+    /// Whether the launcher says at the end what the job has used.
+    pub has_summary: bool,
 }
 
 /// Where `torchrun` sends each worker's stdout and stderr.

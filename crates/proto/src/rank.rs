@@ -1,6 +1,7 @@
 //! What is seen of a rank from outside: its streams, its end and its call stacks.
 
 use std::fmt;
+use std::time::Duration;
 
 use bytes::Bytes;
 use plan::Rank;
@@ -76,6 +77,19 @@ impl fmt::Display for Ending {
             Self::Abort(code, words) => write!(out, "aborted the job with code {code}: {words}"),
         }
     }
+}
+
+/// What a rank and its children have used.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Usage {
+    /// Since it was started or restored.
+    pub cpu: Duration,
+    /// What their processes have in RAM now. Memory that they share counts for each.
+    pub memory: u64,
+    /// The most that one of their processes has had, or that they were seen to have together.
+    pub peak_memory: u64,
+    /// The process that runs the program, below any shell or other wrapper, unless it has ended.
+    pub program: Option<u32>,
 }
 
 /// The call stack of one thread of a rank, or of a process below it.

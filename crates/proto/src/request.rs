@@ -12,13 +12,14 @@ use hub::protocol::HookRequest;
 use journal::{Conflict, Difference, Share, Sighting};
 use netvirt::{HostConnections, Pairing};
 use overlay::FenceAlgorithm;
-use plan::Rank;
+use plan::{Rank, RankSet};
 use serde::{Deserialize, Serialize};
 use snapshot::{Compression, PartSummary};
+use stacks::Standstill;
 use wire::{DaemonId, Lane};
 
 use crate::error::Error;
-use crate::rank::Thread;
+use crate::rank::{Thread, Usage};
 use crate::spec::Growth;
 
 /// The most connections to the outside that are named.
@@ -39,6 +40,12 @@ crate::requests! {
     Grow { growth: Box<Growth> } -> ();
     /// Read every rank's call stacks.
     Stacks -> Vec<(Rank, Result<Vec<Thread>, String>)>;
+    /// Say what each rank has used so far, those that have ended too.
+    MeasureUsage -> Vec<(Rank, Usage)>;
+    /// Name a rank that has made progress since the `round` before. Look at the `witness` alone, if there is one.
+    FindProgress { round: u64, witness: Option<Rank> } -> Option<Rank>;
+    /// Say where the ranks stand, unless one turns out to make progress within `time`.
+    Diagnose { time: Duration } -> Option<Vec<(RankSet, Standstill)>>;
     /// Report the ranks that are dead or dying at this moment, and then reply.
     Census -> ();
     /// Ask every process to end, and reply when all have.
@@ -102,12 +109,16 @@ crate::requests! {
 }
 
 impl Request {
+    /// Whether it only asks about ranks that run, and so may come at any time.
+    pub fn is_inquiry(&self) -> bool {
+        matches!(self, Self::Stacks(_) | Self::MeasureUsage(_) | Self::FindProgress(_) | Self::Diagnose(_))
+    }
+
     /// The lane of the request and its reply. In the bulk lane a reply follows the output that came before it.
     pub fn lane(&self) -> Lane {
         match self {
-            Self::Grow(_) | Self::Stacks(_) | Self::Census(_) | Self::Terminate(_) | Self::Benchmark(_) => {
-                Lane::Control
-            }
+            _ if self.is_inquiry() => Lane::Control,
+            Self::Grow(_) | Self::Census(_) | Self::Terminate(_) | Self::Benchmark(_) => Lane::Control,
             _ => Lane::Bulk,
         }
     }

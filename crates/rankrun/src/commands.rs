@@ -11,8 +11,10 @@ pub fn execute(command: Command) -> Result<(), Error> {
         Command::Run(run) => run.launch()?.execute(),
         Command::Mpiexec { words } => crate::mpiexec::translate(words)?.execute(),
         Command::Torchrun { words } => crate::torchrun::translate(words)?.execute(),
-        Command::Ps { job: None, json } => render::jobs(&control::list()?, json),
-        Command::Ps { job: Some(job), json } => render::ranks(&control::find(&job)?.ranks()?, json),
+        Command::Ps { job: None, json, .. } => render::jobs(&control::list()?, json),
+        Command::Ps { job: Some(job), watch: true, .. } => render::ranks::watch(&control::find(&job)?),
+        Command::Ps { job: Some(job), json, .. } => render::ranks::list(&control::find(&job)?.ranks()?, json),
+        Command::Debug { job, rank } => crate::debug::attach(&control::find(&job)?, rank),
         Command::Kill { job, signal } => match control::find(&job) {
             Err(_) if launcher::is_location(job.as_ref()) => control::mailbox::kill(job.as_ref(), signal),
             found => found?.kill(signal),
@@ -26,15 +28,19 @@ pub fn execute(command: Command) -> Result<(), Error> {
             print(render::saved(&saved?))
         }
         Command::Restart(restart) => {
-            let Restart { directory, seq, force, dry_run, json, hosts, timeout, schedule, links } = *restart;
+            let Restart { directory, seq, force, dry_run, json, hosts, timeout, monitoring, schedule, links } =
+                *restart;
             let request = launcher::Restart { directory, seq, force, hosts: hosts.read()? };
             let amend = |plan: &mut proto::Plan| {
                 plan.limits.timeout = timeout.map_or(plan.limits.timeout, |limit| limit.0);
+                monitoring.amend(plan);
                 plan.policy = schedule.amend(std::mem::take(&mut plan.policy));
                 plan.spec.settings = links.amend(plan.spec.settings.clone());
             };
             if !dry_run {
-                return launcher::restart(request, amend);
+                return launcher::with_events(monitoring.events.as_deref(), || {
+                    launcher::restart(request, amend)
+                });
             }
             let preview = launcher::preview_restart(request, amend)?;
             render::restart::preview(&preview, json)?;

@@ -9,10 +9,10 @@ use std::time::Duration;
 
 use launcher::{Job, Join, Place};
 use plan::{Binding, HostList, ProgramRequest};
-use proto::{CheckpointMode, CheckpointPolicy, Error, Presentation, Settings};
+use proto::{CheckpointMode, CheckpointPolicy, Error, Plan, Presentation, Settings};
 use store::Secret;
 
-use crate::options::{Admission, Checkpoints, Hosts, Links, Program, Run, Schedule};
+use crate::options::{Admission, Checkpoints, Hosts, Links, Monitoring, Program, Run, Schedule};
 use crate::render;
 
 const DEFAULT_KEEP: usize = 2;
@@ -26,6 +26,7 @@ pub struct Launch {
     pub join: Option<Join>,
     pub dry_run: bool,
     pub json: bool,
+    pub monitoring: Monitoring,
 }
 
 impl Launch {
@@ -34,11 +35,25 @@ impl Launch {
             return Err(Error::usage("--join takes one program on each host")
                 .help("give each host its own on its own command line"));
         }
-        match (self.job.plan()?, self.join) {
-            (plan, _) if self.dry_run => render::placement(&plan, self.json),
-            (plan, Some(join)) => launcher::join(plan, join),
-            (plan, None) => launcher::run(plan),
+        let Self { job, join, dry_run, json, monitoring } = self;
+        if dry_run {
+            return render::placement(&job.plan()?, json);
         }
+        launcher::with_events(monitoring.events.as_deref(), || {
+            let mut plan = job.plan()?;
+            monitoring.amend(&mut plan);
+            match join {
+                Some(join) => launcher::join(plan, join),
+                None => launcher::run(plan),
+            }
+        })
+    }
+}
+
+impl Monitoring {
+    pub fn amend(&self, plan: &mut Plan) {
+        plan.limits.hang_timeout = self.hang_timeout.map_or(plan.limits.hang_timeout, |limit| limit.0);
+        plan.presentation.has_summary = self.summary;
     }
 }
 
@@ -94,9 +109,10 @@ impl Checkpoints {
 
 impl Run {
     pub fn launch(mut self) -> Result<Launch, Error> {
+        let monitoring = std::mem::take(&mut self.monitoring);
         let (dry_run, json, joining) = (self.dry_run, self.json, &mut self.joining);
         let Some((place, nodes)) = joining.join.take().zip(joining.nodes.take()) else {
-            return Ok(Launch { job: self.job()?, join: None, dry_run, json });
+            return Ok(Launch { job: self.job()?, join: None, dry_run, json, monitoring });
         };
         let join = join(place, nodes, joining.node_rank, &joining.admission)?;
         let (ranks, slots) = (self.first.ranks.take(), self.placement.ppn.unwrap_or(1));
@@ -106,6 +122,7 @@ impl Run {
             join: Some(join),
             dry_run,
             json,
+            monitoring,
         })
     }
 
@@ -152,10 +169,10 @@ impl Run {
             elastic: None,
             presentation: Presentation {
                 label: streams.label.then(|| "[%r] ".into()),
-                logs: None,
                 output: streams.output,
+                ..Presentation::default()
             },
-            limits: proto::Limits { timeout: limits.timeout, grace: limits.grace },
+            limits: proto::Limits { timeout: limits.timeout, grace: limits.grace, hang_timeout: None },
         })
     }
 }

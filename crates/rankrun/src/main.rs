@@ -5,6 +5,7 @@ mod arguments;
 mod bench;
 mod commands;
 mod completion;
+mod debug;
 mod doctor;
 mod grammar;
 mod launch;

@@ -30,7 +30,7 @@ const STATUSES: &str = "The exit status is that of the first rank to fail, or:
   1         a rank exited 0 while others waited for it
   2         wrong usage
   75        the job was saved and stopped; `rankrun restart` goes on
-  124       the job ran into --timeout
+  124       the job ran into --timeout or --hang-timeout
   125       a host was unreachable or lost, or a snapshot unusable
   126, 127  the program cannot be run, or was not found
   128 + N   a rank or rankrun was ended by signal N";
@@ -59,6 +59,9 @@ pub enum Command {
         /// Print JSON
         #[arg(long)]
         json: bool,
+        /// Keep the job's ranks on screen, with the slow and the large ones first
+        #[arg(long, requires = "job", conflicts_with = "json")]
+        watch: bool,
     },
     /// End a job without saving it, or signal its ranks
     #[command(after_help = "`rankrun checkpoint JOB --term` saves a job before it ends it.")]
@@ -73,6 +76,13 @@ pub enum Command {
     Stacks {
         /// A name, an id, or the job's checkpoint directory
         job: String,
+    },
+    /// Run gdb on a rank, on its host
+    Debug {
+        /// A name, an id, or the job's checkpoint directory
+        job: String,
+        /// The rank
+        rank: u32,
     },
     /// Save a job; returns once the snapshot is durable
     Checkpoint {
@@ -203,6 +213,8 @@ pub struct Run {
     #[command(flatten)]
     pub limits: Limits,
     #[command(flatten)]
+    pub monitoring: Monitoring,
+    #[command(flatten)]
     pub checkpoints: Checkpoints,
     #[command(flatten)]
     pub schedule: Schedule,
@@ -216,7 +228,7 @@ pub struct Run {
 }
 
 #[derive(Debug, Args)]
-#[command(args_override_self = true, after_help = format!("An option that is left out stays as the job had it, but for --overwrite.\n{TIMES}"))]
+#[command(args_override_self = true, after_help = format!("An option that is left out stays as the job had it, but for --overwrite, --events and --summary.\n{TIMES}"))]
 #[command(mut_arg("hosts", |hosts| hosts.help("Go on here, such as node[01-16] [default: the allocation, or where it ran]")))]
 pub struct Restart {
     /// The job's checkpoint directory, or one snapshot in it
@@ -239,6 +251,8 @@ pub struct Restart {
     /// End the job after this long, with status 124
     #[arg(long, value_name = "T|none", value_parser = values::limit)]
     pub timeout: Option<values::Limit>,
+    #[command(flatten)]
+    pub monitoring: Monitoring,
     #[command(flatten)]
     pub schedule: Schedule,
     #[command(flatten)]
@@ -365,6 +379,20 @@ pub struct Limits {
     /// Time from SIGTERM to SIGKILL
     #[arg(long, value_name = "T", default_value = "5s", value_parser = values::duration)]
     pub grace: Duration,
+}
+
+#[derive(Debug, Default, Args)]
+#[command(next_help_heading = "Watching the job")]
+pub struct Monitoring {
+    /// After this long without progress, name the ranks to blame, and recover or end with status 124
+    #[arg(long, value_name = "T|none", value_parser = values::hang_timeout)]
+    pub hang_timeout: Option<values::Limit>,
+    /// Append what happens to the job to this file, as lines of JSON
+    #[arg(long, value_name = "FILE")]
+    pub events: Option<PathBuf>,
+    /// Say at the end where the time went, and what the ranks used
+    #[arg(long)]
+    pub summary: bool,
 }
 
 #[derive(Debug, Args)]

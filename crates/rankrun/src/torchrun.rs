@@ -108,6 +108,8 @@ struct Torchrun {
     #[command(flatten)]
     schedule: Schedule,
     #[command(flatten)]
+    monitoring: crate::options::Monitoring,
+    #[command(flatten)]
     links: Links,
 }
 
@@ -251,14 +253,14 @@ impl Torchrun {
             settings: self.links.amend(settings),
             presentation: Presentation { logs, ..Presentation::default() },
             limits: Limits {
-                timeout: None,
                 grace: self.shutdown_timeout.or(inherited).unwrap_or(Duration::from_secs(30)),
+                ..Limits::default()
             },
             mode,
             policy,
             ..Job::default()
         };
-        Ok(Launch { job, join, dry_run: self.dry_run, json: false })
+        Ok(Launch { job, join, dry_run: self.dry_run, json: false, monitoring: self.monitoring })
     }
 
     fn endpoint(&self, is_static: bool) -> Result<(String, u16), Error> {

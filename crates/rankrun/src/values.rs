@@ -104,6 +104,12 @@ pub fn limit(text: &str) -> Result<Limit, String> {
     limit.map(Limit).map_err(|help| help + "; or `none`")
 }
 
+pub fn hang_timeout(text: &str) -> Result<Limit, String> {
+    Some(limit(text)?)
+        .filter(|limit| limit.0.is_none_or(|timeout| timeout.as_secs() >= 1))
+        .ok_or_else(|| "give 1s or more, or a healthy job will be taken for hung".into())
+}
+
 pub fn host_timeout(text: &str) -> Result<Duration, String> {
     Some(duration(text)?)
         .filter(|timeout| timeout.as_secs() >= 1)

@@ -32,7 +32,7 @@ pub(crate) fn plan(hosts: impl Iterator<Item = Host>, settings: Settings) -> Res
     };
     Ok(Plan {
         spec: Spec { job, attempt: AttemptSpec { head: "head".into(), ..AttemptSpec::default() }, settings },
-        limits: Limits { timeout: None, grace: GRACE },
+        limits: Limits { grace: GRACE, ..Limits::default() },
         policy: Default::default(),
         presentation: Default::default(),
         scripts: Vec::new(),

@@ -1,4 +1,4 @@
-//! The call stacks of running processes, taken from outside.
+//! The call stacks of running processes, taken from outside, and whether those processes make progress.
 //!
 //! Each thread is stopped only while its registers and the top of its stack are copied. It is unwound
 //! afterwards, from `.eh_frame`, so programs need neither frame pointers nor debugging information.
@@ -10,8 +10,13 @@
 pub mod limits;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod sampler;
+mod standstill;
+mod watch;
 
 use rustix::process::Pid;
+
+pub use standstill::{Standstill, Wait};
+pub use watch::Watch;
 
 /// One thread's call stack. It holds no address, so equal stacks of different processes compare equal.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -20,7 +25,7 @@ pub struct Thread {
     pub process: String,
     /// Function names, innermost first. A function without one is shown by its library's file name, once
     /// for any number of such frames in a row. A last frame of `...` stands for those that could not be
-    /// followed, and a thread that could not be examined has only the reason, in angle brackets.
+    /// followed. A Python frame is `function (file:line)`, and takes the place of the interpreter's own. A thread that could not be examined has only the reason, in angle brackets.
     pub frames: Vec<String>,
 }
 

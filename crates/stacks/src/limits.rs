@@ -17,3 +17,7 @@ pub const MAX_TABLES: u64 = 256 << 20;
 pub const STOP_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long one pid may take in all.
 pub const TIMEOUT: Duration = Duration::from_secs(15);
+/// How long a look at a host's ranks may take before they count as making progress.
+pub const LOOK_TIMEOUT: Duration = Duration::from_secs(2);
+/// Likewise, for finding out where they all stand.
+pub const DIAGNOSIS_TIMEOUT: Duration = Duration::from_secs(15);

@@ -3,9 +3,13 @@
 #[cfg_attr(target_arch = "x86_64", path = "sampler/x86_64.rs")]
 #[cfg_attr(target_arch = "aarch64", path = "sampler/aarch64.rs")]
 mod arch;
+mod breakpoint;
 mod image;
 mod library;
 mod memory;
+mod place;
+mod progress;
+mod python;
 mod sample;
 mod task;
 mod unwind;
@@ -16,7 +20,10 @@ use std::{io, iter, thread};
 
 use rustix::process::Pid;
 
+pub use self::breakpoint::any_reaches;
 use self::memory::Memory;
+pub use self::progress::Observer;
+use self::python::Interpreter;
 use self::task::Task;
 use self::unwind::Unwinder;
 use crate::Thread;
@@ -65,12 +72,15 @@ fn family(root: Pid, unwinder: &mut Unwinder) -> Outcome {
         // Only a living thread leads to the process's memory, and the main one need not be the last.
         let memory = tasks.iter().find_map(|&task| Some(Memory::of(task)).filter(|_| task.is_alive()));
         let Some(memory) = memory else { continue };
+        let mut interpreter = Interpreter::of(pid);
         for task in tasks.into_iter().filter(|task| task.is_alive()).take(MAX_THREADS - found.len()) {
             let frames = match &memory {
                 _ if Instant::now() > deadline => Err("out of time".into()),
                 Err(error) => Err(explain(error)),
                 Ok(memory) => match sample::take(task, memory) {
-                    Ok(sample) => Ok(unwinder.frames(&sample, memory)),
+                    Ok(sample) => {
+                        Ok(unwind::names(&interpreter.merge(task, unwinder.frames(&sample, memory), memory)))
+                    }
                     Err(error) if error.raw_os_error() == Some(libc::ESRCH) || !task.is_alive() => continue,
                     Err(error) => Err(explain(&error)),
                 },

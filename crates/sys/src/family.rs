@@ -1,7 +1,9 @@
 //! A process's children and their descendants: finding them, watching them end, and ending them.
 
-use std::fs;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
 use std::time::{Duration, Instant};
+use std::{fs, io};
 
 use rustix::process::{Pid, Signal, WaitOptions};
 
@@ -14,21 +16,58 @@ pub struct Stat {
     parent: i32,
     group: i32,
     flags: u32,
+    /// In user mode and in the kernel, and the same of the children that it has waited for.
+    ticks: [u64; 4],
+    resident_pages: u64,
 }
 
 impl Stat {
     /// Reads it, unless the process is gone.
     pub fn of(pid: Pid) -> Option<Self> {
-        let text = fs::read(format!("/proc/{}/stat", pid.as_raw_nonzero())).ok()?;
+        Self::at(&format!("/proc/{pid}/stat"))
+    }
+
+    /// Likewise, but its times are those of that thread alone.
+    pub fn of_thread(thread: Pid) -> Option<Self> {
+        Self::at(&format!("/proc/{thread}/task/{thread}/stat"))
+    }
+
+    fn at(path: &str) -> Option<Self> {
+        let text = fs::read(path).ok()?;
         // The name before this parenthesis may hold any byte.
         let rest = &text[text.iter().rposition(|&byte| byte == b')')? + 1..];
         let mut fields = std::str::from_utf8(rest).ok()?.split_ascii_whitespace();
-        Some(Self {
-            state: fields.next()?.chars().next()?,
-            parent: fields.next()?.parse().ok()?,
-            group: fields.next()?.parse().ok()?,
-            flags: fields.nth(3)?.parse().ok()?,
-        })
+        let (state, parent, group) =
+            (fields.next()?.chars().next()?, fields.next()?.parse().ok()?, fields.next()?.parse().ok()?);
+        let flags = fields.nth(3)?.parse().ok()?;
+        let mut number = |skipped| fields.nth(skipped).and_then(|field| field.parse().ok()).unwrap_or(0);
+        let ticks = [4, 0, 0, 0].map(&mut number);
+        Some(Self { state, parent, group, flags, ticks, resident_pages: number(6) })
+    }
+
+    /// The CPU time that it has used.
+    pub fn cpu(&self) -> Duration {
+        from_ticks(self.ticks[0] + self.ticks[1])
+    }
+
+    /// That of the children which it has waited for.
+    pub fn children_cpu(&self) -> Duration {
+        from_ticks(self.ticks[2] + self.ticks[3])
+    }
+
+    /// How much of its memory is in RAM.
+    pub fn resident_bytes(&self) -> u64 {
+        self.resident_pages * crate::memory::page_size()
+    }
+
+    /// Whether it runs, or waits for a CPU.
+    pub fn is_runnable(&self) -> bool {
+        self.state == 'R'
+    }
+
+    /// Whether a debugger has stopped it.
+    pub fn is_debugged(&self) -> bool {
+        self.state == 't'
     }
 
     /// Whether the process has begun to exit. This is true before any of its sockets closes.
@@ -51,6 +90,34 @@ impl Stat {
         // The kernel shows -1 for a process that is being reaped.
         Pid::from_raw(self.group.max(0))
     }
+}
+
+fn from_ticks(ticks: u64) -> Duration {
+    Duration::from_secs_f64(ticks as f64 / rustix::param::clock_ticks_per_second() as f64)
+}
+
+/// A child's change of state, and what it and the children that it waited for have used.
+#[derive(Clone, Copy, Debug)]
+pub struct Waited {
+    /// Which.
+    pub pid: Pid,
+    /// As `wait` gives it.
+    pub status: ExitStatus,
+    /// In user mode and in the kernel.
+    pub cpu: Duration,
+    /// The most memory that one of them has had in RAM.
+    pub peak_bytes: u64,
+}
+
+/// Reaps any child that has ended, or takes the stop of any tracee. Does not block.
+pub fn wait_any() -> io::Result<Option<Waited>> {
+    // SAFETY: `rusage` has only integers.
+    let (mut status, mut usage) = (0, unsafe { std::mem::zeroed::<libc::rusage>() });
+    // SAFETY: both pointers are valid for the call.
+    let pid = crate::checked(unsafe { libc::wait4(-1, &mut status, libc::WNOHANG, &mut usage) })?;
+    let time = |it: libc::timeval| Duration::new(it.tv_sec as u64, it.tv_usec as u32 * 1000);
+    let (cpu, peak_bytes) = (time(usage.ru_utime) + time(usage.ru_stime), (usage.ru_maxrss as u64) << 10);
+    Ok(Pid::from_raw(pid).map(|pid| Waited { pid, status: ExitStatus::from_raw(status), cpu, peak_bytes }))
 }
 
 /// Whether a thread has exited, be it reaped or not.
@@ -140,6 +207,10 @@ pub fn kill_descendants(spared: &[Pid], timeout: Duration) -> Vec<Pid> {
 mod tests {
     #[test]
     fn a_process_that_is_being_reaped_is_in_no_group() {
-        assert_eq!(super::Stat { state: 'X', parent: 0, group: -1, flags: 0 }.group(), None);
+        assert_eq!(
+            super::Stat { state: 'X', parent: 0, group: -1, flags: 0, ticks: [0; 4], resident_pages: 0 }
+                .group(),
+            None
+        );
     }
 }

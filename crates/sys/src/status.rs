@@ -55,8 +55,12 @@ impl Status {
 
     /// How much of the process's memory no file holds.
     pub fn unfiled_bytes(&self) -> u64 {
-        let kibibytes = |key| self.words(key).next()?.parse::<u64>().ok();
-        ["RssAnon", "RssShmem", "VmSwap"].into_iter().filter_map(kibibytes).sum::<u64>() << 10
+        ["RssAnon", "RssShmem", "VmSwap"].into_iter().map(|key| self.bytes(key)).sum()
+    }
+
+    /// A size such as `VmHWM`, or 0.
+    pub fn bytes(&self, key: &str) -> u64 {
+        self.words(key).next().and_then(|kibibytes| kibibytes.parse::<u64>().ok()).unwrap_or(0) << 10
     }
 
     /// The effective user and group.

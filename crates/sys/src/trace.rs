@@ -26,6 +26,12 @@ pub fn signal_sender(info: &SignalInfo) -> Option<u32> {
     }
 }
 
+/// Whether a signal comes from [`Tracee::set_breakpoint`].
+pub fn is_breakpoint(info: &SignalInfo) -> bool {
+    let word = |index: usize| c_int::from_ne_bytes(info.as_chunks().0[index]);
+    (word(0), word(2)) == (libc::SIGTRAP, libc::TRAP_HWBKPT)
+}
+
 /// The registers of a thread come in sets, named by their ELF note types.
 #[derive(Clone, Copy, Debug)]
 pub enum RegisterSet {
@@ -187,6 +193,25 @@ impl Tracee {
         let mut vector = libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
         // SAFETY: the kernel only reads `bytes`, and writes only to `vector`.
         unsafe { self.request(libc::PTRACE_SETREGSET as _, set as usize, &raw mut vector as usize) }.map(drop)
+    }
+
+    /// Gives it a SIGTRAP before it runs the instruction at `address`, or no longer does. That changes none of its memory,
+    /// and outlasts the tracing.
+    #[cfg(target_arch = "x86_64")]
+    pub fn set_breakpoint(self, address: Option<u64>) -> io::Result<()> {
+        let set = |register: usize, value: u64| {
+            let offset = std::mem::offset_of!(libc::user, u_debugreg) + 8 * register;
+            // SAFETY: both arguments are plain numbers.
+            unsafe { self.request(libc::PTRACE_POKEUSER as _, offset, value as usize) }.map(drop)
+        };
+        address.map_or(Ok(()), |address| set(0, address))?;
+        set(7, address.is_some().into())
+    }
+
+    /// Elsewhere there are no such breakpoints yet.
+    #[cfg(not(target_arch = "x86_64"))]
+    pub fn set_breakpoint(self, address: Option<u64>) -> io::Result<()> {
+        address.map_or(Ok(()), |_| Err(io::ErrorKind::Unsupported.into()))
     }
 
     /// Its blocked signals. Inside a call like `ppoll`, this is the mask to return to afterwards.

@@ -26,6 +26,10 @@ impl SafePoints {
         (number >= self.stop_at.load(SeqCst)).then_some(number)
     }
 
+    pub fn count(&self) -> u64 {
+        self.reached.load(SeqCst)
+    }
+
     /// Has the program stop at its next safe point, and returns how many it has reached.
     pub(super) fn stop_and_count(&self) -> u64 {
         self.stop_at(0);

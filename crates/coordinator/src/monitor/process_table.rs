@@ -158,6 +158,7 @@ impl ProcessTable {
             host: spec.host_name(spec.daemon_of(Rank(rank))),
             pid: Some(pid).filter(|&pid| pid != 0),
             state,
+            usage: None,
         };
         (0..).zip(&self.ranks).map(status).collect()
     }

@@ -187,6 +187,7 @@ async fn try_to_save(
     attempt.perform(MarkInput).await?;
     let (frozen, age) = (attempt.now(), attempt.monitor().age());
     meter.pause(frozen);
+    guard.note_progress(attempt.has_progressed());
     let exited = match spec.saves_itself() {
         true => take_files(attempt, meter, after, &summary, traffic).await?,
         false => take_images(attempt, guard, seq, after).await?,
@@ -209,7 +210,8 @@ async fn try_to_save(
     // The attempt's settings may have limits that hold for a recovery alone.
     let spec = Spec { settings: plan.spec.settings.clone(), ..Spec::clone(&spec) };
     // A job that recovers by itself must be able to get back to before a hang.
-    let may_hang = spec.takes_images() && plan.policy.every.is_some() && plan.policy.max_restarts > 0;
+    let recovers = plan.policy.every.is_some() && plan.policy.max_restarts > 0;
+    let may_hang = spec.takes_images() && (recovers || plan.limits.hang_timeout.is_some());
     let spared = if may_hang { guard.spared(age) } else { Vec::new() };
     // Stop hooks run after the snapshot and may write files, so with hooks it cannot be marked final.
     let is_final = !goes_on && !summary.has_hooks;
@@ -219,10 +221,11 @@ async fn try_to_save(
 
     guard.commit(seq);
     attempt.pass(&point);
-    let took = meter.cost(attempt.now()).duration;
+    attempt.note_cut(frozen);
+    let (cost, new_bytes) = (meter.cost(attempt.now()), point.parts.iter().map(|part| part.bytes).sum());
     committed.unpruned.into_iter().for_each(|error| attempt.port().emit(Event::Warning(error)));
-    attempt.port().emit(Event::Snapshot { seq, took });
-    info!("snapshot {seq} is durable, after {}", period(took));
+    attempt.port().emit(Event::Snapshot { seq, cost, bytes: committed.saved.bytes, new_bytes });
+    info!("snapshot {seq} is durable, after {}", period(cost.duration));
     Ok(Taken { saved: committed.saved, point, has_hooks: summary.has_hooks })
 }
 
@@ -295,7 +298,7 @@ async fn take_images(
         AfterCheckpoint::Move(_) => attempt.control().queue().is_stopping(),
         AfterCheckpoint::Stop => true,
     };
-    guard.note_output(attempt.perform(MarkOutput { is_stopping }).await?);
+    guard.note_progress(attempt.perform(MarkOutput { is_stopping }).await?);
     Ok(exited)
 }
 

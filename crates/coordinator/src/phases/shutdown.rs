@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use proto::control::JobState;
-use proto::request::{Census, Terminate};
-use proto::{Event, Order};
+use proto::request::{Census, MeasureUsage, Terminate};
+use proto::{Event, Exit, Order};
 use tracing::info;
 use wire::Audience;
 
-use crate::attempt::Attempt;
+use crate::attempt::{Attempt, USAGE_TIMEOUT};
 use crate::barrier::Barrier;
 use crate::control::{AfterCheckpoint, Shutdown};
 use crate::interface::{Output, StreamOrder};
@@ -28,6 +28,9 @@ pub(super) async fn shut_down(attempt: &mut Attempt<'_>, after: Option<&AfterChe
         find_root_cause(attempt).await;
     }
     attempt.monitor_mut().cause_mut().close();
+    if attempt.plan().presentation.has_summary {
+        measure_usage(attempt).await;
+    }
 
     let spec = attempt.spec();
     let order = if let Some(after) = after {
@@ -59,7 +62,18 @@ async fn find_root_cause(attempt: &mut Attempt<'_>) {
             || attempt.control().shutdown().is_some()
     };
     attempt.wait_until(deadline, is_settled).await;
-    attempt.monitor().cause().blamed().inspect(|exit| attempt.monitor().announce(exit));
+    if let Some(exit) = attempt.monitor().cause().blamed() {
+        let (spec, Exit { rank, ending, .. }) = (attempt.spec(), exit.clone());
+        let host = spec.host_name(spec.daemon_of(rank));
+        attempt.port().emit(Event::RankFailed { rank, host, ending, goes_on: false });
+        attempt.monitor().announce(exit);
+    }
+}
+
+async fn measure_usage(attempt: &mut Attempt<'_>) {
+    let mut barrier = Barrier::daemons(attempt, MeasureUsage);
+    barrier.wait(attempt, Some(attempt.now() + USAGE_TIMEOUT), |attempt, _| attempt.is_forced()).await;
+    attempt.port().emit(Event::Used(barrier.replies().iter().flat_map(|(_, usage)| usage.clone()).collect()));
 }
 
 /// Sends SIGTERM, and gives the ranks their grace period.

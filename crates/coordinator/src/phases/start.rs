@@ -58,6 +58,7 @@ pub(super) async fn start(
     }
     info!("the ranks run");
     let now = attempt.now();
+    attempt.note_cut(now);
     if let Some(point) = point {
         attempt.pass(point);
         attempt.control_mut().queue_mut().note_cost(point.cost);

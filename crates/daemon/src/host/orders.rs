@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use plan::Rank;
-use proto::request::{Examine, Grow, Hook, PlanUndo, Reply, Request, Unpack};
+use proto::request::{Examine, FindProgress, Grow, Hook, PlanUndo, Reply, Request, Unpack};
 use proto::{Error, Go, JobUpdate, Order, Report, Starter};
 use tracing::debug;
 use wire::{DaemonId, Message};
@@ -76,7 +76,13 @@ impl Host {
             Request::Ship(_) | Request::Grow(_) => {
                 return Err(Error::launcher("the hosts of a job that is joined run only their own programs"));
             }
-            Request::Stacks(_) | Request::Census(_) | Request::Terminate(_) | Request::Benchmark(_) => true,
+            Request::Stacks(_)
+            | Request::MeasureUsage(_)
+            | Request::FindProgress(_)
+            | Request::Diagnose(_)
+            | Request::Census(_)
+            | Request::Terminate(_)
+            | Request::Benchmark(_) => true,
             _ if self.spec.attempt.checkpoints.is_none() => false,
             Request::Upload(_) | Request::Download(_) | Request::DownloadJournal(_) => false,
             Request::Examine(Examine { source }) | Request::Unpack(Unpack { source }) => {
@@ -136,6 +142,9 @@ impl Host {
                 self.flush_output();
                 return Ok(Some(Reply::FlushOutput(())));
             }
+            Request::FindProgress(FindProgress { round, witness }) if self.has_heard_from_ranks(round) => {
+                return Ok(Some(Reply::FindProgress(witness.or(self.ranks.iter().next()))));
+            }
             Request::Census(_) if self.keeper.is_gone() => return Ok(Some(Reply::Census(()))),
             Request::Terminate(_) if self.keeper.is_gone() => return Ok(Some(Reply::Terminate(()))),
 
@@ -157,6 +166,13 @@ impl Host {
         }
         self.keeper.send_with(&Command::Request(reply_to, request.into()), descriptors);
         Ok(None)
+    }
+
+    /// Whether the ranks have printed anything or passed a safe point since the round before, or wait for their reader.
+    fn has_heard_from_ranks(&mut self, round: u64) -> bool {
+        let heard = self.outputs.sent() + self.library.hub().progress_reports();
+        let (last_round, before) = std::mem::replace(&mut self.heard, (round, heard));
+        last_round + 1 == round && heard != before || self.outputs.is_held_up()
     }
 
     fn go(&mut self, go: Go, mesh: &mut Mesh) -> io::Result<()> {

@@ -4,20 +4,26 @@
 //! begun to exit before its sockets closed. So at the first sign of a failure, here or elsewhere, the keeper
 //! takes a *census* of the ranks that are exiting. The cause is among those, on one host or another.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::time::Duration;
 
-use plan::Rank;
+use plan::{Rank, RankSet};
 use proto::request::Reply;
-use proto::{Ending, Thread};
-use rustix::io::Errno;
-use rustix::process::{Pid, WaitOptions, WaitStatus};
-use sys::family::{self, Stat};
+use proto::{Ending, Standstill, Thread, Usage};
+use rustix::process::Pid;
+use stacks::Watch;
+use sys::family::{self, Stat, Waited};
 
 use super::messages::Notice;
 use crate::reply::ReplyTo;
 
 pub(super) struct Reaper {
     ranks: HashMap<Pid, Rank>,
+    /// What the ranks that have ended have used.
+    used: Vec<(Rank, Usage)>,
+    pub watch: Watch,
     /// Once taken, the ranks that were exiting then and are not yet reaped.
     census: Option<HashSet<Pid>>,
     /// Who waits for those ranks to be reaped.
@@ -33,6 +39,8 @@ impl Reaper {
     pub fn new() -> Self {
         Self {
             ranks: HashMap::new(),
+            used: Vec::new(),
+            watch: Watch::default(),
             census: None,
             census_due: None,
             vacancy_due: None,
@@ -91,19 +99,44 @@ impl Reaper {
             .collect()
     }
 
+    pub fn usage(&self) -> Vec<(Rank, Usage)> {
+        self.ranks()
+            .map(|(rank, pid)| (rank, super::usage::of(pid)))
+            .chain(self.used.iter().copied())
+            .collect()
+    }
+
+    pub fn find_progress(&mut self, round: u64, witness: Option<Rank>) -> Option<Rank> {
+        let pids = self
+            .ranks()
+            .filter(|(rank, _)| witness.is_none_or(|it| it == *rank))
+            .map(|(_, pid)| pid)
+            .collect();
+        self.watch.find_progress(round, pids).and_then(|pid| self.ranks.get(&pid).copied())
+    }
+
+    pub fn diagnose(&mut self, time: Duration) -> Option<Vec<(RankSet, Standstill)>> {
+        let (ranks, pids): (Vec<_>, Vec<_>) = self.ranks().unzip();
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        let standstills = self.watch.diagnose(pids, time)?;
+        standstills.into_iter().zip(ranks).for_each(|(it, rank)| groups.entry(it).or_default().push(rank));
+        Some(groups.into_iter().map(|(standstill, ranks)| (RankSet::from_iter(ranks), standstill)).collect())
+    }
+
     /// Reaps whatever has ended, orphans too, and returns the news. The stops of traced threads go to `waits`.
     pub fn reap(&mut self, waits: &freeze::Waits) -> Vec<Notice> {
         let mut notices = Vec::new();
         let vacant = loop {
-            let (pid, status) = match rustix::process::wait(WaitOptions::NOHANG) {
+            let Waited { pid, status, cpu, peak_bytes } = match family::wait_any() {
                 Ok(Some(ended)) => ended,
-                outcome => break matches!(outcome, Err(Errno::CHILD)),
+                outcome => break outcome.is_err_and(|error| error.raw_os_error() == Some(libc::ECHILD)),
             };
-            if status.stopped() {
-                waits.note_stop(pid, status.as_raw());
+            if status.stopped_signal().is_some() {
+                waits.note_stop(pid, status.into_raw());
                 continue;
             }
             let Some(rank) = self.ranks.remove(&pid) else { continue };
+            self.used.push((rank, Usage { cpu, peak_memory: peak_bytes, ..Usage::default() }));
             let (ending, late) =
                 (self.ending(status), self.census.as_mut().is_some_and(|exiting| !exiting.remove(&pid)));
             if ending != Ending::Status(0) {
@@ -131,11 +164,11 @@ impl Reaper {
         });
     }
 
-    fn ending(&self, status: WaitStatus) -> Ending {
-        match status.terminating_signal() {
+    fn ending(&self, status: ExitStatus) -> Ending {
+        match status.signal() {
             Some(libc::SIGKILL) if memory_kills() > self.memory_kills => Ending::OutOfMemory,
             Some(signal) => Ending::Signal(signal),
-            None => Ending::Status(status.exit_status().unwrap_or_default() as u8),
+            None => Ending::Status(status.code().unwrap_or_default() as u8),
         }
     }
 }

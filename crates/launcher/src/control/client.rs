@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use plan::HostList;
-use proto::control::{ControlRequest, JobState, RankStatus, Response, Saved, StackGroup};
+use proto::control::{ControlRequest, JobState, RankStatus, Response, Saved, StackGroup, Way};
 use proto::text::reason;
 use proto::{Activity, Error, Kind, Settings};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
@@ -172,6 +172,14 @@ impl RunningJob {
     /// Returns once a snapshot is durable, and with `stop`, once the job has ended too.
     pub fn checkpoint(&self, stop: bool) -> Result<Saved, Error> {
         super::saved(self.ask(&ControlRequest::Checkpoint { stop })?.unwrap_or(Response::Done))
+    }
+
+    /// How the machine of `rank` is reached.
+    pub fn way_to(&self, rank: u32) -> Result<Way, Error> {
+        match self.ask(&ControlRequest::Way(rank))? {
+            Some(Response::Way(way)) => Ok(way),
+            _ => Err(self.failure("it has ended")),
+        }
     }
 
     /// How its hosts are reached.

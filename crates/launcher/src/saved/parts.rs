@@ -117,7 +117,7 @@ stored!(enum Readers = proto::Readers { Nobody, One(rank: Rank), All });
 stored!(enum Fence = overlay::FenceAlgorithm { Auto, Tree, Ring, Bruck });
 stored!(enum Network = proto::Network { Subnet(subnet: IpNet), Interface(name: String) });
 
-stored!(struct Limits = proto::Limits { timeout: Option<Duration>, grace: Duration });
+stored!(struct Limits = proto::Limits { timeout: Option<Duration>, grace: Duration, hang_timeout: Option<Duration> });
 stored!(struct Policy = proto::CheckpointPolicy {
     directory: Option<OsString> as each,
     resume: bool,
@@ -139,6 +139,6 @@ stored!(struct Presentation = proto::Presentation {
     label: Option<String>,
     logs: Option<Logs> as each,
     output: Option<OsString> as each,
-});
+} unsaved has_summary);
 stored!(struct Logs = proto::Logs { role: String, redirects: Vec<u8>, tee: Vec<u8>, shown: Option<Vec<u32>> });
 stored!(struct Script = proto::Script { path: OsString, hash: [u8; 32] });

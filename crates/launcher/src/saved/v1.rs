@@ -118,7 +118,7 @@ impl From<Record> for super::Record {
             machines: spec.machines,
             generation: spec.lives,
             settings: spec.settings,
-            limits: parts::Limits { timeout, grace },
+            limits: parts::Limits { timeout, grace, hang_timeout: None },
             policy: parts::Policy {
                 directory,
                 resume,

@@ -1,5 +1,6 @@
 //! Results as text for people, or as JSON.
 
+pub mod ranks;
 pub mod restart;
 mod stacks;
 
@@ -10,7 +11,7 @@ use indicatif::HumanBytes;
 use launcher::control::RunningJob;
 use launcher::{Examination, Inspection};
 use plan::{HostId, Rank};
-use proto::control::{RankStatus, Saved};
+use proto::control::Saved;
 use proto::text::{period, printable};
 use proto::{Error, Plan};
 use serde::{Serialize, Serializer};
@@ -60,22 +61,6 @@ pub fn jobs(jobs: &[RunningJob], json: bool) -> Result<(), Error> {
         print_json(&jobs)
     } else {
         print(table(["ID", "NAME", "STATE", "RANKS", "HOSTS"], jobs.iter().map(row)))
-    }
-}
-
-pub fn ranks(ranks: &[RankStatus], json: bool) -> Result<(), Error> {
-    let row = |it: &RankStatus| {
-        [
-            it.rank.to_string(),
-            it.host.clone(),
-            it.pid.map_or("-".into(), |pid| pid.to_string()),
-            word(it.state),
-        ]
-    };
-    if json {
-        print_json(&ranks)
-    } else {
-        print(table(["RANK", "HOST", "PID", "STATE"], ranks.iter().map(row)))
     }
 }
 

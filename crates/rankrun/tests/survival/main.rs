@@ -8,6 +8,7 @@ mod damage;
 mod directories;
 mod files;
 mod hosts;
+mod insides;
 mod libraries;
 mod logs;
 mod object_stores;

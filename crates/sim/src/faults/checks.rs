@@ -57,7 +57,7 @@ impl Checks {
             Order::Request(_, request) if matches!(**request, Request::SaveImages(_)) => {
                 assert!(hosts(cluster).all(|(_, host)| host.is_frozen), "an image is taken while ranks run");
             }
-            Order::Request(_, request) if !matches!(**request, Request::Stacks(_)) => {
+            Order::Request(_, request) if !request.is_inquiry() => {
                 assert!(
                     hosts(cluster).all(|(_, host)| host.is_up),
                     "{} before all hosts are up",

@@ -229,6 +229,9 @@ impl Host {
                 Reply::Stacks(self.state.live.iter().map(|it| (it, Ok(Vec::new()))).collect())
             }
             Request::Census(_) => Reply::Census(()),
+            Request::FindProgress(find) => {
+                Reply::FindProgress(find.witness.or(self.state.live.iter().next()))
+            }
             Request::Hook(hook) => Reply::Hook(self.run_hooks(&hook.request)),
             Request::Freeze(_) => Reply::Freeze(()),
             Request::Settle(_) => Reply::Settle(Default::default()),

@@ -229,6 +229,7 @@ impl Daemon {
             Order::Request(id, request) => {
                 let reply = match *request {
                     Request::Census(_) => Reply::Census(()),
+                    Request::FindProgress(find) => Reply::FindProgress(find.witness),
                     Request::Terminate(_) => {
                         deeds.push(Deed::Alerted);
                         Reply::Terminate(())

@@ -33,6 +33,18 @@ impl Memory {
         self.mappings.get(self.mappings.partition_point(|mapping| mapping.range.end <= address))
     }
 
+    /// Whether one mapping has both addresses.
+    pub fn are_together(&self, one: u64, other: u64) -> bool {
+        self.reaching(one)
+            .is_some_and(|mapping| mapping.range.contains(&one) && mapping.range.contains(&other))
+    }
+
+    /// The names of the files that it runs code of.
+    pub fn libraries(&self) -> impl Iterator<Item = String> {
+        let code = self.mappings.iter().filter(|mapping| mapping.protection & libc::PROT_EXEC != 0);
+        code.map(|mapping| short_name(&mapping.source))
+    }
+
     pub fn code_at(&self, address: u64) -> Option<&Map> {
         self.reaching(address)
             .filter(|mapping| mapping.protection & libc::PROT_EXEC != 0 && mapping.range.contains(&address))

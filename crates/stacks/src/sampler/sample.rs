@@ -69,8 +69,16 @@ impl Sample {
 }
 
 pub fn take(task: Task, memory: &Memory) -> io::Result<Sample> {
-    let would_suffer =
-        !arch::CAN_RESTART && task.blocked().is_some_and(|at| FRAGILE_CALLS.contains(&at.call));
+    take_unless(!arch::CAN_RESTART, task, memory)
+}
+
+/// Likewise, but leaves no trace on a thread that sleeps in a call, and so may lose some of its outer frames.
+pub fn take_gently(task: Task, memory: &Memory) -> io::Result<Sample> {
+    take_unless(true, task, memory)
+}
+
+fn take_unless(is_gentle: bool, task: Task, memory: &Memory) -> io::Result<Sample> {
+    let would_suffer = is_gentle && task.blocked().is_some_and(|at| FRAGILE_CALLS.contains(&at.call));
     let is_stuck = !within(DISK_WAIT, || !task.is_uninterruptible());
     if (would_suffer || is_stuck)
         && let Some(sample) = unstopped(task, memory)
@@ -112,9 +120,14 @@ fn stopped(task: Task, memory: &Memory) -> io::Result<Sample> {
     if length.ok_or_else(|| io::Error::other("it did not stop"))? != bytes.len() {
         return Err(io::Error::other("it is a 32-bit program"));
     }
+    Ok(Sample::copy(mend(tracee, &bytes)?, memory))
+}
+
+/// Has a thread that was just stopped make a call again that has failed for that. `bytes` are its registers.
+pub fn mend(tracee: Tracee, bytes: &[u8; arch::REGISTERS * 8]) -> io::Result<Registers> {
     let mut words = std::array::from_fn(|index| u64::from_ne_bytes(bytes.as_chunks().0[index]));
     if arch::restart(&mut words, FRAGILE_CALLS) {
         tracee.set_registers(RegisterSet::General, words.map(u64::to_ne_bytes).as_flattened())?;
     }
-    Ok(Sample::copy(arch::registers(&words), memory))
+    Ok(arch::registers(&words))
 }

@@ -18,6 +18,7 @@ pub struct Task(pub Pid);
 pub struct Blocked {
     /// The system call, or -1 for a page fault or the like.
     pub call: i64,
+    pub arguments: [u64; 6],
     pub sp: u64,
     pub pc: u64,
 }
@@ -54,7 +55,9 @@ impl Task {
         let mut words = line.split_ascii_whitespace();
         let call = words.next()?.parse().ok()?;
         let mut last = || u64::from_str_radix(words.next_back()?.strip_prefix("0x")?, 16).ok();
-        Some(Blocked { call, pc: last()?, sp: last()? })
+        let (pc, sp) = (last()?, last()?);
+        let mut next = || u64::from_str_radix(words.next()?.strip_prefix("0x")?, 16).ok();
+        Some(Blocked { call, arguments: [(); 6].map(|()| next().unwrap_or(0)), pc, sp })
     }
 
     /// Waits for a joined thread of ours to leave the kernel too, which it does a moment later.

@@ -1,0 +1,125 @@
+//! Asks the hosts about their ranks for `rankrun stacks` and `rankrun ps JOB`.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use plan::{Rank, RankSet};
+use proto::control::{JobState, Response};
+use proto::request::{MeasureUsage, Reply, Request, Stacks};
+use proto::{Ask, Error, RequestId};
+use wire::DaemonId;
+
+use super::poll::Poll;
+use crate::control::{Caller, Question};
+use crate::monitor::Monitor;
+use crate::port::Port;
+
+/// How long hosts get to read their ranks' stacks, and to say what the ranks use.
+const STACKS_TIMEOUT: Duration = Duration::from_secs(20);
+pub(crate) const USAGE_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Those who ask while the hosts are being asked get the same answer.
+#[derive(Default)]
+pub(super) struct Inquiries {
+    stacks: Option<Inquiry<Stacks>>,
+    usage: Option<Inquiry<MeasureUsage>>,
+}
+
+struct Inquiry<R: Ask<Request, Reply>> {
+    poll: Poll<R>,
+    deadline: Instant,
+    callers: Vec<Caller>,
+}
+
+impl Inquiries {
+    pub fn add(&mut self, port: &Port, monitor: &Monitor, caller: Caller, question: Question) {
+        match question {
+            Question::Stacks => {
+                Inquiry::join(&mut self.stacks, port, monitor, (Stacks, STACKS_TIMEOUT)).push(caller)
+            }
+            // Not every daemon is there to be asked.
+            Question::Ranks if matches!(monitor.state(), JobState::Starting | JobState::Ending) => {
+                caller.tell(Response::Ranks(monitor.processes().statuses(monitor.spec())));
+            }
+            Question::Ranks => {
+                Inquiry::join(&mut self.usage, port, monitor, (MeasureUsage, USAGE_TIMEOUT)).push(caller)
+            }
+        }
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.stacks.iter().map(|it| it.deadline).chain(self.usage.iter().map(|it| it.deadline)).min()
+    }
+
+    pub fn awaits(&self, id: RequestId) -> bool {
+        self.stacks
+            .iter()
+            .map(|it| it.poll.id())
+            .chain(self.usage.iter().map(|it| it.poll.id()))
+            .any(|it| it == id)
+    }
+
+    pub fn add_reply(&mut self, id: RequestId, daemon: DaemonId, reply: Result<Box<Reply>, Error>) {
+        match (&mut self.stacks, &mut self.usage) {
+            (Some(stacks), _) if stacks.poll.id() == id => stacks.poll.add_reply(daemon, reply),
+            (_, usage) => {
+                usage.iter_mut().zip([reply]).for_each(|(it, reply)| it.poll.add_reply(daemon, reply))
+            }
+        }
+    }
+
+    /// Answers those whose replies have come or whose time is up by `now`. Without a time, answers all.
+    pub fn answer(&mut self, monitor: &Monitor, now: Option<Instant>) {
+        if let Some(Inquiry { poll, callers, .. }) = self.stacks.take_if(|it| it.is_over(monitor, now)) {
+            let response = stacks(poll, monitor);
+            callers.into_iter().for_each(|caller| caller.tell(response.clone()));
+        }
+        if let Some(Inquiry { poll, callers, .. }) = self.usage.take_if(|it| it.is_over(monitor, now)) {
+            let mut statuses = monitor.processes().statuses(monitor.spec());
+            for (rank, usage) in poll.replies.into_iter().flat_map(|(_, reply)| reply.unwrap_or_default()) {
+                statuses.get_mut(rank.0 as usize).into_iter().for_each(|status| status.usage = Some(usage));
+            }
+            callers.into_iter().for_each(|caller| caller.tell(Response::Ranks(statuses.clone())));
+        }
+    }
+}
+
+impl<R: Ask<Request, Reply>> Inquiry<R> {
+    /// Gives the callers of the one that is under way, or of a new one.
+    fn join<'a>(
+        slot: &'a mut Option<Self>,
+        port: &Port,
+        monitor: &Monitor,
+        (request, timeout): (R, Duration),
+    ) -> &'a mut Vec<Caller> {
+        let begin = || Self {
+            poll: Poll::begin(port, monitor, None, request),
+            deadline: port.now() + timeout,
+            callers: Vec::new(),
+        };
+        &mut slot.get_or_insert_with(begin).callers
+    }
+
+    fn is_over(&mut self, monitor: &Monitor, now: Option<Instant>) -> bool {
+        self.poll.is_complete(monitor) || now.is_none_or(|now| self.deadline <= now)
+    }
+}
+
+fn stacks(poll: Poll<Stacks>, monitor: &Monitor) -> Response {
+    let (spec, mut groups) = (monitor.spec(), BTreeMap::<_, Vec<Rank>>::new());
+    let is_unheard = |&rank: &Rank| poll.due.contains(&spec.daemon_of(rank));
+    for rank in monitor.processes().running().iter().filter(is_unheard) {
+        groups.entry(Err("the host did not answer".into())).or_default().push(rank);
+    }
+    for (daemon, reply) in poll.replies {
+        let failed =
+            |error: Error| spec.ranks_of(daemon).iter().map(|rank| (rank, Err(error.headline()))).collect();
+        reply
+            .unwrap_or_else(failed)
+            .into_iter()
+            .for_each(|(rank, threads)| groups.entry(threads).or_default().push(rank));
+    }
+    Response::Stacks(
+        groups.into_iter().map(|(threads, ranks)| (RankSet::from_iter(ranks), threads)).collect(),
+    )
+}

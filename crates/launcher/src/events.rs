@@ -1,0 +1,147 @@
+//! The file of `--events`: one JSON object a line, for workflow managers and dashboards. Its fields are a contract.
+//!
+//! A process has one such file, from before its job is planned until just before it exits.
+
+use std::fs::File;
+use std::io::Write;
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+use parking_lot::Mutex;
+use plan::RankSet;
+use proto::text::reason;
+use proto::{Error, Event, Recovery, Spec};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::stderr::warn;
+
+static LOG: Mutex<Option<Log>> = Mutex::new(None);
+
+struct Log {
+    file: File,
+    has_started: bool,
+    /// What has ended the job, before its words were shown and dropped.
+    failure: Option<Error>,
+    has_failed_to_write: bool,
+}
+
+#[derive(Serialize)]
+struct Line<'a> {
+    time: String,
+    event: &'a str,
+    #[serde(flatten)]
+    fields: Value,
+}
+
+/// Does `run`, and appends its events to the file at `path`, if there is one.
+pub fn with_events(path: Option<&Path>, run: impl FnOnce() -> Result<(), Error>) -> Result<(), Error> {
+    let Some(path) = path else { return run() };
+    let file = File::options().create(true).append(true).open(path).map_err(|error| {
+        Error::usage(format!("cannot write to {}", path.display()))
+            .because(reason(&error))
+            .help("give --events a file in a directory that exists")
+    })?;
+    *LOG.lock() = Some(Log { file, has_started: false, failure: None, has_failed_to_write: false });
+    let outcome = run();
+    if let Some(mut log) = LOG.lock().take() {
+        let error = log
+            .failure
+            .take()
+            .or(outcome.clone().err())
+            .map(|error| error.headline())
+            .filter(|it| !it.is_empty());
+        log.write(
+            "ended",
+            json!({ "status": outcome.as_ref().err().map_or(0, Error::status), "error": error }),
+        );
+    }
+    outcome
+}
+
+/// `snapshot` is the one that the job goes on from.
+pub(crate) fn start(spec: &Spec, snapshot: Option<u64>) {
+    if let Some(log) = &mut *LOG.lock() {
+        let (job, hosts) = (&spec.job, coordinator::machines::list(&spec.machines()));
+        log.write("started", json!({ "job": job.id, "name": job.name, "ranks": job.placement.size(), "hosts": hosts, "snapshot": snapshot }));
+    }
+}
+
+pub(crate) fn note_failure(error: &Error) {
+    LOG.lock().iter_mut().for_each(|log| _ = log.failure.get_or_insert(error.clone()));
+}
+
+pub(crate) fn note(event: &Event) {
+    if let Some(log) = &mut *LOG.lock()
+        && let Some((name, fields)) = describe(event)
+    {
+        log.write(name, fields);
+    }
+}
+
+fn describe(event: &Event) -> Option<(&'static str, Value)> {
+    let list = |ranks: &RankSet| Vec::from_iter(ranks.iter().map(|rank| rank.0));
+    Some(match event {
+        Event::Snapshot { seq, cost, bytes, new_bytes } => {
+            let [pause, seconds] = [cost.pause, cost.duration].map(seconds);
+            (
+                "snapshot",
+                json!({ "seq": seq, "bytes": bytes, "new_bytes": new_bytes, "pause_seconds": pause, "seconds": seconds }),
+            )
+        }
+        Event::SnapshotFailed { error, .. } => ("snapshot_failed", json!({ "error": error.headline() })),
+        Event::RankFailed { rank, host, ending, .. } => {
+            let error = format!("rank {rank} {ending}");
+            (
+                "rank_failed",
+                json!({ "rank": rank.0, "host": host, "status": ending.kind().status(), "error": error }),
+            )
+        }
+        Event::HostLost { host, ranks, why, .. } => {
+            ("host_lost", json!({ "host": host, "ranks": list(ranks), "error": why }))
+        }
+        Event::Hung { hang, .. } => (
+            "hung",
+            json!({ "ranks": list(&hang.ranks), "hosts": hang.hosts, "error": hang.report.headline() }),
+        ),
+        Event::Recovering(Recovery { failure, snapshot, machines, lost, .. }) => {
+            let (snapshot, lost) = (Some(snapshot).filter(|&&seq| seq > 0), lost.map(seconds));
+            (
+                "restarted",
+                json!({ "snapshot": snapshot, "hosts": machines, "lost_seconds": lost, "error": failure.headline() }),
+            )
+        }
+        Event::Moving { snapshot, machines } => (
+            "restarted",
+            json!({ "snapshot": snapshot, "hosts": machines, "lost_seconds": 0.0, "error": null }),
+        ),
+        _ => return None,
+    })
+}
+
+fn seconds(duration: Duration) -> f64 {
+    duration.as_millis() as f64 / 1e3
+}
+
+impl Log {
+    /// Each line is one write, so that several jobs can share the file.
+    fn write(&mut self, event: &str, fields: Value) {
+        match (std::mem::replace(&mut self.has_started, true), event) {
+            (true, "started") => return,
+            (false, "started") | (true, _) => {}
+            (false, _) => self.append("started", json!({})),
+        }
+        self.append(event, fields);
+    }
+
+    fn append(&mut self, event: &str, fields: Value) {
+        let line =
+            Line { time: humantime::format_rfc3339_millis(SystemTime::now()).to_string(), event, fields };
+        let written =
+            self.file.write_all((serde_json::to_string(&line).unwrap_or_default() + "\n").as_bytes());
+        if let Some(error) = written.err().filter(|_| !std::mem::replace(&mut self.has_failed_to_write, true))
+        {
+            warn(Error::cannot("write to the file of --events")(error).detail("the job runs on"));
+        }
+    }
+}
