@@ -30,11 +30,9 @@ impl Site {
             if made.is_empty() { Ok(()) } else { Err(made) }
         });
         if self.is_cluster && !server.has_tls() {
-            let script = format!(
-                "cd s3; exec python3 '{}' 80 {}",
-                fixture("programs/s3_gate.py").display(),
-                server.address
-            );
+            // The cluster's hosts do not see a checkout that is in /tmp.
+            std::fs::copy(fixture("programs/s3_gate.py"), self.path("s3/gate.py")).unwrap();
+            let script = format!("cd s3; exec python3 gate.py 80 {}", server.address);
             server.gate.insert(self.shell(&script).user(0).start()).await_output("listening");
         }
         Some(server)
