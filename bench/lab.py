@@ -109,7 +109,8 @@ class Lab:
         return self.compile(workload, compiler=installed(mpi.compiler))
 
     def compile(self, workload: str, *flags: str, compiler: str | Path = "cc") -> Path:
-        source, program = REPOSITORY / f"tests/workloads/{workload}.c", self.directory / workload
+        source = REPOSITORY / f"tests/workloads/{workload}.c"
+        program = self.directory / source.stem
         subprocess.run([compiler, "-O2", "-o", program, source, *flags], check=True)
         return program
 

@@ -23,6 +23,7 @@ import rollback
 import scale
 import startup
 import survival
+import watching
 from contest import ROWS, TURNS
 from lab import Failed, Lab, Unavailable, built
 
@@ -54,6 +55,9 @@ SUBJECTS = {
     "slowdown": survival.slowdown,
     "pause": survival.pause,
     "recovery": survival.recovery,
+    "watched": watching.watched,
+    "hang": watching.hang,
+    "lost-node": watching.lost_node,
     "programs": rollback.programs,
     "writing": rollback.writing,
     "journal": rollback.journal_size,

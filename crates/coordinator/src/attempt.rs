@@ -264,6 +264,8 @@ impl<'a> Attempt<'a> {
             Input::Signal(signal) => control.signal(monitor, signal),
             Input::FollowerSignal(daemon, signal) => control.follower_signal(monitor, daemon, signal),
             Input::FollowerTimedOut(daemon) => control.follower_timed_out(monitor, daemon),
+            Input::HostLeaving(daemon, signal) => control.host_leaving(monitor, daemon, signal),
+            Input::HostsCame => control.resize(monitor, Error::launcher("more hosts have joined the job")),
             Input::AllocationHalfOver => drop(control.queue_mut().add(AfterCheckpoint::Continue)),
             Input::AllocationEnding(left) => control.allocation_ending(left),
             Input::OutputFailed(error) => control.output_failed(monitor, error),

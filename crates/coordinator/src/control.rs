@@ -32,6 +32,18 @@ pub enum Shutdown {
     Forced,
 }
 
+impl Shutdown {
+    /// How fast a signal that stops the job does so, if the job `was_asked` to stop before.
+    pub fn by(signal: i32, was_asked: bool, spec: &Spec) -> Self {
+        // Only a person asks twice. `torchrun`'s workers get SIGQUIT, and time to handle it.
+        match signal {
+            libc::SIGQUIT if spec.job.elastic.is_none() => Self::Forced,
+            libc::SIGINT | libc::SIGQUIT if was_asked => Self::Forced,
+            _ => Self::Graceful,
+        }
+    }
+}
+
 /// What a command wants to know that only the hosts do.
 #[derive(Clone, Copy)]
 pub(crate) enum Question {
@@ -63,6 +75,10 @@ pub(crate) struct Control {
     is_resuming: bool,
     /// Why output was lost. It fails even a job that runs to its end before it can be stopped.
     output_failure: Option<Error>,
+    /// What first asked for the job to end.
+    interruption: Option<Error>,
+    /// Whether the attempt has been ended only so that the next has other hosts.
+    is_resizing: bool,
 }
 
 /// The failure that `signal` means, if it is one that stops the job.
@@ -121,6 +137,8 @@ impl Control {
             last_passed_on: None,
             is_resuming: false,
             output_failure: None,
+            interruption: None,
+            is_resizing: false,
             plan: Rc::new(plan),
             spares,
             port,
@@ -178,8 +196,50 @@ impl Control {
 
     /// Ends the job with `error`, and with no recovery.
     pub fn interrupt(&mut self, monitor: &mut Monitor, error: Error, shutdown: Shutdown) {
+        self.interruption.get_or_insert(error.clone());
         monitor.cause_mut().interrupt(error);
         self.shut_down(shutdown);
+    }
+
+    pub fn interruption(&self) -> Option<&Error> {
+        self.interruption.as_ref()
+    }
+
+    /// What asks the ranks to end. `torchrun` passes on the signal that it got.
+    pub fn ending_signal(&self) -> i32 {
+        match self.interruption.as_ref().map(Error::kind) {
+            Some(Kind::Signal(signal @ (libc::SIGINT | libc::SIGHUP | libc::SIGQUIT)))
+                if self.plan.spec.job.elastic.is_some() =>
+            {
+                signal
+            }
+            _ => libc::SIGTERM,
+        }
+    }
+
+    /// Ends the attempt so that the next has other hosts, after a snapshot if the job has them. A job that is ending
+    /// anyway is left to end.
+    pub fn resize(&mut self, monitor: &mut Monitor, why: Error) {
+        let is_ending = monitor.state() == JobState::Ending || !monitor.processes().exited().is_empty();
+        if is_ending || monitor.cause().has_failed() || !self.may_go_on() {
+            return;
+        }
+        if monitor.spec().is_savable() && monitor.is_running() {
+            self.queue.add(AfterCheckpoint::Resize);
+        } else {
+            self.is_resizing = true;
+            monitor.cause_mut().interrupt(why);
+        }
+    }
+
+    /// Whether the last attempt was ended by [`Self::resize`].
+    pub fn take_resize(&mut self) -> bool {
+        std::mem::take(&mut self.is_resizing)
+    }
+
+    pub fn host_leaving(&mut self, monitor: &mut Monitor, daemon: DaemonId, signal: i32) {
+        let by = format!("{} on {}", sys::signal::name(signal), monitor.spec().host_name(daemon));
+        self.resize(monitor, stopped(signal, by));
     }
 
     /// Takes what came while the last daemons were ending. Returns the first failure among it.
@@ -287,9 +347,7 @@ impl Control {
         } else if Some(signal) == self.plan.policy.signal {
             self.queue.add(AfterCheckpoint::Continue);
         } else if let Some(error) = stopped_by(signal) {
-            // Only a person asks twice.
-            let is_forced = signal == libc::SIGQUIT || signal == libc::SIGINT && self.shutdown.is_some();
-            self.interrupt(monitor, error, if is_forced { Shutdown::Forced } else { Shutdown::Graceful });
+            self.interrupt(monitor, error, Shutdown::by(signal, self.shutdown.is_some(), &self.plan.spec));
         } else {
             self.pass_on(monitor, signal);
             if signal == libc::SIGTSTP {

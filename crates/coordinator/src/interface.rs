@@ -30,6 +30,10 @@ pub enum Input {
     FollowerSignal(DaemonId, i32),
     /// That rankrun's own `--timeout` has run out.
     FollowerTimedOut(DaemonId),
+    /// That rankrun got this signal, and the job is to go on without its host.
+    HostLeaving(DaemonId, i32),
+    /// Hosts have joined, and the job has room for them.
+    HostsCame,
     /// Half of the allocation is over, and nobody knows yet how long a snapshot takes.
     AllocationHalfOver,
     /// The allocation has so long left, which is just enough to save the job.

@@ -27,6 +27,7 @@ mod phases;
 mod port;
 mod preview;
 mod recovery;
+mod regroup;
 pub mod task;
 
 use std::cell::Cell;

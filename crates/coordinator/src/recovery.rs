@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use plan::Host;
+use plan::{Host, HostId};
 use proto::control::Response;
 use proto::text::typed;
 use proto::{Error, Event, Kind, Spec, Starter};
@@ -17,6 +17,7 @@ use crate::machines;
 use crate::phases::restore::Restore;
 use crate::phases::{self, End, FailedAttempt};
 use crate::port::Port;
+use crate::regroup::regroup;
 use crate::task::{FindNewest, Finish, GoOnFrom, Locate, RestorePoint, RewindInput, SavedOutput, Summarize};
 
 /// The least time that hosts get to come up in a recovery.
@@ -82,6 +83,11 @@ pub(crate) async fn run(control: &mut Control, entry: Entry) -> Result<(), Error
                     recovery.abandon_move(error)?;
                 }
             }
+            End::Saved(point, AfterCheckpoint::Resize) if recovery.control.may_go_on() => {
+                recovery.entry.point = Some(point);
+                recovery.resize(Error::launcher("a host has left the job")).await?;
+            }
+            End::Failed(failed) if recovery.control.take_resize() => recovery.resize(failed.error).await?,
             End::Saved(point, _) => return Err(recovery.stop_after_save(point.seq)),
             End::Damaged(damage) if !recovery.control.may_go_on() => return Err(damage),
             End::Damaged(damage) => recovery.fall_back(damage).await?,
@@ -148,6 +154,27 @@ impl Recovery<'_> {
         self.locate().await
     }
 
+    /// Goes on with the hosts that have joined, at no cost of a restart. `why` is what has ended the last attempt.
+    async fn resize(&mut self, why: Error) -> Result<(), Error> {
+        if !self.control.may_go_on() {
+            return Err(self.control.interruption().cloned().unwrap_or(why));
+        }
+        self.is_recovering = false;
+        self.regroup(&[], &why).await?.into_iter().for_each(|resized| self.port.emit(resized));
+        Ok(())
+    }
+
+    /// Puts a job whose hosts join it on those that it has without the `unfit`. Returns the event, if they are more or fewer.
+    async fn regroup(&mut self, unfit: &[Host], why: &Error) -> Result<Option<Event>, Error> {
+        let (old, present) = (self.spec.job.placement.clone(), self.spec.machines());
+        let lost = (0..).map(HostId).zip(&present).filter(|(_, machine)| machines::is_among(unfit, machine));
+        let lost = lost.map(|(host, _)| self.spec.daemon_on(host)).collect();
+        self.spec = regroup(self.control, &self.spec, lost, self.entry.point.is_some(), why).await?;
+        let (new, hosts) = (&self.spec.job.placement, machines::list(&self.spec.machines()));
+        let is_resized = (new.size(), new.hosts().len()) != (old.size(), old.hosts().len());
+        Ok(is_resized.then(|| Event::Resized { ranks: new.size(), had: old.size(), hosts }))
+    }
+
     /// Puts the job back on the machines that it was to leave. Returns `error` if no move is under way.
     fn abandon_move(&mut self, error: Error) -> Result<(), Error> {
         let Some(spec) = self.before_move.take() else { return Err(error) };
@@ -209,7 +236,9 @@ impl Recovery<'_> {
         }
 
         // Passing over a machine that does not come up uses up machines, and not restarts.
-        let is_substitution = age.is_none() && !unfit.is_empty() && error.status() == Kind::Launcher.status();
+        let is_joined = self.spec.attempt.starter == Starter::Join;
+        let is_substitution =
+            age.is_none() && !unfit.is_empty() && (is_joined || error.status() == Kind::Launcher.status());
         let is_allowed = self.may_restart(&unfit, is_substitution);
         let machines = match machines::evacuate(&self.spec, &unfit, self.control.spares_mut()) {
             Some(machines) if is_allowed => machines,
@@ -227,13 +256,19 @@ impl Recovery<'_> {
             Some(age) => self.choose_after_run(&error, age).await?,
             None => self.choose_after_failed_start(unfit.is_empty()).await.map(|()| false)?,
         };
-        let (names, point) = (machines::list(&machines), self.entry.point.as_deref());
+        let point = self.entry.point.as_deref();
         let (snapshot, kept) = point.map_or((0, Duration::ZERO), |point| (point.seq, point.age));
-        match point {
-            Some(_) => machines::move_to(&mut self.spec, machines)?,
-            None => machines::place_anew(&mut self.spec, &machines)?,
+        let (mut names, mut resized) = (machines::list(&machines), None);
+        if is_joined {
+            resized = self.regroup(&unfit, &error).await?;
+            names = machines::list(&self.spec.machines());
+        } else {
+            match point {
+                Some(_) => machines::move_to(&mut self.spec, machines)?,
+                None => machines::place_anew(&mut self.spec, &machines)?,
+            }
+            self.locate().await?;
         }
-        self.locate().await?;
         self.port.emit(Event::Recovering(proto::Recovery {
             failure: error,
             is_repeat,
@@ -243,6 +278,7 @@ impl Recovery<'_> {
             restart: (!is_substitution)
                 .then(|| (self.spec.attempt.restarts, self.control.plan().policy.max_restarts)),
         }));
+        resized.into_iter().for_each(|resized| self.port.emit(resized));
         Ok(())
     }
 
@@ -258,8 +294,11 @@ impl Recovery<'_> {
 
     fn may_restart(&self, unfit: &[Host], is_substitution: bool) -> bool {
         let max_restarts = self.control.plan().policy.max_restarts;
+        let is_joined = self.spec.attempt.starter == Starter::Join;
         match (is_substitution, self.has_run) {
-            _ if self.spec.attempt.starter == Starter::Join && !unfit.is_empty() => false,
+            // The others have joined the first host.
+            _ if is_joined && machines::is_among(unfit, &self.spec.machine(HostId(0))) => false,
+            (true, has_run) if is_joined => has_run,
             (true, true) => max_restarts > 0,
             (true, false) => max_restarts > 0 && self.control.spares().len() >= unfit.len(),
             (false, has_run) => has_run && self.spec.attempt.restarts < max_restarts,

@@ -11,7 +11,7 @@ use proto::control::Saved;
 use proto::request::JournalPiece;
 use proto::{Cost, Error, Spec};
 use snapshot::PartSummary;
-use wire::Epoch;
+use wire::{DaemonId, Epoch};
 
 proto::requests! {
     /// Work on the launcher's own host, which waits for no disk of the job's.
@@ -22,6 +22,9 @@ proto::requests! {
 
     /// Work out which machines of `spec` are this host, and how daemons get to the others.
     Locate { spec: Box<Spec> } -> Box<Spec>;
+    /// Put a job whose hosts join it on those that it has now, which the `lost` are not among. If it `has_images` to go
+    /// on from, its ranks stay as they are placed.
+    Regroup { spec: Box<Spec>, lost: Vec<DaemonId>, has_images: bool } -> Regrouped;
     /// Start a new tree of daemons. Gives a secret for the restored ranks' resolvers.
     StartDaemons { spec: Rc<Spec>, epoch: Epoch } -> [u8; 32];
     /// End the daemons, and wait up to `timeout` for the root to exit. No report of theirs may follow.
@@ -116,6 +119,20 @@ pub enum SavedOutput {
     Shown,
     /// The job has not run since, and the output is still on its way to its reader.
     InFlight,
+}
+
+/// What comes of [`Regroup`].
+#[derive(Debug)]
+pub enum Regrouped {
+    /// The job, on its hosts.
+    Ready(Box<Spec>),
+    /// It has too few. [`Input::HostsCame`](crate::Input::HostsCame) says when another try is worth it.
+    Short {
+        /// How many it lacks.
+        missing: usize,
+        /// How long they may take, unless none can come.
+        timeout: Option<Duration>,
+    },
 }
 
 /// What comes of a [`Commit`].

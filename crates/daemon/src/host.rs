@@ -64,6 +64,8 @@ pub(crate) struct Host {
     /// What the keeper found, until the launcher has been told.
     preflight: Option<Result<Box<Preflight>, Error>>,
     master_port: Option<MasterPort>,
+    /// Where `torchrun`'s workers meet.
+    agent_store: Option<store::AgentStore>,
     wire_up: Option<WireUp>,
     library: Library,
     benchmarks: Benchmarks,
@@ -100,6 +102,7 @@ impl Host {
             stage: Stage::Serving,
             preflight: None,
             master_port: None,
+            agent_store: None,
             wire_up: None,
             cores: 0,
             has_begun: false,
@@ -235,6 +238,14 @@ impl Host {
                 mesh.show(&Report::Output(stream), piece)
             }
         }
+        if self.agent_store.as_ref().is_some_and(store::AgentStore::has_refused) {
+            let warning = Error::launcher(
+                "rankrun's store at MASTER_PORT has hung up on a request that it cannot serve",
+            )
+            .detail("it speaks the protocol of PyTorch 2.2 to 2.13, and holds 1 GiB")
+            .help("with TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1, rank 0 serves PyTorch's own store");
+            mesh.report(&Report::Warning(warning));
+        }
         self.inputs.poll().inspect(|report| mesh.report(report));
         match self.stage {
             Stage::Lingering(..) if self.outputs.have_ended() => self.sweep(),
@@ -277,7 +288,9 @@ impl Host {
             return Ok(());
         };
         if self.ranks.contains(Rank(0)) {
-            self.master_port = Some(MasterPort::claim(self.spec.settings.ports.as_ref())?);
+            let claimed = self.master_port.insert(MasterPort::claim(self.spec.settings.ports.as_ref())?);
+            let port = environment::agent_store_port(&self.spec, claimed.port);
+            self.agent_store = port.map(store::AgentStore::serve).transpose()?;
         }
         self.wire_up = Some(WireUp::new(self.spec.clone(), host, preflight, self.keeper.session())?);
         Ok(())

@@ -255,8 +255,8 @@ impl Keeper {
                 reaper.report_census(to);
                 return Ok(None);
             }
-            Request::Terminate(_) => {
-                reaper.terminate(to);
+            Request::Terminate(it) => {
+                reaper.terminate(to, it.signal);
                 return Ok(None);
             }
 

@@ -1,8 +1,10 @@
 //! The GPUs that a job may use on this host.
 
 use std::ffi::OsStr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use plan::CpuSet;
+use proto::Error;
 use rustix::fs::Access;
 
 use super::Environment;
@@ -27,9 +29,55 @@ pub fn visible_gpus(variables: &Environment) -> (&'static str, Vec<String>) {
     visible_below(Path::new("/"), variables)
 }
 
+/// For each of so many local ranks, this process's CPUs on the NUMA node of the GPU that has its number.
+pub fn cpus_near_gpus(variables: &Environment, ranks: u32) -> Result<Vec<CpuSet>, Error> {
+    let allowed = sys::process::allowed_cpus().map_err(Error::cannot("find this process's CPUs"))?;
+    cpus_below(Path::new("/"), variables, ranks, &allowed.into_iter().collect())
+}
+
+fn cpus_below(
+    root: &Path,
+    variables: &Environment,
+    ranks: u32,
+    allowed: &CpuSet,
+) -> Result<Vec<CpuSet>, Error> {
+    let (visible, cards) = (visible_below(root, variables).1, cards(root));
+    let near = |local: usize| {
+        let name = visible.get(local)?;
+        let by_uuid = || cards.iter().find(|(_, uuid)| uuid.starts_with(name));
+        let (card, _) = name.parse().map_or_else(|_| by_uuid(), |number: usize| cards.get(number))?;
+        let cpus: CpuSet = std::fs::read_to_string(card.join("local_cpulist")).ok()?.trim().parse().ok()?;
+        Some(CpuSet::from_iter(cpus.iter().filter(|&cpu| allowed.contains(cpu)))).filter(|it| !it.is_empty())
+    };
+    let unknown = |local| {
+        Error::usage(format!("local rank {local} has no GPU, or none of the job's CPUs is near it"))
+            .help("leave --numa-binding out, or start one worker for each GPU")
+    };
+    (0..ranks as usize).map(|local| near(local).ok_or_else(|| unknown(local))).collect()
+}
+
+/// The place in sysfs and the UUID, if it has one, of each GPU that this process may open, in the order of the bus.
+fn cards(root: &Path) -> Vec<(PathBuf, String)> {
+    let nvidia = std::fs::read_dir(root.join("proc/driver/nvidia/gpus")).into_iter().flatten().flatten();
+    let nvidia = nvidia.filter_map(|entry| {
+        let facts = std::fs::read_to_string(entry.path().join("information")).ok()?;
+        let fact = |name| facts.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
+        let card = (root.join("sys/bus/pci/devices").join(entry.file_name()), fact("GPU UUID:")?.to_owned());
+        may_open(&root.join(format!("dev/nvidia{}", fact("Device Minor:")?))).then_some(card)
+    });
+    let mut cards = Vec::from_iter(nvidia);
+    if cards.is_empty() {
+        let vendor = if amd(root) > 0 { AMD } else { INTEL };
+        cards.extend(render_nodes(root, vendor).into_iter().map(|card| (card, String::new())));
+    }
+    cards.sort_by(|(a, _), (b, _)| a.file_name().cmp(&b.file_name()));
+    cards
+}
+
 fn visible_below(root: &Path, variables: &Environment) -> (&'static str, Vec<String>) {
     // Slurm sets the lists of all vendors, so the hardware decides. HIP's list, or else CUDA's, counts within ROCR's.
-    let (names, unset, count): (&[_], _, _) = match (nvidia(root), amd(root), render_nodes(root, INTEL)) {
+    let (names, unset, count): (&[_], _, _) = match (nvidia(root), amd(root), render_nodes(root, INTEL).len())
+    {
         (0, count @ 1.., _) => (&[HIP, CUDA, ROCR], CUDA, count),
         (0, 0, count @ 1..) => (&[LEVEL_ZERO], LEVEL_ZERO, count),
         (count, ..) => (&[CUDA, HIP, ROCR, LEVEL_ZERO], CUDA, count),
@@ -48,16 +96,17 @@ fn nvidia(root: &Path) -> usize {
 
 /// ROCm needs a device of its own besides, which a machine that only shows pictures may lack.
 fn amd(root: &Path) -> usize {
-    if may_open(&root.join("dev/kfd")) { render_nodes(root, AMD) } else { 0 }
+    if may_open(&root.join("dev/kfd")) { render_nodes(root, AMD).len() } else { 0 }
 }
 
-fn render_nodes(root: &Path, vendor: &str) -> usize {
-    let is_wanted = |name: &String| {
-        let card = root.join("sys/class/drm").join(name).join("device");
+/// The places in sysfs of the vendor's GPUs.
+fn render_nodes(root: &Path, vendor: &str) -> Vec<PathBuf> {
+    let card = |name: String| root.join("sys/class/drm").join(name).join("device").canonicalize().ok();
+    let is_wanted = |card: &PathBuf| {
         std::fs::read_to_string(card.join("vendor")).is_ok_and(|its| its.trim() == vendor)
-            && !(vendor == INTEL && card.canonicalize().is_ok_and(|place| place.ends_with(INTEGRATED)))
+            && !(vendor == INTEL && card.ends_with(INTEGRATED))
     };
-    devices(&root.join("dev/dri"), "renderD").filter(is_wanted).count()
+    devices(&root.join("dev/dri"), "renderD").filter_map(card).filter(is_wanted).collect()
 }
 
 /// The names in `directory` that are `prefix` and a number, and that this process may open.
@@ -116,5 +165,28 @@ mod tests {
         assert_eq!(visible(&["kfd"], &[(AMD, "a")], &all), "HIP_VISIBLE_DEVICES=0,1");
         assert_eq!(visible(&[], &[(INTEL, "a")], &all), "ZE_AFFINITY_MASK=3");
         assert_eq!(visible(&["nvidia0"], &[], &all), "CUDA_VISIBLE_DEVICES=2");
+    }
+
+    #[test]
+    fn each_rank_gets_the_cpus_near_the_gpu_that_has_its_number() {
+        let root = tempfile::tempdir().unwrap();
+        let write = |path: String, text: &str| {
+            let path = root.path().join(path);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        };
+        for (place, minor, cpus) in [("0000:b3:00.0", 0, "4-7\n"), ("0000:17:00.0", 1, "0-3\n")] {
+            let facts = format!("Model: \t\t H100\nGPU UUID: \t GPU-{minor}abc\nDevice Minor: \t {minor}\n");
+            write(format!("proc/driver/nvidia/gpus/{place}/information"), &facts);
+            write(format!("sys/bus/pci/devices/{place}/local_cpulist"), cpus);
+            write(format!("dev/nvidia{minor}"), "");
+        }
+        let near = |variables, ranks| {
+            let cpus = cpus_below(root.path(), &parse(variables), ranks, &"1-6".parse().unwrap());
+            cpus.map(|cpus| Vec::from_iter(cpus.iter().map(CpuSet::to_string)).join(" ")).ok()
+        };
+        assert_eq!(near("A=B", 2).unwrap(), "1-3 4-6");
+        assert_eq!(near("CUDA_VISIBLE_DEVICES=1,GPU-1a", 2).unwrap(), "4-6 1-3");
+        assert_eq!(near("A=B", 3), None);
     }
 }

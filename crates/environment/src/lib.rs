@@ -17,7 +17,7 @@ use plan::Rank;
 use proto::{Elastic, Error, Go, OwnNode, Program, Spec, Variables};
 use store::Secret;
 
-pub use gpus::{gpus, visible_gpus};
+pub use gpus::{cpus_near_gpus, gpus, visible_gpus};
 pub use linkage::{interpreter, libraries};
 pub use search::{cannot_start, locate};
 pub use site::{Site, has_accelerated_hardware, has_rdma};
@@ -190,9 +190,20 @@ pub fn identity(spec: &Spec, go: &Go, rank: Rank, inherited: &Environment) -> Ve
 /// What `torchrun` tells a worker besides, and that depends on where and when it runs.
 pub fn elastic(spec: &Spec, elastic: &Elastic, rank: Rank) -> Vec<(&'static str, OsString)> {
     let (placement, local_rank) = (&spec.job.placement, spec.job.placement.local_rank(rank));
+    let (host, roles) = (placement.host_of(rank), &spec.attempt.roles);
+    let in_role = |hosts: usize| -> u32 {
+        let alike = (0..hosts).filter(|&other| roles.get(other) == roles.get(host.0 as usize));
+        alike.map(|other| placement.ranks_on(plan::HostId(other as u32)).len()).sum()
+    };
+    let (role_rank, role_size) = match roles.len() {
+        0 => (rank.0, placement.size()),
+        hosts => {
+            (in_role(host.0 as usize) + local_rank, in_role(hosts.min(placement.hosts().len() as usize)))
+        }
+    };
     let numbers = [
-        ("ROLE_RANK", rank.0),
-        ("ROLE_WORLD_SIZE", placement.size()),
+        ("ROLE_RANK", role_rank),
+        ("ROLE_WORLD_SIZE", role_size),
         ("GROUP_WORLD_SIZE", placement.hosts().len()),
         ("TORCHELASTIC_RESTART_COUNT", spec.attempt.restarts),
         ("LOCAL_RANK", if elastic.is_virtual { 0 } else { local_rank }),
@@ -207,6 +218,14 @@ pub fn elastic(spec: &Spec, elastic: &Elastic, rank: Rank) -> Vec<(&'static str,
             report.map(|directory| directory.join("error.json")).unwrap_or_default().into(),
         )])
         .collect()
+}
+
+/// The port at which `torchrun`'s workers expect a store of their launcher's, if they do: the user's, or else `free`.
+pub fn agent_store_port(spec: &Spec, free: u16) -> Option<u16> {
+    let variables = &spec.job.elastic.as_ref().and(spec.job.programs.first())?.environment;
+    let value = |name| variables.iter().rfind(|(its, _)| its == name).and_then(|(_, value)| value.to_str());
+    (value("TORCHELASTIC_USE_AGENT_STORE") == Some("True"))
+        .then(|| value("MASTER_PORT").and_then(|port| port.parse().ok()).unwrap_or(free))
 }
 
 /// An argument as `torchrun` passes it on: with the worker's local rank for `${local_rank}`, and `$` for `$$`.

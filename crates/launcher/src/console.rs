@@ -2,6 +2,7 @@
 
 mod comparison;
 mod destination;
+mod filters;
 mod log;
 mod mark;
 mod merge;
@@ -26,6 +27,7 @@ use tokio::sync::mpsc;
 use wire::DaemonId;
 
 use self::destination::{Destination, descriptor};
+use self::filters::Filters;
 use self::merge::Merge;
 use self::outlet::Outlet;
 use self::routes::{Route, Routes};
@@ -96,6 +98,7 @@ pub(crate) struct Console {
     screens: Vec<(Merge, Sink)>,
     files: Sink,
     routes: Routes,
+    filters: Filters,
     /// For a job that is saved as memory images.
     history: Option<History>,
     written: mpsc::UnboundedReceiver<Written>,
@@ -138,6 +141,7 @@ impl Console {
             files: Sink::new(screens.len(), Destination::files(appends), history.is_some(), sender),
             history,
             routes: Routes::new(presentation),
+            filters: Filters::new(presentation.filters.clone()),
             screens,
             written,
             instalment: 0,
@@ -177,9 +181,23 @@ impl Console {
                 piece.debt = debt.map(|(daemon, cost)| (daemon, cost / 2));
                 let debt = debt.map(|(daemon, cost)| (daemon, cost - cost / 2));
                 self.files.push(Piece { debt, unlabelled: Bytes::new(), ..piece.clone() });
+                self.copy_matches(&piece);
             }
         }
         self.screen(stream.1).0.push(piece);
+    }
+
+    /// The copies go beside the directories of the workers' own files, whose credit bounds them too.
+    fn copy_matches(&mut self, Piece { route, stream, bytes, .. }: &Piece) {
+        let picked = self.filters.pick(*stream, route.label.as_deref().unwrap_or_default(), bytes);
+        let directory = route.file.as_ref().and_then(|file| file.ancestors().nth(2));
+        if let Some((picked, directory)) =
+            picked.filter(|it| !it.is_empty() || bytes.is_empty()).zip(directory)
+        {
+            let file = Some(directory.join(format!("filtered_{}.log", routes::name(stream.1))).into());
+            let route = Route { file, ..Route::default() };
+            self.files.push(Piece { route, ..Piece::plain(*stream, picked.into(), Author::Launcher) });
+        }
     }
 
     fn screen(&mut self, channel: Channel) -> &mut (Merge, Sink) {

@@ -37,7 +37,13 @@ struct Line<'a> {
 /// Does `run`, and appends its events to the file at `path`, if there is one.
 pub fn with_events(path: Option<&Path>, run: impl FnOnce() -> Result<(), Error>) -> Result<(), Error> {
     let Some(path) = path else { return run() };
-    let file = File::options().create(true).append(true).open(path).map_err(|error| {
+    // Opened anew, these would have a place of their own in a file, and the ranks' output would overwrite them.
+    let file = match path.to_str() {
+        Some("/dev/stdout") => rustix::stdio::stdout().try_clone_to_owned().map(File::from),
+        Some("/dev/stderr") => rustix::stdio::stderr().try_clone_to_owned().map(File::from),
+        _ => File::options().create(true).append(true).open(path),
+    };
+    let file = file.map_err(|error| {
         Error::usage(format!("cannot write to {}", path.display()))
             .because(reason(&error))
             .help("give --events a file in a directory that exists")
@@ -115,6 +121,7 @@ fn describe(event: &Event) -> Option<(&'static str, Value)> {
             "restarted",
             json!({ "snapshot": snapshot, "hosts": machines, "lost_seconds": 0.0, "error": null }),
         ),
+        Event::Resized { ranks, hosts, .. } => ("resized", json!({ "ranks": ranks, "hosts": hosts })),
         _ => return None,
     })
 }

@@ -1,34 +1,50 @@
 //! The leader's links to the other launchers of a job that is joined.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use coordinator::Input;
-use link::wait::Task;
+use coordinator::task::{Regroup, Regrouped};
+use coordinator::{Input, stopped_by};
+use link::wait::{self, Task};
 use link::{Arrival, Connection, Inbox, Link};
-use proto::{Error, Kind, Report, Spec};
+use proto::text::period;
+use proto::{Error, Kind, Plan, Report, Spec};
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 use wire::{Contact, DaemonId, Identity};
 
-use crate::join_protocol::{Assignment, FromFollower, FromLeader, frame};
+use crate::join_protocol::{Assignment, FromFollower, FromLeader, Hello, Join, frame};
+use crate::roster::Roster;
 
 /// How many callers there may be beyond the hosts that the job takes.
-const SPARE_CALLERS: usize = 64;
+const SPARE_CALLERS: usize = 1024;
+/// How many calls and messages may wait for the leader.
+const BACKLOG: usize = 64;
 /// How long the last message gets to leave.
 const PARTING_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Links are numbered as they come, since no follower is any daemon until all have come.
+/// Links are numbered as they come, since a follower may be another daemon in each attempt.
 pub(crate) struct Followers {
     links: BTreeMap<DaemonId, Link>,
     callers: u32,
-    /// The link of each host after the first.
-    members: Vec<DaemonId>,
+    roster: Roster,
     inbox: (Inbox, mpsc::Receiver<(DaemonId, Arrival)>),
     calls: mpsc::Receiver<Connection>,
     listener: Option<Task>,
-    max_links: usize,
+    join: Join,
     host_timeout: Duration,
+    /// Whether the job can run on another number of hosts. Memory images cannot.
+    is_resizable: bool,
+    /// Whether a host that is told to stop may leave, and the job go on.
+    may_shrink: bool,
+    /// The signal that only asks for a snapshot.
+    snapshot_signal: Option<i32>,
+    /// Whether the job waits for hosts, and has no ranks.
+    is_short: bool,
+    /// When the hosts that have come are taken in, unless enough come earlier to fill the job.
+    last_call: Option<Instant>,
+    /// The links of the hosts that leave at the next restart, and their statuses.
+    leaving: BTreeMap<DaemonId, Error>,
 }
 
 /// Tells a coordinator that the follower which serves `daemon` has left.
@@ -38,49 +54,120 @@ pub(crate) fn gone(daemon: DaemonId) -> Input {
 }
 
 impl Followers {
-    /// Takes calls for a job of up to so many `hosts`.
-    pub fn listen(listener: TcpListener, identity: Identity, hosts: usize, host_timeout: Duration) -> Self {
-        let (sender, calls) = mpsc::channel(SPARE_CALLERS);
+    pub fn listen(listener: TcpListener, identity: Identity, own: Hello, join: &Join, plan: &Plan) -> Self {
+        let (sender, calls) = mpsc::channel(BACKLOG);
+        let is_resizable = join.nodes.start() < join.nodes.end() && !plan.spec.takes_images();
         Self {
             links: BTreeMap::new(),
             callers: 0,
-            members: Vec::new(),
-            inbox: mpsc::channel(SPARE_CALLERS),
+            roster: Roster::new(own, join),
+            inbox: mpsc::channel(BACKLOG),
             calls,
             listener: Some(Task::spawn(link::answer_calls(listener, identity, sender))),
-            max_links: hosts + SPARE_CALLERS,
-            host_timeout,
+            join: join.clone(),
+            host_timeout: plan.spec.settings.host_timeout,
+            is_resizable,
+            may_shrink: is_resizable && plan.policy.max_restarts > 0,
+            snapshot_signal: plan.policy.signal.filter(|&signal| !plan.policy.saves_and_stops(signal)),
+            is_short: true,
+            last_call: None,
+            leaving: BTreeMap::new(),
         }
     }
 
-    pub fn free_port(&mut self) {
-        self.listener = None;
-    }
-
-    /// Makes these links the hosts after the first, in this order.
-    pub fn admit(&mut self, members: Vec<DaemonId>) {
-        self.members = members;
-    }
-
-    pub fn hang_up(&mut self, link: DaemonId) {
-        self.links.remove(&link);
-    }
-
-    /// The next message on any link, or `None` for one that has closed.
-    pub async fn hear(&mut self) -> (DaemonId, Option<FromFollower>) {
-        loop {
+    /// Waits for the job's first hosts, and places it on them.
+    pub async fn gather(&mut self, spec: &mut Spec) -> Result<(), Error> {
+        let ((least, most), timeout) = (self.roster.bounds(), Instant::now() + self.join.timeout);
+        let mut last_call = None;
+        while self.roster.available() < most {
+            last_call = (self.roster.available() >= least)
+                .then(|| last_call.unwrap_or_else(|| Instant::now() + self.join.last_call));
             tokio::select! {
-                Some(connection) = self.calls.recv() => self.add(connection),
-                Some((link, arrival)) = self.inbox.1.recv() => {
-                    let Arrival::Frame(frame) = arrival else { return (link, None) };
-                    return (link, wire::decode(&frame.message.body).ok());
-                }
+                _ = self.hear() => {}
+                () = wait::until(last_call.or(Some(timeout))) => break,
             }
+        }
+        if self.join.frees_port {
+            self.listener = None;
+        }
+        let missing = self.roster.reseat();
+        if missing > 0 {
+            let (count, limit, names) = (least - missing, period(self.join.timeout), self.roster.names());
+            let help = "check that the others have started with the same --join, or allow more time with --start-timeout";
+            return Err(Error::launcher(format!(
+                "only {count} of {least} hosts joined within {limit}: {names:.400}"
+            ))
+            .help(help)
+            .help(store::Secret::HOW_TO_SHARE));
+        }
+        self.is_short = false;
+        self.roster.place(spec)
+    }
+
+    /// Lets go of the hosts that are lost or leave, and takes in those that wait.
+    pub fn regroup(&mut self, Regroup { mut spec, lost, has_images }: Regroup) -> Result<Regrouped, Error> {
+        let lost = lost.into_iter().filter_map(|daemon| self.roster.link_of(daemon));
+        let left_out = Error::launcher("the job goes on without this host")
+            .detail("it was silent, or could not run its ranks")
+            .help("start rankrun here again to offer it anew");
+        self.leaving.extend(Vec::from_iter(lost.map(|link| (link, left_out.clone()))));
+        for (link, status) in std::mem::take(&mut self.leaving) {
+            self.tell(link, &FromLeader::Ended(Err(status)));
+            self.roster.remove(link);
+        }
+        let missing = if spec.takes_images() { self.roster.replace() } else { self.roster.reseat() };
+        (self.is_short, self.last_call) = (missing > 0, None);
+        if self.is_short {
+            return Ok(Regrouped::Short {
+                missing,
+                timeout: self.listener.as_ref().map(|_| self.join.timeout),
+            });
+        } else if has_images {
+            self.roster.locate(&mut spec);
+        } else {
+            self.roster.place(&mut spec)?;
+        }
+        Ok(Regrouped::Ready(spec))
+    }
+
+    /// Keeps the roster. Returns the next message that bears on the job, its link, and the daemon there if there is
+    /// one. A link that has closed has no message.
+    async fn hear(&mut self) -> (DaemonId, Option<DaemonId>, Option<FromFollower>) {
+        loop {
+            let (link, message) = tokio::select! {
+                Some(connection) = self.calls.recv() => {
+                    self.add(connection);
+                    continue;
+                }
+                Some((link, arrival)) = self.inbox.1.recv() => match arrival {
+                    Arrival::Frame(frame) => (link, wire::decode(&frame.message.body).ok()),
+                    Arrival::Closed(_) => (link, None),
+                }
+            };
+            let daemon = self.roster.daemon_of(link);
+            match &message {
+                None => {
+                    self.links.remove(&link);
+                    self.roster.remove(link);
+                }
+                Some(FromFollower::Hello(_)) if self.roster.knows(link) => continue,
+                Some(FromFollower::Hello(hello)) => {
+                    if let Err(why) = self.roster.add(link, hello.clone()) {
+                        // The caller closes the link when it has read this.
+                        let refusal = Error::launcher("cannot join the job").because(why);
+                        self.tell(link, &FromLeader::Ended(Err(refusal)));
+                        continue;
+                    }
+                }
+                Some(_) => {}
+            }
+            return (link, daemon, message);
         }
     }
 
     fn add(&mut self, connection: Connection) {
-        if self.links.len() < self.max_links && connection.keep_alive(self.host_timeout).is_ok() {
+        let has_room = self.links.len() < self.roster.bounds().1 + SPARE_CALLERS;
+        if has_room && connection.keep_alive(self.host_timeout).is_ok() {
             self.callers = self.callers.wrapping_add(1);
             let number = DaemonId(self.callers);
             let link = Link::new(number, connection.socket, Some(connection.cipher), self.inbox.0.clone());
@@ -89,41 +176,80 @@ impl Followers {
         }
     }
 
-    /// The caller closes the link when it has read this.
-    pub fn turn_away(&self, link: DaemonId, why: &str) {
-        let refusal = FromLeader::Ended(Err(Error::launcher("cannot join the job").because(why)));
-        self.links.get(&link).into_iter().for_each(|link| link.send(frame(&refusal)));
+    fn tell(&self, link: DaemonId, message: &FromLeader) -> bool {
+        self.links.get(&link).map(|link| link.send(frame(message))).is_some()
     }
 
     /// What a follower of the running job has to say.
     pub async fn next(&mut self) -> Input {
         loop {
-            let (link, message) = self.hear().await;
-            if message.is_none() {
-                self.hang_up(link);
-            }
-            let daemon =
-                self.members.iter().position(|&member| member == link).map(|at| DaemonId(at as u32 + 1));
-            match (daemon, message) {
-                (Some(daemon), Some(FromFollower::Signalled(signal))) => {
-                    return Input::FollowerSignal(daemon, signal);
+            let last_call = self.last_call;
+            let input = tokio::select! {
+                (link, daemon, message) = self.hear() => self.understand(link, daemon, message),
+                () = wait::until(last_call) => {
+                    self.last_call = None;
+                    self.roster.can_grow().then_some(Input::HostsCame)
                 }
-                (Some(daemon), Some(FromFollower::TimedOut)) => return Input::FollowerTimedOut(daemon),
-                (Some(daemon), Some(FromFollower::Failed(error))) => {
-                    let error = if error.status() == 0 { error.of_kind(Kind::Launcher) } else { error };
-                    return Input::Report(daemon, Report::Unreachable(daemon, error));
-                }
-                (Some(daemon), None) => return gone(daemon),
-                _ => self.turn_away(link, "it has started without this host, and will not grow"),
+            };
+            if let Some(input) = input {
+                return input;
             }
         }
     }
 
+    fn understand(
+        &mut self,
+        link: DaemonId,
+        daemon: Option<DaemonId>,
+        message: Option<FromFollower>,
+    ) -> Option<Input> {
+        Some(match (daemon, message) {
+            (None, Some(FromFollower::Hello(_))) => return self.welcome(link),
+            (Some(daemon), Some(FromFollower::Signalled(signal))) => match self.lets_leave(link, signal) {
+                true => Input::HostLeaving(daemon, signal),
+                false => Input::FollowerSignal(daemon, signal),
+            },
+            (Some(daemon), Some(FromFollower::TimedOut)) => Input::FollowerTimedOut(daemon),
+            (Some(daemon), Some(FromFollower::Failed(error))) => {
+                let error = if error.status() == 0 { error.of_kind(Kind::Launcher) } else { error };
+                Input::Report(daemon, Report::Unreachable(daemon, error))
+            }
+            (Some(daemon), None) => gone(daemon),
+            _ => return None,
+        })
+    }
+
+    /// The ranks run on during the last call, so that hosts which come together cost one restart.
+    fn welcome(&mut self, link: DaemonId) -> Option<Input> {
+        if self.is_short {
+            return Some(Input::HostsCame);
+        } else if self.is_resizable && self.roster.can_grow() {
+            let is_full = self.roster.available() == self.roster.bounds().1;
+            let end = Instant::now() + if is_full { Duration::ZERO } else { self.join.last_call };
+            self.last_call = Some(self.last_call.map_or(end, |earlier| earlier.min(end)));
+        } else {
+            self.tell(link, &FromLeader::Spare);
+        }
+        None
+    }
+
+    /// Whether the job goes on without a host that has got `signal`.
+    fn lets_leave(&mut self, link: DaemonId, signal: i32) -> bool {
+        self.leaving.retain(|&other, _| other != link && self.roster.knows(other));
+        let staying = self.roster.available() - self.leaving.len() - 1;
+        let is_allowed =
+            self.may_shrink && staying >= self.roster.bounds().0 && Some(signal) != self.snapshot_signal;
+        let status = stopped_by(signal).filter(|_| is_allowed);
+        status
+            .map(|status| self.leaving.insert(link, status.detail("the job goes on without this host")))
+            .is_some()
+    }
+
     /// Has a follower start its daemon. Returns false if it is gone.
     pub fn assign(&self, identity: Identity, parent: Contact, spec: &Spec) -> bool {
-        let member = (identity.daemon.0 as usize).checked_sub(1).and_then(|at| self.members.get(at));
-        let assignment = frame(&FromLeader::Assign(Assignment::new(identity, parent, spec).into()));
-        member.and_then(|member| self.links.get(member)).map(|link| link.send(assignment)).is_some()
+        let link = self.roster.link_of(identity.daemon);
+        let assignment = FromLeader::Assign(Assignment::new(identity, parent, spec).into());
+        link.is_some_and(|link| self.tell(link, &assignment))
     }
 
     /// Tells every follower how the job has ended.

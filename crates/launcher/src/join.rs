@@ -21,8 +21,8 @@ pub fn join(mut plan: Plan, join: Join) -> Result<(), Error> {
     environment::give_store_key(&mut plan.spec.job.environment, &join.secret);
     let terms =
         (join.nodes.clone(), join.ranks, plan.spec.is_savable(), env!("CARGO_PKG_VERSION").to_owned());
-    let hello =
-        Hello { name: plan.spec.attempt.head.clone(), slots: join.slots, node_rank: join.node_rank, terms };
+    let (name, role) = (plan.spec.attempt.head.clone(), join.role.clone());
+    let hello = Hello { name, slots: join.slots, node_rank: join.node_rank, role, terms };
     let take_part = async {
         let mut signals = prepare_process(&mut plan)?;
         match unless_stopped(&mut signals, meeting::find_role(&join, &plan.spec)).await? {

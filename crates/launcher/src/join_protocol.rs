@@ -30,6 +30,10 @@ pub struct Join {
     pub nodes: RangeInclusive<u32>,
     /// This host's place in the order of ranks. Either all say, or none.
     pub node_rank: Option<u32>,
+    /// Whether this host leads, if the user has said so and not given it a node rank.
+    pub leads: Option<bool>,
+    /// What `torchrun` calls this host's workers.
+    pub role: String,
     /// The ranks of the whole job, if it is not one for each slot.
     pub ranks: Option<u32>,
     /// How many slots this host brings.
@@ -63,6 +67,7 @@ pub(crate) struct Hello {
     pub name: String,
     pub slots: u32,
     pub node_rank: Option<u32>,
+    pub role: String,
     /// What must be the same on all hosts.
     pub terms: (RangeInclusive<u32>, Option<u32>, bool, String),
 }
@@ -72,7 +77,9 @@ pub(crate) struct Hello {
 pub(crate) enum FromLeader {
     /// Start a daemon, in place of any earlier one.
     Assign(Box<Assignment>),
-    /// The job has ended so.
+    /// The job runs, and has no place for this host until it loses another.
+    Spare,
+    /// The job, or this host's part in it, has ended so.
     Ended(Result<(), Error>),
 }
 
@@ -88,6 +95,7 @@ pub(crate) struct Assignment {
     machines: HostTable,
     /// The hosts that share a machine with an earlier one.
     aliases: Vec<HostId>,
+    roles: Vec<String>,
     is_restored: bool,
     generation: u32,
     restarts: u32,
@@ -108,6 +116,7 @@ impl Assignment {
             head: attempt.head.clone(),
             machines: attempt.machines.clone(),
             aliases: attempt.aliases.clone(),
+            roles: attempt.roles.clone(),
             is_restored: attempt.is_restored,
             generation: attempt.generation,
             restarts: attempt.restarts,
@@ -121,13 +130,14 @@ impl Assignment {
     /// Who the follower's daemon is, whom it dials, and its job, which is the follower's `own` in all else.
     pub fn accept(self, own: Spec) -> (Identity, Contact, Spec) {
         let Self { head, machines, aliases, is_restored, generation, restarts, log_filter, .. } = self;
-        let Self { id, placement, fence, fanout, host_timeout, .. } = self;
+        let Self { id, placement, roles, fence, fanout, host_timeout, .. } = self;
         let spec = Spec {
             job: JobSpec { id, placement, mode: own.job.mode.and(self.mode), ..own.job },
             attempt: AttemptSpec {
                 head,
                 machines,
                 aliases,
+                roles,
                 is_restored,
                 generation,
                 restarts,

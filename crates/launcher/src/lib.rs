@@ -20,6 +20,7 @@ mod locate;
 mod location;
 mod probe;
 mod root;
+mod roster;
 mod route;
 mod saved;
 mod scratch;

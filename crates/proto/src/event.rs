@@ -80,6 +80,8 @@ pub enum Event {
     MoveFailed(Error),
     /// The job has failed, and starts again.
     Recovering(Recovery),
+    /// The job starts again on more or fewer hosts than it had, and with so many `ranks` where it `had` others.
+    Resized { ranks: u32, had: u32, hosts: String },
     /// Files were taken back to `snapshot`. There are `unlisted` more.
     FilesUndone { snapshot: u64, files: Vec<PathBuf>, unlisted: usize, kept_in: Vec<PathBuf> },
     /// The user has forced a restart although the files cannot be taken back.
@@ -205,6 +207,9 @@ impl Event {
                     restart.map(|(count, most)| format!(" (restart {count} of {most})")).unwrap_or_default();
                 let (what, point) = (failure.headline(), point(*snapshot));
                 format!("{what}{again}; going back to {point} on {machines:.400}{lost}{count}")
+            }
+            Self::Resized { ranks, had, hosts } => {
+                format!("the job's size goes from {had} to {ranks}, on {hosts:.400}")
             }
             Self::FilesUndone { snapshot, files, unlisted, kept_in } => {
                 let kept = match &kept_in[..] {

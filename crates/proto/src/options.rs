@@ -98,6 +98,8 @@ pub struct Presentation {
     pub logs: Option<Logs>,
     /// A directory that takes the output, in a file for each rank and stream.
     pub output: Option<PathBuf>,
+    /// For stdout and stderr: a line that goes both ways is copied to one more file if it has any of these words.
+    pub filters: [Vec<String>; 2],
     /// Whether the launcher says at the end what the job has used.
     pub has_summary: bool,
 }

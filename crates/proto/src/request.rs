@@ -48,8 +48,8 @@ crate::requests! {
     Diagnose { time: Duration } -> Option<Vec<(RankSet, Standstill)>>;
     /// Report the ranks that are dead or dying at this moment, and then reply.
     Census -> ();
-    /// Ask every process to end, and reply when all have.
-    Terminate -> ();
+    /// Ask every process to end, the ranks with `signal`, and reply when all have.
+    Terminate { signal: i32 } -> ();
     /// Time so many `rounds` of `work`, with so many `bytes`.
     Benchmark { work: Work, bytes: usize, rounds: usize } -> Timed;
 

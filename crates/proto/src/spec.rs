@@ -95,6 +95,8 @@ pub struct AttemptSpec {
     pub pbs_job: Option<PbsJob>,
     /// The hosts that are the launcher's own under another name, and so need no ssh.
     pub aliases: Vec<HostId>,
+    /// The `--role` of each host's `torchrun`. Empty if all have the same.
+    pub roles: Vec<String>,
     /// The name of the launcher's host.
     pub head: String,
     /// The rankrun that launched the job, known where a daemon has to be found or sent.
@@ -172,6 +174,11 @@ impl Spec {
     /// Whether the job's snapshots hold files that its ranks write.
     pub fn saves_itself(&self) -> bool {
         self.job.mode == Some(CheckpointMode::App)
+    }
+
+    /// Whether rank 0's neighbours on its host read from its stdin too, as `torchrun`'s workers do.
+    pub fn shares_stdin(&self) -> bool {
+        self.job.elastic.is_some() && !self.takes_images()
     }
 
     /// Whether the job has snapshots of either kind.
@@ -415,6 +422,8 @@ pub struct Settings {
     pub binding: Binding,
     /// How many GPUs each rank sees, if they are shared out.
     pub gpus_per_rank: Option<u32>,
+    /// Whether each rank runs on the NUMA node of the GPU that has its local rank.
+    pub near_gpu: bool,
     /// Who reads the launcher's stdin.
     pub readers: Readers,
     /// How fences travel.
@@ -446,6 +455,7 @@ impl Default for Settings {
         Self {
             binding: Binding::default(),
             gpus_per_rank: None,
+            near_gpu: false,
             readers: Readers::One(Rank(0)),
             fence: FenceAlgorithm::Auto,
             tune: true,

@@ -19,6 +19,8 @@ const DEFAULT_KEEP: usize = 2;
 /// Pods and batch tasks may start minutes apart.
 const JOIN_TIMEOUT: Duration = Duration::from_secs(600);
 const LAST_CALL: Duration = Duration::from_secs(30);
+/// Starts the name of the directory for `torchrun`'s logs, where the user has named none.
+pub const TORCH_LOGS: &str = "torchelastic_";
 
 /// What every way of writing a command line comes down to.
 pub struct Launch {
@@ -39,15 +41,31 @@ impl Launch {
         if dry_run {
             return render::placement(&job.plan()?, json);
         }
-        launcher::with_events(monitoring.events.as_deref(), || {
+        let reports = job.elastic.as_ref().and_then(|elastic| elastic.logs.as_deref()?.parent());
+        let is_ours = |base: &&Path| {
+            base.file_name().is_some_and(|name| name.as_bytes().starts_with(TORCH_LOGS.as_bytes()))
+        };
+        let reports = reports.filter(is_ours).map(Path::to_owned);
+        let outcome = launcher::with_events(monitoring.events.as_deref(), || {
             let mut plan = job.plan()?;
             monitoring.amend(&mut plan);
             match join {
                 Some(join) => launcher::join(plan, join),
                 None => launcher::run(plan),
             }
-        })
+        });
+        reports.into_iter().for_each(|directory| remove_if_empty(&directory));
+        outcome
     }
+}
+
+/// Removes the directories of a tree that hold no file.
+fn remove_if_empty(directory: &Path) {
+    let entries = std::fs::read_dir(directory).into_iter().flatten().flatten();
+    entries
+        .filter(|it| it.file_type().is_ok_and(|kind| kind.is_dir()))
+        .for_each(|it| remove_if_empty(&it.path()));
+    let _ = std::fs::remove_dir(directory);
 }
 
 impl Monitoring {
@@ -78,6 +96,8 @@ pub fn join(
         place,
         nodes,
         node_rank,
+        leads: None,
+        role: String::new(),
         ranks: None,
         slots: 1,
         secret,

@@ -336,7 +336,7 @@ pub struct Joining {
     #[arg(long, value_name = "URL", value_parser = values::Place, requires = "nodes", conflicts_with_all = ["hosts", "hostfile", "ship", "spare"])]
     pub join: Option<launcher::Place>,
     /// How many hosts join; --ppn gives this one's ranks, or -n those of all
-    #[arg(long, value_name = "N", value_parser = values::nodes, requires = "join")]
+    #[arg(long, value_name = "N|MIN:MAX", value_parser = values::nodes, requires = "join")]
     pub nodes: Option<RangeInclusive<u32>>,
     /// This host's place among them, from 0 [default: by name]
     #[arg(long, value_name = "I", requires = "join")]

@@ -10,7 +10,7 @@ use std::time::Duration;
 use clap::{ArgAction, CommandFactory, FromArgMatches, Parser};
 use launcher::{Job, Join, Place, Program};
 use plan::{HostList, ProgramRequest};
-use proto::{Elastic, Error, Limits, Logs, Network, Presentation, Readers, Settings};
+use proto::{CheckpointMode, Elastic, Error, Limits, Logs, Network, Presentation, Readers, Settings};
 
 use crate::launch::{self, Launch};
 use crate::options::{Admission, Checkpoints, Links, Schedule, TIMES};
@@ -30,7 +30,7 @@ const C10D_PORT: u16 = 29400;
     args_override_self = true
 )]
 struct Torchrun {
-    /// How many nodes; with a range, the job starts with those that come, and does not grow
+    /// How many nodes; with a range, the job grows and shrinks as they come and go
     #[arg(long, value_name = "N|MIN:MAX", default_value = "1", value_parser = values::nodes)]
     nnodes: RangeInclusive<u32>,
     /// Workers on this node
@@ -45,7 +45,7 @@ struct Torchrun {
     /// The same on all nodes of a job
     #[arg(long, value_name = "ID")]
     rdzv_id: Option<String>,
-    /// Of these, join_timeout, timeout and last_call_timeout have an effect
+    /// Of these, join_timeout, timeout, last_call_timeout, keep_alive_interval, keep_alive_max_attempt and is_host have an effect
     #[arg(long, value_name = "KEY=VALUE,...", default_value = "", hide_default_value = true)]
     rdzv_conf: String,
     /// Run on this node alone, on a free port
@@ -84,6 +84,18 @@ struct Torchrun {
     /// Show only these local ranks' output
     #[arg(long, value_name = "I,...", value_delimiter = ',')]
     local_ranks_filter: Option<Vec<u32>>,
+    /// Copy the lines of --tee's stdout that have any of these words to filtered_stdout.log; ,, stands for a comma
+    #[arg(long, value_name = "WORD,...", default_value = "", hide_default_value = true)]
+    duplicate_stdout_filters: String,
+    /// The same for stderr
+    #[arg(long, value_name = "WORD,...", default_value = "", hide_default_value = true)]
+    duplicate_stderr_filters: String,
+    /// console prints the lines of --events on stderr
+    #[arg(long, value_name = "NAME", default_value = "null", value_parser = ["null", "console"])]
+    event_log_handler: String,
+    /// Keep each worker on the NUMA node of its GPU
+    #[arg(long, value_name = "MODE", value_parser = ["node"])]
+    numa_binding: Option<String>,
     /// SCRIPT is a module, as for `python -m`
     #[arg(short, long, conflicts_with = "no_python")]
     module: bool,
@@ -113,7 +125,7 @@ struct Torchrun {
     links: Links,
 }
 
-/// What only concerns torchrun's own workings, or is refused.
+/// What only concerns torchrun's own workings.
 #[derive(Debug, clap::Args)]
 struct Idle {
     #[arg(long, hide = true)]
@@ -122,18 +134,10 @@ struct Idle {
     monitor_interval: Option<f64>,
     #[arg(long, hide = true, value_parser = ["spawn", "fork", "forkserver"])]
     start_method: Option<String>,
-    #[arg(long, hide = true, value_parser = ["null"])]
-    event_log_handler: Option<String>,
     #[arg(long, hide = true, value_parser = ["default"])]
     logs_specs: Option<String>,
     #[arg(long, hide = true, default_value = "SIGTERM,SIGINT,SIGHUP,SIGQUIT")]
     signals_to_handle: String,
-    #[arg(long, hide = true, aliases = ["duplicate-stdout-filters", "duplicate-stderr-filters"], value_parser = refused)]
-    numa_binding: Option<String>,
-}
-
-fn refused(_: &str) -> Result<String, String> {
-    Err("--numa-binding and --duplicate-*-filters are not supported, and ignoring them would change the result".into())
 }
 
 fn workers(text: &str) -> Result<u32, String> {
@@ -165,7 +169,7 @@ pub fn translate(words: Vec<OsString>) -> Result<Launch, Error> {
 }
 
 impl Torchrun {
-    fn launch(self) -> Result<Launch, Error> {
+    fn launch(mut self) -> Result<Launch, Error> {
         let is_static = self.rdzv_backend == "static";
         let is_named = !self.rdzv_endpoint.is_empty() || self.master_port.is_some_and(|port| port != 0);
         let is_standalone = self.standalone || *self.nnodes.end() == 1 && is_static && !is_named;
@@ -180,10 +184,11 @@ impl Torchrun {
         let (redirects, tee) =
             (streams(&self.redirects, self.nproc_per_node)?, streams(&self.tee, self.nproc_per_node)?);
         let has_files = redirects.iter().chain(&tee).any(|&streams| streams != 0);
-        let base = self
-            .log_dir
-            .clone()
-            .or_else(|| has_files.then(|| std::env::temp_dir().join(format!("torchelastic_{unique}"))));
+        let mode = self.checkpoints.mode();
+        // An image outlasts the directory that its variables name, and the launcher's store.
+        let takes_images = self.checkpoints.checkpoint_dir.is_some() && mode == CheckpointMode::Image;
+        let temporary = std::env::temp_dir().join(format!("{}{unique}", launch::TORCH_LOGS));
+        let base = self.log_dir.clone().or((has_files || !takes_images).then_some(temporary));
         let base = base
             .filter(|base| base != "/dev/null")
             .map(std::path::absolute)
@@ -200,15 +205,28 @@ impl Torchrun {
             shown: self.local_ranks_filter.clone(),
         });
 
-        let mode = self.checkpoints.mode();
+        let filters =
+            [&self.duplicate_stdout_filters, &self.duplicate_stderr_filters].map(|list| words(list));
+        if takes_images && filters.iter().any(|words| !words.is_empty()) {
+            return Err(Error::usage(
+                "the files of --duplicate-*-filters cannot be taken back to a snapshot",
+            )
+            .help("search the workers' own logs instead"));
+        }
+        if self.event_log_handler == "console" {
+            self.monitoring.events.get_or_insert("/dev/stderr".into());
+        }
+        let host_timeout = self.host_timeout(is_static)?;
+        let has_store =
+            !takes_images && std::env::var("TORCH_DISABLE_SHARE_RDZV_TCP_STORE").as_deref() != Ok("1");
+
         let policy = self.schedule.amend(self.checkpoints.policy());
         let mut variables = vec![
             ("ROLE_NAME", self.role),
             ("TORCHELASTIC_RUN_ID", run_id),
             ("TORCHELASTIC_MAX_RESTARTS", policy.max_restarts.to_string()),
             ("TORCHELASTIC_SIGNALS_TO_HANDLE", self.idle.signals_to_handle),
-            // Rank 0 serves the store, which is therefore empty in every attempt.
-            ("TORCHELASTIC_USE_AGENT_STORE", "False".into()),
+            ("TORCHELASTIC_USE_AGENT_STORE", if has_store { "True" } else { "False" }.into()),
         ];
         let defaults =
             [("TORCH_NCCL_ASYNC_ERROR_HANDLING", true), ("OMP_NUM_THREADS", self.nproc_per_node > 1)];
@@ -240,6 +258,8 @@ impl Torchrun {
             network,
             readers: Readers::One(plan::Rank(0)),
             gpus_per_rank: self.virtual_local_rank.then_some(1),
+            near_gpu: self.numa_binding.is_some(),
+            host_timeout,
             ..Settings::default()
         };
         let inherited = std::env::var("TORCH_ELASTIC_SHUTDOWN_TIMEOUT")
@@ -251,7 +271,7 @@ impl Torchrun {
             elastic: Some(elastic),
             programs: vec![program],
             settings: self.links.amend(settings),
-            presentation: Presentation { logs, ..Presentation::default() },
+            presentation: Presentation { logs, filters, ..Presentation::default() },
             limits: Limits {
                 grace: self.shutdown_timeout.or(inherited).unwrap_or(Duration::from_secs(30)),
                 ..Limits::default()
@@ -279,29 +299,65 @@ impl Torchrun {
         }
     }
 
+    /// The value in `--rdzv-conf` of the first of `keys` that it has, or else of `default`.
+    fn setting<T>(
+        &self,
+        keys: &[&str],
+        default: &str,
+        parse: impl Fn(&str) -> Result<T, String>,
+    ) -> Result<T, Error> {
+        let mut pairs = self.rdzv_conf.split(',').filter_map(|pair| pair.split_once('='));
+        let value =
+            pairs.find(|(key, _)| keys.contains(&key.trim())).map_or(default, |(_, value)| value.trim());
+        parse(value).map_err(|help| {
+            Error::usage(format!("--rdzv-conf cannot have {}={value:.40}", keys[0])).help(help)
+        })
+    }
+
+    /// A job that can do without a node gives up on it as soon as `torchrun` does.
+    fn host_timeout(&self, is_static: bool) -> Result<Duration, Error> {
+        if is_static || self.nnodes.start() == self.nnodes.end() {
+            return Ok(Settings::default().host_timeout);
+        }
+        let interval = self.setting(&["keep_alive_interval"], "5", values::positive_duration)?;
+        let silence =
+            interval.saturating_mul(self.setting(&["keep_alive_max_attempt"], "3", values::count)?);
+        values::host_timeout(&silence.as_secs_f64().to_string()).map_err(|help| {
+            Error::usage("--rdzv-conf has keep_alive settings that allow too little silence, or too much")
+                .help(help)
+        })
+    }
+
     fn join(&self, place: Place, run_id: &str, is_static: bool) -> Result<Join, Error> {
-        let seconds = |keys: &[&str], default| {
-            let mut pairs = self.rdzv_conf.split(',').filter_map(|pair| pair.split_once('='));
-            let value =
-                pairs.find(|(key, _)| keys.contains(&key.trim())).map_or(default, |(_, value)| value.trim());
-            values::duration(value).map_err(|help| {
-                Error::usage(format!("--rdzv-conf cannot have {}={value:.40}", keys[0])).help(help)
-            })
-        };
-        let join =
-            launch::join(place, self.nnodes.clone(), is_static.then_some(self.node_rank), &self.admission)?;
+        let nodes = if is_static { *self.nnodes.end()..=*self.nnodes.end() } else { self.nnodes.clone() };
+        let join = launch::join(place, nodes, is_static.then_some(self.node_rank), &self.admission)?;
+        let timeout = || self.setting(&["join_timeout", "timeout"], "600", values::duration);
         Ok(Join {
             run_id: Some(run_id.into()),
+            leads: self.setting(&["is_host"], "", truth)?,
+            role: self.role.clone(),
             slots: self.nproc_per_node,
-            timeout: self
-                .links
-                .start_timeout
-                .map_or_else(|| seconds(&["join_timeout", "timeout"], "600"), Ok)?,
-            last_call: seconds(&["last_call_timeout"], "30")?,
+            timeout: self.links.start_timeout.map_or_else(timeout, Ok)?,
+            last_call: self.setting(&["last_call_timeout"], "30", values::duration)?,
             frees_port: is_static,
             ..join
         })
     }
+}
+
+fn truth(text: &str) -> Result<Option<bool>, String> {
+    match text.to_lowercase().as_str() {
+        "" => Ok(None),
+        "1" | "true" | "t" | "yes" | "y" => Ok(Some(true)),
+        "0" | "false" | "f" | "no" | "n" => Ok(Some(false)),
+        _ => Err("give true or false".into()),
+    }
+}
+
+/// The words of a list in which two commas stand for one.
+fn words(list: &str) -> Vec<String> {
+    let marked = list.replace(",,", "\0");
+    marked.split(',').filter(|word| !word.is_empty()).map(|word| word.replace('\0', ",")).collect()
 }
 
 /// The streams that `text` names, for each local rank.

@@ -42,7 +42,7 @@ pub use self::memory::Memory;
 pub use self::prefixed::Prefixed;
 pub use self::redis::{Redis, RedisUrl};
 pub use self::secret::Secret;
-pub use self::tcp::{Serve, Tcp};
+pub use self::tcp::{AgentStore, Serve, Tcp};
 pub use self::url::Url;
 
 /// A place where processes leave small values for each other.

@@ -6,6 +6,7 @@ mod protocol;
 mod server;
 mod table;
 
+use std::cell::Cell;
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs, UdpSocket};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -138,7 +139,7 @@ impl Tcp {
                 if address.ip().is_unspecified() {
                     address.set_ip(own.unwrap_or(Ipv4Addr::LOCALHOST.into()));
                 }
-                (vec![address], Some(Server::start(listener, access.key()?)?))
+                (vec![address], Some(Server::start(listener, Some(access.key()?))?))
             }
             None => (addresses?, None),
         };
@@ -202,6 +203,33 @@ impl Store for Tcp {
     fn wait(&self, key: &str, timeout: Duration) -> Result<Vec<u8>, Error> {
         limits::check(key, &[])?;
         self.ask(|connection| connection.wait(key, timeout))?.ok_or_else(|| Error::timeout(key, timeout))
+    }
+}
+
+/// The store that `torchrun`'s agent serves to PyTorch's workers. **It lets in whoever reaches its port**, as that does.
+pub struct AgentStore {
+    server: Option<Server>,
+    has_told: Cell<bool>,
+}
+
+impl AgentStore {
+    /// Serves an empty store on all of this host's addresses, until it is dropped.
+    pub fn serve(port: u16) -> io::Result<Self> {
+        let listener = listen("", None, port).map_err(|error| {
+            io::Error::new(error.kind(), format!("port {port}, for PyTorch's store: {error}"))
+        })?;
+        Ok(Self { server: Some(Server::start(listener, None)?), has_told: Cell::new(false) })
+    }
+
+    /// Whether it has hung up on a client, for a request that it cannot serve. This is true only once.
+    pub fn has_refused(&self) -> bool {
+        self.server.as_ref().is_some_and(|server| server.refusals() > 0) && !self.has_told.replace(true)
+    }
+}
+
+impl Drop for AgentStore {
+    fn drop(&mut self) {
+        self.server.take().into_iter().for_each(Server::stop);
     }
 }
 

@@ -22,6 +22,8 @@ pub(crate) enum AfterCheckpoint {
     Continue,
     /// It goes on with each of its hosts on these machines.
     Move(Vec<Host>),
+    /// It goes on with the hosts that have joined it by then.
+    Resize,
     Stop,
 }
 
@@ -97,10 +99,16 @@ impl CheckpointQueue {
     pub fn add(&mut self, after: AfterCheckpoint) -> &mut Checkpoint {
         self.is_moving |= matches!(after, AfterCheckpoint::Move(_));
         let (checkpoint, _) = self.next.get_or_insert_default();
-        if after != AfterCheckpoint::Continue {
+        if after != AfterCheckpoint::Continue && checkpoint.after != AfterCheckpoint::Stop {
             checkpoint.after = after;
         }
         checkpoint
+    }
+
+    /// For a job that has got its new hosts some other way.
+    pub fn drop_resize(&mut self) {
+        let resize = self.next.iter_mut().filter(|(it, _)| it.after == AfterCheckpoint::Resize);
+        resize.for_each(|(it, _)| it.after = AfterCheckpoint::Continue);
     }
 
     /// Like [`Self::add`], for a command that waits.

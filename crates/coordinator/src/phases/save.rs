@@ -98,6 +98,7 @@ pub(super) async fn checkpoint(
             queue.finish(&response, now).into_iter().for_each(Caller::hold);
         }
         AfterCheckpoint::Move(_) => queue.tell(&response),
+        AfterCheckpoint::Resize => drop(queue.finish(&response, now)),
     }
     Some((point, after))
 }
@@ -295,7 +296,7 @@ async fn take_images(
     let is_stopping = match after {
         AfterCheckpoint::Continue => false,
         // A stop that was asked for meanwhile takes the place of a move.
-        AfterCheckpoint::Move(_) => attempt.control().queue().is_stopping(),
+        AfterCheckpoint::Move(_) | AfterCheckpoint::Resize => attempt.control().queue().is_stopping(),
         AfterCheckpoint::Stop => true,
     };
     guard.note_progress(attempt.perform(MarkOutput { is_stopping }).await?);

@@ -76,14 +76,15 @@ async fn measure_usage(attempt: &mut Attempt<'_>) {
     attempt.port().emit(Event::Used(barrier.replies().iter().flat_map(|(_, usage)| usage.clone()).collect()));
 }
 
-/// Sends SIGTERM, and gives the ranks their grace period.
+/// Asks the ranks to end, and gives the ranks their grace period.
 async fn terminate(attempt: &mut Attempt<'_>) {
     if attempt.is_forced() {
         return;
     }
-    info!("sending SIGTERM");
+    let signal = attempt.control().ending_signal();
+    info!("sending {}", sys::signal::name(signal));
     let (began, grace) = (attempt.now(), attempt.plan().limits.grace);
-    let mut barrier = Barrier::daemons(attempt, Terminate);
+    let mut barrier = Barrier::daemons(attempt, Terminate { signal });
     barrier.wait(attempt, Some(began + grace.min(SLOW_ENDING)), |attempt, _| attempt.is_forced()).await;
     if !barrier.is_complete()
         && grace > SLOW_ENDING

@@ -73,7 +73,9 @@ impl Host {
     }
 
     fn exited(&mut self, rank: Rank, ending: Ending, late: bool, mesh: &mut Mesh) -> Result<(), Error> {
-        self.inputs.remove(rank);
+        if !self.spec.shares_stdin() {
+            self.inputs.remove(rank);
+        }
         // An abort is reported before the exit that follows it.
         self.wire_up.as_mut().map(WireUp::catch_up);
         self.serve_rank_requests(mesh)?;

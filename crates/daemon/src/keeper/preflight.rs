@@ -70,6 +70,9 @@ pub(super) fn check(
             Err(error) => return Err(unplaceable("cannot bind ranks", error)),
         }
     }
+    if let Some(first) = spawner.programs.values().next().filter(|_| settings.near_gpu) {
+        spawner.cpus = environment::cpus_near_gpus(&first.variables, ranks.len())?;
+    }
     if let (Some(per_rank), Some(first)) = (settings.gpus_per_rank, spawner.programs.values().next()) {
         let (variable, visible) = environment::visible_gpus(&first.variables);
         let shares = plan::assign_gpus(&visible, per_rank, ranks.len())

@@ -1,5 +1,6 @@
 //! Starts one rank.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::{self, File};
@@ -66,6 +67,8 @@ pub(super) struct Spawner {
     /// A variable and its value by local rank, where GPUs are shared out.
     pub gpus: Option<(&'static str, Vec<String>)>,
     pub supervisor: Option<Arc<Enrolment>>,
+    /// Rank 0's stdin, until the last of the ranks that share it has started.
+    shared_stdin: Cell<Option<OwnedFd>>,
 }
 
 impl Spawner {
@@ -80,6 +83,7 @@ impl Spawner {
             cpus: Vec::new(),
             gpus: None,
             supervisor: None,
+            shared_stdin: Cell::new(None),
         }
     }
 
@@ -198,8 +202,13 @@ impl Spawner {
             .then(io::pipe)
             .transpose()?
             .unzip();
-        let its_stdin =
-            its_stdin.map_or_else(|| File::open("/dev/null").map(OwnedFd::from), |pipe| Ok(pipe.into()))?;
+        let its_stdin = its_stdin.map(OwnedFd::from).or_else(|| self.shared_stdin.take());
+        let is_last =
+            local + 1 == spec.job.placement.ranks_on(spec.job.placement.host_of(rank)).len() as usize;
+        if let Some(pipe) = its_stdin.as_ref().filter(|_| spec.shares_stdin() && !is_last) {
+            self.shared_stdin.set(Some(pipe.try_clone()?));
+        }
+        let its_stdin = its_stdin.map_or_else(|| File::open("/dev/null").map(OwnedFd::from), Ok)?;
         let (pmi, its_pmi) = UnixStream::pair()?;
         let process = sys::spawn::Program {
             path: &prepared.path,

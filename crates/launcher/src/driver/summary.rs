@@ -46,6 +46,7 @@ impl Summary {
                 let lost = if let Event::Recovering(recovery) = event { recovery.lost } else { None };
                 self.restarts = (self.restarts.0 + 1, self.restarts.1 + lost.unwrap_or_default());
             }
+            Event::Resized { .. } => self.stretch.0 = Stretch::Restarting,
             Event::Snapshot { cost, new_bytes, .. } => {
                 let (taken, failed, pause, bytes) = self.snapshots;
                 self.snapshots = (taken + 1, failed, pause + cost.pause, bytes + new_bytes);

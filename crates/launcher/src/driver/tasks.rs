@@ -95,6 +95,9 @@ impl Driver {
             Task::Locate(Locate { mut spec }) => {
                 Reply::Locate(crate::locate::locate(&mut spec).map(|()| spec)?)
             }
+            Task::Regroup(regroup) => {
+                Reply::Regroup(self.followers.as_mut().ok_or_else(given_up)?.regroup(regroup)?)
+            }
             Task::StartDaemons(start) => Reply::StartDaemons(self.start_daemons(start)?),
             Task::StopDaemons(StopDaemons { timeout }) => {
                 if let Some(daemons) = self.daemons.take() {

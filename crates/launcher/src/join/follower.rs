@@ -74,6 +74,9 @@ impl Follower {
             tokio::select! {
                 Some((_, arrival)) = inbox.recv() => match from_leader(arrival)? {
                     FromLeader::Assign(assignment) => self.start_daemon(*assignment).await?,
+                    FromLeader::Spare => {
+                        self.frontend.console().say("the job has all the hosts that it takes; this one waits as a spare");
+                    }
                     FromLeader::Ended(outcome) => {
                         self.drain().await;
                         return outcome;
@@ -207,7 +210,7 @@ impl Follower {
         let is_saved =
             self.plan.spec.is_savable() && self.plan.policy.saves_and_stops(signal) && self.daemon.is_some();
         let was_asked = !is_saved && self.shutdown.replace(Shutdown::Graceful).is_some();
-        if self.daemon.is_none() || signal == libc::SIGQUIT || signal == libc::SIGINT && was_asked {
+        if self.daemon.is_none() || Shutdown::by(signal, was_asked, &self.plan.spec) == Shutdown::Forced {
             return Err(error);
         }
         self.tell(FromFollower::Signalled(signal));

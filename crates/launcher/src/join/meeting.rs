@@ -71,11 +71,8 @@ pub(super) async fn find_role(join: &Join, spec: &Spec) -> Result<Role, Error> {
                 let addresses = tokio::net::lookup_host((&**host, *port)).await.map(Vec::from_iter);
                 let is_here = host.eq_ignore_ascii_case(&spec.attempt.head)
                     || addresses.iter().flatten().any(|address| interfaces.has(address.ip()));
-                match join
-                    .node_rank
-                    .map_or(is_here, |rank| rank == 0)
-                    .then(|| Interfaces::listen_on(None, Some(&(*port..=*port))))
-                {
+                let leads = join.node_rank.map(|rank| rank == 0).or(join.leads);
+                match leads.unwrap_or(is_here).then(|| Interfaces::listen_on(None, Some(&(*port..=*port)))) {
                     Some(Ok(listener)) => {
                         return Ok(Role::Leader(Post {
                             listener,
@@ -83,7 +80,7 @@ pub(super) async fn find_role(join: &Join, spec: &Spec) -> Result<Role, Error> {
                             advertisement: None,
                         }));
                     }
-                    Some(Err(error)) if join.node_rank.is_some() => {
+                    Some(Err(error)) if leads.is_some() => {
                         return Err(Error::failed(
                             format!("cannot listen on port {port}"),
                             error.cause(),

@@ -13,7 +13,7 @@ type Variables = Vec<(OsString, OsString)>;
 /// Defines a stored type with the members of a live one, and converts both ways. It names every member, so a live type
 /// that gains one no longer compiles. `each` converts what is in an `Option` or a `Vec`.
 macro_rules! stored {
-    (struct $Name:ident = $Live:path { $($(#[$serde:meta])? $field:ident: $type:ty $(as $how:ident)?),+ $(,)? } $(unsaved $unsaved:ident)?) => {
+    (struct $Name:ident = $Live:path { $($(#[$serde:meta])? $field:ident: $type:ty $(as $how:ident)?),+ $(,)? } $(unsaved $($unsaved:ident),+)?) => {
         #[derive(Clone, Debug, Serialize, Deserialize)]
         pub(super) struct $Name {
             $($(#[$serde])? pub $field: $type),+
@@ -27,7 +27,7 @@ macro_rules! stored {
 
         impl From<$Name> for $Live {
             fn from(stored: $Name) -> Self {
-                Self { $($field: stored!(@convert stored.$field $(, $how)?),)+ $($unsaved: Default::default())? }
+                Self { $($field: stored!(@convert stored.$field $(, $how)?),)+ $($($unsaved: Default::default()),+)? }
             }
         }
     };
@@ -109,7 +109,7 @@ stored!(struct Settings = proto::Settings {
     host_timeout: Duration,
     keep_going: bool,
     verbose: bool,
-});
+} unsaved near_gpu);
 stored!(struct Binding = plan::Binding { map_by: MapBy, bind_to: BindTo, cpus_per_rank: Option<u32> });
 stored!(enum MapBy = plan::MapBy { Slot, Node, Cycle, Socket, Numa });
 stored!(enum BindTo = plan::BindTo { None, Core, Socket, Numa });
@@ -139,6 +139,6 @@ stored!(struct Presentation = proto::Presentation {
     label: Option<String>,
     logs: Option<Logs> as each,
     output: Option<OsString> as each,
-} unsaved has_summary);
+} unsaved filters, has_summary);
 stored!(struct Logs = proto::Logs { role: String, redirects: Vec<u8>, tee: Vec<u8>, shown: Option<Vec<u32>> });
 stored!(struct Script = proto::Script { path: OsString, hash: [u8; 32] });

@@ -1,6 +1,7 @@
 //! rankrun in the place of other launchers, and inside schedulers. The real ones are the judges.
 
 mod dynamic;
+mod elastic;
 mod join;
 mod kubernetes;
 mod mpiexec;

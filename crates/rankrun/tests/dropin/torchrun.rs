@@ -14,7 +14,7 @@ os.write(2, b"to stderr\n")
 "#;
 
 /// Returns the real `torchrun`. `./torchrun` is rankrun, with the same interpreter.
-fn prepare(site: &Site) -> Option<PathBuf> {
+pub fn prepare(site: &Site) -> Option<PathBuf> {
     site.write("show.py", SHOW);
     site.copy("workloads/ddp.py");
     site.write_script(
@@ -109,16 +109,98 @@ fn every_restart_has_an_empty_store() {
 }
 
 #[test]
-fn an_elastic_job_starts_with_the_nodes_that_came_and_says_that_it_will_not_grow() {
+fn the_store_answers_a_client_without_a_process_group_as_the_real_one_does() {
+    let site = Site::local();
+    let Some(real) = prepare(&site) else { return };
+    site.copy("programs/store_calls.py");
+    let expected = site.shell(&format!("{} --standalone store_calls.py", real.display())).run();
+    assert_eq!(expected.assert_status(0).lines().len(), 7);
+    site.shell("./torchrun store_calls.py").run().assert_ok().assert_stdout(&expected.stdout());
+}
+
+#[test]
+fn a_request_that_the_store_does_not_know_is_answered_with_the_way_round_it() {
+    let site = Site::local();
+    let script = r#"exec 3<>/dev/tcp/$MASTER_ADDR/$MASTER_PORT; printf x >&3; cat <&3; echo $TORCHELASTIC_USE_AGENT_STORE"#;
+    let run = || site.rankrun("torchrun --no-python bash -c").args([script]);
+    run().run().assert_says("TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1").assert_stdout("True\n");
+    run().env("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1").run().assert_says("Connection refused");
+}
+
+#[test]
+fn ranks_count_within_their_role_and_is_host_says_who_leads() {
     let Some(site) = Site::cluster(3) else { return };
-    let line = "rankrun torchrun --nnodes 2:4 --rdzv-backend c10d --rdzv-endpoint node1:7000 --rdzv-conf last_call_timeout=0 \
-                --no-python sh -c 'echo $WORLD_SIZE; until [ -e enough ]; do sleep 0.05; done'";
-    let mut nodes = on_nodes(&site, 2, |_| line.to_owned());
-    nodes[1].await_output("2\n");
-    site.shell(line).on("node3").run().assert_fails(125, &["will not grow"]);
-    site.write("enough", "");
-    nodes.remove(0).finish().assert_fails(0, &["2 of up to 4", "will not grow"]);
-    nodes.remove(0).finish().assert_ok();
+    // As with a service's address, node1 does not know the endpoint for its own.
+    let line = |node: usize| {
+        let (role, endpoint) =
+            [("trainer", "elsewhere.invalid"), ("reader", "node1"), ("trainer", "node1")][node];
+        format!(
+            "rankrun torchrun --nnodes 3 --nproc-per-node 2 --role {role} --rdzv-backend c10d --rdzv-endpoint {endpoint} \
+             --rdzv-conf is_host={} --no-python sh -c 'echo $RANK $ROLE_RANK $ROLE_WORLD_SIZE'",
+            node == 0
+        )
+    };
+    let expected = [["0 0 4", "1 1 4"], ["2 0 2", "3 1 2"], ["4 2 4", "5 3 4"]];
+    for (node, lines) in on_nodes(&site, 3, line).into_iter().zip(expected) {
+        node.finish().assert_ok().assert_lines(lines);
+    }
+}
+
+#[test]
+fn the_workers_share_stdin() {
+    let site = Site::local();
+    for reader in [0, 1, 2] {
+        let workers = format!("--nproc-per-node 3 --no-python sh -c '[ $RANK != {reader} ] || wc -l'");
+        site.shell(&format!("seq 1000000 | rankrun torchrun {workers}"))
+            .run()
+            .assert_ok()
+            .assert_stdout("1000000\n");
+    }
+}
+
+#[test]
+fn an_error_is_recorded_without_a_log_directory_and_a_job_that_has_none_leaves_nothing() {
+    let site = Site::local();
+    let Some(_) = prepare(&site) else { return };
+    site.write(
+        "fail.py",
+        "from torch.distributed.elastic.multiprocessing.errors import record\nrecord(lambda: {}['no such batch'])()",
+    );
+    let run = |line| site.shell(&format!("mkdir -p temp; TMPDIR=$PWD/temp ./torchrun {line}")).run();
+    run("show.py >/dev/null 2>&1; ls temp").assert_ok().assert_stdout("");
+    run("fail.py; cat temp/torchelastic_*/*/attempt_0/0/error.json")
+        .assert_prints("KeyError: 'no such batch'");
+}
+
+#[test]
+fn the_workers_get_the_signal_that_the_launcher_got() {
+    let site = Site::local();
+    let script = "import signal\nwanted = {1, 2, 3, 15}\nsignal.pthread_sigmask(signal.SIG_BLOCK, wanted)\n\
+                  print('up')\nprint(int(signal.sigwait(wanted)))";
+    site.write("handle.py", script);
+    for signal in [Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM] {
+        let mut job = site.rankrun("torchrun handle.py").start();
+        job.await_output("up");
+        job.signal(signal);
+        job.finish()
+            .assert_status(128 + signal.as_raw())
+            .assert_stdout(&format!("up\n{}\n", signal.as_raw()));
+    }
+}
+
+#[test]
+fn filters_copy_the_same_lines_and_events_can_be_printed() {
+    let site = Site::local();
+    let Some(real) = prepare(&site) else { return };
+    let line = "--standalone --nproc-per-node 2 --log-dir logs -t 3 --duplicate-stdout-filters 'loss,a,,b' --event-log-handler console \
+                --no-python sh -c 'echo loss $RANK; echo a; echo a,b; echo loss >&2' >/dev/null; \
+                cd logs/*/attempt_0; grep . filtered* | sort; cd ../../..; rm -r logs";
+    let expected = site.shell(&format!("{} {line}", real.display())).run();
+    assert_eq!(expected.lines().len(), 4);
+    site.shell(&format!("./torchrun {line}"))
+        .run()
+        .assert_says(r#""event":"ended""#)
+        .assert_lines(expected.lines());
 }
 
 #[test]
@@ -142,7 +224,6 @@ fn the_interpreter_is_the_one_beside_the_command() {
     let script =
         r#"ln -s "$(command -v rankrun)" environment/bin/torchrun; environment/bin/torchrun train.py"#;
     site.shell(script).run().assert_ok().assert_stdout("beside -u train.py\n");
-    site.rankrun("torchrun --numa-binding node train.py")
-        .run()
-        .assert_fails(2, &["--numa-binding", "not supported"]);
+    let unbound = site.rankrun("torchrun --numa-binding node train.py").env("CUDA_VISIBLE_DEVICES", "");
+    unbound.run().assert_fails(2, &["local rank 0 has no GPU", "--numa-binding"]);
 }

@@ -275,6 +275,7 @@ impl<'a> Driver<'a> {
                 locate(&mut task.spec);
                 Ok(LocalReply::Locate(task.spec))
             }
+            (LocalTask::Regroup(_), _) => unreachable!("no host joins a simulated job"),
             (LocalTask::StartDaemons(start), _) => {
                 assert!(!self.has_daemons, "two trees of daemons run at once");
                 let dead = self.cluster.as_ref().map_or(BTreeSet::new(), |last| last.dead_machines().clone());

@@ -49,6 +49,11 @@ pub(super) fn is_refusal(error: &io::Error) -> bool {
 /// After an error it is out of step, and must be dropped.
 pub(super) struct Connection(TcpStream);
 
+/// PyTorch puts a slash before every key of a program's.
+fn rooted(key: &str) -> Vec<u8> {
+    format!("/{key}").into()
+}
+
 impl Connection {
     pub fn open(address: SocketAddr, access: &Access) -> io::Result<Self> {
         let stream = TcpStream::connect_timeout(&address, DIAL_LIMIT)?;
@@ -88,16 +93,16 @@ impl Connection {
     }
 
     pub fn set(&mut self, key: &str, value: &[u8]) -> io::Result<()> {
-        self.confirm(Request::Set(key.as_bytes(), value))
+        self.confirm(Request::Set(&rooted(key), value))
     }
 
     pub fn get(&mut self, key: &str) -> io::Result<Option<Vec<u8>>> {
-        self.send(&[Request::Check(key.as_bytes())])?;
+        self.send(&[Request::Check(vec![&rooted(key)])])?;
         self.is_present()?.then(|| self.value(key)).transpose()
     }
 
     pub fn wait(&mut self, key: &str, timeout: Duration) -> io::Result<Option<Vec<u8>>> {
-        self.send(&[Request::Wait(key.as_bytes())])?;
+        self.send(&[Request::Wait(vec![&rooted(key)])])?;
         let is_cancelled = !self.is_readable_within(timeout)?;
         if is_cancelled {
             self.send(&[Request::Cancel])?;
@@ -116,7 +121,7 @@ impl Connection {
     }
 
     fn value(&mut self, key: &str) -> io::Result<Vec<u8>> {
-        self.send(&[Request::Get(key.as_bytes())])?;
+        self.send(&[Request::Get(&rooted(key))])?;
         let length = u64::from_ne_bytes(self.array()?);
         if length > MAX_VALUE as u64 {
             return Err(io::Error::other(format!(

@@ -1,19 +1,29 @@
-//! The requests on the wire: the part of the protocol of PyTorch's `TCPStore` that a store needs.
+//! The requests on the wire: the protocol of PyTorch's `TCPStore`.
 //!
-//! A request is one byte of kind and then its fields. Numbers are in the host's byte order, as PyTorch has them.
-//! Keys and values follow their length, of 8 bytes.
+//! A request is one byte of kind and then its fields. Numbers are in the host's byte order, as PyTorch has them, and
+//! of 8 bytes. Keys and values follow their length, and lists their count.
 //!
 //! | Request | Fields | Reply |
 //! |---|---|---|
 //! | `Hello` | a magic number of 4 bytes | none |
 //! | `Ping` | 4 bytes | the same |
-//! | `Set` | key, value | none |
-//! | `Check` | 1 in 8 bytes, key | [`PRESENT`], or [`MISSING`] |
-//! | `Get` | a key that is present | value |
-//! | `Wait` | 1 in 8 bytes, key | [`PRESENT`], when it is |
+//! | `Set`, `Append`, `Push` | key, value | none |
+//! | `SetMany` | a list of keys, each with its value | none |
+//! | `Swap` | key, the expected value, a new one | the value that it has now, or else the expected one |
+//! | `Add` | key, number | the sum, which is kept in decimal |
+//! | `Check` | a list of keys | [`PRESENT`], or [`MISSING`] |
+//! | `Get`, `GetMany` | a key that is present, or a list of them | each value |
+//! | `Wait` | a list of keys | [`PRESENT`], when all are |
+//! | `Barrier` | key, number | [`PRESENT`], when so many have come |
 //! | `Cancel` | | [`MISSING`], after the reply to `Wait` if that was on its way |
+//! | `Delete`, `Length` | key | 1 or 0; the length of its queue |
+//! | `Pop` | key | the length of its queue, and then its first value if it has one |
+//! | `Count`, `List` | | the number of keys; the list of them |
 
-use crate::{MAX_KEY, MAX_VALUE};
+/// PyTorch's own limits, which are above those of this crate's stores.
+const MAX_KEY: usize = 8 << 10;
+const MAX_VALUE: usize = 8 << 20;
+const MAX_LIST: usize = 128 << 10;
 
 pub(super) const PRESENT: u8 = 0;
 pub(super) const MISSING: u8 = 1;
@@ -22,24 +32,51 @@ const MAGIC: u32 = 0x3C85_F7CE;
 
 const HELLO: u8 = 0;
 const SET: u8 = 1;
+const SWAP: u8 = 2;
 const GET: u8 = 3;
+const ADD: u8 = 4;
 const CHECK: u8 = 5;
 const WAIT: u8 = 6;
+const COUNT: u8 = 7;
+const DELETE: u8 = 8;
+const APPEND: u8 = 9;
+const GET_MANY: u8 = 10;
+const SET_MANY: u8 = 11;
 const CANCEL: u8 = 12;
 const PING: u8 = 13;
+const PUSH: u8 = 14;
+const POP: u8 = 15;
+const LENGTH: u8 = 16;
+const LIST: u8 = 17;
+const BARRIER: u8 = 18;
 
-/// PyTorch puts this before every key.
-const ROOT: &[u8] = b"/";
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Request<'a> {
     Hello,
     Ping([u8; 4]),
     Set(&'a [u8], &'a [u8]),
-    Check(&'a [u8]),
+    Check(Vec<&'a [u8]>),
     Get(&'a [u8]),
-    Wait(&'a [u8]),
+    Wait(Vec<&'a [u8]>),
     Cancel,
+    /// What only PyTorch's clients send.
+    Torch(TorchRequest<'a>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum TorchRequest<'a> {
+    Swap { key: &'a [u8], expected: &'a [u8], value: &'a [u8] },
+    Add(&'a [u8], i64),
+    Append(&'a [u8], &'a [u8]),
+    Delete(&'a [u8]),
+    GetMany(Vec<&'a [u8]>),
+    SetMany(Vec<(&'a [u8], &'a [u8])>),
+    Barrier(&'a [u8], i64),
+    Push(&'a [u8], &'a [u8]),
+    Pop(&'a [u8]),
+    Length(&'a [u8]),
+    Count,
+    List,
 }
 
 /// Why bytes are not a request.
@@ -50,47 +87,65 @@ pub(super) enum ParseError {
 }
 
 impl<'a> Request<'a> {
-    pub fn encode(self, out: &mut Vec<u8>) {
-        let mut keyed = |kind, count: &[u8], key| {
-            out.push(kind);
-            out.extend(count);
-            put(out, &[ROOT, key].concat());
-        };
+    pub fn encode(&self, out: &mut Vec<u8>) {
         match self {
             Self::Hello => out.extend([HELLO].into_iter().chain(MAGIC.to_ne_bytes())),
-            Self::Ping(mark) => out.extend([PING].into_iter().chain(mark)),
+            Self::Ping(mark) => out.extend([PING].iter().chain(mark)),
             Self::Set(key, value) => {
-                keyed(SET, &[], key);
+                out.push(SET);
+                put(out, key);
                 put(out, value);
             }
-            Self::Check(key) => keyed(CHECK, &1u64.to_ne_bytes(), key),
-            Self::Get(key) => keyed(GET, &[], key),
-            Self::Wait(key) => keyed(WAIT, &1u64.to_ne_bytes(), key),
+            Self::Get(key) => {
+                out.push(GET);
+                put(out, key);
+            }
+            Self::Check(keys) | Self::Wait(keys) => {
+                out.push(if matches!(self, Self::Check(_)) { CHECK } else { WAIT });
+                put_number(out, keys.len());
+                keys.iter().for_each(|key| put(out, key));
+            }
             Self::Cancel => out.push(CANCEL),
+            Self::Torch(_) => unreachable!("this crate's client sends none"),
         }
     }
 
     /// Takes a request from the front of `input`, which is left anywhere after a flaw.
     pub fn decode(input: &mut &'a [u8]) -> Result<Self, ParseError> {
-        let key = |input: &mut &'a [u8]| {
-            take(input, ROOT.len() + MAX_KEY)?.strip_prefix(ROOT).ok_or(ParseError::Malformed)
-        };
-        Ok(match array(input)? {
-            [HELLO] if array(input)? == MAGIC.to_ne_bytes() => Self::Hello,
-            [PING] => Self::Ping(array(input)?),
-            [SET] => Self::Set(key(input)?, take(input, MAX_VALUE)?),
-            [CHECK] if array(input)? == 1u64.to_ne_bytes() => Self::Check(key(input)?),
-            [GET] => Self::Get(key(input)?),
-            [WAIT] if array(input)? == 1u64.to_ne_bytes() => Self::Wait(key(input)?),
-            [CANCEL] => Self::Cancel,
+        use TorchRequest::*;
+        let number = |input: &mut &[u8]| array(input).map(i64::from_ne_bytes);
+        Ok(Self::Torch(match array(input)? {
+            [HELLO] if array(input)? == MAGIC.to_ne_bytes() => return Ok(Self::Hello),
+            [PING] => return Ok(Self::Ping(array(input)?)),
+            [SET] => return Ok(Self::Set(key(input)?, value(input)?)),
+            [CHECK] => return Ok(Self::Check(list(input, key)?)),
+            [GET] => return Ok(Self::Get(key(input)?)),
+            [WAIT] => return Ok(Self::Wait(list(input, key)?)),
+            [CANCEL] => return Ok(Self::Cancel),
+            [SWAP] => Swap { key: key(input)?, expected: value(input)?, value: value(input)? },
+            [ADD] => Add(key(input)?, number(input)?),
+            [APPEND] => Append(key(input)?, value(input)?),
+            [DELETE] => Delete(key(input)?),
+            [GET_MANY] => GetMany(list(input, key)?),
+            [SET_MANY] => SetMany(list(input, |input| Ok((key(input)?, value(input)?)))?),
+            [BARRIER] => Barrier(key(input)?, number(input)?),
+            [PUSH] => Push(key(input)?, value(input)?),
+            [POP] => Pop(key(input)?),
+            [LENGTH] => Length(key(input)?),
+            [COUNT] => Count,
+            [LIST] => List,
             _ => return Err(ParseError::Malformed),
-        })
+        }))
     }
+}
+
+pub(super) fn put_number(out: &mut Vec<u8>, number: usize) {
+    out.extend((number as u64).to_ne_bytes());
 }
 
 /// Appends `bytes` after their length.
 pub(super) fn put(out: &mut Vec<u8>, bytes: &[u8]) {
-    out.extend((bytes.len() as u64).to_ne_bytes());
+    put_number(out, bytes.len());
     out.extend_from_slice(bytes);
 }
 
@@ -100,11 +155,29 @@ fn array<const N: usize>(input: &mut &[u8]) -> Result<[u8; N], ParseError> {
     Ok(*first)
 }
 
+fn count(input: &mut &[u8], limit: usize) -> Result<usize, ParseError> {
+    let count = usize::try_from(u64::from_ne_bytes(array(input)?));
+    count.ok().filter(|&count| count <= limit).ok_or(ParseError::Malformed)
+}
+
 fn take<'a>(input: &mut &'a [u8], limit: usize) -> Result<&'a [u8], ParseError> {
-    match u64::from_ne_bytes(array(input)?) {
-        length if length > limit as u64 => Err(ParseError::Malformed),
-        length => input.split_off(..length as usize).ok_or(ParseError::Incomplete),
-    }
+    let length = count(input, limit)?;
+    input.split_off(..length).ok_or(ParseError::Incomplete)
+}
+
+fn key<'a>(input: &mut &'a [u8]) -> Result<&'a [u8], ParseError> {
+    take(input, MAX_KEY)
+}
+
+fn value<'a>(input: &mut &'a [u8]) -> Result<&'a [u8], ParseError> {
+    take(input, MAX_VALUE)
+}
+
+fn list<'a, T>(
+    input: &mut &'a [u8],
+    item: impl Fn(&mut &'a [u8]) -> Result<T, ParseError>,
+) -> Result<Vec<T>, ParseError> {
+    (0..count(input, MAX_LIST)?).map(|_| item(input)).collect()
 }
 
 #[cfg(test)]
@@ -117,7 +190,7 @@ mod tests {
         #[test]
         fn a_request_decodes_to_itself_and_its_beginnings_are_incomplete(key: Vec<u8>, value: Vec<u8>) {
             use Request::*;
-            for request in [Hello, Ping(*b"ping"), Set(&key, &value), Check(&key), Get(&key), Wait(&key), Cancel] {
+            for request in [Hello, Ping(*b"ping"), Set(&key, &value), Check(vec![&key]), Get(&key), Wait(vec![&key, &value]), Cancel] {
                 let mut bytes = Vec::new();
                 request.encode(&mut bytes);
                 let mut rest = &bytes[..];

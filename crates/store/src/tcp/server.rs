@@ -6,6 +6,8 @@ use std::mem::MaybeUninit;
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -14,7 +16,7 @@ use rustix::io::Errno;
 
 use super::proof::{CHALLENGE, Key, MARK, Nonce, REFUSAL, Role};
 use super::protocol::{PRESENT, ParseError, Request};
-use super::table::{ClientId, Refused, Table};
+use super::table::{ClientId, MAX_BYTES, Refused, Table};
 
 /// Each holds at most one request and one reply.
 const MAX_CLIENTS: usize = 1 << 20;
@@ -36,15 +38,19 @@ pub(super) struct Server {
     thread: Option<JoinHandle<()>>,
     /// A forked child has a copy of this value, but not the thread.
     process: u32,
+    refusals: Arc<AtomicU64>,
 }
 
 impl Server {
-    pub fn start(listener: TcpListener, key: Key) -> io::Result<Self> {
+    /// Without a `key`, it serves whoever reaches it.
+    pub fn start(listener: TcpListener, key: Option<Key>) -> io::Result<Self> {
         let ((line, owner), epoll) = (UnixStream::pair()?, epoll::create(epoll::CreateFlags::CLOEXEC)?);
         listener.set_nonblocking(true)?;
         epoll::add(&epoll, &listener, EventData::new_u64(LISTENER), EventFlags::IN | EventFlags::ET)?;
         epoll::add(&epoll, &owner, EventData::new_u64(OWNER), EventFlags::IN | EventFlags::ONESHOT)?;
+        let refusals = Arc::<AtomicU64>::default();
         let service = Service {
+            refusals: refusals.clone(),
             port: listener.local_addr()?.port(),
             key,
             listener,
@@ -56,7 +62,12 @@ impl Server {
             last_request: Instant::now(),
         };
         let thread = sys::signal::spawn_with_signals_blocked("rankrun-store", || service.run())?;
-        Ok(Self { line, thread: Some(thread), process: std::process::id() })
+        Ok(Self { line, thread: Some(thread), process: std::process::id(), refusals })
+    }
+
+    /// How many clients it has hung up on, for breaking the protocol or a limit.
+    pub fn refusals(&self) -> u64 {
+        self.refusals.load(Ordering::Relaxed)
     }
 
     /// Returns when the port is free.
@@ -85,7 +96,8 @@ impl Drop for Server {
 
 struct Service {
     port: u16,
-    key: Key,
+    key: Option<Key>,
+    refusals: Arc<AtomicU64>,
     listener: TcpListener,
     owner: UnixStream,
     epoll: OwnedFd,
@@ -165,8 +177,8 @@ impl Service {
             self.last_id += 1;
             let interest = EventFlags::IN | EventFlags::OUT | EventFlags::ET;
             epoll::add(&self.epoll, stream.as_fd(), EventData::new_u64(self.last_id), interest)?;
-            self.clients
-                .insert(self.last_id, Client { stream, input: vec![], output: vec![], stage: Stage::New });
+            let stage = if self.key.is_some() { Stage::New } else { Stage::Proven };
+            self.clients.insert(self.last_id, Client { stream, input: vec![], output: vec![], stage });
         }
         Err(ErrorKind::QuotaExceeded.into())
     }
@@ -177,7 +189,7 @@ impl Service {
         while let Some((id, news)) = due.pop() {
             let Some(client) = self.clients.get_mut(&id) else { continue };
             client.output.extend(news);
-            let outcome = client.converse((&self.key, self.port), |request, out| {
+            let outcome = client.converse(self.key.as_ref().map(|key| (key, self.port)), |request, out| {
                 let woken = self.table.handle(id, request, out)?;
                 due.extend(woken.into_iter().map(|waiter| (waiter, Some(PRESENT))));
                 Ok(())
@@ -186,6 +198,8 @@ impl Service {
                 self.last_request = Instant::now();
             }
             if outcome.kind() != ErrorKind::WouldBlock {
+                self.refusals
+                    .fetch_add(u64::from(outcome.kind() == ErrorKind::InvalidData), Ordering::Relaxed);
                 let _ = client.stream.shutdown(Shutdown::Both);
                 self.clients.remove(&id);
                 self.table.forget(id);
@@ -198,7 +212,7 @@ impl Client {
     /// Goes on until something stops it. A request is read only when the last reply has been written.
     fn converse(
         &mut self,
-        lock: (&Key, u16),
+        lock: Option<(&Key, u16)>,
         mut handle: impl FnMut(Request, &mut Vec<u8>) -> Result<(), Refused>,
     ) -> io::Error {
         loop {
@@ -211,7 +225,7 @@ impl Client {
 
     fn step(
         &mut self,
-        lock: (&Key, u16),
+        lock: Option<(&Key, u16)>,
         handle: impl FnOnce(Request, &mut Vec<u8>) -> Result<(), Refused>,
     ) -> io::Result<()> {
         if !self.output.is_empty() {
@@ -219,7 +233,7 @@ impl Client {
             self.output = self.output.split_off(written);
             return Ok(());
         }
-        if !matches!(self.stage, Stage::Proven) {
+        if let Some(lock) = lock.filter(|_| !matches!(self.stage, Stage::Proven)) {
             return self.check_proof(lock);
         }
         let mut rest = &self.input[..];
@@ -229,8 +243,8 @@ impl Client {
                 self.input = rest.to_vec();
                 Ok(())
             }
-            Err(ParseError::Incomplete) => self.read(),
-            Err(ParseError::Malformed) => Err(ErrorKind::InvalidData.into()),
+            Err(ParseError::Incomplete) if self.input.len() < MAX_BYTES => self.read(),
+            Err(_) => Err(ErrorKind::InvalidData.into()),
         }
     }
 
