@@ -113,6 +113,23 @@ fn obey(job: &Job, held: &mut Held, words: &[&str]) -> Result<String, HookError>
                 if count == 0 { Err("there is nothing to save".into()) } else { Ok(()) }
             })?
         }
+        // Saves so many files of its own in the directory that all ranks share.
+        ["shares", count] => {
+            let (count, me): (u32, _) = (count.parse()?, job.rank());
+            job.on_save_shared(move |directory| {
+                println!("{me} shares in {}", directory.display());
+                std::fs::create_dir_all(directory.join("heap"))?;
+                let write =
+                    |name| std::fs::write(directory.join(format!("heap/{me}-{name}")), format!("by {me}"));
+                Ok((0..count).try_for_each(write)?)
+            })?
+        }
+        ["read", name] => {
+            return Ok(std::fs::read_to_string(
+                job.restored_from().ok_or("it was not restored")?.join(name),
+            )?);
+        }
+        ["restored"] => return Ok(job.restored_from().ok_or("it was not restored")?.display().to_string()),
         ["litter"] => {
             let heap = job.restored_from().ok_or("it was not restored")?.join("heap");
             return Ok(std::fs::read_dir(heap)?.count().to_string());

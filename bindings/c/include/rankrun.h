@@ -643,6 +643,10 @@ rankrun_status rankrun_job_remove_hooks(const rankrun_job *job, uint64_t id);
 // earlier one. A job that stops does not flush stdio, so `save` is the place for that.
 rankrun_status rankrun_job_on_save(const rankrun_job *job, rankrun_save_hook save, void *user);
 
+// The same, but all ranks write to one directory, and each finds all of it after a restart. The job may then be
+// restarted with another number of ranks.
+rankrun_status rankrun_job_on_save_shared(const rankrun_job *job, rankrun_save_hook save, void *user);
+
 // The directory with what this rank saved, or RANKRUN_NOT_FOUND if the job was not started from such a snapshot.
 rankrun_status rankrun_job_restored_from(const rankrun_job *job, rankrun_bytes *directory);
 

@@ -94,14 +94,20 @@ pub unsafe extern "C" fn rankrun_job_on_save(
     save: rankrun_save_hook,
     user: *mut c_void,
 ) -> rankrun_status {
-    call(|| {
-        let (save, user) = (given(save, "save")?, User::new(user));
-        Ok(given(job, "job")?.on_save(move |directory: &Path| {
-            let directory = c_string(directory.as_os_str().as_bytes());
-            // SAFETY: the contract, for what a hook returns.
-            unsafe { verdict(save(directory.as_ptr(), user.get())) }
-        })?)
-    })
+    // SAFETY: the contract, for what a hook returns.
+    call(|| Ok(given(job, "job")?.on_save(unsafe { saver(save, User::new(user)) }?)?))
+}
+
+/// The same, but all ranks write to one directory, and each finds all of it after a restart. The job may then be
+/// restarted with another number of ranks.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rankrun_job_on_save_shared(
+    job: Option<&rankrun_job>,
+    save: rankrun_save_hook,
+    user: *mut c_void,
+) -> rankrun_status {
+    // SAFETY: the contract, for what a hook returns.
+    call(|| Ok(given(job, "job")?.on_save_shared(unsafe { saver(save, User::new(user)) }?)?))
 }
 
 /// The directory with what this rank saved, or RANKRUN_NOT_FOUND if the job was not started from such a snapshot.
@@ -168,6 +174,20 @@ pub extern "C" fn rankrun_job_allow_snapshots(
 #[unsafe(no_mangle)]
 pub extern "C" fn rankrun_job_request_snapshot(job: Option<&rankrun_job>) -> rankrun_status {
     call(|| Ok(given(job, "job")?.request_snapshot()?))
+}
+
+/// # Safety
+/// The hook keeps the contract.
+unsafe fn saver(
+    save: rankrun_save_hook,
+    user: User,
+) -> Result<impl FnMut(&Path) -> Result<(), HookError> + Send + 'static, Failure> {
+    let save = given(save, "save")?;
+    Ok(move |directory: &Path| {
+        let directory = c_string(directory.as_os_str().as_bytes());
+        // SAFETY: the caller's promise.
+        unsafe { verdict(save(directory.as_ptr(), user.get())) }
+    })
 }
 
 fn kind_of(sequel: &Sequel) -> rankrun_sequel {

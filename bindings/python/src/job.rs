@@ -300,6 +300,18 @@ impl Job {
         Ok(save)
     }
 
+    /// Like `on_save`, but all ranks write to one directory, and each finds all of it in `restored_from`. The job may
+    /// then be restarted with another number of ranks.
+    ///
+    /// >>> @job.on_save_shared
+    /// ... def save(directory):
+    /// ...     (directory / f"shard-{job.rank}").write_text("weights")
+    fn on_save_shared<'py>(&self, save: Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        let callback: Callback = save.extract()?;
+        detached(save.py(), || self.inner().on_save_shared(move |directory| callback.save(directory)))?;
+        Ok(save)
+    }
+
     /// The directory with what this rank saved, if the job was started from such a snapshot. Otherwise None.
     #[getter]
     fn restored_from(&self) -> Option<&Path> {

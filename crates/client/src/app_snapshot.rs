@@ -2,9 +2,9 @@
 //!
 //! Part of the snapshot format.
 
-use std::fs::{self, File};
+use std::fs::{self, DirBuilder, File};
 use std::io::{self, BufWriter, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use crate::saved;
@@ -14,6 +14,17 @@ const MESSAGES: &str = "messages";
 /// The directory that the program sees.
 pub(crate) fn files_in(directory: &Path) -> PathBuf {
     directory.join("files")
+}
+
+/// The same after a restart. Where the ranks have one in common, each gets the same path.
+pub(crate) fn restored_files_in(directory: &Path) -> PathBuf {
+    fs::read_link(files_in(directory)).unwrap_or_else(|_| files_in(directory))
+}
+
+/// Makes the directory that all ranks write to. The daemon has put a link to it beside the rank's own.
+pub(crate) fn make_shared(directory: &Path) -> io::Result<PathBuf> {
+    let shared = fs::read_link(directory.with_file_name("shared"))?;
+    DirBuilder::new().recursive(true).mode(0o700).create(&shared).map(|()| shared)
 }
 
 pub(crate) fn make_empty(files: &Path) -> io::Result<()> {
@@ -40,6 +51,10 @@ pub(crate) fn write_messages(directory: &Path, messages: &saved::Messages) -> io
     file.flush()
 }
 
+/// A job whose number of ranks has changed gets none.
 pub(crate) fn read_messages(directory: &Path) -> io::Result<saved::Messages> {
-    rmp_serde::from_slice(&fs::read(directory.join(MESSAGES))?).map_err(io::Error::other)
+    match fs::read(directory.join(MESSAGES)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound && directory.is_dir() => Ok(Default::default()),
+        bytes => rmp_serde::from_slice(&bytes?).map_err(io::Error::other),
+    }
 }

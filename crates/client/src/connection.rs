@@ -84,7 +84,7 @@ impl Connection {
             rank: welcome.rank,
             size: welcome.job.size,
             is_primary: welcome.is_primary,
-            restored_from: saved.map(app_snapshot::files_in),
+            restored_from: saved.map(app_snapshot::restored_files_in),
             hook_thread,
             epoll: watch().map_err(Error::detached("join the job"))?,
             process: rustix::process::getpid(),

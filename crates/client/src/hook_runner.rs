@@ -83,16 +83,20 @@ fn prepare(
     saver: Option<&mut Saver<'_>>,
     prepared: &mut Option<Vec<SharedLayer>>,
 ) -> std::result::Result<(), HookFailure> {
-    let Settings { layers, saver: registered, .. } =
+    let Settings { layers, saver: registered, is_shared, .. } =
         wait(connection, Some(SECTION_GRACE), Hooks::begin_hooks).ok_or_else(in_section)??;
     let prepared = prepared.insert(Vec::new());
-    if let Some(files) = directory.map(app_snapshot::files_in) {
+    if let Some(directory) = directory {
+        let files = app_snapshot::files_in(directory);
         let save = || {
             app_snapshot::make_empty(&files)
                 .map_err(|error| format!("cannot make {}: {error}", files.display()))?;
+            let shared = is_shared.then(|| app_snapshot::make_shared(directory)).transpose();
+            let shared = shared.map_err(|error| format!("cannot make the ranks' directory: {error}"))?;
+            let files = shared.as_ref().unwrap_or(&files);
             match (saver, registered) {
-                (Some(save), _) => save(&files),
-                (None, Some(save)) => save.lock().unwrap_or_else(PoisonError::into_inner)(&files),
+                (Some(save), _) => save(files),
+                (None, Some(save)) => save.lock().unwrap_or_else(PoisonError::into_inner)(files),
                 (None, None) => Ok(()),
             }
         };

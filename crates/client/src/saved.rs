@@ -4,7 +4,7 @@ use bytes::Bytes;
 use plan::Rank;
 use serde::{Deserialize, Serialize};
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Messages {
     /// Oldest first.
     pub unread: Vec<Unread>,

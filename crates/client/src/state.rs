@@ -19,7 +19,7 @@ use plan::Rank;
 
 use self::handlers::{Handler, Handlers};
 pub use self::hooks::HooksId;
-pub(crate) use self::hooks::{Hooks, Layer, Saver, Settings, SharedLayer, in_section};
+pub(crate) use self::hooks::{Hooks, Layer, Saver, Settings, SharedLayer, SharedSaver, in_section};
 pub(crate) use self::inbox::PostId;
 use self::mailbox::Mailbox;
 pub(crate) use self::outbox::{Outgoing, Receipt};

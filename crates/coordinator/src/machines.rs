@@ -24,9 +24,9 @@ pub fn move_to(spec: &mut Spec, machines: Vec<Host>) -> Result<(), Error> {
     Ok(())
 }
 
-/// Places a job's ranks on `hosts` as if it were started there.
-pub fn place_on(spec: &mut Spec, hosts: HostList) -> Result<(), Error> {
-    let ranks = |index| Some(spec.job.placement.program_ranks(index).len() as u32);
+/// Places a job's ranks on `hosts` as if it were started there. `size` is a new number for a job of one program.
+pub fn place_on(spec: &mut Spec, hosts: HostList, size: Option<u32>) -> Result<(), Error> {
+    let ranks = |index| size.or(Some(spec.job.placement.program_ranks(index).len() as u32));
     let programs =
         (0..spec.job.programs.len()).map(|index| ProgramRequest { ranks: ranks(index), hosts: None });
     let programs = programs.collect();

@@ -16,6 +16,7 @@ mod restore;
 mod save;
 mod saved_files;
 mod session;
+mod shared_files;
 mod spawn;
 mod undo;
 mod usage;
@@ -44,8 +45,8 @@ pub(crate) use self::preflight::Preflight;
 use self::reaper::Reaper;
 use self::restore::Restorer;
 use self::save::Saver;
-pub(crate) use self::saved_files::{RESTORED, SAVING};
 use self::session::{Session, out_of_turn};
+pub(crate) use self::shared_files::{RESTORED, SAVING};
 use self::spawn::Spawner;
 pub(crate) use self::spawn::{PMI_FD, RankStreams};
 use self::undo::Undo;
@@ -268,6 +269,9 @@ impl Keeper {
                 let outside = saver.save_images(session, &it.pairing, restorer.restored(), to);
                 Reply::SaveImages(outside.map_err(saving)?)
             }
+            Request::TakeShare(_) => Reply::TakeShare(
+                shared_files::take(session, false).map(drop).map_err(|it| saving(it.into()))?,
+            ),
             Request::SaveFiles(_) => Reply::SaveFiles(saver.save_files(session, to).map_err(saving)?),
             Request::FinishPart(_) => return saver.finish_part(to).map_err(saving),
             Request::Upload(it) => Reply::Upload(saver.upload(it.length).map_err(saving)?),
@@ -284,6 +288,15 @@ impl Keeper {
             }
             Request::Unpack(it) => {
                 Reply::Unpack(restorer.unpack(session, &it.source, to).map_err(restoring)?)
+            }
+            Request::FindPool(_) => Reply::FindPool(shared_files::is_common(session)),
+            Request::FillPool(it) => {
+                Reply::FillPool(restorer.fill_pool(session, &it.source, to).map_err(restoring)?)
+            }
+            Request::LinkPool(it) => {
+                let pool = shared_files::pool(session, it.seq);
+                let linked = shared_files::link_pool(session, &pool, it.has_messages);
+                Reply::LinkPool(linked.map_err(|error| restoring(error.into()))?)
             }
             Request::Look(it) => {
                 Reply::Look(it.paths.iter().map(|path| Sighting::of(path.as_ref())).collect())

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use journal::Journal;
 use proto::text::period;
-use proto::{CommandLine, Error, JobSpec};
+use proto::{CheckpointMode, CommandLine, Error, JobSpec};
 use snapshot::{LEASE_TIME, Lock, LockWatch, RENEWAL_INTERVAL, Snapshot, Verify};
 
 use crate::console;
@@ -126,11 +126,19 @@ impl CheckpointDir {
     pub fn require_same(&self, job: &JobSpec, saved: Option<&JobSpec>) -> Result<(), Error> {
         self.require_same_task(job, saved)?;
         let noted = || wire::decode(&self.note(COMMAND)?).ok();
-        let saved = saved.map(CommandLine::of).or_else(noted);
-        saved.and_then(|saved| saved.contrast(&CommandLine::of(job))).map_or(Ok(()), |contrast| {
-            let error = Error::launcher(format!("{} is for another command line", self.path().display()));
-            Err(error.detail(contrast).help("give the saved one, or another --checkpoint-dir"))
-        })
+        let given = CommandLine::of(job);
+        // Its snapshot says whether such a job's size may change.
+        let line_of = |saved: &JobSpec| match (saved.mode, saved.programs.len()) {
+            (Some(CheckpointMode::App), 1) if !self.is_finished() => CommandLine::of(saved).sized_as(&given),
+            _ => CommandLine::of(saved),
+        };
+        saved.map(line_of).or_else(noted).and_then(|saved| saved.contrast(&given)).map_or(
+            Ok(()),
+            |contrast| {
+                let error = Error::launcher(format!("{} is for another command line", self.path().display()));
+                Err(error.detail(contrast).help("give the saved one, or another --checkpoint-dir"))
+            },
+        )
     }
 
     fn note(&self, key: &str) -> Option<Vec<u8>> {

@@ -22,6 +22,7 @@ use crate::followers::Followers;
 use crate::frontend::prepare_process;
 use crate::locate::{locate, this_host};
 use crate::location::Location;
+use crate::shared_files::{SharedDirectory, require_resizable};
 use crate::stderr::warn;
 use crate::store_tasks::Store;
 
@@ -34,8 +35,10 @@ pub struct Restart {
     pub seq: Option<u64>,
     /// Where to run, in place of where the job ran.
     pub hosts: Option<HostList>,
+    /// How many ranks to start, in a job that saves itself.
+    pub ranks: Option<u32>,
     /// Whether a job that ran to its end may be restarted, one whose script was edited, and a snapshot used that its
-    /// files cannot go back to.
+    /// files cannot go back to, or whose program has not allowed another number of ranks.
     pub force: bool,
 }
 
@@ -126,7 +129,7 @@ fn resume(plan: &mut Plan, directory: &CheckpointDir) -> Result<SavedJob, Error>
     if saved.spec.saves_itself() {
         // The programs start afresh, as this command line says.
         (plan.spec.job.id, plan.spec.job.mode) = (saved.spec.job.id, Some(CheckpointMode::App));
-        return Ok(found);
+        return require_resizable(&found, plan.spec.job.placement.size(), false).map(|()| found);
     }
 
     if let Some(bytes) = found.record.marks().input.piped_bytes().filter(|_| !std::io::stdin().is_terminal())
@@ -183,8 +186,10 @@ fn reenter(request: Restart, is_dry_run: bool, amend: impl FnOnce(&mut Plan)) ->
     amend(&mut plan);
 
     let spec = &mut plan.spec;
+    let size = request.ranks.filter(|&ranks| ranks != spec.job.placement.size());
+    size.map_or(Ok(()), |ranks| require_resizable(&found, ranks, request.force))?;
     match request.hosts.map_or_else(crate::batch::allocation, |hosts| Ok(Some(hosts)))? {
-        Some(hosts) if spec.saves_itself() => machines::place_on(spec, hosts)?,
+        Some(hosts) if spec.saves_itself() => machines::place_on(spec, hosts, size)?,
         Some(hosts) => spec.attempt.machines = machines::spread(spec, hosts.hosts()).into_iter().collect(),
         None => {
             // The same machines, but a job that ran all on its launcher's does so again.
@@ -192,7 +197,10 @@ fn reenter(request: Restart, is_dry_run: bool, amend: impl FnOnce(&mut Plan)) ->
             if found.record.was_local() {
                 machines.fill(Host { name: this_host(), user: None, slots: 1 });
             }
-            machines::move_to(spec, machines)?;
+            match size {
+                Some(_) => machines::place_on(spec, HostList::of(machines)?, size)?,
+                None => machines::move_to(spec, machines)?,
+            }
         }
     }
     locate(spec)?;
@@ -255,6 +263,7 @@ impl Launch {
     pub async fn run(self, signals: Signals, followers: Option<Followers>) -> Result<(), Error> {
         let Self { plan, directory, entry } = self;
         crate::events::start(&plan.spec, entry.point.as_ref().map(|point| point.seq));
+        let _shared = SharedDirectory::make(&plan.spec);
         let store = directory.map(|directory| Store::new(directory, plan.clone()));
         let saving_time = entry.point.as_ref().map(|point| point.cost.duration).filter(|it| !it.is_zero());
         let resources = Resources { store, followers, saving_time, is_dry_run: false };

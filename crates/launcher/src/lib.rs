@@ -24,6 +24,7 @@ mod roster;
 mod route;
 mod saved;
 mod scratch;
+mod shared_files;
 mod stderr;
 mod stdin;
 mod store_tasks;

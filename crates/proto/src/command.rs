@@ -36,6 +36,12 @@ impl CommandLine {
         Self(job.programs.iter().enumerate().map(program).collect())
     }
 
+    /// The same, with as many ranks for each program as `other` has.
+    pub fn sized_as(mut self, other: &Self) -> Self {
+        self.0.iter_mut().zip(&other.0).for_each(|(program, other)| program.ranks = other.ranks);
+        self
+    }
+
     /// How `given` differs from this saved one, if it does. Variables may hold secrets, so they are only named.
     pub fn contrast(&self, given: &Self) -> Option<String> {
         let changed = self.0.iter().zip(&given.0).flat_map(|(saved, given)| {

@@ -28,6 +28,6 @@ pub use rank::{Channel, Ending, Exit, Stream, Thread, Usage};
 pub use report::{Facts, Loss, Ready, Report, StartRequest, Traffic};
 pub use spec::{
     AttemptSpec, Bootstrap, Build, CheckpointMode, Elastic, Growth, JobSpec, Network, ObjectStore, OwnNode,
-    PbsJob, Program, Readers, Settings, Spec, Starter, Variables, is_credential,
+    PbsJob, Program, Readers, SHARED_PREFIX, Settings, Spec, Starter, Variables, is_credential,
 };
 pub use stacks::{Standstill, Wait};

@@ -26,6 +26,8 @@ use crate::spec::Growth;
 pub const MAX_OUTSIDE: usize = 16;
 /// The most differences or conflicts that one host lists.
 pub const MAX_LISTED: usize = 100_000;
+/// The record by which a part says that every rank needs all files, and that their number may change.
+pub const SHARED_FILES: &str = "shared-files";
 
 crate::requests! {
     /// Any request to a daemon.
@@ -67,6 +69,8 @@ crate::requests! {
     /// Put the ranks' memory images into the part. `pairing` says where their connections lead. Gives who is connected
     /// to what outside the job.
     SaveImages { pairing: Pairing } -> Vec<String>;
+    /// Set this host's share aside, of the files that the ranks have written together.
+    TakeShare -> ();
     /// Put the files that the ranks have written for the snapshot into the part.
     SaveFiles -> ();
     /// Write the rest of the part, and make it durable. The ranks may run meanwhile.
@@ -87,8 +91,14 @@ crate::requests! {
     Download { piece: Bytes } -> ();
     /// See whether this host can restore the images in a part.
     Examine { source: Source } -> Access<Examined>;
-    /// Take the files of this host's ranks out of a part.
-    Unpack { source: Source } -> Access<()>;
+    /// Take the files of this host's ranks out of a part. Reply false instead if it has [`SHARED_FILES`].
+    Unpack { source: Source } -> Access<bool>;
+    /// Say whether this host's *pool*, a directory for the files of all ranks, is in the checkpoint directory.
+    FindPool -> bool;
+    /// Take all files out of a part, into the pool.
+    FillPool { source: Source } -> Access<()>;
+    /// Show this host's ranks the pool of snapshot `seq`, with or without the messages that they had.
+    LinkPool { seq: u64, has_messages: bool } -> ();
     /// Say what is at these paths, which shows who shares a file system.
     Look { paths: Vec<OsString> } -> Vec<Option<Sighting>>;
     /// Append these pieces to this host's copy of the journal.

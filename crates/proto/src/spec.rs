@@ -17,6 +17,9 @@ use wire::{Contact, DaemonId, DaemonSet, Identity};
 use crate::error::Error;
 use crate::text;
 
+/// Starts the name of a [`Spec::shared_directory`].
+pub const SHARED_PREFIX: &str = "rankrun.shared-";
+
 /// Environment variables. A later one wins over an earlier one of its name.
 pub type Variables = Vec<(OsString, OsString)>;
 
@@ -179,6 +182,13 @@ impl Spec {
     /// Whether rank 0's neighbours on its host read from its stdin too, as `torchrun`'s workers do.
     pub fn shares_stdin(&self) -> bool {
         self.job.elastic.is_some() && !self.takes_images()
+    }
+
+    /// Where the ranks of a job that saves itself have directories in common. The launcher makes it.
+    pub fn shared_directory(&self) -> Option<PathBuf> {
+        let lease =
+            self.attempt.lease.filter(|_| self.saves_itself() && self.attempt.object_store.is_none())?;
+        Some(self.attempt.checkpoints.as_ref()?.join(format!("{SHARED_PREFIX}{lease}")))
     }
 
     /// Whether the job has snapshots of either kind.

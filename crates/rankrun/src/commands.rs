@@ -28,9 +28,20 @@ pub fn execute(command: Command) -> Result<(), Error> {
             print(render::saved(&saved?))
         }
         Command::Restart(restart) => {
-            let Restart { directory, seq, force, dry_run, json, hosts, timeout, monitoring, schedule, links } =
-                *restart;
-            let request = launcher::Restart { directory, seq, force, hosts: hosts.read()? };
+            let Restart {
+                directory,
+                seq,
+                ranks,
+                force,
+                dry_run,
+                json,
+                hosts,
+                timeout,
+                monitoring,
+                schedule,
+                links,
+            } = *restart;
+            let request = launcher::Restart { directory, seq, ranks, force, hosts: hosts.read()? };
             let amend = |plan: &mut proto::Plan| {
                 plan.limits.timeout = timeout.map_or(plan.limits.timeout, |limit| limit.0);
                 monitoring.amend(plan);

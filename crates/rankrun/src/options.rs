@@ -237,7 +237,10 @@ pub struct Restart {
     /// Use this snapshot and no other
     #[arg(long, value_name = "N")]
     pub seq: Option<u64>,
-    /// Restart although the job ran to its end, its script was edited, or its files cannot be taken back
+    /// Go on with this many ranks, in a job that saves itself [default: as many as it had]
+    #[arg(short = 'n', long = "np", value_name = "N", value_parser = values::count)]
+    pub ranks: Option<u32>,
+    /// Restart although the job ran to its end, its script was edited, its files cannot be taken back, or its program has not allowed -n
     #[arg(long)]
     pub force: bool,
     /// Check the snapshot and the hosts, list the files that would be taken back, and change nothing

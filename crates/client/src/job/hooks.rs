@@ -11,7 +11,7 @@ use crate::connection::Connection;
 use crate::error::{Error, HookError, Result};
 use crate::hook_runner;
 use crate::sequel::Sequel;
-use crate::state::{Hooks, HooksId, Layer, Saver, Settings, State};
+use crate::state::{Hooks, HooksId, Layer, Saver, Settings, SharedSaver, State};
 
 /// How long the launcher may take to act on a request for a snapshot.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(600);
@@ -82,11 +82,35 @@ impl Job {
         &self,
         save: impl FnMut(&Path) -> std::result::Result<(), HookError> + Send + 'static,
     ) -> Result<()> {
-        self.configure(|settings| settings.saver.replace(Arc::new(Mutex::new(save)))).map(drop)
+        self.set_saver(Arc::new(Mutex::new(save)), false)
     }
 
-    /// What this rank wrote in [`Self::on_save`], if the job was started from such a snapshot. It is a private copy,
-    /// which lasts until the job ends or moves.
+    /// Like [`Self::on_save`], but all ranks write to one directory, and each finds all of it in
+    /// [`Self::restored_from`]. The job may then be restarted with another number of ranks.
+    ///
+    /// ```
+    /// # let job = rankrun_client::Job::current()?;
+    /// let name = format!("shard-{}", job.rank());
+    /// job.on_save_shared(move |directory| Ok(std::fs::write(directory.join(&name), "weights")?))?;
+    /// # Ok::<(), rankrun_client::Error>(())
+    /// ```
+    pub fn on_save_shared(
+        &self,
+        save: impl FnMut(&Path) -> std::result::Result<(), HookError> + Send + 'static,
+    ) -> Result<()> {
+        self.set_saver(Arc::new(Mutex::new(save)), true)
+    }
+
+    fn set_saver(&self, saver: SharedSaver, is_shared: bool) -> Result<()> {
+        let replace = |settings: &mut Settings| {
+            settings.is_shared = is_shared;
+            settings.saver.replace(saver)
+        };
+        self.configure(replace).map(drop)
+    }
+
+    /// What this rank wrote in [`Self::on_save`], if the job was started from such a snapshot. It is a copy,
+    /// which lasts until the job ends or moves. Where it has other ranks' files too, it is only for reading.
     pub fn restored_from(&self) -> Option<&Path> {
         self.connection.restored_from()
     }

@@ -37,6 +37,8 @@ pub(crate) struct Settings {
     /// From the bottom up.
     pub layers: BTreeMap<HooksId, SharedLayer>,
     pub saver: Option<SharedSaver>,
+    /// Whether the saver writes to the directory that all ranks share.
+    pub is_shared: bool,
     pub is_on_thread: bool,
     pub is_disabled: bool,
 }

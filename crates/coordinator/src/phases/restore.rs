@@ -9,24 +9,25 @@
 //! Until the undoing is kept, a failure makes each host put the files as they were.
 
 mod undo;
+mod unpack;
 
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use plan::HostId;
-use proto::request::{self, Examine, Unpack};
+use proto::request::{self, Examine};
 use proto::{Error, Kind, Order};
-use snapshot::PartSummary;
 use tracing::info;
 use wire::DaemonId;
 
 pub(crate) use self::undo::Rollback;
+use self::unpack::unpack;
 use super::relay::ask_about_parts;
 use crate::attempt::{Attempt, PhaseError};
 use crate::barrier::Barrier;
 use crate::hang_guard::HangGuard;
 use crate::machines;
-use crate::task::{GoOnFrom, RestorePoint, RewindOutput};
+use crate::task::{RestorePoint, RewindOutput};
 
 /// What one attempt goes back to, and what has come of that.
 pub(crate) struct Restore<'a> {
@@ -170,25 +171,4 @@ impl<'a> Restore<'a> {
             }
         }
     }
-}
-
-/// Gives each host its ranks' files, from the parts of whichever hosts those ranks ran on.
-async fn unpack(attempt: &mut Attempt<'_>, point: &RestorePoint) -> Result<(), PhaseError> {
-    let (spec, mut needs) = (attempt.spec(), BTreeMap::<DaemonId, Vec<PartSummary>>::new());
-    for part in &point.parts {
-        let ranks = point.spec.job.placement.ranks_on(HostId(part.host));
-        spec.daemons_of(&ranks).iter().for_each(|daemon| needs.entry(daemon).or_default().push(*part));
-    }
-    info!("unpacking snapshot {}", point.seq);
-    loop {
-        let parts =
-            Vec::from_iter(needs.iter_mut().filter_map(|(&daemon, parts)| Some((daemon, parts.pop()?))));
-        if parts.is_empty() {
-            break;
-        }
-        ask_about_parts(attempt, point.seq, &parts, |source| Unpack { source }).await?;
-    }
-    attempt.perform(GoOnFrom { seq: point.seq }).await?;
-    attempt.monitor_mut().count_as_exited(point.exited.iter());
-    attempt.perform(RewindOutput { snapshot: Some((point.seq, point.output)) }).await
 }

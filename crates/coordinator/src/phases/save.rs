@@ -19,7 +19,7 @@ use plan::{HostId, RankSet};
 use proto::control::{JobState, Response, Saved};
 use proto::request::{
     BeginPart, Count, Destination, FinishPart, FlushOutput, Freeze, Part, SaveFiles, SaveImages, Settle,
-    SyncFiles,
+    SyncFiles, TakeShare,
 };
 use proto::text::period;
 use proto::{Error, Event, Kind, Order, Spec, Traffic};
@@ -319,6 +319,9 @@ async fn take_files(
     if *after == AfterCheckpoint::Continue && !summary.awaits_commit {
         hooks::resume(attempt);
         meter.resume(attempt.now());
+    }
+    if attempt.spec().job.placement.hosts().len() > 1 {
+        ask_hosts(attempt, TakeShare).await?;
     }
     ask_hosts(attempt, SaveFiles).await?;
     let is_stopping = *after == AfterCheckpoint::Stop;

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use plan::Rank;
-use proto::request::{Examine, FindProgress, Grow, Hook, PlanUndo, Reply, Request, Unpack};
+use proto::request::{Examine, FillPool, FindProgress, Grow, Hook, PlanUndo, Reply, Request, Unpack};
 use proto::{Error, Go, JobUpdate, Order, Report, Starter};
 use tracing::debug;
 use wire::{DaemonId, Message};
@@ -85,9 +85,9 @@ impl Host {
             | Request::Benchmark(_) => true,
             _ if self.spec.attempt.checkpoints.is_none() => false,
             Request::Upload(_) | Request::Download(_) | Request::DownloadJournal(_) => false,
-            Request::Examine(Examine { source }) | Request::Unpack(Unpack { source }) => {
-                !source.is_downloaded
-            }
+            Request::Examine(Examine { source })
+            | Request::Unpack(Unpack { source })
+            | Request::FillPool(FillPool { source }) => !source.is_downloaded,
             Request::PlanUndo(PlanUndo { is_downloaded: true, .. }) => false,
             Request::Look(_) | Request::Recheck(_) | Request::PlanUndo(_) => self.recording.has_token(),
             Request::Hook(_)
@@ -97,7 +97,10 @@ impl Host {
             | Request::Settle(_)
             | Request::Count(_)
             | Request::SaveImages(_)
+            | Request::TakeShare(_)
             | Request::SaveFiles(_)
+            | Request::FindPool(_)
+            | Request::LinkPool(_)
             | Request::FlushOutput(_)
             | Request::Record(_)
             | Request::SyncFiles(_)

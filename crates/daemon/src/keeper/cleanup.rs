@@ -106,6 +106,10 @@ impl CleanupList {
         self.own.push(path);
     }
 
+    pub fn owns(&self, path: &Path) -> bool {
+        self.own.iter().any(|own| own == path)
+    }
+
     /// Removes them all. The job's processes must be gone.
     pub fn remove(&self) {
         let _ = fs::remove_dir_all(&self.session);

@@ -12,7 +12,7 @@ use bytes::Bytes;
 use freeze::{Findings, Restored, Waits};
 use netvirt::{Resolver, ResolverInfo};
 use plan::Rank;
-use proto::request::{Access, Cut, Examined, OpenFiles, Restore, Source};
+use proto::request::{Access, Cut, Examined, OpenFiles, Restore, SHARED_FILES, Source};
 use proto::{CommandLine, Error, Kind};
 use snapshot::PartReader;
 use snapshot::storage::Directory;
@@ -20,8 +20,8 @@ use sys::seccomp::Enrolment;
 
 use super::messages::Notice;
 use super::record::{self, Record};
-use super::saved_files;
 use super::session::{Session, out_of_turn};
+use super::{saved_files, shared_files};
 use crate::reply::ReplyTo;
 
 pub(super) const WHAT: &str = "cannot restart";
@@ -90,11 +90,26 @@ impl Restorer {
         session: &mut Session,
         source: &Source,
         reply_to: ReplyTo,
+    ) -> Result<Access<bool>> {
+        let Some(part) = self.open(session, source)? else { return Ok(Access::Lacking) };
+        if part.bytes(SHARED_FILES).is_ok() {
+            return Ok(Access::Done(false));
+        }
+        let ranks = session.spec().job.placement.ranks_on(session.host()?);
+        let root = session.directory().join(shared_files::RESTORED);
+        saved_files::unpack(&part, &ranks, &root, &mut session.progress(reply_to))
+            .map(|()| Access::Done(true))
+    }
+
+    pub fn fill_pool(
+        &mut self,
+        session: &mut Session,
+        source: &Source,
+        reply_to: ReplyTo,
     ) -> Result<Access<()>> {
         let Some(part) = self.open(session, source)? else { return Ok(Access::Lacking) };
-        let ranks = session.spec().job.placement.ranks_on(session.host()?);
-        let root = session.directory().join(saved_files::RESTORED);
-        saved_files::unpack(&part, &ranks, &root, &mut session.progress(reply_to)).map(Access::Done)
+        let pool = shared_files::pool(session, source.seq);
+        saved_files::unpack_all(&part, &pool, &mut session.progress(reply_to)).map(Access::Done)
     }
 
     pub fn examine(

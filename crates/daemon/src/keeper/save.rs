@@ -15,7 +15,7 @@ use super::messages::Notice;
 use super::part::{Finished, PendingPart, WriterThread};
 use super::record::{self, Record};
 use super::session::{Session, out_of_turn};
-use super::{cleanup, saved_files};
+use super::{cleanup, saved_files, shared_files};
 use crate::reply::ReplyTo;
 
 pub(super) const WHAT: &str = "cannot save the job";
@@ -63,7 +63,8 @@ impl Saver {
     pub fn thaw(&mut self, session: &Session) {
         self.ends.clear();
         self.frozen.take().into_iter().for_each(Frozen::resume);
-        let _ = std::fs::remove_dir_all(session.directory().join(saved_files::SAVING));
+        shared_files::withdraw(session);
+        let _ = std::fs::remove_dir_all(session.directory().join(shared_files::SAVING));
     }
 
     /// Kills ranks that are frozen, which must not run beyond their snapshot.
@@ -79,6 +80,9 @@ impl Saver {
         self.drop_part();
         // The new part may get the old one's number, and so its names.
         let _ = self.abandoned.take().map(WriterThread::join);
+        if session.spec().saves_itself() {
+            shared_files::offer(session, request.to.token)?;
+        }
         PendingPart::begin(session, request).map(|part| self.part = Some(part))
     }
 
@@ -120,9 +124,10 @@ impl Saver {
     }
 
     pub fn save_files(&mut self, session: &mut Session, reply_to: ReplyTo) -> Result<()> {
-        let root = session.directory().join(saved_files::SAVING);
+        let root = session.directory().join(shared_files::SAVING);
+        let shared = shared_files::take(session, true)?;
         let part = self.part.as_mut().ok_or_else(out_of_turn)?.writer()?;
-        saved_files::pack(&root, &self.savers, part, &mut session.progress(reply_to))
+        saved_files::pack(&root, &self.savers, shared.as_deref(), part, &mut session.progress(reply_to))
     }
 
     /// Returns the reply, unless [`Self::poll`] will give it.

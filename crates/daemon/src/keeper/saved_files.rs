@@ -1,22 +1,18 @@
 //! Puts the files that ranks have written for a snapshot into a part, and takes them out again.
 
-use std::fs::{self, DirBuilder, File, Permissions};
+use std::fs::{self, File, Permissions};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, PermissionsExt, symlink};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Component, Path, PathBuf};
 
 use plan::{Rank, RankSet};
-use proto::text::reason;
+use proto::request::SHARED_FILES;
 use serde::{Deserialize, Serialize};
 use snapshot::{Blob, PartReader, PartWriter, Zeros};
 
-/// Below the session directory, each of these has a directory for each rank, named by its number.
-pub(crate) const SAVING: &str = "saving";
-pub(crate) const RESTORED: &str = "restored";
+use super::shared_files::{FILES, MAX_ENTRIES, MESSAGES, RANKS, SHARED, at, make_directory};
 
 const RECORD: &str = "saved-files";
-/// The most files, directories and links that a host's ranks may save between them.
-const MAX_ENTRIES: usize = 1 << 20;
 
 type Result<T> = std::result::Result<T, freeze::Error>;
 
@@ -24,7 +20,7 @@ type Result<T> = std::result::Result<T, freeze::Error>;
 #[derive(Serialize, Deserialize)]
 struct Entry {
     rank: Rank,
-    /// Starts with the rank's number.
+    /// Starts with the rank's number, or with [`SHARED`], whatever the rank.
     #[serde(with = "proto::path")]
     path: PathBuf,
     content: Content,
@@ -41,20 +37,28 @@ fn blob(index: usize) -> String {
     format!("saved-file/{index}")
 }
 
-fn at(path: &Path) -> impl FnOnce(io::Error) -> io::Error {
-    move |error| io::Error::other(format!("{}: {}", path.display(), reason(&error)))
-}
-
+/// The `ranks` have their directories in `root`. `shared` is this host's share of what they have written together.
 pub(super) fn pack(
     root: &Path,
     ranks: &RankSet,
+    shared: Option<&Path>,
     part: &mut PartWriter,
     progress: &mut dyn FnMut(u64, u64),
 ) -> Result<()> {
-    let entries = list(root, ranks)?;
+    let locate = |path: &Path| match (path.strip_prefix(SHARED), shared) {
+        (Ok(rest), Some(shared)) => shared.join(rest),
+        _ => root.join(path),
+    };
+    let own = ranks.iter().map(|rank| (rank, rank.to_string().into()));
+    let entries = list(own.chain(shared.map(|_| (Rank(0), SHARED.into()))).collect(), locate)?;
+    // torch.distributed.checkpoint reads the shards of all ranks, even if each has written to a directory of its own.
+    if shared.is_some() || entries.iter().any(|entry| entry.path.extension().is_some_and(|it| it == "distcp"))
+    {
+        part.put(SHARED_FILES, &true)?;
+    }
     let blobs = entries.iter().enumerate().filter_map(|(index, entry)| {
         let Content::File { length, .. } = entry.content else { return None };
-        let path = root.join(&entry.path);
+        let path = locate(&entry.path);
         // Opened for each read, since there may be more files than descriptors.
         let source = move |offset, buffer: &mut [u8]| {
             File::open(&path).and_then(|file| file.read_exact_at(buffer, offset)).map_err(at(&path))
@@ -66,11 +70,13 @@ pub(super) fn pack(
     Ok(part.put(RECORD, &entries)?)
 }
 
-fn list(root: &Path, ranks: &RankSet) -> Result<Vec<Entry>> {
-    let (mut entries, mut unvisited) =
-        (Vec::new(), Vec::from_iter(ranks.iter().map(|rank| (rank, PathBuf::from(rank.to_string())))));
+fn list(mut unvisited: Vec<(Rank, PathBuf)>, locate: impl Fn(&Path) -> PathBuf) -> Result<Vec<Entry>> {
+    let mut entries = Vec::new();
     while let Some((rank, path)) = unvisited.pop() {
-        let (whole, holder) = (root.join(&path), format!("the files of rank {rank}"));
+        let (whole, holder, hidden) = match path.starts_with(SHARED) {
+            true => (locate(&path), "the files that the ranks share".into(), 1),
+            false => (locate(&path), format!("the files of rank {rank}"), 2),
+        };
         let metadata = fs::symlink_metadata(&whole).map_err(at(&whole))?;
         let content = if entries.len() + unvisited.len() >= MAX_ENTRIES {
             let what = format!("with those of its neighbours they are more than {MAX_ENTRIES}");
@@ -87,7 +93,7 @@ fn list(root: &Path, ranks: &RankSet) -> Result<Vec<Entry>> {
         } else {
             let what = format!(
                 "{} is a socket, a FIFO or a device",
-                path.iter().skip(2).collect::<PathBuf>().display()
+                path.iter().skip(hidden).collect::<PathBuf>().display()
             );
             return Err(freeze::Error::Refused {
                 holder,
@@ -107,11 +113,33 @@ pub(super) fn unpack(
     root: &Path,
     progress: &mut dyn FnMut(u64, u64),
 ) -> Result<()> {
+    unpack_to(part, progress, |entry| ranks.contains(entry.rank).then(|| root.join(&entry.path)))
+}
+
+/// Writes all that `part` has into the `pool`, which other hosts may be filling from other parts.
+pub(super) fn unpack_all(part: &PartReader, pool: &Path, progress: &mut dyn FnMut(u64, u64)) -> Result<()> {
+    unpack_to(part, progress, |Entry { rank, path, .. }| {
+        let rank = rank.to_string();
+        match path.strip_prefix(&rank) {
+            Err(_) => Some(pool.join(path)),
+            Ok(own) if own == Path::new(MESSAGES) => Some(pool.join(MESSAGES).join(rank)),
+            // A rank without files gets no directory.
+            Ok(own) => {
+                let within = own.strip_prefix(FILES).ok().filter(|it| !it.as_os_str().is_empty())?;
+                Some(pool.join(RANKS).join(rank).join(within))
+            }
+        }
+    })
+}
+
+fn unpack_to(
+    part: &PartReader,
+    progress: &mut dyn FnMut(u64, u64),
+    place: impl Fn(&Entry) -> Option<PathBuf>,
+) -> Result<()> {
     let entries: Vec<Entry> = part.get(RECORD)?;
     let (mut done, total) = (0, part.blob_bytes(|_| true));
-    for (index, Entry { path, content, .. }) in
-        entries.iter().enumerate().filter(|(_, it)| ranks.contains(it.rank))
-    {
+    for (index, entry @ Entry { path, content, .. }) in entries.iter().enumerate() {
         if !path.components().all(|component| matches!(component, Component::Normal(_))) {
             return Err(io::Error::other(format!(
                 "the snapshot has a file outside its directory, {}",
@@ -119,14 +147,18 @@ pub(super) fn unpack(
             ))
             .into());
         }
-        let path = root.join(path);
+        let Some(path) = place(entry) else { continue };
+        path.parent().map_or(Ok(()), make_directory)?;
+        // Hosts that shared no directory may have used one name twice. One of the files then stays, whole.
+        let draft = path.with_file_name(format!(".{:016x}", getrandom::u64().map_err(io::Error::from)?));
         match content {
             Content::Directory => {
-                DirBuilder::new().recursive(true).mode(0o700).create(&path).map_err(at(&path))?
+                make_directory(&path)?;
+                continue;
             }
-            Content::Link(target) => symlink(target, &path).map_err(at(&path))?,
+            Content::Link(target) => symlink(target, &draft).map_err(at(&path))?,
             &Content::File { length, mode } => {
-                let file = File::create_new(&path).map_err(at(&path))?;
+                let file = File::create_new(&draft).map_err(at(&path))?;
                 file.set_len(length)
                     .and_then(|()| file.set_permissions(Permissions::from_mode(mode)))
                     .map_err(at(&path))?;
@@ -135,8 +167,10 @@ pub(super) fn unpack(
                     done += bytes;
                     progress(done, total);
                 })?;
+                sys::file::fill(file, &[]).map_err(at(&path))?;
             }
         }
+        fs::rename(draft, &path).map_err(at(&path))?;
     }
     Ok(())
 }

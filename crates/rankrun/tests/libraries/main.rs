@@ -8,6 +8,7 @@ mod manual;
 mod python;
 mod stores;
 mod torch;
+mod training;
 
 use testkit::{Launch, Site, peer};
 

@@ -5,6 +5,7 @@ mod hooks;
 mod losses;
 mod messages;
 mod saving;
+mod sharing;
 mod values;
 
 use testkit::{Job, Launch, Outcome, Site};

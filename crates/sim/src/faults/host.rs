@@ -238,6 +238,7 @@ impl Host {
             Request::Count(_) => Reply::Count(()),
             Request::BeginPart(begin) => Reply::BeginPart(self.begin_part(begin.to)?),
             Request::SaveImages(_) => Reply::SaveImages(self.fill_part().map(|()| Vec::new())?),
+            Request::TakeShare(_) => Reply::TakeShare(()),
             Request::SaveFiles(_) => Reply::SaveFiles(self.fill_part()?),
             Request::FinishPart(_) => Reply::FinishPart(self.finish_part()?),
             Request::FlushOutput(_) => Reply::FlushOutput(()),
@@ -310,11 +311,11 @@ impl Host {
         Ok(self.examined.map_or(Access::Lacking, |_| Access::Done(examined)))
     }
 
-    fn unpack(&mut self, source: Source) -> Result<Access<()>, snapshot::Error> {
+    fn unpack(&mut self, source: Source) -> Result<Access<bool>, snapshot::Error> {
         let Some(contents) = self.read(source)? else { return Ok(Access::Lacking) };
         self.work = if self.state.restored.is_none() { contents.work } else { self.work.max(contents.work) };
         self.state.restored = Some(source.seq);
-        Ok(Access::Done(()))
+        Ok(Access::Done(true))
     }
 
     fn plan_undo(&mut self, plan: &PlanUndo) -> Access<UndoPlan> {
