@@ -5,7 +5,7 @@
  *   receive   it and the next rank each wait for the other's message
  *   lock      it sleeps on a lock
  *   stop      it is stopped by a signal
- *   later     as lock, but once a file "hang" exists, which it removes; the job ends if there is a file "end"
+ *   later     as lock, but once a file "stall" exists, which it removes; the job ends if there is a file "end"
  *   serial    it computes for three seconds, while the others wait
  *   compute   all ranks do that
  *   barriers  all ranks make the same call for three seconds, and their stacks do not change
@@ -45,7 +45,7 @@ int main(int argc, char **argv) {
         while (!is_over) continue;
     while (IS("barriers") && !out) in = is_over, sum();
     while (IS("later") && !out) {
-        if (rank == odd && unlink("hang") == 0) take_twice();
+        if (rank == odd && unlink("stall") == 0) take_twice();
         in = access("end", F_OK) == 0, sum();
     }
     if (IS("receive") && (rank == odd || rank == odd + 1)) exchange(2 * odd + 1 - rank);

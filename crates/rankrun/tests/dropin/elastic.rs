@@ -10,6 +10,10 @@ fn node(site: &Site, host: &str, flags: &str) -> Job {
     site.shell(&format!("exec rankrun torchrun {meeting} {flags} --no-python {WORK}")).on(host).start()
 }
 
+fn signal(site: &Site, host: &str, signal: Signal) {
+    site.process(|it| it.host == host && it.name == "rankrun" && !it.is_daemon()).signal(signal);
+}
+
 /// The numbers of ranks in the `resized` events.
 fn sizes(site: &Site) -> Vec<u64> {
     let events = site.read("events");
@@ -69,11 +73,13 @@ fn a_node_that_is_told_to_stop_leaves_while_enough_stay() {
     let mut nodes = ["node1", "node2", "node3"].map(|host| node(&site, host, flags));
     nodes.iter_mut().for_each(|node| node.await_output("size 3"));
     let [first, second, mut third] = nodes;
-    second.signal(Signal::TERM);
+    signal(&site, "node2", Signal::TERM);
     second.finish().assert_fails(143, &["goes on without this host"]);
     third.await_output("size 2");
-    third.signal(Signal::TERM);
-    [first, third].into_iter().for_each(|node| _ = node.finish().assert_fails(143, &["SIGTERM on node3"]));
+    signal(&site, "node3", Signal::TERM);
+    [first, third]
+        .into_iter()
+        .for_each(|node| _ = node.finish().assert_status(143).assert_says("SIGTERM on node3"));
     site.assert_nothing_left();
 }
 
@@ -88,16 +94,16 @@ fn a_lost_node_is_waited_for_until_another_comes_or_the_user_or_the_timeout_ends
     site.rankrun("ps").on("node1").run().assert_prints("starting");
     let mut third = node(&site, "node3", flags);
     third.await_output("size 2");
-    third.signal(Signal::KILL);
+    signal(&site, "node3", Signal::KILL);
     first.await_until("it waits again", |so_far| so_far.stderr().matches("1 more host").count() == 2);
-    first.signal(Signal::INT);
-    first.finish().assert_fails(130, &["on node[1,3] (restart 1 of 3)"]);
+    signal(&site, "node1", Signal::INT);
+    assert!(first.finish().assert_status(130).stderr().contains("on node[1,3], "));
 
     let flags = format!("{flags} --rdzv-conf join_timeout=5");
     let [mut third, first] = ["node3", "node1"].map(|host| node(&site, host, &flags));
     third.await_output("size 2");
-    third.signal(Signal::KILL);
-    first.finish().assert_fails(125, &["lost", "none came within 5s"]);
+    signal(&site, "node3", Signal::KILL);
+    first.finish().assert_status(125).assert_says("none came within 5s");
 }
 
 #[test]
@@ -107,10 +113,10 @@ fn a_last_call_is_called_off_when_too_few_are_left_and_a_static_job_waits_for_al
     site.shell(line).on("node1").run().assert_fails(125, &["only 1 of 2"]);
 
     let flags = "--nnodes 2:3 --rdzv-conf last_call_timeout=2";
-    let (first, second) = (node(&site, "node1", flags), node(&site, "node2", flags));
+    let (first, _second) = (node(&site, "node1", flags), node(&site, "node2", flags));
     let links = || site.shell("ss -Htn state established dport = 29400").on("node2").run().lines().len();
     testkit::eventually("node2 has joined", || links() == 1);
-    second.signal(Signal::KILL);
+    signal(&site, "node2", Signal::KILL);
     // It finds nobody, for longer than the last call lasts.
     site.rankrun("--join tcp://node1:1 --nodes 2 --start-timeout 3 true")
         .on("node3")

@@ -124,7 +124,7 @@ fn a_request_that_the_store_does_not_know_is_answered_with_the_way_round_it() {
     let script = r#"exec 3<>/dev/tcp/$MASTER_ADDR/$MASTER_PORT; printf x >&3; cat <&3; echo $TORCHELASTIC_USE_AGENT_STORE"#;
     let run = || site.rankrun("torchrun --no-python bash -c").args([script]);
     run().run().assert_says("TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1").assert_stdout("True\n");
-    run().env("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1").run().assert_says("Connection refused");
+    run().env("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1").run().assert_stdout("False\n");
 }
 
 #[test]
@@ -197,10 +197,8 @@ fn filters_copy_the_same_lines_and_events_can_be_printed() {
                 cd logs/*/attempt_0; grep . filtered* | sort; cd ../../..; rm -r logs";
     let expected = site.shell(&format!("{} {line}", real.display())).run();
     assert_eq!(expected.lines().len(), 4);
-    site.shell(&format!("./torchrun {line}"))
-        .run()
-        .assert_says(r#""event":"ended""#)
-        .assert_lines(expected.lines());
+    let ours = site.shell(&format!("./torchrun {line}")).run();
+    assert!(ours.assert_lines(expected.lines()).stderr().contains(r#""event":"ended""#));
 }
 
 #[test]

@@ -35,10 +35,11 @@ fn a_jobs_life_is_in_its_events_as_it_happens_and_in_its_summary() {
     site.testbed("crash node2");
     job.await_message("restart 2 of 2");
     job.close_stdin();
-    job.finish().assert_fails(
-        0,
-        &["summary", "paused for snapshots", "restarts     2, which took", "peak memory", "imbalance"],
-    );
+    let outcome = job.finish();
+    for part in ["summary", "paused for snapshots", "restarts     2, which took", "peak memory", "imbalance"]
+    {
+        outcome.assert_status(0).assert_says(part);
+    }
 
     let events = read(&site);
     assert_eq!(

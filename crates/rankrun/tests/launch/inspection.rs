@@ -36,7 +36,13 @@ fn ps_of_a_job_gives_each_ranks_pid_as_its_host_sees_it() {
         json!({"rank": rank.parse::<u32>().unwrap(), "host": host, "pid": pid.parse::<u32>().unwrap(), "state": state})
     };
     let expected = json!(Vec::from_iter(job.so_far().lines().iter().map(rank)));
-    testkit::retry(|| match site.rankrun("ps solver --json").run().json() {
+    let without_usage = |mut ranks: serde_json::Value| {
+        for rank in ranks.as_array_mut().unwrap().iter_mut().filter_map(|rank| rank.as_object_mut()) {
+            rank.retain(|field, _| !["cpu_seconds", "memory_bytes"].contains(&&**field));
+        }
+        ranks
+    };
+    testkit::retry(|| match without_usage(site.rankrun("ps solver --json").run().json()) {
         listed if listed == expected => Ok(()),
         listed => Err(format!("{listed} is not {expected}")),
     });
