@@ -169,7 +169,9 @@ impl Recovery<'_> {
         let (old, present) = (self.spec.job.placement.clone(), self.spec.machines());
         let lost = (0..).map(HostId).zip(&present).filter(|(_, machine)| machines::is_among(unfit, machine));
         let lost = lost.map(|(host, _)| self.spec.daemon_on(host)).collect();
-        self.spec = regroup(self.control, &self.spec, lost, self.entry.point.is_some(), why).await?;
+        self.spec =
+            regroup(self.control, &self.spec, lost, self.entry.point.as_ref().map(|point| point.seq), why)
+                .await?;
         let (new, hosts) = (&self.spec.job.placement, machines::list(&self.spec.machines()));
         let is_resized = (new.size(), new.hosts().len()) != (old.size(), old.hosts().len());
         Ok(is_resized.then(|| Event::Resized { ranks: new.size(), had: old.size(), hosts }))

@@ -14,15 +14,15 @@ pub(crate) async fn regroup(
     control: &mut Control,
     spec: &Spec,
     mut lost: Vec<DaemonId>,
-    has_snapshot: bool,
+    snapshot: Option<u64>,
     why: &Error,
 ) -> Result<Spec, Error> {
     let (port, mut deadline) = (control.port().clone(), None);
     control.queue_mut().drop_resize();
     loop {
-        let (lost, has_images) = (std::mem::take(&mut lost), has_snapshot && spec.takes_images());
+        let lost = std::mem::take(&mut lost);
         let (missing, timeout) =
-            match port.perform(Regroup { spec: spec.clone().into(), lost, has_images }).await? {
+            match port.perform(Regroup { spec: spec.clone().into(), lost, snapshot }).await? {
                 Regrouped::Ready(spec) => return Ok(*spec),
                 Regrouped::Short { missing, timeout } => (missing, timeout.ok_or_else(|| why.clone())?),
             };
@@ -42,7 +42,7 @@ pub(crate) async fn regroup(
             let input = port.next(control.deadline().into_iter().chain([deadline]).min()).await;
             if matches!(input, Input::HostsCame) || port.now() >= deadline {
                 break;
-            } else if let Some(error) = stop(control, input, spec, has_snapshot) {
+            } else if let Some(error) = stop(control, input, spec, snapshot.is_some()) {
                 control.shut_down(Shutdown::Graceful);
                 return Err(error);
             }

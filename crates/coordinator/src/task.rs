@@ -22,9 +22,9 @@ proto::requests! {
 
     /// Work out which machines of `spec` are this host, and how daemons get to the others.
     Locate { spec: Box<Spec> } -> Box<Spec>;
-    /// Put a job whose hosts join it on those that it has now, which the `lost` are not among. If it `has_images` to go
-    /// on from, its ranks stay as they are placed.
-    Regroup { spec: Box<Spec>, lost: Vec<DaemonId>, has_images: bool } -> Regrouped;
+    /// Put a job whose hosts join it on those that it has now, which the `lost` are not among. The `snapshot` that it
+    /// goes on from may forbid another number of ranks.
+    Regroup { spec: Box<Spec>, lost: Vec<DaemonId>, snapshot: Option<u64> } -> Regrouped;
     /// Start a new tree of daemons. Gives a secret for the restored ranks' resolvers.
     StartDaemons { spec: Rc<Spec>, epoch: Epoch } -> [u8; 32];
     /// End the daemons, and wait up to `timeout` for the root to exit. No report of theirs may follow.

@@ -15,6 +15,7 @@ use wire::{Contact, DaemonId, Identity};
 
 use crate::join_protocol::{Assignment, FromFollower, FromLeader, Hello, Join, frame};
 use crate::roster::Roster;
+use crate::stderr::warn;
 
 /// How many callers there may be beyond the hosts that the job takes.
 const SPARE_CALLERS: usize = 1024;
@@ -104,8 +105,13 @@ impl Followers {
         self.roster.place(spec)
     }
 
-    /// Lets go of the hosts that are lost or leave, and takes in those that wait.
-    pub fn regroup(&mut self, Regroup { mut spec, lost, has_images }: Regroup) -> Result<Regrouped, Error> {
+    /// Lets go of the hosts that are lost or leave, and takes in those that wait. A job that `keeps_size` takes
+    /// only replacements, from now on.
+    pub fn regroup(
+        &mut self,
+        Regroup { mut spec, lost, snapshot }: Regroup,
+        keeps_size: bool,
+    ) -> Result<Regrouped, Error> {
         let lost = lost.into_iter().filter_map(|daemon| self.roster.link_of(daemon));
         let left_out = Error::launcher("the job goes on without this host")
             .detail("it was silent, or could not run its ranks")
@@ -115,14 +121,21 @@ impl Followers {
             self.tell(link, &FromLeader::Ended(Err(status)));
             self.roster.remove(link);
         }
-        let missing = if spec.takes_images() { self.roster.replace() } else { self.roster.reseat() };
+        if keeps_size && std::mem::take(&mut self.is_resizable) {
+            self.may_shrink = false;
+            warn(
+                Error::launcher("the job keeps its size, since each rank has saved files of its own")
+                    .help("have the program save with on_save_shared"),
+            );
+        }
+        let missing = if keeps_size { self.roster.replace() } else { self.roster.reseat() };
         (self.is_short, self.last_call) = (missing > 0, None);
         if self.is_short {
             return Ok(Regrouped::Short {
                 missing,
                 timeout: self.listener.as_ref().map(|_| self.join.timeout),
             });
-        } else if has_images {
+        } else if snapshot.is_some() && spec.takes_images() {
             self.roster.locate(&mut spec);
         } else {
             self.roster.place(&mut spec)?;

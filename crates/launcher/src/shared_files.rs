@@ -33,12 +33,18 @@ impl Drop for SharedDirectory {
     }
 }
 
+/// Whether any number of ranks can go on from `found`: its program has saved files that all ranks share.
+pub(crate) fn is_resizable(found: &SavedJob) -> bool {
+    let point = found.record.point(&found.snapshot);
+    let is_shared = |part| found.snapshot.part(part).is_ok_and(|part| part.bytes(SHARED_FILES).is_ok());
+    point.spec.saves_itself() && point.exited.is_empty() && point.parts.iter().any(is_shared)
+}
+
 /// Refuses to go on from `found` with another number of `ranks` than it has, unless its program allows that, or the
 /// user `insists`.
 pub(crate) fn require_resizable(found: &SavedJob, ranks: u32, insists: bool) -> Result<(), Error> {
     let (snapshot, point) = (&found.snapshot, found.record.point(&found.snapshot));
     let saved = point.spec.job.placement.size();
-    let is_shared = |part| snapshot.part(part).is_ok_and(|part| part.bytes(SHARED_FILES).is_ok());
     let (why, help) = if ranks == saved {
         return Ok(());
     } else if !point.spec.saves_itself() {
@@ -47,7 +53,7 @@ pub(crate) fn require_resizable(found: &SavedJob, ranks: u32, insists: bool) -> 
         ("it has several programs", "leave their numbers as they were".into())
     } else if !point.exited.is_empty() {
         ("some of them had exited", format!("give -n {saved}"))
-    } else if insists || point.parts.iter().any(is_shared) {
+    } else if insists || is_resizable(found) {
         warn(format!(
             "snapshot {} was taken with -n {saved}, and the job goes on with -n {ranks}",
             point.seq

@@ -13,7 +13,7 @@ use proto::{Error, JobSpec, Kind, Plan};
 use snapshot::{PartReader, PartSummary, Pending, Verify};
 
 use self::journal_files::JournalFiles;
-use crate::checkpoint_dir::CheckpointDir;
+use crate::checkpoint_dir::{CheckpointDir, SavedJob};
 use crate::console::changed_streams;
 use crate::location::Location;
 use crate::route;
@@ -58,6 +58,10 @@ impl Store {
 
     pub fn record(&self, seq: u64) -> Result<Record, Error> {
         Record::read(&self.directory.snapshot(seq)?)
+    }
+
+    pub fn is_resizable(&self, seq: u64) -> Result<bool, Error> {
+        Ok(crate::shared_files::is_resizable(&SavedJob::of(self.directory.snapshot(seq)?)?))
     }
 
     pub fn perform(&mut self, task: StoreTask) -> Result<StoreReply, Error> {

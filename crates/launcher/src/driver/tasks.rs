@@ -96,7 +96,11 @@ impl Driver {
                 Reply::Locate(crate::locate::locate(&mut spec).map(|()| spec)?)
             }
             Task::Regroup(regroup) => {
-                Reply::Regroup(self.followers.as_mut().ok_or_else(given_up)?.regroup(regroup)?)
+                let keeps_size = match regroup.snapshot {
+                    Some(seq) => !self.with_store(id, move |store| store.is_resizable(seq)).await?,
+                    None => regroup.spec.takes_images(),
+                };
+                Reply::Regroup(self.followers.as_mut().ok_or_else(given_up)?.regroup(regroup, keeps_size)?)
             }
             Task::StartDaemons(start) => Reply::StartDaemons(self.start_daemons(start)?),
             Task::StopDaemons(StopDaemons { timeout }) => {

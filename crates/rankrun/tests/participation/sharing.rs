@@ -108,3 +108,24 @@ fn memory_images_keep_their_number_of_ranks() {
         .run()
         .assert_fails(125, &["it has memory images", "give -n 2"]);
 }
+
+#[test]
+fn a_joined_job_is_saved_before_it_grows_and_grows_only_if_its_ranks_share_their_files() {
+    let Some(site) = Site::cluster(2) else { return };
+    site.build_example("puppet");
+    let line = format!(
+        "torchrun --nnodes 1:2 --rdzv-backend c10d --rdzv-endpoint node1 --rdzv-conf last_call_timeout=0 {SAVES_ITSELF} \
+         --no-python ./puppet"
+    );
+    for (order, outcome) in [("shares 20", "size goes from 1 to 2"), ("saves 0", "keeps its size")] {
+        let mut job = Puppets::of(site.rankrun(&line).on("node1"), 1);
+        job.order(&format!("0 {order}"));
+        job.tell("0 spin");
+        let second = site.rankrun(&line).on("node2").start();
+        job.job.await_message(outcome);
+        assert!(site.path("snaps/snapshot-000001").exists());
+        site.rankrun("kill snaps").on("node1").run().assert_ok();
+        [job.job, second].into_iter().for_each(|job| _ = job.finish().assert_status(143));
+        site.shell("rm -r snaps").run().assert_ok();
+    }
+}
