@@ -175,6 +175,7 @@ impl<'a> Attempt<'a> {
     /// Notes the moment of that snapshot.
     pub fn note_cut(&mut self, moment: Instant) {
         self.last_cut = Some(moment);
+        self.watchdog.note_cut(moment);
     }
 
     /// Whether ranks have spawned others, or used published names.

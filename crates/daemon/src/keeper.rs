@@ -249,9 +249,8 @@ impl Keeper {
             // Ranks that a snapshot holds show nothing either way.
             Request::FindProgress(_) if is_tracing => Reply::FindProgress(None),
             Request::FindProgress(it) => Reply::FindProgress(reaper.find_progress(it.round, it.witness)),
-            Request::Diagnose(it) => {
-                Reply::Diagnose((!is_tracing).then(|| reaper.diagnose(it.time)).flatten())
-            }
+            Request::Diagnose(_) if is_tracing => Reply::Diagnose(proto::request::Diagnosis::Unknown),
+            Request::Diagnose(it) => Reply::Diagnose(reaper.diagnose(it.time)),
             Request::Census(_) => {
                 reaper.report_census(to);
                 return Ok(None);

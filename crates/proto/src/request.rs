@@ -47,7 +47,7 @@ crate::requests! {
     /// Name a rank that has made progress since the `round` before. Look at the `witness` alone, if there is one.
     FindProgress { round: u64, witness: Option<Rank> } -> Option<Rank>;
     /// Say where the ranks stand, unless one turns out to make progress within `time`.
-    Diagnose { time: Duration } -> Option<Vec<(RankSet, Standstill)>>;
+    Diagnose { time: Duration } -> Diagnosis;
     /// Report the ranks that are dead or dying at this moment, and then reply.
     Census -> ();
     /// Ask every process to end, the ranks with `signal`, and reply when all have.
@@ -264,4 +264,15 @@ pub struct Timed {
     pub rounds: Vec<Duration>,
     /// Whether a link leads straight to the peer.
     pub is_direct: bool,
+}
+
+/// What comes of [`Diagnose`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Diagnosis {
+    /// Where the ranks stand.
+    Standstill(Vec<(RankSet, Standstill)>),
+    /// One has returned from its call.
+    Progress,
+    /// They cannot be looked at now.
+    Unknown,
 }

@@ -7,7 +7,7 @@ use std::process::Command;
 
 use launcher::control::RunningJob;
 use proto::control::Way;
-use proto::text::reason;
+use proto::text::{reason, typed};
 use proto::{Error, Kind};
 
 pub fn attach(job: &RunningJob, rank: u32) -> Result<(), Error> {
@@ -16,11 +16,11 @@ pub fn attach(job: &RunningJob, rank: u32) -> Result<(), Error> {
         let error = Error::launcher(format!("rank {rank} is not running, or its host does not answer"));
         return Err(error.help(format!("`rankrun ps {}` shows the ranks", job.id)));
     };
-    // No word here needs quoting in a remote shell.
-    let (gdb, has_terminal) =
-        (["gdb", "-q", "-p", &pid.to_string()].map(String::from), io::stdin().is_terminal());
-    let mut words = match way {
-        Way::Here => Vec::new(),
+    // A restored rank has a mount namespace of its own with the same files, which gdb would try to enter.
+    let gdb = ["gdb", "-q", "-iex", "set sysroot /", "-p", &pid.to_string()].map(String::from);
+    let (line, has_terminal) = (gdb.clone().map(typed).join(" "), io::stdin().is_terminal());
+    let words = match way {
+        Way::Here => gdb.to_vec(),
         Way::Shell(shell, login) => {
             let mut words = shell.unwrap_or(vec!["ssh".into()]);
             if words.first().is_some_and(|it| Path::new(it).ends_with("ssh")) {
@@ -28,7 +28,7 @@ pub fn attach(job: &RunningJob, rank: u32) -> Result<(), Error> {
                     ["-o", "RemoteCommand=none", if has_terminal { "-t" } else { "-T" }].map(String::from),
                 );
             }
-            words.into_iter().chain([login]).collect()
+            words.into_iter().chain([login, line]).collect()
         }
         Way::Slurm(node, id) => {
             let options = [
@@ -43,15 +43,15 @@ pub fn attach(job: &RunningJob, rank: u32) -> Result<(), Error> {
                 .map(String::from)
                 .into_iter()
                 .chain([format!("--jobid={id}"), format!("--nodelist={node}")])
+                .chain(gdb)
                 .collect()
         }
         Way::Unknown => {
             let error =
                 Error::launcher(format!("rank {rank} runs on {host}, which has joined the job by itself"));
-            return Err(error.help(format!("run `{}` there", gdb.join(" "))));
+            return Err(error.help(format!("run `{line}` there")));
         }
     };
-    words.extend(gdb);
     let error = Command::new(&words[0]).args(&words[1..]).exec();
     Err(Error::new(Kind::NotFound, format!("cannot run {}", words[0]))
         .because(reason(&error))

@@ -30,13 +30,14 @@ impl Watch {
         self.run(LOOK_TIMEOUT, look).unwrap_or(first)
     }
 
-    /// Says where each of the `ranks` stands, unless one turns out to make progress within `time`.
-    pub fn diagnose(&mut self, ranks: Vec<Pid>, time: Duration) -> Option<Vec<Standstill>> {
+    /// Says where each of the `ranks` stands, unless one turns out to make progress within `time`. The outer `None`
+    /// is for ranks that cannot be looked at.
+    pub fn diagnose(&mut self, ranks: Vec<Pid>, time: Duration) -> Option<Option<Vec<Standstill>>> {
         let diagnose =
             move |observer: &mut Observer, is_cancelled: &AtomicBool| observer.diagnose(&ranks, is_cancelled);
         let (standstills, returns) = self.run(DIAGNOSIS_TIMEOUT, diagnose)??;
         // On the caller's own thread, which cannot take the tracees' stops for a child's meanwhile.
-        (!any_reaches(&returns, time)).then_some(standstills)
+        Some((!any_reaches(&returns, time)).then_some(standstills))
     }
 
     /// The ranks have been stopped and let go, which is no sign of life of theirs.

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use plan::Rank;
 use proto::control::JobState;
-use proto::request::{Diagnose, FindProgress, Reply};
+use proto::request::{Diagnose, Diagnosis, FindProgress, Reply};
 use proto::{Error, Event, RequestId};
 use tracing::debug;
 use wire::DaemonId;
@@ -76,6 +76,13 @@ impl Watchdog {
     /// Whether the job is known to have made progress after `moment`.
     pub fn has_progressed_after(&self, moment: Instant) -> bool {
         self.progress_after >= Some(moment)
+    }
+
+    /// Looks as soon as the ranks run again, so that progress after a snapshot is seen before the next one.
+    pub fn note_cut(&mut self, moment: Instant) {
+        if let (Step::Idle(Some(due)), Some(_)) = (&mut self.step, self.limit) {
+            *due = moment;
+        }
     }
 
     /// Whether it has ended the attempt.
@@ -164,7 +171,12 @@ impl Watchdog {
 
     fn conclude(&mut self, port: &Port, monitor: &mut Monitor, poll: Poll<Diagnose>) -> Step {
         self.stillness = None;
-        let replies = poll.replies.into_iter().map(|(_, reply)| reply.ok()?).collect::<Option<Vec<_>>>();
+        if poll.replies.iter().any(|(_, reply)| matches!(reply, Ok(Diagnosis::Progress))) {
+            self.progress_after = self.began[0];
+        }
+        let standstill =
+            |(_, reply)| if let Ok(Diagnosis::Standstill(groups)) = reply { Some(groups) } else { None };
+        let replies = poll.replies.into_iter().map(standstill).collect::<Option<Vec<_>>>();
         let groups = replies.map(|replies| replies.concat()).filter(|groups| match self.limit {
             Some(_) => blame::is_hung(groups),
             None => blame::is_surely_stuck(groups),

@@ -10,8 +10,8 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 use plan::{Rank, RankSet};
-use proto::request::Reply;
-use proto::{Ending, Standstill, Thread, Usage};
+use proto::request::{Diagnosis, Reply};
+use proto::{Ending, Thread, Usage};
 use rustix::process::Pid;
 use stacks::Watch;
 use sys::family::{self, Stat, Waited};
@@ -115,12 +115,19 @@ impl Reaper {
         self.watch.find_progress(round, pids).and_then(|pid| self.ranks.get(&pid).copied())
     }
 
-    pub fn diagnose(&mut self, time: Duration) -> Option<Vec<(RankSet, Standstill)>> {
+    pub fn diagnose(&mut self, time: Duration) -> Diagnosis {
         let (ranks, pids): (Vec<_>, Vec<_>) = self.ranks().unzip();
-        let mut groups = BTreeMap::<_, Vec<_>>::new();
-        let standstills = self.watch.diagnose(pids, time)?;
-        standstills.into_iter().zip(ranks).for_each(|(it, rank)| groups.entry(it).or_default().push(rank));
-        Some(groups.into_iter().map(|(standstill, ranks)| (RankSet::from_iter(ranks), standstill)).collect())
+        let Some(standstills) = self.watch.diagnose(pids, time) else { return Diagnosis::Unknown };
+        standstills.map_or(Diagnosis::Progress, |standstills| {
+            let mut groups = BTreeMap::<_, Vec<_>>::new();
+            standstills
+                .into_iter()
+                .zip(ranks)
+                .for_each(|(it, rank)| groups.entry(it).or_default().push(rank));
+            Diagnosis::Standstill(
+                groups.into_iter().map(|(it, ranks)| (RankSet::from_iter(ranks), it)).collect(),
+            )
+        })
     }
 
     /// Reaps whatever has ended, orphans too, and returns the news. The stops of traced threads go to `waits`.

@@ -88,7 +88,7 @@ fn a_hung_job_goes_back_to_before_the_snapshots_that_hold_the_hang() {
             .start();
         let count =
             |name| crate::events::names(&crate::events::read(&site)).iter().filter(|it| **it == name).count();
-        testkit::eventually("there are snapshots", || count("snapshot") >= 3);
+        testkit::eventually("there are snapshots", || count("snapshot") >= 6);
         site.write("stall", "");
         testkit::eventually("it hangs", || count("hung") == 1);
         site.write("end", "");
