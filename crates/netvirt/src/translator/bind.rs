@@ -5,6 +5,7 @@ use std::os::fd::AsFd;
 
 use rustix::io::Errno;
 use sys::seccomp::{Answer, Trap};
+use sys::socket::set_socket_option;
 
 use super::Translator;
 use super::caller::Caller;
@@ -33,6 +34,13 @@ impl Translator {
         if rivals.iter().any(|rival| rival.real.port() != local.port()) {
             return Err(Errno::ADDRINUSE);
         }
+        // This option, which libfabric sets, would put the choice of a port off until `connect`. The alias needs one now.
+        let _ = set_socket_option(
+            caller.as_fd(),
+            libc::IPPROTO_IP,
+            libc::IP_BIND_ADDRESS_NO_PORT,
+            &0i32.to_ne_bytes(),
+        );
         match self.aliases.bind(caller.as_fd(), local, local.port()) {
             Err(Errno::ADDRINUSE)
                 if rivals.is_empty() && others.iter().any(|other| other.real.port() == local.port()) =>
