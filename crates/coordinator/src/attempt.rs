@@ -45,6 +45,15 @@ impl From<Error> for PhaseError {
     }
 }
 
+/// What the hosts have been asked to do with the ranks' libfabric layer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum FabricState {
+    Unused,
+    Running,
+    Draining,
+    Closed,
+}
+
 pub(crate) struct Attempt<'a> {
     control: &'a mut Control,
     monitor: Monitor,
@@ -56,6 +65,7 @@ pub(crate) struct Attempt<'a> {
     /// The snapshot that the ranks have last passed or gone back to, and its parts.
     latest: Option<(u64, Vec<PartSummary>)>,
     last_cut: Option<Instant>,
+    fabric: FabricState,
     secret: [u8; 32],
 }
 
@@ -74,6 +84,7 @@ impl<'a> Attempt<'a> {
             checkpoints_begun: 0,
             latest: None,
             last_cut: None,
+            fabric: FabricState::Unused,
             secret,
         })
     }
@@ -116,6 +127,14 @@ impl<'a> Attempt<'a> {
 
     pub fn monitor_mut(&mut self) -> &mut Monitor {
         &mut self.monitor
+    }
+
+    pub fn fabric(&self) -> FabricState {
+        self.fabric
+    }
+
+    pub fn set_fabric(&mut self, state: FabricState) {
+        self.fabric = state;
     }
 
     pub fn control(&self) -> &Control {
@@ -297,6 +316,9 @@ impl<'a> Attempt<'a> {
                 if seen == self.checkpoints_begun && monitor.spec().is_savable() {
                     control.queue_mut().add(AfterCheckpoint::Continue);
                 }
+            }
+            Report::Network(network) => {
+                control.port().emit(network.map_or_else(Event::Warning, Event::Network))
             }
             Report::Unrecorded(interval, why) => {
                 let now = control.port().now();

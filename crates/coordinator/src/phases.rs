@@ -1,5 +1,6 @@
 //! The phases of one attempt, in their order: start or restore, run and save, shut down.
 
+mod fabric;
 mod recording;
 mod relay;
 pub(crate) mod restore;

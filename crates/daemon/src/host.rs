@@ -213,9 +213,9 @@ impl Host {
                 .programs
                 .is_empty()
                 .then(|| crate::facts::gather(preflight.as_deref().ok(), address, mesh));
-            let (warnings, can_restore) = preflight
+            let (warnings, can_restore, has_fabric) = preflight
                 .as_ref()
-                .map(|preflight| (preflight.warnings.clone(), preflight.can_restore))
+                .map(|preflight| (preflight.warnings.clone(), preflight.can_restore, preflight.has_fabric))
                 .unwrap_or_default();
             let error = preflight.and_then(|preflight| self.prepare(*preflight).map_err(cannot_serve)).err();
             let (addresses, has_bridge) = (mesh.interfaces().outward(), mesh.interfaces().has_bridge());
@@ -228,6 +228,7 @@ impl Host {
                 error,
                 warnings,
                 can_restore,
+                has_fabric,
                 facts,
             })));
         }

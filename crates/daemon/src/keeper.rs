@@ -6,6 +6,7 @@
 mod cgroup_conf;
 mod channel;
 mod cleanup;
+mod fabric;
 mod handle;
 mod messages;
 mod part;
@@ -39,6 +40,7 @@ use tracing::debug;
 
 use self::channel::Channel;
 pub(crate) use self::cleanup::temporary_directories;
+use self::fabric::Fabric;
 pub(crate) use self::handle::KeeperHandle;
 pub(crate) use self::messages::{Command, Notice};
 pub(crate) use self::preflight::Preflight;
@@ -65,6 +67,7 @@ struct Keeper {
     saver: Saver,
     restorer: Restorer,
     undo: Undo,
+    fabric: Fabric,
     /// The ranks' timeouts that a snapshot has interrupted.
     waits: Waits,
     /// Puts ranks under the supervisor, if their changes to files are recorded.
@@ -73,9 +76,9 @@ struct Keeper {
 
 /// The keeper's life, from the fork on.
 fn run(session: Session, daemon: Pid, file_limit: Rlimit, enrolment: Option<Enrolment>) -> ! {
-    let (spawner, saver, restorer, undo, waits) = Default::default();
+    let (spawner, saver, restorer, undo, fabric, waits) = Default::default();
     let (reaper, enrolment) = (Reaper::new(), enrolment.map(Arc::new));
-    let mut keeper = Keeper { session, spawner, reaper, saver, restorer, undo, waits, enrolment };
+    let mut keeper = Keeper { session, spawner, reaper, saver, restorer, undo, fabric, waits, enrolment };
     let was_asked = keeper.serve(daemon, file_limit).is_ok();
     let Keeper { session, saver, restorer, undo, .. } = &mut keeper;
     saver.kill();
@@ -171,7 +174,9 @@ impl Keeper {
 
     fn reap(&mut self) {
         if !self.is_tracing() {
-            self.reaper.reap(&self.waits).iter().for_each(|notice| self.session.tell(notice));
+            let notices = self.reaper.reap(&self.waits);
+            self.fabric.poll(&mut self.session, !notices.is_empty() && self.reaper.ranks().next().is_none());
+            notices.iter().for_each(|notice| self.session.tell(notice));
             self.waits.serve();
         }
     }
@@ -189,6 +194,10 @@ impl Keeper {
             (Command::Begin(go, interface), Some(spawner)) => {
                 let is_alias =
                     session.host().is_ok_and(|host| session.spec().attempt.aliases.contains(&host));
+                match go.has_fabric.then(|| self.fabric.install(session, interface.as_deref())).transpose() {
+                    Ok(layer) => spawner.layer = layer.map(Into::into),
+                    Err(error) => return session.tell(&Notice::Failed(error)),
+                }
                 spawner.begin(go, interface, is_alias.then(|| session.directory().into()));
                 self.undo.close();
             }
@@ -235,7 +244,7 @@ impl Keeper {
         let restoring = |error| Error::of_engine(restore::WHAT, error);
         let unexpected = || Error::cannot("serve a request")(out_of_turn());
         let is_tracing = self.is_tracing();
-        let Self { session, spawner, reaper, saver, restorer, undo, .. } = self;
+        let Self { session, spawner, reaper, saver, restorer, undo, fabric, .. } = self;
         Ok(Some(match request {
             Request::Ship(it) => {
                 Reply::Ship(spawner.as_ref().ok_or_else(unexpected)?.receive(it.program, &it.piece)?)
@@ -261,6 +270,11 @@ impl Keeper {
             }
 
             Request::BeginPart(it) => Reply::BeginPart(saver.begin_part(session, it).map_err(saving)?),
+            Request::DrainFabric(_) => Reply::DrainFabric(fabric.drain()?),
+            Request::CloseFabric(_) => Reply::CloseFabric(fabric.close()?),
+            Request::OpenFabric(it) => Reply::OpenFabric(fabric.open(session, &it)?),
+            Request::JoinFabric(it) => Reply::JoinFabric(fabric.join(&it.names)?),
+            Request::ResumeFabric(_) => Reply::ResumeFabric(fabric.resume(session)?),
             Request::Freeze(_) => Reply::Freeze(self.freeze().map_err(saving)?),
             Request::Settle(_) => Reply::Settle(saver.settle().map_err(saving)?),
             Request::Count(_) => Reply::Count(()),
@@ -313,6 +327,7 @@ impl Keeper {
                     reaper.add(pid, Rank(rank));
                     spawner.iter().for_each(|spawner| spawner.bind(Rank(rank), pid));
                 }
+                restorer.restored().inspect(|(restored, known)| fabric.adopt(known, restored.can_use_rdma));
                 Reply::Restore(())
             }
             Request::KeepUndo(_) => {

@@ -14,13 +14,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use plan::Rank;
-use proto::{Elastic, Error, Go, OwnNode, Program, Spec, Variables};
+use proto::{Elastic, Go, OwnNode, Program, Spec, Variables};
 use store::Secret;
 
 pub use gpus::{cpus_near_gpus, gpus, visible_gpus};
 pub use linkage::{interpreter, libraries};
 pub use search::{cannot_start, locate};
-pub use site::{Site, has_accelerated_hardware, has_rdma};
+pub use site::{Site, has_accelerated_hardware, has_active_rdma_port, has_rdma};
 
 /// Variables by name.
 pub type Environment = BTreeMap<OsString, OsString>;
@@ -128,11 +128,6 @@ pub fn inherited(spec: &Spec, program: &Program) -> Environment {
     }
     variables.extend(program.environment.iter().cloned());
     variables
-}
-
-/// What a job that takes images is told on a host with RDMA.
-pub fn rdma_warning(spec: &Spec) -> Option<Error> {
-    Some(Site::read(&inherited(spec, spec.job.programs.first()?), None, true).rdma_warning())
 }
 
 fn merge(mut host: Environment, forwarded: &Variables) -> Environment {

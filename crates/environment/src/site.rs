@@ -3,13 +3,13 @@
 //! A variable replaces a setting in the site's files instead of adding to it. So those files are read
 //! first, and wherever the user or the site has chosen, or it is unclear what they chose, nothing is set.
 
+mod saving;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
-
-use proto::Error;
 
 use super::Environment;
 use super::linkage::run_paths;
@@ -17,13 +17,6 @@ use super::linkage::run_paths;
 /// Open MPI's components that do nothing without special hardware.
 const HARDWARE_COMPONENTS: [&str; 9] =
     ["psm", "psm2", "ofi", "openib", "uct", "usnic", "ugni", "portals4", "smcuda"];
-/// What keeps MPI libraries to shared memory and TCP.
-const WITHOUT_RDMA: [(&str, &str); 4] = [
-    ("OMPI_MCA_pml", "ob1"),
-    ("OMPI_MCA_btl", "self,vader,tcp"),
-    ("UCX_TLS", "self,sm,tcp"),
-    ("FI_PROVIDER", "tcp"),
-];
 const NET_DEVICES: &str = "UCX_NET_DEVICES";
 const SITE_FILE: &str = "openmpi-mca-params.conf";
 /// No more than this is read of a configuration file.
@@ -36,6 +29,14 @@ pub fn has_rdma() -> bool {
     ["/sys/class/infiniband", "/sys/class/cxi"]
         .iter()
         .any(|class| fs::read_dir(class).is_ok_and(|mut devices| devices.next().is_some()))
+}
+
+/// Whether one of this host's verbs devices has a port that is up.
+pub fn has_active_rdma_port() -> bool {
+    let within =
+        |directory: PathBuf| fs::read_dir(directory).into_iter().flatten().flatten().map(|it| it.path());
+    let mut ports = within("/sys/class/infiniband".into()).flat_map(|device| within(device.join("ports")));
+    ports.any(|port| fs::read_to_string(port.join("state")).is_ok_and(|state| state.contains("ACTIVE")))
 }
 
 /// Whether this host has an RDMA device or a GPU.
@@ -168,43 +169,6 @@ impl<'a> Site<'a> {
             ("FI_OPX_UUID", digits[..32].to_owned()),
         ];
         keys.iter().filter_map(|(name, key)| self.unless_set(name, key)).collect()
-    }
-
-    /// Keeps libraries to what can be saved from outside: no io_uring, and shared memory and TCP for RDMA.
-    pub fn savable(&self, has_rdma: bool) -> Vec<(String, String)> {
-        // Open MPI 5 would ask the kernel for routes between addresses that a moved job no longer has.
-        let always = [("USE_LIBUV", "0"), ("OMPI_MCA_reachable", "weighted")];
-        let wanted = WITHOUT_RDMA.into_iter().filter(|_| has_rdma).chain(always);
-        let devices =
-            self.devices_without_tcp().filter(|_| has_rdma).map(|_| (NET_DEVICES.into(), "all".into()));
-        wanted.filter_map(|(name, value)| self.unless_set(name, value)).chain(devices).collect()
-    }
-
-    /// What [`Self::savable`] does on a host with RDMA, for the user.
-    pub fn rdma_warning(&self) -> Error {
-        let mut why =
-            "its state cannot be saved, so MPI is told to use shared memory and TCP, which is slower"
-                .to_owned();
-        if let Some(devices) = self.devices_without_tcp() {
-            why += &format!(
-                "\n{NET_DEVICES}={devices} names no interface for TCP, so ranks get {NET_DEVICES}=all"
-            );
-        }
-        for (name, _) in WITHOUT_RDMA.iter().filter(|(name, _)| self.sets(name)) {
-            why +=
-                &format!("\n{name} stays as you set it; if it allows RDMA, every snapshot will be refused");
-        }
-        let help = "for full speed, have the program save itself with rankrun's library, and use --checkpoint-mode app";
-        Error::failed("RDMA is turned off", why, help)
-    }
-
-    /// The user's list of UCX's devices, if UCX would find none in it once it is kept to TCP, and fail `MPI_Init`.
-    fn devices_without_tcp(&self) -> Option<&str> {
-        let chosen = self.variables.get(OsStr::new(NET_DEVICES)).and_then(|list| list.to_str());
-        let list = chosen.or(self.ucx.get(NET_DEVICES).map(String::as_str))?;
-        let addresses = sys::interface::addresses().unwrap_or_default();
-        let has_tcp = |name: &str| name == "all" || addresses.iter().any(|it| it.interface == name);
-        (!self.sets("UCX_TLS") && !list.starts_with('^') && !list.split(',').any(has_tcp)).then_some(list)
     }
 
     /// Has Open MPI 5 return an error for a dead rank, where it would wait for ever.

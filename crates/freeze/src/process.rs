@@ -1,5 +1,6 @@
 //! One living process, put together from the modules for its parts.
 
+mod credentials;
 pub mod ids;
 mod settings;
 pub mod signals;
@@ -52,6 +53,11 @@ impl Execution {
     pub fn create_threads(&self, leader: &Remote, tree: &mut RestoredTree) -> Result<Vec<Remote>> {
         let others = self.threads.iter().skip(1).map(|thread| tree.spawn(leader, thread.id, THREAD_FLAGS, 0));
         std::iter::once(Ok(*leader)).chain(others).collect::<Result<_>>().during("create its threads")
+    }
+
+    /// Lets all `threads` use an RDMA device that one of them opens. Returns false if that cannot be done here.
+    pub fn share_credentials(&self, threads: &mut [Remote], tree: &mut RestoredTree) -> Result<bool> {
+        credentials::share(&self.threads, threads, tree).during("give its threads one set of credentials")
     }
 
     /// The last step of a restore: afterwards the process is itself again, and only waits to be let go. Returns

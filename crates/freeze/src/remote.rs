@@ -121,11 +121,12 @@ impl Remote {
         self.memory().read_words(self.scratch)
     }
 
-    /// Creates a thread or process that has `id` in its own pid namespace. It is born stopped.
-    pub fn spawn(&self, id: i32, flags: libc::c_int, exit_signal: libc::c_int) -> io::Result<Self> {
+    /// Creates a thread or process that has `id`, if any, in its own pid namespace. It is born stopped.
+    pub fn spawn(&self, id: Option<i32>, flags: libc::c_int, exit_signal: libc::c_int) -> io::Result<Self> {
         const LENGTH: u64 = 80;
-        let ids = self.stage_at(LENGTH, &id.to_ne_bytes())?;
-        let clone_args = self.stage(&[flags as u64, 0, 0, 0, exit_signal as u64, 0, 0, 0, ids, 1])?;
+        let ids = id.map_or(Ok(0), |id| self.stage_at(LENGTH, &id.to_ne_bytes()))?;
+        let clone_args =
+            self.stage(&[flags as u64, 0, 0, 0, exit_signal as u64, 0, 0, 0, ids, id.is_some().into()])?;
         let (_, child) = self.run(libc::SYS_clone3, &[clone_args, LENGTH])?;
         let child = child.ok_or_else(|| io::Error::other("the new thread is not traced"))?;
         child.wait()?;

@@ -34,6 +34,8 @@ use crate::waits::Waits;
 /// what was created; afterwards it does nothing. Keep it, for the next [`Frozen::stop`](crate::Frozen::stop).
 #[derive(Debug)]
 pub struct Restored {
+    /// Whether the ranks have the libfabric layer, and the kernel will let it use an RDMA device.
+    pub can_use_rdma: bool,
     /// Each rank with its pid as the caller sees it, which is also its process group.
     pub ranks: Vec<(u32, Pid)>,
     /// The caller's new ends, under the labels that it gave at the capture. They are for it to take.
@@ -158,7 +160,7 @@ fn rebuild(
     let leaders = create_processes(image, &mut namespace, &opened, &mapped, loader)?;
     ids::join_groups(&Vec::from_iter(image.processes.iter().map(|process| &process.ids)), &leaders)?;
 
-    let has_same_vdso = image.host.has_this_vdso()?;
+    let (has_same_vdso, mut can_use_rdma) = (image.host.has_this_vdso()?, image.private.has_fabric_layer());
     let (mut ranks, mut filled, mut suspended) = (Vec::new(), Vec::new(), Vec::new());
     for (process, mut leader) in image.processes.iter().zip(leaders) {
         let (ids, action) = (&process.ids, action(process));
@@ -173,7 +175,12 @@ fn rebuild(
                     ((namespace.parked_vdso(), has_same_vdso), image.host.saved_vdso.as_ref());
                 let detour =
                     living.memory.restore_vdso(&mut leader, &registers, present, saved).during(&action)?;
-                let threads = living.execution.create_threads(&leader, namespace.tree()).during(&action)?;
+                let mut threads =
+                    living.execution.create_threads(&leader, namespace.tree()).during(&action)?;
+                if can_use_rdma {
+                    can_use_rdma =
+                        living.execution.share_credentials(&mut threads, namespace.tree()).during(&action)?;
+                }
                 ranks.extend(ids.rank.filter(|_| ids.parent.is_none()).map(|rank| (rank, leader.pid())));
                 suspended.extend(process.is_suspended.then(|| leader.pid()));
                 filled.push((living, ids.pid, leader, threads, detour, action));
@@ -211,6 +218,7 @@ fn rebuild(
     Ok(Restored {
         ranks,
         ours,
+        can_use_rdma,
         created: Vec::new(),
         stored: Vec::new(),
         made: shared_names(&image.stored).chain(image.made.names()).cloned().chain(queues).collect(),

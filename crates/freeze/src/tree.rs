@@ -37,15 +37,22 @@ impl RestoredTree {
     /// Has `parent` create a thread or process with this id.
     pub fn spawn(&mut self, parent: &Remote, id: i32, flags: i32, exit_signal: i32) -> Result<Remote> {
         let child =
-            parent.spawn(id, flags, exit_signal).map_err(|error| match procfs::sys::kernel::pid_max() {
-                Ok(limit) if id >= limit && error.raw_os_error() == Some(libc::EINVAL) => {
-                    let why = format!("the job needs its old pid {id}, and pids end at {limit} here");
-                    Error::unfit(why, "raise the sysctl kernel.pid_max to what the first host had")
-                }
-                _ => error.into(),
-            })?;
+            parent.spawn(Some(id), flags, exit_signal).map_err(
+                |error| match procfs::sys::kernel::pid_max() {
+                    Ok(limit) if id >= limit && error.raw_os_error() == Some(libc::EINVAL) => {
+                        let why = format!("the job needs its old pid {id}, and pids end at {limit} here");
+                        Error::unfit(why, "raise the sysctl kernel.pid_max to what the first host had")
+                    }
+                    _ => error.into(),
+                },
+            )?;
         self.traced.push(child.tracee());
         Ok(child)
+    }
+
+    /// Has `parent` create a thread with the id that is next.
+    pub fn spawn_next(&mut self, parent: &Remote, flags: i32) -> Result<Remote> {
+        Ok(parent.spawn(None, flags, 0).inspect(|child| self.traced.push(child.tracee()))?)
     }
 
     /// Waits for a member that is dying, and forgets it.

@@ -38,6 +38,8 @@ pub enum Event {
     /// Something is amiss, and the job goes on.
     Warning(Error),
 
+    /// MPI uses this network, through the libfabric layer.
+    Network(String),
     /// A host has missed heartbeats.
     HostSilent { host: String, silence: Duration, limit: Duration },
     /// A silent host is back.
@@ -136,6 +138,7 @@ impl Event {
             Self::Hung { hang, .. } => hang.report.to_string(),
             Self::Warning(error) => error.to_string(),
 
+            Self::Network(network) => format!("MPI uses {network}, through rankrun's libfabric layer"),
             Self::HostSilent { host, silence, limit } => {
                 format!(
                     "{host} has been silent for {}; it counts as lost after {}",

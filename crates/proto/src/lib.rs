@@ -27,7 +27,7 @@ pub use order::{Go, JobUpdate, Order};
 pub use rank::{Channel, Ending, Exit, Stream, Thread, Usage};
 pub use report::{Facts, Loss, Ready, Report, StartRequest, Traffic};
 pub use spec::{
-    AttemptSpec, Bootstrap, Build, CheckpointMode, Elastic, Growth, JobSpec, Network, ObjectStore, OwnNode,
-    PbsJob, Program, Readers, SHARED_PREFIX, Settings, Spec, Starter, Variables, is_credential,
+    AttemptSpec, Bootstrap, Build, CheckpointMode, Elastic, Fabric, Growth, JobSpec, Network, ObjectStore,
+    OwnNode, PbsJob, Program, Readers, SHARED_PREFIX, Settings, Spec, Starter, Variables, is_credential,
 };
 pub use stacks::{Standstill, Wait};

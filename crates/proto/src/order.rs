@@ -83,6 +83,8 @@ pub struct Go {
     pub master_port: u16,
     /// Whether MPI's TCP transport has to be kept off networks that lead nowhere.
     pub steer: bool,
+    /// Whether ranks get the libfabric layer.
+    pub has_fabric: bool,
     /// In a job that goes on from files of its own, the ranks that had exited by then. `None` in any other.
     pub resumed_without: Option<RankSet>,
 }

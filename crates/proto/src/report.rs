@@ -67,6 +67,8 @@ pub enum Report {
     CheckpointWanted(u64),
     /// This interval of the journal lacks a change to the job's files, for this reason.
     Unrecorded(u64, String),
+    /// The libfabric layer has opened this network, or MPI does without it, as this warning says.
+    Network(Result<String, Error>),
     /// The sender got SIGTERM, or Slurm sent this signal to the ranks' stand-in.
     Signalled(i32),
     /// These processes could not be killed.
@@ -127,6 +129,8 @@ pub struct Ready {
     pub warnings: Vec<Error>,
     /// Whether a snapshot was found to be restorable there.
     pub can_restore: bool,
+    /// Whether its ranks can be given the libfabric layer.
+    pub has_fabric: bool,
     /// The rest, for a job without programs.
     pub facts: Option<Facts>,
 }

@@ -60,6 +60,17 @@ crate::requests! {
     BeginPart { to: Destination, earlier: Option<(u64, PartSummary)>, in_background: bool } -> ();
     /// Pass `request` on to the programs that take part in snapshots, and sum up their answers.
     Hook { request: HookRequest } -> HookSummary;
+    /// Keep MPI from the libfabric layer, which takes in what is sent to it from now on, and count its messages.
+    DrainFabric -> Drained;
+    /// Have the layer give up its devices. No message is in flight.
+    CloseFabric -> ();
+    /// Have the layer take a network, which is TCP if the job `falls_back`. The daemon fills in the `interface` that
+    /// reaches the other hosts. The reply is `None` if the ranks have no layer.
+    OpenFabric { falls_back: bool, interface: Option<String> } -> Option<Opened>;
+    /// Have the layer connect to its old peers. `names` are those of all hosts' endpoints.
+    JoinFabric { names: Bytes } -> ();
+    /// Let MPI go on.
+    ResumeFabric -> ();
     /// Stop the ranks, and then all traffic with them.
     Freeze -> ();
     /// Bring the bytes in TCP connections to rest, and list the connections that leave this host.
@@ -132,6 +143,28 @@ impl Request {
             _ => Lane::Bulk,
         }
     }
+}
+
+/// How far the traffic of a host's libfabric layers is from rest.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Drained {
+    /// Whether any endpoint is open.
+    pub is_open: bool,
+    /// Whether any has a transfer under way.
+    pub is_busy: bool,
+    /// How many messages they have sent since they took their devices.
+    pub sent: u64,
+    /// How many they have received.
+    pub received: u64,
+}
+
+/// The network that a host's libfabric layers have taken.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Opened {
+    /// libfabric's name for its kind.
+    pub provider: String,
+    /// The names of their endpoints there. The launcher only passes them on.
+    pub names: Bytes,
 }
 
 /// Where a host writes its part. A host that does not find the `token` keeps the part, for [`Upload`].

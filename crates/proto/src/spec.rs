@@ -362,6 +362,18 @@ impl JobSpec {
     }
 }
 
+/// Whether ranks get the libfabric layer, and over which provider.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Fabric {
+    /// Over verbs, in a job on several hosts that all have RDMA.
+    #[default]
+    Auto,
+    /// Ranks that have the layer already use it over TCP.
+    Off,
+    /// Over the provider of this name.
+    Provider(String),
+}
+
 /// How a job is saved.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum CheckpointMode {
@@ -446,6 +458,8 @@ pub struct Settings {
     pub ssh: Option<Vec<String>>,
     /// The one network to use.
     pub network: Option<Network>,
+    /// What MPI uses between hosts in a job with memory images. A snapshot does not store it.
+    pub fabric: Fabric,
     /// Where daemons may listen.
     pub ports: Option<RangeInclusive<u16>>,
     /// The most children that a daemon has.
@@ -472,6 +486,7 @@ impl Default for Settings {
             ship: false,
             ssh: None,
             network: None,
+            fabric: Fabric::Auto,
             ports: None,
             fanout: 32,
             start_timeout: None,

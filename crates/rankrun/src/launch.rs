@@ -204,6 +204,7 @@ impl Links {
             fence: self.fence.unwrap_or(settings.fence),
             ssh: self.ssh.map(|words| words.0).or(settings.ssh),
             network: self.network.or(settings.network),
+            fabric: self.fabric.unwrap_or(settings.fabric),
             ports: self.ports.or(settings.ports),
             fanout: self.fanout.unwrap_or(settings.fanout),
             start_timeout: self.start_timeout.or(settings.start_timeout),

@@ -407,6 +407,9 @@ pub struct Links {
     /// Use only this network
     #[arg(long, value_name = "CIDR|IFACE", value_parser = values::network)]
     pub network: Option<Network>,
+    /// The libfabric provider for MPI in a job with memory images [default: auto: verbs if all hosts have RDMA]
+    #[arg(long, value_name = "auto|off|PROVIDER", value_parser = values::fabric)]
+    pub fabric: Option<proto::Fabric>,
     /// Listen only on these ports
     #[arg(long, value_name = "LOW-HIGH", value_parser = values::ports)]
     pub ports: Option<RangeInclusive<u16>>,

@@ -217,6 +217,17 @@ pub fn command(text: &str) -> Result<Words, String> {
     words.map(Words).ok_or_else(|| "give a command such as 'ssh -p 2222', with its quotes closed".into())
 }
 
+pub fn fabric(text: &str) -> Result<proto::Fabric, String> {
+    match text {
+        "auto" => Ok(proto::Fabric::Auto),
+        "off" => Ok(proto::Fabric::Off),
+        _ if !text.is_empty() && text.chars().all(|it| it.is_ascii_alphanumeric() || "_;".contains(it)) => {
+            Ok(proto::Fabric::Provider(text.into()))
+        }
+        _ => Err("give auto, off, or one of libfabric's providers, such as verbs or tcp".into()),
+    }
+}
+
 pub fn network(text: &str) -> Result<Network, String> {
     let is_name = text.starts_with(char::is_alphabetic)
         && text.len() <= MAX_INTERFACE

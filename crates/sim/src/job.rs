@@ -52,6 +52,7 @@ pub(crate) fn ready(daemon: DaemonId) -> Report {
         error: None,
         warnings: Vec::new(),
         can_restore: true,
+        has_fabric: false,
         facts: None,
     }))
 }

@@ -22,6 +22,7 @@ use wire::DaemonId;
 
 pub(crate) use self::undo::Rollback;
 use self::unpack::unpack;
+use super::fabric;
 use super::relay::ask_about_parts;
 use crate::attempt::{Attempt, PhaseError};
 use crate::barrier::Barrier;
@@ -116,6 +117,7 @@ impl<'a> Restore<'a> {
         attempt.perform(RewindOutput { snapshot: Some((point.seq, point.output)) }).await?;
         attempt.monitor_mut().count_as_exited(point.exited.iter());
         attempt.order_hosts(Order::Release);
+        fabric::resume_restored(attempt).await;
         Ok(())
     }
 

@@ -3,7 +3,7 @@
 //! | Memory images | A program that saves itself |
 //! |---|---|
 //! | take memory for the copies; hooks | hooks, which write the files |
-//! | freeze; bring TCP and the daemons' messages to rest | bring the daemons' messages to rest; ranks save theirs |
+//! | take MPI's devices; freeze; bring TCP and the daemons' messages to rest | bring the daemons' messages to rest; ranks save theirs |
 //! | copy the images, and write what does not fit; begin the journal's next interval | resume |
 //! | resume | write the files into the parts |
 //! | write the copies; relay; sync the job's files; commit | relay; commit |
@@ -28,7 +28,7 @@ use tracing::info;
 use wire::DaemonId;
 
 use self::meter::Meter;
-use super::{recording, relay};
+use super::{fabric, recording, relay};
 use crate::attempt::{Attempt, PhaseError};
 use crate::barrier::{Barrier, ask_each, ask_hosts};
 use crate::control::{AfterCheckpoint, Caller, Checkpoint};
@@ -110,7 +110,7 @@ async fn save(attempt: &mut Attempt<'_>, guard: &mut HangGuard, saving: &mut Sav
         let failure = match try_to_save(attempt, guard, saving).await {
             // A rank that was killed meanwhile, or a host that was lost, does not spoil a snapshot that is whole.
             Ok(taken) if saving.after == AfterCheckpoint::Continue => {
-                resume(attempt, &mut saving.meter, true);
+                resume(attempt, &mut saving.meter, true).await;
                 return Ok(taken);
             }
             Ok(taken) => {
@@ -122,7 +122,7 @@ async fn save(attempt: &mut Attempt<'_>, guard: &mut HangGuard, saving: &mut Sav
             }
             Err(failure) => failure,
         };
-        resume(attempt, &mut saving.meter, true);
+        resume(attempt, &mut saving.meter, true).await;
         attempt.order_hosts(Order::DropPart);
         // Only a forced shutdown does not wait for this.
         let _ = attempt.perform(Abandon).await;
@@ -161,11 +161,12 @@ fn judge(attempt: &Attempt<'_>, failure: PhaseError) -> Option<(Error, Duration)
 }
 
 /// Thaws the ranks, and with `ends_hooks` lets their hooks return too. Doing so twice does no harm.
-fn resume(attempt: &mut Attempt<'_>, meter: &mut Meter, ends_hooks: bool) {
+async fn resume(attempt: &mut Attempt<'_>, meter: &mut Meter, ends_hooks: bool) {
     if attempt.monitor().state() == JobState::Saving {
         attempt.order_hosts(Order::Thaw);
         attempt.port().send(Output::Streams(StreamOrder::ResumeOutput));
         attempt.monitor_mut().set_state(JobState::Running);
+        fabric::resume(attempt).await;
     }
     if ends_hooks {
         hooks::resume(attempt);
@@ -194,7 +195,7 @@ async fn try_to_save(
         false => take_images(attempt, guard, seq, after).await?,
     };
     if goes_on {
-        resume(attempt, meter, !summary.awaits_commit);
+        resume(attempt, meter, !summary.awaits_commit).await;
         info!("the job was frozen for {}", period(attempt.now() - frozen));
     }
 
@@ -274,6 +275,7 @@ async fn take_images(
     after: &AfterCheckpoint,
 ) -> Result<RankSet, PhaseError> {
     let spec = attempt.spec();
+    fabric::close(attempt).await?;
     let frozen = ask_hosts(attempt, Freeze).await?;
     let settled = ask_hosts(attempt, Settle).await?;
     await_quiet(attempt, frozen.traffic, settled.traffic).await?;

@@ -11,6 +11,7 @@ use proto::{Activity, Error, Event, Go, Order, Ready, Report, Spec, Starter};
 use tracing::info;
 use wire::{Audience, DaemonId};
 
+use super::fabric;
 use super::restore::Restore;
 use crate::attempt::{Attempt, PhaseError};
 use crate::barrier::Barrier;
@@ -53,7 +54,10 @@ pub(super) async fn start(
     if is_afresh && spec.settings.ship && !ship(attempt).await || !restore.run(attempt, guard).await {
         return false;
     } else if is_afresh {
-        let Some(go) = go(&spec, &hosts, point.map(|point| point.exited.clone())) else { return false };
+        let has_fabric = fabric::offer(attempt, &hosts);
+        let Some(go) = go(&spec, &hosts, point.map(|point| point.exited.clone()), has_fabric) else {
+            return false;
+        };
         attempt.port().order(Audience::ALL, Order::Go(go));
     }
     info!("the ranks run");
@@ -68,10 +72,11 @@ pub(super) async fn start(
     true
 }
 
-fn go(spec: &Spec, hosts: &Hosts, resumed_without: Option<RankSet>) -> Option<Go> {
+fn go(spec: &Spec, hosts: &Hosts, resumed_without: Option<RankSet>, has_fabric: bool) -> Option<Go> {
     let first = hosts.get(&spec.daemon_of(Rank(0)))?;
     Some(Go {
         resumed_without,
+        has_fabric,
         master_address: first.address,
         master_port: first.master_port.unwrap_or_default(),
         steer: spec.job.placement.hosts().len() > 1

@@ -49,6 +49,7 @@ impl Host {
                 self.recording.exempt(session.into());
                 self.adopt_restored(&record, pids, mesh)?
             }
+            Notice::Network(network) => mesh.report(&Report::Network(network)),
             Notice::Thawed => self.set_paused(false),
             Notice::Released => self.resume_restored(mesh)?,
             Notice::Registered(_) | Notice::Created(_) => {}

@@ -93,6 +93,11 @@ impl Host {
             Request::Hook(_)
             | Request::BeginPart(_)
             | Request::FinishPart(_)
+            | Request::DrainFabric(_)
+            | Request::CloseFabric(_)
+            | Request::OpenFabric(_)
+            | Request::JoinFabric(_)
+            | Request::ResumeFabric(_)
             | Request::Freeze(_)
             | Request::Settle(_)
             | Request::Count(_)
@@ -116,7 +121,7 @@ impl Host {
     /// Returns the reply, unless the keeper or another part of the daemon will give it.
     fn serve(
         &mut self,
-        request: Request,
+        mut request: Request,
         reply_to: ReplyTo,
         mesh: &mut Mesh,
     ) -> Result<Option<Reply>, Error> {
@@ -160,6 +165,10 @@ impl Host {
                 self.outputs.cut_at_lines();
                 let is_crowded = self.ranks.len() as usize > self.cores;
                 self.wire_up.iter_mut().for_each(|wire_up| wire_up.grow(&self.spec, growth, is_crowded));
+            }
+            Request::OpenFabric(ref mut open) => {
+                open.interface =
+                    mesh.address().and_then(|address| mesh.interfaces().name_of(address)).map(Into::into);
             }
             Request::Settle(_) => self.lend_descriptors()?,
             Request::SaveImages(_) => self.hand_over_state()?,

@@ -64,6 +64,8 @@ pub(crate) enum Notice {
     /// The daemon's record, the session directory that the restored ranks know, and their pids. It follows all the
     /// descriptors.
     Restored(Bytes, OsString, Vec<(Rank, u32)>),
+    /// For [`proto::Report::Network`].
+    Network(Result<String, Error>),
     Thawed,
     Released,
     /// Restored ranks had asked for this path to be removed at the end.

@@ -4,10 +4,11 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::rc::Rc;
 
+use environment::{Environment, Site};
 use plan::{CpuSet, HostId, RankSet, Topology};
 use proto::text::reason;
-use proto::{Error, Growth, Kind, Spec, Starter};
-use rustix::fs::Access;
+use proto::{Error, Fabric, Growth, Kind, Spec, Starter};
+use rustix::fs::{Access, StatVfsMountFlags};
 use rustix::process::{Resource, Rlimit};
 use serde::{Deserialize, Serialize};
 
@@ -31,6 +32,7 @@ pub(crate) struct Preflight {
     pub topology: Option<(String, String)>,
     pub warnings: Vec<Error>,
     pub can_restore: bool,
+    pub has_fabric: bool,
 }
 
 pub(super) fn check(
@@ -61,6 +63,10 @@ pub(super) fn check(
     let mut warnings = Vec::new();
     host.map_or(Ok(()), |_| crate::checkpoints::check(spec))?;
     let can_restore = host.is_none() || check_snapshots(spec, &mut warnings)?;
+    let has_fabric = match spawner.programs.values().next().filter(|_| spec.takes_images()) {
+        Some(program) => check_fabric(spec, &program.variables, session, &mut warnings),
+        None => false,
+    };
     if let Some(host) = host.filter(|_| settings.binding.binds() && !ranks.is_empty()) {
         match bind(spec, host, &topology) {
             Ok(cpus) => spawner.cpus = cpus,
@@ -95,6 +101,7 @@ pub(super) fn check(
         topology: described,
         warnings,
         can_restore,
+        has_fabric,
     };
     Ok((spawner, preflight))
 }
@@ -142,10 +149,35 @@ fn check_snapshots(spec: &Spec, warnings: &mut Vec<Error>) -> Result<bool, Error
             false
         }
     };
-    if spec.takes_images() && !spec.attempt.is_restored && environment::has_rdma() {
-        warnings.extend(environment::rdma_warning(spec));
-    }
     Ok(can_restore)
+}
+
+/// Whether ranks with these `variables` can be given the libfabric layer here. Warns if RDMA goes unused for want of it.
+fn check_fabric(spec: &Spec, variables: &Environment, session: &Path, warnings: &mut Vec<Error>) -> bool {
+    let (has_rdma, is_named) = (environment::has_rdma(), matches!(spec.settings.fabric, Fabric::Provider(_)));
+    if !has_rdma && !is_named {
+        return false;
+    }
+    let site = Site::read(variables, None, true);
+    let cause = if rustix::fs::statvfs(session)
+        .is_ok_and(|mount| mount.f_flag.contains(StatVfsMountFlags::NOEXEC))
+    {
+        "no library can be loaded from the directory for temporary files"
+    } else if is_named {
+        return true;
+    } else if spec.settings.fabric == Fabric::Off {
+        "--fabric is off"
+    } else if spec.job.placement.hosts().len() == 1 {
+        "a job on one host needs none"
+    } else if !environment::has_active_rdma_port() {
+        "no device has an active port for verbs"
+    } else if !site.allows_layer() {
+        "FI_PROVIDER names another provider than verbs, which only --fabric can choose for a job that is saved"
+    } else {
+        return true;
+    };
+    warnings.push(site.rdma_warning(cause));
+    false
 }
 
 /// The CPUs of each rank of `host`. After a restart, other hosts of the job may be on this machine too.

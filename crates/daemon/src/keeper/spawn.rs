@@ -69,6 +69,8 @@ pub(super) struct Spawner {
     pub supervisor: Option<Arc<Enrolment>>,
     /// Rank 0's stdin, until the last of the ranks that share it has started.
     shared_stdin: Cell<Option<OwnedFd>>,
+    /// The directory of the libfabric layer, if ranks get that.
+    pub layer: Option<PathBuf>,
 }
 
 impl Spawner {
@@ -84,6 +86,7 @@ impl Spawner {
             gpus: None,
             supervisor: None,
             shared_stdin: Cell::new(None),
+            layer: None,
         }
     }
 
@@ -122,7 +125,7 @@ impl Spawner {
             defaults.extend(segments.iter().flat_map(|directory| site.private_segments(directory)));
             defaults.extend(site.fault_tolerance().filter(|_| self.spec.settings.keep_going));
             if self.spec.takes_images() {
-                defaults.extend(site.savable(environment::has_rdma()));
+                defaults.extend(site.savable(environment::has_rdma(), self.layer.as_deref(), path));
                 let is_alone = self.spec.job.placement.hosts().len() == 1;
                 defaults.extend(site.without_tcp_rendezvous().filter(|_| is_alone));
             }

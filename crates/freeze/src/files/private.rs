@@ -62,6 +62,11 @@ impl PrivateDirectories {
         self.roots.iter().any(|root| path.starts_with(root))
     }
 
+    pub fn has_fabric_layer(&self) -> bool {
+        let is_saved = |wanted: &Path| self.directories.iter().any(|(path, _)| path == wanted);
+        self.roots.iter().any(|root| is_saved(fabric::Directory::within(root).path()))
+    }
+
     /// Adds the roots to `created`.
     pub fn restore(&self, created: &mut Vec<PathBuf>) -> Result<()> {
         // What the job made there after the snapshot would be in its way when it makes it again.

@@ -125,8 +125,7 @@ impl Thread {
         }
         let _ = rustix::process::setpriority_process(Some(remote.pid()), self.nice);
 
-        let arguments = [capability_header(remote)?, remote.stage(&self.capabilities)?];
-        remote.call(libc::SYS_capset, &arguments).during("set its capabilities")?;
+        self.restore_capabilities(remote)?;
         if self.no_new_privileges {
             prctl(libc::PR_SET_NO_NEW_PRIVS, 1)?;
         }
@@ -138,6 +137,24 @@ impl Thread {
             interrupted::resume_sleep(remote, &mut registers, left).during("resume its sleep")?;
         }
         Ok(registers)
+    }
+
+    pub fn has_capabilities_of(&self, other: &Self) -> bool {
+        self.capabilities == other.capabilities
+    }
+
+    pub fn has_capabilities_in(&self, remote: &Remote) -> Result<bool> {
+        Ok(remote.ask(libc::SYS_capget, &[capability_header(remote)?, remote.scratch()])?
+            == self.capabilities)
+    }
+
+    /// Leaves the right ones alone, since setting them would give the thread [credentials](super::credentials) of its own.
+    pub fn restore_capabilities(&self, remote: &Remote) -> Result<()> {
+        if !self.has_capabilities_in(remote)? {
+            let arguments = [capability_header(remote)?, remote.stage(&self.capabilities)?];
+            remote.call(libc::SYS_capset, &arguments).during("set its capabilities")?;
+        }
+        Ok(())
     }
 
     /// Gives the thread its own registers back. It can make no more calls for us after this. Returns the timeout of

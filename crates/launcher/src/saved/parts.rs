@@ -109,7 +109,7 @@ stored!(struct Settings = proto::Settings {
     host_timeout: Duration,
     keep_going: bool,
     verbose: bool,
-} unsaved near_gpu);
+} unsaved near_gpu, fabric);
 stored!(struct Binding = plan::Binding { map_by: MapBy, bind_to: BindTo, cpus_per_rank: Option<u32> });
 stored!(enum MapBy = plan::MapBy { Slot, Node, Cycle, Socket, Numa });
 stored!(enum BindTo = plan::BindTo { None, Core, Socket, Numa });

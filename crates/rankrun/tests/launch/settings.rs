@@ -2,10 +2,11 @@
 
 use testkit::{Mpi, Site};
 
-/// Has `hosts` seem to have an RDMA device.
+/// Has `hosts` seem to have an RDMA device with an active port. Jobs are given the libfabric layer, which finds none.
 fn pretend_rdma(site: &Site, hosts: &str) {
     let script = "mkdir /run/net; cp -a /sys/class/net/. /run/net; mount -t tmpfs none /sys/class; \
-                  mkdir -p /sys/class/infiniband/mlx5_0; cp -a /run/net /sys/class/net";
+                  cp -a /run/net /sys/class/net; port=/sys/class/infiniband/mlx5_0/ports/1; \
+                  mkdir -p $port; echo 4: ACTIVE >$port/state";
     site.prepare(hosts, script);
 }
 
@@ -98,4 +99,23 @@ fn turning_rdma_off_replaces_only_a_list_of_devices_that_has_none_for_tcp_and_sa
         .assert_stdout("all\n");
     run(&[("UCX_NET_DEVICES", "mlx5_0:1,eth0")]).assert_stdout("mlx5_0:1,eth0\n");
     run(&[rdma_only, ("UCX_TLS", "rc")]).assert_fails(0, &["UCX_TLS stays"]).assert_stdout("mlx5_0:1\n");
+}
+
+#[test]
+fn the_libfabric_layer_is_offered_only_where_all_hosts_can_use_it_and_the_user_is_told_why_not() {
+    let Some(site) = Site::cluster(3) else { return };
+    pretend_rdma(&site, "node1 node2");
+    let run = |options: &str, provider: &str, why: &str| {
+        site.shell("rm -rf snaps").run().assert_ok();
+        let outcome = site.rankrun(&format!("--checkpoint-dir snaps {options} printenv FI_PROVIDER")).run();
+        outcome.assert_fails(0, &["RDMA is turned off", why]).assert_lines([provider; 2]);
+    };
+    run("-H node1,node2", "rankrun,tcp", "no rank uses that so far");
+    run("-H node1,node2 -x FI_PROVIDER=verbs", "rankrun,tcp", "no rank uses that so far");
+    run("-H node1,node2 -x FI_PROVIDER=cxi", "cxi", "FI_PROVIDER stays");
+    run("-H node1,node2 --fabric off", "tcp", "--fabric is off");
+    run("-H node1:2", "tcp", "one host");
+    let mixed =
+        site.rankrun("--checkpoint-dir mixed -H node1,node3").script("echo ${FI_PROVIDER:-tcp}").run();
+    mixed.assert_fails(0, &["RDMA is turned off", "cannot be used on node3"]).assert_lines(["tcp"; 2]);
 }

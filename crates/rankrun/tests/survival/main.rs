@@ -6,6 +6,7 @@ mod collectives;
 mod commands;
 mod damage;
 mod directories;
+mod fabric;
 mod files;
 mod hosts;
 mod insides;

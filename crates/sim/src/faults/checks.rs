@@ -56,6 +56,10 @@ impl Checks {
         match order {
             Order::Request(_, request) if matches!(**request, Request::SaveImages(_)) => {
                 assert!(hosts(cluster).all(|(_, host)| host.is_frozen), "an image is taken while ranks run");
+                assert!(
+                    hosts(cluster).all(|(_, host)| host.is_fabric_closed),
+                    "an image is taken of an open device"
+                );
             }
             Order::Request(_, request) if !request.is_inquiry() => {
                 assert!(

@@ -8,7 +8,9 @@ use hub::HookSummary;
 use hub::protocol::{HookFailure, HookRequest, Resumption};
 use journal::{Action, Difference};
 use plan::RankSet;
-use proto::request::{Access, Destination, Examined, Part, PlanUndo, Reply, Request, Source, UndoPlan};
+use proto::request::{
+    Access, Destination, Drained, Examined, Opened, Part, PlanUndo, Reply, Request, Source, UndoPlan,
+};
 use proto::{Ending, Error, Exit, Order, Report, RequestId, Spec, Traffic};
 use snapshot::storage::Memory;
 use snapshot::{Compression, PartWriter, Storage, key};
@@ -39,6 +41,9 @@ pub(super) struct State {
     pub is_released: bool,
     pub is_frozen: bool,
     pub is_in_hooks: bool,
+    /// Whether the libfabric layer keeps MPI out, and whether it is without a network or its peers' names.
+    pub is_fabric_paused: bool,
+    pub is_fabric_closed: bool,
     /// Whether its ranks have all done their work.
     pub has_finished: bool,
     /// The snapshot that its ranks have been rebuilt or unpacked from.
@@ -110,7 +115,7 @@ impl Host {
     pub fn boot(&mut self, error: Option<Error>) {
         let mut report = crate::job::ready(self.me);
         if let Report::Ready(ready) = &mut report {
-            ready.error = error;
+            (ready.error, ready.has_fabric) = (error, self.spec.takes_images());
         }
         self.state.is_up = true;
         self.reports.push((Lane::Control, report));
@@ -118,8 +123,9 @@ impl Host {
 
     /// When its ranks finish, if nothing stops them.
     pub fn deadline(&self) -> Option<Duration> {
-        let State { live, is_released, is_frozen, is_in_hooks, .. } = &self.state;
-        (!live.is_empty() && *is_released && !is_frozen && !is_in_hooks).then_some(self.now + self.work)
+        let State { live, is_released, is_frozen, is_in_hooks, is_fabric_paused, .. } = &self.state;
+        (!live.is_empty() && *is_released && !is_frozen && !is_in_hooks && !is_fabric_paused)
+            .then_some(self.now + self.work)
     }
 
     /// Lets the ranks run until `now`.
@@ -199,6 +205,7 @@ impl Host {
         }
         // A freeze that fails may still have stopped some ranks.
         self.state.is_frozen |= matches!(request, Request::Freeze(_));
+        self.follow_fabric(&request);
         let reply = match (request, fault) {
             (_, Some(Fault::Fails(kind))) => Err(Error::new(kind, "injected")),
             (_, Some(Fault::WrongReply)) => Ok(Reply::Grow(())),
@@ -212,6 +219,23 @@ impl Host {
             (request, _) => self.perform(request).map_err(Error::from),
         };
         self.reply(id, lane, reply);
+    }
+
+    /// Like a freeze, these steps may take effect although they fail.
+    fn follow_fabric(&mut self, request: &Request) {
+        let State { is_fabric_paused: is_paused, is_fabric_closed: is_closed, is_frozen, .. } =
+            &mut self.state;
+        match request {
+            Request::DrainFabric(_) => *is_paused = true,
+            Request::CloseFabric(_) | Request::Restore(_) => (*is_paused, *is_closed) = (true, true),
+            Request::OpenFabric(_) => assert!(!*is_frozen, "frozen ranks are asked to take a network"),
+            Request::JoinFabric(_) => *is_closed = false,
+            Request::ResumeFabric(_) => {
+                assert!(!*is_closed, "MPI goes on without a network");
+                *is_paused = false;
+            }
+            _ => {}
+        }
     }
 
     fn perform(&mut self, request: Request) -> Result<Reply, snapshot::Error> {
@@ -233,6 +257,13 @@ impl Host {
                 Reply::FindProgress(find.witness.or(self.state.live.iter().next()))
             }
             Request::Hook(hook) => Reply::Hook(self.run_hooks(&hook.request)),
+            Request::DrainFabric(_) => Reply::DrainFabric(Drained { is_open: true, ..Drained::default() }),
+            Request::CloseFabric(_) => Reply::CloseFabric(()),
+            Request::OpenFabric(_) => {
+                Reply::OpenFabric(Some(Opened { provider: "verbs".into(), names: Default::default() }))
+            }
+            Request::JoinFabric(_) => Reply::JoinFabric(()),
+            Request::ResumeFabric(_) => Reply::ResumeFabric(()),
             Request::Freeze(_) => Reply::Freeze(()),
             Request::Settle(_) => Reply::Settle(Default::default()),
             Request::Count(_) => Reply::Count(()),

@@ -11,6 +11,7 @@ use proto::{Error, Kind, Order, Traffic};
 use tracing::info;
 use wire::DaemonId;
 
+use super::super::fabric;
 use super::WHAT;
 use super::meter::Meter;
 use crate::attempt::{Attempt, PhaseError};
@@ -93,6 +94,7 @@ pub(super) fn resume(attempt: &Attempt<'_>) {
 /// Tells the hooks that the job stops, and gives them the grace period. The snapshot stands whatever they do.
 pub(super) async fn run_stop_hooks(attempt: &mut Attempt<'_>) {
     if attempt.spec().saves_itself() || ask_hosts(attempt, Wake).await.is_ok() {
+        fabric::resume(attempt).await;
         let _ =
             ask(attempt, HookRequest::Resume(Resumption::Stop), attempt.plan().limits.grace, "", "").await;
     }
