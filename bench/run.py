@@ -14,6 +14,7 @@ import tempfile
 from pathlib import Path
 
 import collectives
+import fabric
 import lost_time
 import manual
 import memory
@@ -58,6 +59,8 @@ SUBJECTS = {
     "watched": watching.watched,
     "hang": watching.hang,
     "lost-node": watching.lost_node,
+    "fabric": fabric.messages,
+    "lammps": fabric.lammps,
     "programs": rollback.programs,
     "writing": rollback.writing,
     "journal": rollback.journal_size,
