@@ -8,6 +8,8 @@
  *   later     as lock, but once a file "stall" exists, which it removes; the job ends if there is a file "end"
  *   serial    it computes for three seconds, while the others wait
  *   compute   all ranks do that
+ *   steps     it sleeps in steps of two seconds, with a collective after each
+ *   threads   it computes for three seconds in threads that each live briefly
  *   barriers  all ranks make the same call for three seconds, and their stacks do not change
  */
 #include <mpi.h>
@@ -22,7 +24,7 @@
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static volatile sig_atomic_t is_over;
-static int in, out;
+static int in, out, steps;
 
 static void end(int signal) { is_over = signal; }
 
@@ -32,6 +34,11 @@ APART static int exchange(int peer) { return 1 + MPI_Recv(&in, 1, MPI_INT, peer,
 
 APART static int sum(void) { return 1 + MPI_Allreduce(&in, &out, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD); }
 
+static void *work(void *nothing) {
+    for (volatile int count = 0; count < 1000000; count++) continue;
+    return nothing;
+}
+
 int main(int argc, char **argv) {
     int rank, odd = atoi(argv[2]);
     MPI_Init(&argc, &argv);
@@ -40,7 +47,10 @@ int main(int argc, char **argv) {
     if (rank == 0) puts("started"), fflush(stdout);
     signal(SIGALRM, end);
 #define IS(how) (strcmp(argv[1], how) == 0)
-    if (IS("serial") || IS("compute") || IS("barriers")) alarm(3);
+    if (IS("serial") || IS("compute") || IS("barriers") || IS("threads")) alarm(3);
+    for (pthread_t thread; IS("threads") && rank == odd && !is_over; pthread_join(thread, NULL))
+        pthread_create(&thread, NULL, work, NULL);
+    for (; IS("steps") && steps < 4; steps++) sleep(rank == odd ? 2 : 0), sum();
     if (IS("compute") || (IS("serial") && rank == odd))
         while (!is_over) continue;
     while (IS("barriers") && !out) in = is_over, sum();

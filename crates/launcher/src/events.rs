@@ -3,8 +3,9 @@
 //! A process has one such file, from before its job is planned until just before it exits.
 
 use std::fs::File;
-use std::io::Write;
+use std::io::{self, Write};
 use std::path::Path;
+use std::sync::mpsc;
 use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
@@ -16,14 +17,51 @@ use serde_json::{Value, json};
 
 use crate::stderr::warn;
 
+/// The most lines that wait for the reader of a pipe, and how long that reader gets for them at the end.
+const BACKLOG: (usize, Duration) = (4096, Duration::from_secs(2));
+
 static LOG: Mutex<Option<Log>> = Mutex::new(None);
 
 struct Log {
-    file: File,
+    outlet: Outlet,
     has_started: bool,
     /// What has ended the job, before its words were shown and dropped.
     failure: Option<Error>,
     has_failed_to_write: bool,
+}
+
+enum Outlet {
+    File(File),
+    /// To a thread, since a reader may stall. The receiver is closed when that has ended.
+    Queue(mpsc::SyncSender<String>, mpsc::Receiver<()>),
+}
+
+impl Outlet {
+    fn new(mut file: File) -> io::Result<Self> {
+        if file.metadata()?.is_file() {
+            return Ok(Self::File(file));
+        }
+        let ((sender, lines), (alive, ended)) = (mpsc::sync_channel::<String>(BACKLOG.0), mpsc::channel());
+        sys::signal::spawn_with_signals_blocked("events", move || {
+            let _alive = alive;
+            lines.into_iter().try_for_each(|line| file.write_all(line.as_bytes()))
+        })?;
+        Ok(Self::Queue(sender, ended))
+    }
+
+    fn write(&mut self, line: String) -> io::Result<()> {
+        match self {
+            Self::File(file) => file.write_all(line.as_bytes()),
+            Self::Queue(sender, _) => sender.try_send(line).map_err(|_| io::Error::other("it takes no more")),
+        }
+    }
+
+    fn close(self) {
+        if let Self::Queue(sender, ended) = self {
+            drop(sender);
+            let _ = ended.recv_timeout(BACKLOG.1);
+        }
+    }
 }
 
 #[derive(Serialize)]
@@ -39,16 +77,16 @@ pub fn with_events(path: Option<&Path>, run: impl FnOnce() -> Result<(), Error>)
     let Some(path) = path else { return run() };
     // Opened anew, these would have a place of their own in a file, and the ranks' output would overwrite them.
     let file = match path.to_str() {
-        Some("/dev/stdout") => rustix::stdio::stdout().try_clone_to_owned().map(File::from),
+        Some("/dev/stdout" | "-") => rustix::stdio::stdout().try_clone_to_owned().map(File::from),
         Some("/dev/stderr") => rustix::stdio::stderr().try_clone_to_owned().map(File::from),
         _ => File::options().create(true).append(true).open(path),
     };
-    let file = file.map_err(|error| {
+    let outlet = file.and_then(Outlet::new).map_err(|error| {
         Error::usage(format!("cannot write to {}", path.display()))
             .because(reason(&error))
             .help("give --events a file in a directory that exists")
     })?;
-    *LOG.lock() = Some(Log { file, has_started: false, failure: None, has_failed_to_write: false });
+    *LOG.lock() = Some(Log { outlet, has_started: false, failure: None, has_failed_to_write: false });
     let outcome = run();
     if let Some(mut log) = LOG.lock().take() {
         let error = log
@@ -61,6 +99,7 @@ pub fn with_events(path: Option<&Path>, run: impl FnOnce() -> Result<(), Error>)
             "ended",
             json!({ "status": outcome.as_ref().err().map_or(0, Error::status), "error": error }),
         );
+        log.outlet.close();
     }
     outcome
 }
@@ -144,8 +183,7 @@ impl Log {
     fn append(&mut self, event: &str, fields: Value) {
         let line =
             Line { time: humantime::format_rfc3339_millis(SystemTime::now()).to_string(), event, fields };
-        let written =
-            self.file.write_all((serde_json::to_string(&line).unwrap_or_default() + "\n").as_bytes());
+        let written = self.outlet.write(serde_json::to_string(&line).unwrap_or_default() + "\n");
         if let Some(error) = written.err().filter(|_| !std::mem::replace(&mut self.has_failed_to_write, true))
         {
             warn(Error::cannot("write to the file of --events")(error).detail("the job runs on"));

@@ -48,8 +48,9 @@ impl Connection {
     /// Has the kernel watch a link that carries no heartbeats, and keep firewalls from forgetting it.
     pub fn keep_alive(&self, limit: Duration) -> io::Result<()> {
         sockopt::set_socket_keepalive(&self.socket, true)?;
-        sockopt::set_tcp_keepidle(&self.socket, Duration::from_secs(60))?;
-        sockopt::set_tcp_keepintvl(&self.socket, Duration::from_secs(10))?;
+        let second = Duration::from_secs(1);
+        sockopt::set_tcp_keepidle(&self.socket, (limit / 3).clamp(second, 60 * second))?;
+        sockopt::set_tcp_keepintvl(&self.socket, (limit / 10).clamp(second, 10 * second))?;
         Ok(sockopt::set_tcp_user_timeout(&self.socket, limit.as_millis().min(i32::MAX as u128) as u32)?)
     }
 

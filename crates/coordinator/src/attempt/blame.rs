@@ -16,11 +16,11 @@ fn waits_for_ranks(wait: Wait) -> bool {
     matches!(wait, Wait::Message | Wait::Collective | Wait::Finalize)
 }
 
-/// Ranks that all wake now and then may just have little to do. If all are stopped, someone has meant that.
+/// A rank that wakes now and then, and waits for no other, may just have little to do. If all are stopped, someone has meant that.
 pub(super) fn is_hung(groups: &Groups) -> bool {
     let any = |test: fn(&Standstill) -> bool| groups.iter().any(|(_, standstill)| test(standstill));
     any(|it| it.wait != Wait::Stopped)
-        && (any(|it| waits_for_ranks(it.wait) || it.wait == Wait::DataLoader) || !any(|it| it.has_woken))
+        && !any(|it| it.has_woken && matches!(it.wait, Wait::Other | Wait::Lock))
 }
 
 /// Whether nothing from outside the job could end the wait.

@@ -177,11 +177,14 @@ impl Drop for PendingPart {
 /// job may be doing the same on this machine.
 fn prefault(headroom: &Headroom) -> Arena {
     let descendants = sys::family::descendants(rustix::process::getpid());
-    let used: u64 = descendants.into_iter().flat_map(Status::of).map(|it| it.unfiled_bytes()).sum();
+    let statuses = Vec::from_iter(descendants.into_iter().flat_map(Status::of));
+    let used: u64 = statuses.iter().map(Status::unfiled_bytes).sum();
+    // What they have had once they may take again, faster than a copy can be given up.
+    let claimed: u64 = statuses.iter().map(|it| it.bytes("VmHWM").saturating_sub(it.bytes("VmRSS"))).sum();
+    let free = || headroom.bytes().saturating_sub(claimed);
     // They may grow until they are frozen.
-    let wanted = (used + used / 32 + (1 << 20)).min(headroom.bytes() / 2);
-    let may_grow =
-        |length: usize, step: usize| headroom.bytes() >= (length as u64).max(MIN_HEADROOM) + step as u64;
+    let wanted = (used + used / 32 + (1 << 20)).min(free() / 2);
+    let may_grow = |length: usize, step: usize| free() >= (length as u64).max(MIN_HEADROOM) + step as u64;
     Arena::new(wanted as usize, may_grow).unwrap_or_default()
 }
 

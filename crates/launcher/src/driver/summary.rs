@@ -126,7 +126,7 @@ impl Summary {
             |one: Duration, other: Duration| if other.is_zero() { 0.0 } else { one.div_duration_f64(other) };
         let memory = HumanBytes(self.ranks.values().map(|usage| usage.peak_memory).sum());
         let excess = (ratio(most, cpu / count) - 1.0).max(0.0) * 100.0;
-        vec![
+        let mut lines = vec![
             (
                 "CPU",
                 format!(
@@ -144,6 +144,8 @@ impl Summary {
                     period(least)
                 ),
             ),
-        ]
+        ];
+        lines.truncate(if count == 1 { 2 } else { 3 });
+        lines
     }
 }

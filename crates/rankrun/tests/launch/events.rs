@@ -105,3 +105,10 @@ fn ps_shows_what_each_rank_and_its_children_use_with_the_odd_ones_first() {
     assert!(job.finish().assert_status(0).stderr().contains("MiB in rank 2"));
     watcher.finish().assert_status(0);
 }
+
+#[test]
+fn a_reader_of_the_events_that_stalls_does_not_hold_up_the_job() {
+    let site = Site::local();
+    let script = "mkfifo full; exec 9<>full; head -c 65536 /dev/zero >&9; rankrun --events full echo done";
+    site.shell(script).run().assert_ok().assert_stdout("done\n");
+}

@@ -26,7 +26,7 @@ fn finds_hangs(mpi: Mpi) {
     HANGS
         .iter()
         .for_each(|(how, blame)| assert_blames(&site, &format!("--hang-timeout 2 ./hang {how}"), blame));
-    for how in ["serial", "compute", "barriers"] {
+    for how in ["serial", "compute", "barriers", "threads"] {
         site.rankrun(&format!("-n 2 --hang-timeout 1 ./hang {how} 1"))
             .run()
             .assert_ok()
@@ -43,6 +43,13 @@ fn hangs_under_open_mpi_are_blamed_on_their_rank() {
 #[test]
 fn hangs_under_mpich_are_blamed_on_their_rank() {
     finds_hangs(Mpi::Mpich5);
+}
+
+#[test]
+fn slow_steps_that_use_no_cpu_are_no_hang() {
+    let site = Site::local();
+    let Some(()) = site.build(Mpi::OpenMpi5, "programs/hang.c") else { return };
+    site.rankrun("-n 2 --hang-timeout 6 ./hang steps 1").run().assert_ok().assert_prints("done");
 }
 
 #[test]

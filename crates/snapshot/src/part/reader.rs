@@ -156,7 +156,12 @@ impl PartReader {
                 chunk.live().into_iter().try_for_each(|(offset, bytes)| sink(offset, &stored[bytes]));
             delivered.map_err(|source| Error::Copy { blob: name.to_owned(), source })
         };
-        in_parallel(self.chunks(name)?, self.transfers, deliver, |chunk, ()| progress(chunk.live_bytes()))
+        let chunks = self.chunks(name)?;
+        let workers = match chunks.len() {
+            0 | 1 => 1,
+            _ => super::workers::affordable(self.transfers, chunks.iter().map(Chunk::live_bytes).sum()),
+        };
+        in_parallel(chunks, workers, deliver, |chunk, ()| progress(chunk.live_bytes()))
     }
 
     /// Reads every blob, to find damage.

@@ -32,6 +32,15 @@ impl Buffer {
     }
 }
 
+/// The most that a worker holds: its buffers, and a piece of an upload.
+const WORKER_BYTES: u64 = 32 << 20;
+
+/// As many of the `wanted` workers as fit in half of the memory that is free once `coming` more bytes are taken.
+pub(crate) fn affordable(wanted: usize, coming: u64) -> usize {
+    let room = sys::headroom::Headroom::find().bytes().saturating_sub(coming) / 2;
+    wanted.min((room / WORKER_BYTES) as usize).max(1)
+}
+
 /// Runs `work` on every task, and `done` on this thread as each finishes. The first error stops the rest.
 /// No thread outlives the call.
 pub(crate) fn in_parallel<T: Sync, R: Send>(

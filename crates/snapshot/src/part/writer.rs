@@ -10,7 +10,7 @@ use super::reader::PartReader;
 use super::sharing::{self, Candidates};
 use super::staging::Staged;
 use super::window::{self, Blob, Window, Zeros};
-use super::workers::{Buffer, Buffers, in_parallel};
+use super::workers::{Buffer, Buffers, affordable, in_parallel};
 use super::{BLOCK, Chunk, ChunkPlace, Compression, Index, PartSummary, length_of};
 use crate::error::Error;
 use crate::storage::Upload;
@@ -141,11 +141,16 @@ impl PartWriter {
             self.store(index, buffer.aligned(), chunk)
         };
         let mut written = Vec::new();
-        in_parallel(&Vec::from_iter(windows), self.storage.transfers(), write, |&index, chunks| {
-            written.push((self.windows[index].blob, chunks));
-            done += self.windows[index].length() as u64;
-            progress(done, total);
-        })?;
+        in_parallel(
+            &Vec::from_iter(windows),
+            affordable(self.storage.transfers(), 0),
+            write,
+            |&index, chunks| {
+                written.push((self.windows[index].blob, chunks));
+                done += self.windows[index].length() as u64;
+                progress(done, total);
+            },
+        )?;
         for (blob, chunks) in written {
             self.index.blobs.entry(self.blobs[blob].0.clone()).or_default().extend(chunks);
         }

@@ -6,6 +6,9 @@ use crate::Wait;
 /// The beginnings of the names of the libraries that a program's threads spin in when they have no work.
 const RUNTIMES: &str = "libc. libc- libpthread ld-linux [vdso] libmpi libopen- libpmix libevent mca_ libuc libfabric \
     libgomp libomp libiomp";
+/// Likewise those of MPI's libraries and their bindings. Others begin with `libmpi` too.
+const MPI: &str = "libmpi. libmpich libmpifort libmpicxx libmpi_mpifh libmpi_usempi libmpi_cxx libmpi_abi libmpi_cray \
+    libmpi_gnu libmpi_intel libmpi_nvidia libmpi_ibm";
 /// The MPI functions that wait for one other rank, after `MPI_` and in lower case.
 const POINT_TO_POINT: &str = "recv send ssend rsend bsend probe mprobe mrecv wait";
 /// Those that wait for something outside the job.
@@ -16,7 +19,7 @@ fn begins_with_any(name: &str, beginnings: &str) -> bool {
 }
 
 pub fn is_mpi(library: &str) -> bool {
-    library.starts_with("libmpi")
+    begins_with_any(library, MPI)
 }
 
 /// The index of the call by which the program has entered MPI, if it is in there.
@@ -84,7 +87,8 @@ pub fn describe(frames: &[Frame]) -> String {
     let callee = inner().find(|frame| is_mpi(&frame.file) && is_telling(frame));
     let callee = callee.or_else(|| inner().filter(|frame| frame.line.is_some()).find(is_telling));
     let callee = callee.or_else(|| {
-        inner().filter(|frame| in_python.is_none() || !frame.function().contains("Py")).find(is_telling)
+        let is_glue = |name: &str| ["Py", "vectorcall", "cfunction_"].iter().any(|part| name.contains(part));
+        inner().filter(|frame| in_python.is_none() || !is_glue(frame.function())).find(is_telling)
     });
     match callee {
         Some(callee) => format!("{}, called by {}", callee.name(), frames[own].name()),

@@ -1,6 +1,6 @@
 //! Judges whether a rank has made progress between two looks. Whatever is in doubt counts as progress.
 //!
-//! It has if it has read or written anything, started or ended a process, or used a CPU outside MPI. A thread that spins
+//! It has if it has read or written anything, started or ended a process or a thread, or used a CPU outside MPI. A thread that spins
 //! inside MPI has if the program's frames above that call have changed. Only such a thread is ever stopped for a look.
 
 use std::collections::{BTreeMap, HashMap};
@@ -42,14 +42,16 @@ struct Look {
     processes: Vec<Process>,
     /// The threads that spin inside MPI: where each will return to, and a hash of all that is above that call.
     spinning: BTreeMap<i32, (u64, u64)>,
-    /// Whether a main thread has woken since the rank last made progress.
+    /// Whether it has stood still since the round before.
+    is_still: bool,
+    /// Whether a main thread has woken while it stood still. The round in which it came to rest does not count.
     has_woken: bool,
 }
 
 struct Process {
     pid: Pid,
     stat: Stat,
-    /// The bytes that it has read and written.
+    /// The sum of its counts of reads and writes, which include the pages of mapped files.
     io: u64,
     /// How often its main thread has gone to sleep. A snapshot adds to that, and so makes it unknown.
     sleeps: Option<String>,
@@ -61,8 +63,10 @@ impl Observer {
     pub fn has_progressed(&mut self, round: u64, rank: Pid, is_cancelled: &AtomicBool) -> bool {
         let before = self.looks.remove(&rank).filter(|look| look.round + 1 == round);
         let mut look = Look::take(round, rank);
-        let has_progressed = before.is_some_and(|before| self.compare(&before, &mut look, is_cancelled));
-        look.has_woken &= !has_progressed;
+        let has_progressed =
+            before.as_ref().is_some_and(|before| self.compare(before, &mut look, is_cancelled));
+        look.is_still = before.is_some() && !has_progressed;
+        look.has_woken &= look.is_still && before.is_some_and(|before| before.is_still);
         self.looks.insert(rank, look);
         has_progressed
     }
@@ -75,9 +79,13 @@ impl Observer {
     }
 
     fn compare(&mut self, before: &Look, now: &mut Look, is_cancelled: &AtomicBool) -> bool {
-        let outline =
-            |look: &Look| Vec::from_iter(look.processes.iter().map(|process| (process.pid, process.io)));
-        if outline(before) != outline(now) || now.awaits_user() {
+        let is_same = |(a, b): (&Process, &Process)| {
+            (a.pid, a.io, a.cpu.len()) == (b.pid, b.io, b.cpu.len())
+                && a.cpu.keys().all(|it| b.cpu.contains_key(it))
+        };
+        let are_same = before.processes.len() == now.processes.len()
+            && before.processes.iter().zip(&now.processes).all(is_same);
+        if !are_same || now.awaits_user() {
             return true;
         }
         let least = (now.time - before.time).mul_f64(BUSY.0).max(BUSY.1);
@@ -158,7 +166,14 @@ impl Look {
     fn take(round: u64, rank: Pid) -> Self {
         let processes =
             [rank].into_iter().chain(family::descendants(rank)).filter_map(Process::read).collect();
-        Self { round, time: Instant::now(), processes, spinning: BTreeMap::new(), has_woken: false }
+        Self {
+            round,
+            time: Instant::now(),
+            processes,
+            spinning: BTreeMap::new(),
+            is_still: false,
+            has_woken: false,
+        }
     }
 
     /// Whether it is in a debugger, or waits for its stdin.
@@ -176,7 +191,7 @@ impl Look {
 impl Process {
     fn read(pid: Pid) -> Option<Self> {
         let counts = fs::read_to_string(Task(pid).path("io")).unwrap_or_default();
-        let io = counts.lines().take(2).filter_map(|line| line.split_once(": ")?.1.parse::<u64>().ok()).sum();
+        let io = counts.lines().filter_map(|line| line.split_once(": ")?.1.parse::<u64>().ok()).sum();
         let sleeps = Status::of(pid).ok()?.words("voluntary_ctxt_switches").next().map(String::from);
         let threads = family::threads(pid).into_iter().take(MAX_THREADS);
         let cpu = threads.filter_map(|thread| Some((thread, Stat::of_thread(thread)?.cpu()))).collect();
