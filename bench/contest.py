@@ -56,7 +56,7 @@ def number(value: float) -> str:
 
 def verdict(value: float, at_most: float | None, at_least: float | None = None) -> str:
     if at_most is not None:
-        return f"≤ {number(at_most)}" + ("" if value <= at_most else ", **missed**")
+        return f"≤ {at_most:,.4g}" + ("" if value <= at_most else ", **missed**")
     if at_least is not None:
         return f"≥ {number(at_least)}" + ("" if value >= at_least else ", **missed**")
     return ""

@@ -105,7 +105,7 @@ def main() -> int:
                 complete = False
             else:
                 if arguments.write:
-                    turns = f"; {max(TURNS)} turns" if TURNS else ""
+                    turns = f"; {max(TURNS)} turn{'s' * (max(TURNS) > 1)}" if TURNS else ""
                     manual.write(name, f"{SUBJECTS[name].__doc__}{turns}", ROWS)
         ROWS.clear()
         TURNS.clear()

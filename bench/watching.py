@@ -14,7 +14,7 @@ from survival import await_line
 
 TIMEOUT_SECONDS = 2
 # Rank 7 waits in another program than the rest.
-STANDSTILL = '[ "$RANK" = 7 ] && { echo started; exec tail -f /dev/null; }; exec sleep 999'
+STANDSTILL = '[ "$RANK" = 7 ] && { echo started; mkfifo never; exec cat never; }; exec sleep 999'
 
 
 def watched(lab: Lab) -> None:
