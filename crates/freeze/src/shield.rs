@@ -51,7 +51,8 @@ impl Shield {
 
     /// Turns a stop that the thread is merely to run on from into one for the signal 0.
     pub(crate) fn sift(&self, thread: Tracee, stop: Stop) -> Stop {
-        let is_kept_off = || self.is_up() && thread.signal_info().is_ok_and(|signal| is_foreign(&signal));
+        let is_kept_off =
+            || self.is_up() && thread.signal_info().is_ok_and(|signal| is_foreign(&signal, thread));
         match stop {
             Stop::Signal(_) if is_kept_off() => Stop::Signal(0),
             Stop::Spawned(_) => Stop::Signal(0),
@@ -77,7 +78,22 @@ impl Shield {
 }
 
 /// Whether another user has sent a signal, other than for job control.
-pub(crate) fn is_foreign(signal: &SignalInfo) -> bool {
-    signal_sender(signal).is_some_and(|sender| sender != getuid().as_raw())
+pub(crate) fn is_foreign(signal: &SignalInfo, receiver: Tracee) -> bool {
+    signal_sender(signal).is_some_and(|sender| !is_this_user(sender, receiver.id()))
         && ![libc::SIGCONT, libc::SIGSTOP, libc::SIGTSTP].contains(&signal_number(signal))
+}
+
+/// A thread in a user namespace of its own knows the `sender` by another number.
+fn is_this_user(sender: u32, receiver: Pid) -> bool {
+    let (sender, own) = (u64::from(sender), u64::from(getuid().as_raw()));
+    let maps_to_own = |line: &str| match Vec::from_iter(line.split_whitespace().flat_map(str::parse::<u64>))[..]
+    {
+        [inside, outside, count] => {
+            (inside..inside + count).contains(&sender) && outside + sender - inside == own
+        }
+        _ => false,
+    };
+    sender == own
+        || std::fs::read_to_string(format!("/proc/{receiver}/uid_map"))
+            .is_ok_and(|map| map.lines().any(maps_to_own))
 }

@@ -94,3 +94,13 @@ fn the_end_of_a_job_whose_directory_was_removed_leaves_the_next_jobs_lease_alone
     drop(first);
     second.renew().unwrap();
 }
+
+#[test]
+fn removing_the_lock_file_does_not_take_the_directory_from_its_holder() {
+    let root = tempfile::tempdir().unwrap();
+    let catalog = Catalog::new(Directory::open(root.path()).unwrap());
+    let holder = Lock::take(&catalog).unwrap();
+    fs::remove_file(root.path().join("lock")).unwrap();
+    assert!(matches!(Lock::take(&catalog), Err(Error::Busy { .. })));
+    holder.renew().unwrap();
+}

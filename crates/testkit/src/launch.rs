@@ -29,6 +29,8 @@ impl<'a> Launch<'a> {
             .args(words)
             .env("PATH", format!("{}/bin:/usr/sbin:/usr/bin:/sbin:/bin", root.display()))
             .env("HOME", root.join("home"))
+            // No test asks a real metadata address, be it by mistake.
+            .env("AWS_EC2_METADATA_SERVICE_ENDPOINT", "http://127.0.0.1:1")
             .env("TEST_SITE", root);
         if site.is_cluster { launch } else { launch.env("TMPDIR", root.join("tmp")) }
     }

@@ -148,10 +148,12 @@ mod tests {
     fn a_stopped_job_and_one_with_little_to_do_are_not_hung_and_few_are_surely_stuck() {
         let verdicts = |test: fn(&Groups) -> bool| {
             Vec::from_iter(
-                ["ss", "OO", "oo", "O1", "l1", "s1", "12", "D"].into_iter().filter(|it| test(&groups(it))),
+                ["ss", "OO", "oo", "O1", "o1", "l1", "s1", "12", "D"]
+                    .into_iter()
+                    .filter(|it| test(&groups(it))),
             )
         };
-        assert_eq!(verdicts(is_hung), ["oo", "O1", "l1", "s1", "12", "D"]);
+        assert_eq!(verdicts(is_hung), ["oo", "o1", "l1", "s1", "12", "D"]);
         assert_eq!(verdicts(is_surely_stuck), ["l1", "s1", "12"]);
     }
 }

@@ -64,7 +64,7 @@ impl Queue {
 
     /// A scheduler's signal is meant for this run of the job, and would end the next one.
     pub fn of_process(leader: Tracee) -> Result<Self> {
-        let own = leader.queued_signals(true)?.into_iter().filter(|signal| !is_foreign(signal));
+        let own = leader.queued_signals(true)?.into_iter().filter(|signal| !is_foreign(signal, leader));
         Ok(Self(own.map(ByteArray::new).collect()))
     }
 

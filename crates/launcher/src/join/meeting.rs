@@ -38,11 +38,16 @@ pub(super) struct Post {
 pub(super) struct Advertisement {
     store: Arc<dyn PersistentStore>,
     _claim: Option<Claim>,
+    /// Once it is in the store.
+    address: Option<Vec<u8>>,
 }
 
 impl Drop for Advertisement {
     fn drop(&mut self) {
-        let _ = self.store.remove(LEADER);
+        // A leader that stalls loses its claim, and the address is then its successor's.
+        if self.store.get(LEADER).is_ok_and(|found| found == self.address) {
+            let _ = self.store.remove(LEADER);
+        }
     }
 }
 
@@ -147,7 +152,7 @@ fn look(place: &Place, node_rank: Option<u32>) -> Result<Finding, store::Error> 
     };
     let claim = if node_rank.is_none() { store.claim(LEADER)? } else { None };
     if node_rank == Some(0) || claim.is_some() {
-        return Ok(Finding::Vacancy(Advertisement { store, _claim: claim }));
+        return Ok(Finding::Vacancy(Advertisement { store, _claim: claim, address: None }));
     }
     let contact = store.get(LEADER)?.and_then(|text| String::from_utf8(text).ok()?.parse().ok());
     Ok(contact
@@ -155,7 +160,7 @@ fn look(place: &Place, node_rank: Option<u32>) -> Result<Finding, store::Error> 
 }
 
 async fn take_lead(
-    advertisement: Advertisement,
+    mut advertisement: Advertisement,
     identity: Identity,
     spec: &Spec,
     interfaces: &Interfaces,
@@ -164,6 +169,7 @@ async fn take_lead(
         interfaces.listen(spec.settings.ports.as_ref()).map_err(|error| error.on(&spec.attempt.head))?;
     let port = listener.local_addr().map_err(Error::cannot("listen for the other hosts"))?.port();
     let contact = interfaces.contact(DaemonId::ROOT, port, None).to_string();
+    advertisement.address = Some(contact.clone().into());
     let advertisement =
         in_store(move || advertisement.store.set(LEADER, contact.as_bytes()).map(|()| advertisement)).await?;
     Ok(Role::Leader(Post { listener, identity, advertisement: Some(advertisement) }))

@@ -251,9 +251,9 @@ fn a_job_is_saved_where_slurm_signals_every_process() {
     let site = Site::local();
     site.write("cgroup.conf", "SignalChildrenProcesses=yes\n");
     site.write_script("squeue", "echo 7 NONE");
-    // Its own SIGTERM has to arrive.
+    // Its own SIGTERM has to arrive, in a user namespace too.
     let solver = "echo started; until [ -e enough ]; do sleep 0.1 || echo hit; echo step >&2; done
-        sleep 999 & kill $!; wait $!; echo done $?";
+        sleep 999 & kill $!; wait $!; unshare -U --map-user=7 --map-group=7 sh -c 'sleep 999 & kill $!; wait $!'; echo done $?";
     site.write_script("solver", solver);
     site.shell(&format!("chown -R {USER} . ../home ../tmp")).run().assert_ok();
     let start = || {

@@ -7,7 +7,7 @@ use crate::{COUNTER, Named, conclude, count, counter};
 #[test]
 fn a_url_is_refused_before_anything_is_created() {
     let site = Site::local();
-    for url in ["nosuch://x", "s3://bucket/prefix", "file:///tmp/x"] {
+    for url in ["nosuch://x", "gs://bucket/prefix", "file:///tmp/x"] {
         for line in [
             "--checkpoint-dir URL touch ran",
             "mpiexec --checkpoint-dir URL touch ran",
@@ -16,7 +16,9 @@ fn a_url_is_refused_before_anything_is_created() {
             "inspect URL",
             "checkpoint URL",
         ] {
-            site.rankrun(&line.replace("URL", url)).run().assert_fails(2, &[url, "path of a directory"]);
+            site.rankrun(&line.replace("URL", url))
+                .run()
+                .assert_fails(2, &[url.split_once("//").unwrap().0, "path of a directory"]);
         }
     }
     assert_eq!(site.directory().read_dir().unwrap().count(), 0);

@@ -41,12 +41,15 @@ struct Held {
 
 #[derive(Debug)]
 enum Flock {
-    /// `scope` names the processes that are sure to see it: those of this boot of this kernel, on this mount.
+    /// `scope` names the processes that are sure to see it: those of this boot of this kernel, on this mount, that open
+    /// the same file. A user may have removed the holder's.
     Taken {
         scope: String,
         _file: File,
     },
-    Busy,
+    Busy {
+        scope: Option<String>,
+    },
     Unsupported,
 }
 
@@ -56,18 +59,15 @@ impl Flock {
         let file = for_writing().create(true).truncate(false).open(&path).at("create", &path)?;
         Ok(match file.try_lock() {
             Ok(()) => scope_of(&file).map_or(Self::Unsupported, |scope| Self::Taken { scope, _file: file }),
-            Err(TryLockError::WouldBlock) => Self::Busy,
+            Err(TryLockError::WouldBlock) => Self::Busy { scope: scope_of(&file).ok() },
             Err(TryLockError::Error(_)) => Self::Unsupported,
         })
     }
 }
 
 fn scope_of(file: &File) -> io::Result<String> {
-    Ok(format!(
-        "{} {}",
-        fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim(),
-        file.metadata()?.dev()
-    ))
+    let (boot, found) = (fs::read_to_string("/proc/sys/kernel/random/boot_id")?, file.metadata()?);
+    Ok(format!("{} {} {}", boot.trim(), found.dev(), found.ino()))
 }
 
 /// Opening the directory makes NFS look at it afresh.
@@ -89,13 +89,13 @@ fn path_of(directory: &Path, number: u64, stage: Stage) -> PathBuf {
 
 /// The newest lease's number, and what it and the `flock` say together. What cannot be read counts as held.
 fn judge(directory: &Path, flock: &Flock) -> (u64, LockState) {
-    let by_flock = if matches!(flock, Flock::Busy) { LockState::Held } else { LockState::Free };
+    let by_flock = if matches!(flock, Flock::Busy { .. }) { LockState::Held } else { LockState::Free };
     let running = |number| {
         let file = File::open(path_of(directory, number, Stage::Running))?;
         let (holder, found) = (io::read_to_string(io::Read::take(&file, 256))?, file.metadata()?);
         let is_in_scope = match flock {
             Flock::Taken { scope, .. } => *scope == holder,
-            Flock::Busy => scope_of(&file)? == holder,
+            Flock::Busy { scope } => scope.as_ref() == Some(&holder),
             Flock::Unsupported => false,
         };
         let mark = i128::from(found.mtime()) << 32 | i128::from(found.mtime_nsec());
@@ -137,7 +137,7 @@ pub(super) fn take(directory: &Path) -> Result<Box<dyn Lease>, Error> {
     if others.iter().any(|&other| other > (number, Stage::Running)) {
         return Err(busy());
     }
-    if matches!(flock, Flock::Busy) {
+    if matches!(flock, Flock::Busy { .. }) {
         // The dead holder's `flock` stays with the old file.
         fs::remove_file(directory.join(LOCK)).at("remove", &directory.join(LOCK))?;
         flock = Flock::try_in(directory)?;
