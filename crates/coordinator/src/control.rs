@@ -115,10 +115,7 @@ fn way(spec: &Spec, rank: Rank) -> Way {
         (Some(node), job) => {
             Way::Slurm(node, job.map(|(_, id)| id.display().to_string()).unwrap_or_default())
         }
-        _ if spec.is_remote(daemon) => Way::Shell(
-            spec.settings.ssh.clone(),
-            host.user.map_or(host.name.clone(), |user| format!("{user}@{}", host.name)),
-        ),
+        _ if spec.is_remote(daemon) => Way::Shell(spec.settings.ssh.clone(), machines::login(host)),
         _ => Way::Here,
     }
 }

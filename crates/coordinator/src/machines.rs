@@ -96,8 +96,12 @@ pub fn distinct<'a>(machines: impl IntoIterator<Item = &'a Host>) -> Vec<Host> {
 
 /// The machines, as `-H` takes them.
 pub fn list(machines: &[Host]) -> String {
-    let login = |Host { user, name, .. }| user.map_or(name.clone(), |user| format!("{user}@{name}"));
     plan::compress_hosts(distinct(machines).into_iter().map(login))
+}
+
+/// The machine, as ssh takes it.
+pub(crate) fn login(Host { user, name, .. }: Host) -> String {
+    user.map_or(name.clone(), |user| format!("{user}@{name}"))
 }
 
 fn weight(spec: &Spec, host: usize) -> u32 {

@@ -36,8 +36,8 @@ pub(crate) struct Followers {
     host_timeout: Duration,
     /// Whether the job can run on another number of hosts. Memory images cannot.
     is_resizable: bool,
-    /// Whether a host that is told to stop may leave, and the job go on.
-    may_shrink: bool,
+    /// Whether it has `--max-restarts`, without which a host that is told to stop does not just leave.
+    may_restart: bool,
     /// The signal that only asks for a snapshot.
     snapshot_signal: Option<i32>,
     /// Whether the job waits for hosts, and has no ranks.
@@ -68,7 +68,7 @@ impl Followers {
             join: join.clone(),
             host_timeout: plan.spec.settings.host_timeout,
             is_resizable,
-            may_shrink: is_resizable && plan.policy.max_restarts > 0,
+            may_restart: plan.policy.max_restarts > 0,
             snapshot_signal: plan.policy.signal.filter(|&signal| !plan.policy.saves_and_stops(signal)),
             is_short: true,
             last_call: None,
@@ -122,7 +122,6 @@ impl Followers {
             self.roster.remove(link);
         }
         if keeps_size && std::mem::take(&mut self.is_resizable) {
-            self.may_shrink = false;
             warn(
                 Error::launcher("the job keeps its size, since each rank has saved files of its own")
                     .help("have the program save with on_save_shared"),
@@ -250,8 +249,10 @@ impl Followers {
     fn lets_leave(&mut self, link: DaemonId, signal: i32) -> bool {
         self.leaving.retain(|&other, _| other != link && self.roster.knows(other));
         let staying = self.roster.available() - self.leaving.len() - 1;
-        let is_allowed =
-            self.may_shrink && staying >= self.roster.bounds().0 && Some(signal) != self.snapshot_signal;
+        let is_allowed = self.is_resizable
+            && self.may_restart
+            && staying >= self.roster.bounds().0
+            && Some(signal) != self.snapshot_signal;
         let status = stopped_by(signal).filter(|_| is_allowed);
         status
             .map(|status| self.leaving.insert(link, status.detail("the job goes on without this host")))

@@ -15,6 +15,7 @@ pub mod path;
 mod rank;
 mod report;
 pub mod request;
+mod settings;
 mod spec;
 pub mod text;
 
@@ -26,8 +27,9 @@ pub use options::{CheckpointPolicy, Cost, Limits, Logs, Period, Plan, Presentati
 pub use order::{Go, JobUpdate, Order};
 pub use rank::{Channel, Ending, Exit, Stream, Thread, Usage};
 pub use report::{Facts, Loss, Ready, Report, StartRequest, Traffic};
+pub use settings::{Fabric, Network, Readers, Settings};
 pub use spec::{
-    AttemptSpec, Bootstrap, Build, CheckpointMode, Elastic, Fabric, Growth, JobSpec, Network, ObjectStore,
-    OwnNode, PbsJob, Program, Readers, SHARED_PREFIX, Settings, Spec, Starter, Variables, is_credential,
+    AttemptSpec, Bootstrap, Build, CheckpointMode, Elastic, Growth, JobSpec, ObjectStore, OwnNode, PbsJob,
+    Program, SHARED_PREFIX, Spec, Starter, Variables, is_credential,
 };
 pub use stacks::{Standstill, Wait};
