@@ -41,15 +41,8 @@ struct Held {
 
 #[derive(Debug)]
 enum Flock {
-    /// `scope` names the processes that are sure to see it: those of this boot of this kernel, on this mount, that open
-    /// the same file. A user may have removed the holder's.
-    Taken {
-        scope: String,
-        _file: File,
-    },
-    Busy {
-        scope: Option<String>,
-    },
+    Taken(File),
+    Busy(File),
     Unsupported,
 }
 
@@ -58,16 +51,35 @@ impl Flock {
         let path = directory.join(LOCK);
         let file = for_writing().create(true).truncate(false).open(&path).at("create", &path)?;
         Ok(match file.try_lock() {
-            Ok(()) => scope_of(&file).map_or(Self::Unsupported, |scope| Self::Taken { scope, _file: file }),
-            Err(TryLockError::WouldBlock) => Self::Busy { scope: scope_of(&file).ok() },
+            Ok(()) => Self::Taken(file),
+            Err(TryLockError::WouldBlock) => Self::Busy(file),
             Err(TryLockError::Error(_)) => Self::Unsupported,
         })
     }
-}
 
-fn scope_of(file: &File) -> io::Result<String> {
-    let (boot, found) = (fs::read_to_string("/proc/sys/kernel/random/boot_id")?, file.metadata()?);
-    Ok(format!("{} {} {}", boot.trim(), found.dev(), found.ino()))
+    /// What the holder writes into its `lease`: this boot of this kernel, the mount, and the inodes of both files.
+    fn scope(&self, lease: &File) -> Option<[String; 4]> {
+        let (Self::Taken(lock) | Self::Busy(lock)) = self else { return None };
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+        let (lock, lease) = (lock.metadata().ok()?, lease.metadata().ok()?);
+        Some([
+            boot.trim().to_owned(),
+            lock.dev().to_string(),
+            lock.ino().to_string(),
+            lease.ino().to_string(),
+        ])
+    }
+
+    /// Whether this `flock` tells the truth about a `lease` that holds the text `holder`. It does on the holder's kernel and
+    /// mount, unless a user has removed the holder's lock file. A copy of a lease has no holder.
+    fn decides(&self, lease: &File, holder: &str) -> bool {
+        match (self.scope(lease), &holder.split(' ').collect::<Vec<_>>()[..]) {
+            (Some([boot, mount, lock, lease]), &[its_boot, its_mount, its_lock, its_lease]) => {
+                boot == its_boot && mount == its_mount && (lock == its_lock || lease != its_lease)
+            }
+            _ => false,
+        }
+    }
 }
 
 /// Opening the directory makes NFS look at it afresh.
@@ -89,17 +101,12 @@ fn path_of(directory: &Path, number: u64, stage: Stage) -> PathBuf {
 
 /// The newest lease's number, and what it and the `flock` say together. What cannot be read counts as held.
 fn judge(directory: &Path, flock: &Flock) -> (u64, LockState) {
-    let by_flock = if matches!(flock, Flock::Busy { .. }) { LockState::Held } else { LockState::Free };
+    let by_flock = if matches!(flock, Flock::Busy(_)) { LockState::Held } else { LockState::Free };
     let running = |number| {
         let file = File::open(path_of(directory, number, Stage::Running))?;
         let (holder, found) = (io::read_to_string(io::Read::take(&file, 256))?, file.metadata()?);
-        let is_in_scope = match flock {
-            Flock::Taken { scope, .. } => *scope == holder,
-            Flock::Busy { scope } => scope.as_ref() == Some(&holder),
-            Flock::Unsupported => false,
-        };
         let mark = i128::from(found.mtime()) << 32 | i128::from(found.mtime_nsec());
-        io::Result::Ok(if is_in_scope {
+        io::Result::Ok(if flock.decides(&file, &holder) {
             by_flock
         } else {
             LockState::HeldElsewhere(Renewal { lease: number, mark })
@@ -137,14 +144,14 @@ pub(super) fn take(directory: &Path) -> Result<Box<dyn Lease>, Error> {
     if others.iter().any(|&other| other > (number, Stage::Running)) {
         return Err(busy());
     }
-    if matches!(flock, Flock::Busy { .. }) {
+    if matches!(flock, Flock::Busy(_)) {
         // The dead holder's `flock` stays with the old file.
         fs::remove_file(directory.join(LOCK)).at("remove", &directory.join(LOCK))?;
         flock = Flock::try_in(directory)?;
     }
-    if let Flock::Taken { scope, .. } = &flock {
+    if let (Flock::Taken(_), Some(scope)) = (&flock, flock.scope(&file)) {
         // On a full disk, the next holder only has to wait for the lease to expire.
-        let _ = file.write_all(scope.as_bytes());
+        let _ = file.write_all(scope.join(" ").as_bytes());
     }
     for (earlier, stage) in others.into_iter().filter(|&(other, _)| other < number) {
         let _ = fs::remove_file(path_of(directory, earlier, stage));
