@@ -277,6 +277,7 @@ impl Keeper {
             Request::ResumeFabric(_) => Reply::ResumeFabric(fabric.resume(session)?),
             Request::Freeze(_) => Reply::Freeze(self.freeze().map_err(saving)?),
             Request::Settle(_) => Reply::Settle(saver.settle().map_err(saving)?),
+            Request::ListClosing(_) => Reply::ListClosing(freeze::closing_connections()),
             Request::Count(_) => Reply::Count(()),
             Request::SaveImages(it) => {
                 let outside = saver.save_images(session, &it.pairing, restorer.restored(), to);

@@ -32,6 +32,7 @@ pub use self::description::Id;
 pub use self::inventory::Inventory;
 pub use self::opened::Opened;
 pub use self::table::Table;
+pub use self::tcp::live::closing_connections;
 use crate::error::{During, Result};
 use crate::files::sources::FileSources;
 use crate::ipc::posix_queue::Queue;

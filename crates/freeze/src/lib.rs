@@ -1,7 +1,8 @@
 //! Captures and rebuilds one host's processes, from outside, with ptrace and without root.
 //!
 //! To save, with a barrier across the job's hosts after each step: [`Frozen::stop`]; [`Frozen::settle`];
-//! [`netvirt::pair`], once, on what all hosts returned; [`Frozen::capture`]; [`Frozen::resume`] or [`Frozen::kill`].
+//! [`netvirt::pair`] on what all hosts returned, and again with their [`closing_connections`] if any
+//! seems to lead outside; [`Frozen::capture`]; [`Frozen::resume`] or [`Frozen::kill`].
 //!
 //! To restart, likewise: [`check()`] and [`netvirt::Resolver::new`]; [`restore()`]; [`Restored::release`].
 //! [`probe()`] says beforehand whether a machine can do either.
@@ -41,6 +42,7 @@ mod waits;
 
 pub use capture::LocalFiles;
 pub use check::check;
+pub use descriptor::closing_connections;
 pub use error::Error;
 pub use files::kept::Cut;
 pub use findings::Findings;

@@ -35,17 +35,17 @@ pub struct Execution {
 
 impl Execution {
     pub fn capture(process: &StoppedProcess, leader: &Remote) -> Result<Self> {
-        let umask = Status::of(process.pid())?.umask().unwrap_or(0o022);
+        let status = Status::of(process.pid())?;
         // Timers come before signals: a timer that fires in between is then seen twice, rather than never.
         let timers = Timers::capture(process, leader)?;
         let threads =
             process.threads().iter().map(|thread| Thread::capture(thread, &leader.alike(thread.tracee())?));
         Ok(Self {
             threads: threads.collect::<Result<_>>()?,
-            handlers: Handlers::capture(leader)?,
+            handlers: Handlers::capture(leader, &status)?,
             timers,
             queued: Queue::of_process(leader.tracee())?,
-            settings: Settings::capture(process, umask, leader)?,
+            settings: Settings::capture(process, status.umask().unwrap_or(0o022), leader)?,
         })
     }
 

@@ -16,7 +16,8 @@ pub type Route = (SocketAddr, SocketAddr);
 pub struct HostConnections {
     /// The connections that leave the host.
     pub unpaired: Vec<UnpairedEnd>,
-    /// Sockets that have been closed, and whose last bytes or FIN may still be on their way.
+    /// Sockets that have been closed, and whose last bytes or FIN may still be on their way. They matter only if
+    /// [`Pairing::has_outside`] without them.
     pub closing: Vec<Route>,
     /// Where the job listens.
     pub listening: Vec<SocketAddr>,
@@ -68,6 +69,11 @@ impl Pairing {
     /// Where a socket leads, if its peer is on another host of the job.
     pub fn link(&self, socket: Cookie) -> Option<Link> {
         self.links.get(&socket).copied()
+    }
+
+    /// Whether any socket's peer is no part of the job, or else is among the [`HostConnections::closing`] of a host.
+    pub fn has_outside(&self) -> bool {
+        !self.outside.is_empty()
     }
 
     /// Whether a socket's peer is no part of the job.

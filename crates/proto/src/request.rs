@@ -10,7 +10,7 @@ use bytes::Bytes;
 use hub::HookSummary;
 use hub::protocol::HookRequest;
 use journal::{Conflict, Difference, Share, Sighting};
-use netvirt::{HostConnections, Pairing};
+use netvirt::{HostConnections, Pairing, Route};
 use overlay::FenceAlgorithm;
 use plan::{Rank, RankSet};
 use serde::{Deserialize, Serialize};
@@ -75,6 +75,8 @@ crate::requests! {
     Freeze -> ();
     /// Bring the bytes in TCP connections to rest, and list the connections that leave this host.
     Settle -> HostConnections;
+    /// List the TCP connections that have been closed on this machine, and are not over yet.
+    ListClosing -> Vec<Route>;
     /// Do nothing. The reply counts the daemon's traffic once more, and follows all that the keeper had to do.
     Count -> ();
     /// Put the ranks' memory images into the part. `pairing` says where their connections lead. Gives who is connected

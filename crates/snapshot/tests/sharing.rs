@@ -219,7 +219,8 @@ fn a_copy_keeps_the_bytes_of_its_moment_and_a_part_whose_copy_is_discarded_fails
     let ((_root, lock), mut data) = (fresh(), noise(9 * MIB, 6));
     let (before, pending) = (data.clone(), lock.begin().unwrap());
     let part = Saving { arena: 6 * MIB, ..Saving::of(&data) }.fill(&lock, &pending);
-    assert_eq!(part.staged().bytes(), 4 * MIB as u64);
+    assert_eq!(part.staged().count(), 1);
+    part.staged().lend();
     data.fill(1);
     let summary = part.finish(&mut |_, _| {}).unwrap();
     assert!(holds(&pending.commit(1, vec![summary], Vec::new()).unwrap(), &before));
@@ -227,6 +228,5 @@ fn a_copy_keeps_the_bytes_of_its_moment_and_a_part_whose_copy_is_discarded_fails
     let pending = lock.begin().unwrap();
     let part = Saving { arena: 9 * MIB, ..Saving::of(&data) }.fill(&lock, &pending);
     part.staged().discard();
-    assert_eq!(part.staged().bytes(), 0);
     assert!(matches!(part.finish(&mut |_, _| {}), Err(Error::Discarded)));
 }

@@ -3,6 +3,7 @@
 pub mod arena;
 #[cfg(target_arch = "x86_64")]
 pub mod call_site;
+pub mod cpus;
 pub mod descriptor;
 pub mod event;
 pub mod family;

@@ -42,6 +42,14 @@ pub fn raise_file_limit() -> Rlimit {
     old
 }
 
+/// The soft and the hard limit of one of this user's processes on the `resource` with this number.
+pub fn limit_of(process: Pid, resource: u64) -> io::Result<[u64; 2]> {
+    let (pid, mut limit) = (libc::c_long::from(process.as_raw_pid()), [0u64; 2]);
+    // SAFETY: the kernel writes two words to `limit`, and is given none to set.
+    checked(unsafe { libc::syscall(libc::SYS_prlimit64, pid, resource, 0usize, &raw mut limit) })?;
+    Ok(limit)
+}
+
 /// Has the allocator keep a few MiB that are freed. By default it hands buffers the size of a flood's back to the
 /// kernel, and each page of the next costs a fault.
 pub fn recycle_buffers() {

@@ -15,11 +15,12 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use hub::HookSummary;
+use netvirt::{HostConnections, Pairing};
 use plan::{HostId, RankSet};
 use proto::control::{JobState, Response, Saved};
 use proto::request::{
-    BeginPart, Count, Destination, FinishPart, FlushOutput, Freeze, Part, SaveFiles, SaveImages, Settle,
-    SyncFiles, TakeShare,
+    BeginPart, Count, Destination, FinishPart, FlushOutput, Freeze, ListClosing, Part, SaveFiles, SaveImages,
+    Settle, SyncFiles, TakeShare,
 };
 use proto::text::period;
 use proto::{Error, Event, Kind, Order, Spec, Traffic};
@@ -279,9 +280,7 @@ async fn take_images(
     let frozen = ask_hosts(attempt, Freeze).await?;
     let settled = ask_hosts(attempt, Settle).await?;
     await_quiet(attempt, frozen.traffic, settled.traffic).await?;
-    let ends = settled.each.into_iter().filter_map(|(daemon, ends)| Some((spec.host_of(daemon)?.0, ends)));
-    let pairings = netvirt::pair(&BTreeMap::from_iter(ends))
-        .map_err(|error| PhaseError::Hosts(vec![(DaemonId::ROOT, Error::of_engine(WHAT, error))]))?;
+    let pairings = pair(attempt, settled.each).await?;
     let requests =
         pairings.into_iter().map(|(host, pairing)| (spec.daemon_on(HostId(host)), SaveImages { pairing }));
     let outside =
@@ -305,7 +304,29 @@ async fn take_images(
     Ok(exited)
 }
 
-/// Likewise. `summary` and `traffic` are from the end of the hooks.
+/// Finds the other end of each TCP connection that leaves a host.
+async fn pair(
+    attempt: &mut Attempt<'_>,
+    ends: Vec<(DaemonId, HostConnections)>,
+) -> Result<BTreeMap<u32, Pairing>, PhaseError> {
+    let spec = attempt.spec();
+    let unsettled = |error| PhaseError::Hosts(vec![(DaemonId::ROOT, Error::of_engine(WHAT, error))]);
+    let mut ends =
+        BTreeMap::from_iter(ends.into_iter().filter_map(|(it, ends)| Some((spec.host_of(it)?.0, ends))));
+    let pairings = netvirt::pair(&ends).map_err(unsettled)?;
+    if !pairings.values().any(Pairing::has_outside) {
+        return Ok(pairings);
+    }
+    for (daemon, closing) in ask_hosts(attempt, ListClosing).await?.each {
+        spec.host_of(daemon)
+            .and_then(|host| ends.get_mut(&host.0))
+            .into_iter()
+            .for_each(|it| it.closing = closing.clone());
+    }
+    netvirt::pair(&ends).map_err(unsettled)
+}
+
+/// Gives the ranks that had exited by then. `summary` and `traffic` are from the end of the hooks.
 async fn take_files(
     attempt: &mut Attempt<'_>,
     meter: &mut Meter,

@@ -100,6 +100,7 @@ impl Host {
             | Request::ResumeFabric(_)
             | Request::Freeze(_)
             | Request::Settle(_)
+            | Request::ListClosing(_)
             | Request::Count(_)
             | Request::SaveImages(_)
             | Request::TakeShare(_)

@@ -1,7 +1,8 @@
 //! This host's part of one snapshot, from before the ranks are frozen until it is durable.
 //!
 //! The ranks' memory is copied while they are frozen, and a thread writes the copy while they run on. The copy takes at
-//! most half of the memory that is free, and is given up if the ranks come to need that.
+//! most half of the memory that is free. Where the ranks could take the rest faster than the keeper can see, the copy is
+//! only lent to the keeper: the kernel takes it back before it kills anyone.
 
 use std::io::{self, PipeReader};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -17,15 +18,19 @@ use snapshot::{PartReader, PartSummary, PartWriter, SharedStorage, Staged, key};
 use sys::arena::Arena;
 use sys::headroom::Headroom;
 use sys::status::Status;
-use tracing::{debug, info};
+use tracing::debug;
 
 use super::session::{Session, out_of_turn};
 use crate::reply::ReplyTo;
 
 /// How often the free memory is looked at while a copy holds some.
 pub(super) const WATCH_INTERVAL: Duration = Duration::from_millis(20);
-/// A copy leaves at least this much free, and as much as it takes. It is given up when half of that is gone.
+/// A copy leaves at least this much free, and as much as it takes.
 const MIN_HEADROOM: u64 = 128 << 20;
+/// More than one CPU can fault in between two looks, and than all of a host's can.
+const BURST: (u64, u64) = (512 << 20, 16 << 30);
+/// Of the threads that write, so that they leave the ranks' CPUs for idle ones, and take a tenth where there are none.
+const WRITERS_NICENESS: i32 = 10;
 
 type Result<T> = std::result::Result<T, freeze::Error>;
 
@@ -35,6 +40,8 @@ pub(super) struct PendingPart {
     stage: Stage,
     staged: Staged,
     headroom: Headroom,
+    /// Whether the memory for the copy is to be taken once the ranks are frozen.
+    lacks_arena: bool,
     storage: SharedStorage,
     /// Its key, if the storage is this host's scratch directory, and the launcher has to fetch it.
     kept_as: Option<String>,
@@ -84,15 +91,29 @@ impl PendingPart {
         earlier.into_iter().for_each(|earlier| writer.share_with(earlier));
 
         let (headroom, cpu_before) = (Headroom::find(), cpu_time());
-        if in_background {
-            *writer.arena() = prefault(&headroom);
+        let wanted = if in_background { copy_size(&headroom) } else { 0 };
+        let (is_roomy, threads) = (headroom.bytes() >= wanted + burst(), sys::cpus::for_short_work());
+        if is_roomy {
+            *writer.arena() = prefault(wanted, threads, &headroom, burst());
         }
-        let (stage, interference) = (Stage::Filling(writer.into()), cpu_time() - cpu_before);
-        Ok(Self { stage, staged: Staged::default(), headroom, storage, kept_as, interference })
+        let lacks_arena = (writer.arena().len() as u64) < wanted;
+        let (stage, interference) =
+            (Stage::Filling(writer.into()), (cpu_time() - cpu_before) / threads as u32);
+        Ok(Self { stage, staged: Staged::default(), headroom, lacks_arena, storage, kept_as, interference })
     }
 
-    pub fn writer(&mut self) -> io::Result<&mut PartWriter> {
-        if let Stage::Filling(writer) = &mut self.stage { Ok(writer) } else { Err(out_of_turn()) }
+    /// Lets `put` add to the part, while the ranks stand still.
+    pub fn fill<T>(&mut self, put: impl FnOnce(&mut PartWriter) -> Result<T>) -> Result<T> {
+        let Stage::Filling(writer) = &mut self.stage else { return Err(out_of_turn().into()) };
+        if std::mem::take(&mut self.lacks_arena) {
+            *writer.arena() = Arena::default();
+            *writer.arena() =
+                prefault(copy_size(&self.headroom), sys::cpus::all(), &self.headroom, MIN_HEADROOM);
+        }
+        let outcome = put(writer);
+        self.staged = writer.staged().clone();
+        self.watch_memory();
+        outcome
     }
 
     /// Returns the part, unless a thread now writes the rest, and [`Self::poll`] will return it.
@@ -100,15 +121,15 @@ impl PendingPart {
         let Stage::Filling(writer) = std::mem::replace(&mut self.stage, Stage::Done) else {
             return Err(out_of_turn().into());
         };
-        self.staged = writer.staged().clone();
-        debug!("{} bytes are left to write in the background", self.staged.bytes());
-        if self.staged.bytes() == 0 {
+        debug!("{} windows are left to write in the background", self.staged.count());
+        if self.staged.count() == 0 {
             return self.conclude(writer.finish(&mut |_, _| {})?).map(Some);
         }
         let ((alive, held), progress, cpu_before) = (io::pipe()?, Arc::<Mutex<_>>::default(), cpu_time());
         let shown = progress.clone();
         let thread = sys::signal::spawn_with_signals_blocked("rank-writer", move || {
             let _held = held;
+            let _ = rustix::process::nice(WRITERS_NICENESS);
             writer.finish(&mut |done, total| *shown.lock() = (done, total))
         })?;
         self.stage = Stage::Writing(Writing { thread, alive, progress, reply_to, cpu_before });
@@ -125,8 +146,8 @@ impl PendingPart {
         self.watch_memory();
         match std::mem::replace(&mut self.stage, Stage::Done) {
             Stage::Writing(Writing { thread, reply_to, cpu_before, .. }) if thread.is_finished() => {
-                let threads = std::thread::available_parallelism().map_or(1, usize::from);
-                self.interference += (cpu_time() - cpu_before) / threads.min(self.storage.transfers()) as u32;
+                let threads = sys::cpus::all().min(self.storage.transfers());
+                self.interference += (cpu_time() - cpu_before) / threads as u32;
                 let summary = thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
                 return Some((reply_to, summary.map_err(Into::into).and_then(|it| self.conclude(it))));
             }
@@ -146,14 +167,12 @@ impl PendingPart {
     }
 
     fn watch_memory(&mut self) {
-        let is_short = |held: u64| held > 0 && self.headroom.bytes() < held.max(MIN_HEADROOM) / 2;
-        if let Stage::Filling(writer) = &mut self.stage
-            && is_short(writer.arena().len() as u64)
-        {
-            *writer.arena() = Arena::default();
-        } else if is_short(self.staged.bytes()) {
-            self.staged.discard();
-            info!("memory runs short, so the copy is given up");
+        if self.headroom.bytes() >= burst() {
+            return;
+        }
+        self.staged.lend();
+        if let Stage::Filling(writer) = &mut self.stage {
+            self.lacks_arena |= !std::mem::take(writer.arena()).is_empty();
         }
     }
 
@@ -173,19 +192,27 @@ impl Drop for PendingPart {
     }
 }
 
-/// Takes memory for a copy of all that the keeper's descendants have, or as much as can be spared. Other hosts of the
-/// job may be doing the same on this machine.
-fn prefault(headroom: &Headroom) -> Arena {
+/// How much memory the ranks may take between two looks.
+fn burst() -> u64 {
+    (BURST.0 * sys::cpus::all() as u64).min(BURST.1)
+}
+
+/// Room for all that the keeper's descendants have, or as much as can be spared.
+fn copy_size(headroom: &Headroom) -> u64 {
     let descendants = sys::family::descendants(rustix::process::getpid());
     let statuses = Vec::from_iter(descendants.into_iter().flat_map(Status::of));
     let used: u64 = statuses.iter().map(Status::unfiled_bytes).sum();
-    // What they have had once they may take again, faster than a copy can be given up.
+    // What they have had once they are likely to take again, and the snapshot would have to be repeated.
     let claimed: u64 = statuses.iter().map(|it| it.bytes("VmHWM").saturating_sub(it.bytes("VmRSS"))).sum();
-    let free = || headroom.bytes().saturating_sub(claimed);
     // They may grow until they are frozen.
-    let wanted = (used + used / 32 + (1 << 20)).min(free() / 2);
-    let may_grow = |length: usize, step: usize| free() >= (length as u64).max(MIN_HEADROOM) + step as u64;
-    Arena::new(wanted as usize, may_grow).unwrap_or_default()
+    (used + used / 32 + (1 << 20)).min(headroom.bytes().saturating_sub(claimed) / 2)
+}
+
+/// Takes `wanted` bytes, but leaves as many free, and the `reserve`. Other jobs may be doing the same on this machine.
+fn prefault(wanted: u64, threads: usize, headroom: &Headroom, reserve: u64) -> Arena {
+    let may_grow =
+        |length: usize, step: usize| headroom.bytes() >= (length as u64).max(reserve) + step as u64;
+    Arena::new(wanted as usize, threads, may_grow).unwrap_or_default()
 }
 
 fn cpu_time() -> Duration {

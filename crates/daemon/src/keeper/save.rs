@@ -114,11 +114,12 @@ impl Saver {
             temporary: cleanup::temporary_directories(session.spec()),
             made: inherited.chain(self.local_files.iter().map(Into::into)).collect(),
         };
-        let part = self.part.as_mut().ok_or_else(out_of_turn)?.writer()?;
-        part.put_bytes(record::DAEMON, std::mem::take(&mut self.daemon_record).into());
-        part.put(record::KEEPER, &record)?;
         let (frozen, ends) = (self.frozen.as_ref().ok_or_else(out_of_turn)?, borrow(&self.ends));
-        let mut outside = frozen.capture(&ends, &files, pairing, part, &mut session.progress(reply_to))?;
+        let mut outside = self.part.as_mut().ok_or_else(out_of_turn)?.fill(|part| {
+            part.put_bytes(record::DAEMON, std::mem::take(&mut self.daemon_record).into());
+            part.put(record::KEEPER, &record)?;
+            frozen.capture(&ends, &files, pairing, part, &mut session.progress(reply_to))
+        })?;
         outside.truncate(MAX_OUTSIDE);
         Ok(outside)
     }
@@ -126,8 +127,9 @@ impl Saver {
     pub fn save_files(&mut self, session: &mut Session, reply_to: ReplyTo) -> Result<()> {
         let root = session.directory().join(shared_files::SAVING);
         let shared = shared_files::take(session, true)?;
-        let part = self.part.as_mut().ok_or_else(out_of_turn)?.writer()?;
-        saved_files::pack(&root, &self.savers, shared.as_deref(), part, &mut session.progress(reply_to))
+        self.part.as_mut().ok_or_else(out_of_turn)?.fill(|part| {
+            saved_files::pack(&root, &self.savers, shared.as_deref(), part, &mut session.progress(reply_to))
+        })
     }
 
     /// Returns the reply, unless [`Self::poll`] will give it.

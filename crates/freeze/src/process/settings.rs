@@ -36,11 +36,11 @@ impl Settings {
             return Err(Error::refused(process, "its working directory has been removed", help));
         }
         let out = remote.scratch();
-        let limits = (0..LIMITS).map(|resource| remote.ask(libc::SYS_prlimit64, &[0, resource, 0, out]));
+        let limits = (0..LIMITS).map(|resource| sys::process::limit_of(process.pid(), resource));
         Ok(Self {
             directory: proc_links::portable(&fs::read_link(link)?),
             umask,
-            limits: limits.collect::<Result<_, _>>()?,
+            limits: limits.collect::<std::io::Result<_>>()?,
             personality: remote.call(libc::SYS_personality, &[u32::MAX.into()])?,
             subreaper: remote.ask(libc::SYS_prctl, &[libc::PR_GET_CHILD_SUBREAPER as u64, out])? != [0],
             huge_pages_disabled: remote.call(libc::SYS_prctl, &[libc::PR_GET_THP_DISABLE as u64])? != 0,

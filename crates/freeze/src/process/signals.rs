@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteArray;
+use sys::status::Status;
 use sys::trace::{Tracee, signal_number};
 
 use crate::error::{During, Result};
@@ -21,9 +22,11 @@ const MASK_LENGTH: u64 = 8;
 pub struct Handlers(BTreeMap<i32, Action>);
 
 impl Handlers {
-    pub fn capture(remote: &Remote) -> Result<Self> {
+    /// Each call costs the job four switches of context. Without a handler, only the flags of `SIGCHLD` do anything, and
+    /// that is among those that `status` calls ignored.
+    pub fn capture(remote: &Remote, status: &Status) -> Result<Self> {
         let mut actions = BTreeMap::new();
-        for signal in catchable() {
+        for signal in catchable().filter(|&signal| status.catches(signal) || status.ignores(signal)) {
             let action =
                 remote.ask(libc::SYS_rt_sigaction, &[signal as u64, 0, remote.scratch(), MASK_LENGTH])?;
             actions.extend((action != DEFAULT).then_some((signal, action)));

@@ -199,7 +199,9 @@ impl Job {
     pub fn capture(&self, frozen: &Frozen) -> Result<Snapshot, Error> {
         let ours: Vec<_> = self.ours.iter().map(|(label, end)| (*label, end.as_fd())).collect();
         barrier();
-        let pairings = netvirt::pair(&(0..).zip(gather(frozen.settle(&ours)?)).collect())?;
+        let mut ends = frozen.settle(&ours)?;
+        ends.closing = rankrun_freeze::closing_connections();
+        let pairings = netvirt::pair(&(0..).zip(gather(ends)).collect())?;
         let catalog = Catalog::new(Directory::create(format!("snapshots-{}", host()).as_ref())?);
         let pending = Lock::take(&catalog)?.begin()?;
         let mut part = PartWriter::create(catalog.storage().clone(), pending.seq(), 0, Compression::None)?;

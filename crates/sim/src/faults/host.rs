@@ -266,6 +266,7 @@ impl Host {
             Request::ResumeFabric(_) => Reply::ResumeFabric(()),
             Request::Freeze(_) => Reply::Freeze(()),
             Request::Settle(_) => Reply::Settle(Default::default()),
+            Request::ListClosing(_) => Reply::ListClosing(Vec::new()),
             Request::Count(_) => Reply::Count(()),
             Request::BeginPart(begin) => Reply::BeginPart(self.begin_part(begin.to)?),
             Request::SaveImages(_) => Reply::SaveImages(self.fill_part().map(|()| Vec::new())?),

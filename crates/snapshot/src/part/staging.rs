@@ -1,61 +1,76 @@
 //! Copies of windows, which are written after their source has moved on.
 
-use std::num::NonZero;
+use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
-use parking_lot::{Mutex, MutexGuard};
-use sys::arena::Arena;
+use parking_lot::Mutex;
+use sys::arena::{Arena, Loan};
 
 use super::window::{Blob, Window};
 use super::workers::in_parallel;
 use crate::error::Error;
 
-/// More threads than this gain nothing from a host's memory bus.
-const MAX_COPIERS: usize = 32;
-
 /// The copies of a part's first windows. Clones are the same copies.
 #[derive(Clone, Debug, Default)]
-pub struct Staged(Arc<(Vec<Mutex<Arena>>, AtomicU64)>);
+pub struct Staged(Arc<[Mutex<Slot>]>);
+
+#[derive(Debug, Default)]
+enum Slot {
+    Held(Arena),
+    Lent(Loan),
+    #[default]
+    Gone,
+}
 
 impl Staged {
     /// Copies as many of the first `windows` as `arena` has room for, with all CPUs.
     pub(super) fn copy(blobs: &[Blob], windows: &[Window], mut arena: Arena) -> Result<Self, Error> {
-        let copies = Vec::from_iter(windows.iter().map_while(|window| arena.take(window.length())));
+        let tasks =
+            windows.iter().map_while(|window| Some((window, Mutex::new(arena.take(window.length())?))));
+        let tasks = Vec::from_iter(tasks);
         drop(arena);
-        let bytes = copies.iter().map(|copy| copy.len() as u64).sum();
-        let copies = Vec::from_iter(copies.into_iter().map(Mutex::new));
-        let copiers = std::thread::available_parallelism().map_or(1, NonZero::get).min(MAX_COPIERS);
-        let tasks = Vec::from_iter(windows.iter().zip(&copies));
-        let fill = |(window, copy): &(&Window, &Mutex<Arena>), _: &mut _| {
+        let fill = |(window, copy): &(&Window, Mutex<Arena>), _: &mut _| {
             blobs[window.blob].read(&window.extents, &mut copy.lock())
         };
-        in_parallel(&tasks, copiers, fill, |_, ()| {})?;
-        Ok(Self(Arc::new((copies, AtomicU64::new(bytes)))))
+        in_parallel(&tasks, sys::cpus::all(), fill, |_, ()| {})?;
+        Ok(Self(tasks.into_iter().map(|(_, copy)| Mutex::new(Slot::Held(copy.into_inner()))).collect()))
     }
 
-    /// How much memory they still hold.
-    pub fn bytes(&self) -> u64 {
-        self.0.1.load(Ordering::Relaxed)
+    /// Lets the kernel take their memory when it runs short. If it does, the part fails with [`Error::Discarded`].
+    pub fn lend(&self) {
+        for mut copy in self.0.iter().map(Mutex::lock) {
+            *copy = match std::mem::take(&mut *copy) {
+                Slot::Held(arena) => arena.lend().map_or(Slot::Gone, Slot::Lent),
+                other => other,
+            };
+        }
     }
 
-    /// Frees that memory at once. If it held anything, the part then fails with [`Error::Discarded`].
+    /// Frees their memory at once, with the same effect.
     pub fn discard(&self) {
-        (0..self.count()).for_each(|window| drop(self.take(window)));
+        self.0.iter().for_each(|copy| *copy.lock() = Slot::Gone);
     }
 
-    pub(super) fn count(&self) -> usize {
-        self.0.0.len()
+    /// How many windows were copied.
+    pub fn count(&self) -> usize {
+        self.0.len()
     }
 
-    /// Empty once it has been taken or discarded.
-    pub(super) fn get(&self, window: usize) -> Option<MutexGuard<'_, Arena>> {
-        self.0.0.get(window).map(Mutex::lock)
+    /// Gives some `bytes` of a window, which may be wrong if it is lent. Returns whether it could.
+    pub(super) fn peek(&self, window: usize, bytes: Range<usize>, into: &mut [u8]) -> bool {
+        match &*self.0[window].lock() {
+            Slot::Held(arena) => arena.get(bytes).map(|bytes| into.copy_from_slice(bytes)).is_some(),
+            Slot::Lent(loan) => loan.peek(bytes.start, into),
+            Slot::Gone => false,
+        }
     }
 
     pub(super) fn take(&self, window: usize) -> Result<Arena, Error> {
-        let copy = self.get(window).map(|mut copy| std::mem::take(&mut *copy)).unwrap_or_default();
-        self.0.1.fetch_sub(copy.len() as u64, Ordering::Relaxed);
-        if copy.is_empty() { Err(Error::Discarded) } else { Ok(copy) }
+        let copy = std::mem::take(&mut *self.0[window].lock());
+        match copy {
+            Slot::Held(arena) => Ok(arena),
+            Slot::Lent(loan) => loan.recall().ok_or(Error::Discarded),
+            Slot::Gone => Err(Error::Discarded),
+        }
     }
 }

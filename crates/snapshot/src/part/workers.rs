@@ -4,8 +4,10 @@
 //! checksum, which overlaps the stages without any queue between them.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::mpsc;
+use std::sync::{LazyLock, mpsc};
 use std::thread;
+
+use sys::headroom::Headroom;
 
 use super::{BLOCK, MAX_CHUNK};
 use crate::error::Error;
@@ -37,7 +39,8 @@ const WORKER_BYTES: u64 = 32 << 20;
 
 /// As many of the `wanted` workers as fit in half of the memory that is free once `coming` more bytes are taken.
 pub(crate) fn affordable(wanted: usize, coming: u64) -> usize {
-    let room = sys::headroom::Headroom::find().bytes().saturating_sub(coming) / 2;
+    static LIMITS: LazyLock<Headroom> = LazyLock::new(Headroom::find);
+    let room = LIMITS.bytes().saturating_sub(coming) / 2;
     wanted.min((room / WORKER_BYTES) as usize).max(1)
 }
 
@@ -49,7 +52,7 @@ pub(crate) fn in_parallel<T: Sync, R: Send>(
     work: impl Fn(&T, &mut Buffers) -> Result<R, Error> + Sync,
     mut done: impl FnMut(&T, R),
 ) -> Result<(), Error> {
-    let next = AtomicUsize::new(0);
+    let (next, workers) = (AtomicUsize::new(0), if tasks.len() > 1 { workers } else { 0 });
     let (sender, results) = mpsc::sync_channel(workers);
     thread::scope(|scope| {
         for _ in 0..workers.min(tasks.len()) {
@@ -69,7 +72,7 @@ pub(crate) fn in_parallel<T: Sync, R: Send>(
         drop(sender);
         results.into_iter().try_for_each(|(task, result)| result.map(|result| done(task, result)))?;
 
-        // Tasks are left only if a limit on processes let no worker start.
+        // One task is not worth a thread, and a limit on processes may have let none start.
         let left = tasks.get(next.load(Ordering::Relaxed)..).unwrap_or_default();
         left.iter().try_for_each(|task| work(task, &mut Buffers::default()).map(|result| done(task, result)))
     })

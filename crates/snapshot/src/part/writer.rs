@@ -160,9 +160,9 @@ impl PartWriter {
     fn find_candidates(&self, earlier: PartReader, blobs: &[Blob]) -> Candidates {
         let read = |index: usize, range: &Range<u64>, into: &mut [u8]| {
             let window = &self.windows[index];
-            window.locate(range).is_some_and(|bytes| match self.staged.get(index) {
-                Some(copy) => copy.get(bytes).map(|bytes| into.copy_from_slice(bytes)).is_some(),
-                None => blobs[window.blob].read(std::slice::from_ref(range), into).is_ok(),
+            window.locate(range).is_some_and(|bytes| match index < self.staged.count() {
+                true => self.staged.peek(index, bytes, into),
+                false => blobs[window.blob].read(std::slice::from_ref(range), into).is_ok(),
             })
         };
         let names = Vec::from_iter(self.blobs.iter().map(|(name, _)| &**name));

@@ -30,7 +30,7 @@ impl<'a> Saving<'a> {
         if let Some(Ok(earlier)) = self.earlier.map(|earlier| earlier.part(&earlier.manifest.parts[0])) {
             part.share_with(earlier);
         }
-        *part.arena() = Arena::new(self.arena, |_, _| true).unwrap_or_default();
+        *part.arena() = Arena::new(self.arena, 1, |_, _| true).unwrap_or_default();
         let source = Box::new(|offset: u64, buffer: &mut [u8]| {
             buffer.copy_from_slice(&self.data[offset as usize..][..buffer.len()]);
             Ok(())

@@ -94,7 +94,7 @@ pub fn settle(all: &[LiveSocket]) -> Result<HostConnections> {
         unpaired: unpaired()
             .filter_map(|socket| socket.as_unpaired_end().transpose())
             .collect::<Result<_>>()?,
-        closing: closing(),
+        closing: Vec::new(),
         listening: all.iter().filter(is_listening).map(|socket| canonical(socket.real)).collect(),
         addresses: interfaces.into_iter().map(|interface| interface.ip).collect(),
     })
@@ -125,8 +125,9 @@ fn await_delivery(all: &[LiveSocket]) -> Result<()> {
     }
 }
 
-/// The connections of this machine that no process holds any more, and that are not over yet.
-fn closing() -> Vec<Route> {
+/// The connections of this machine that no process holds any more, and that are not over yet. The kernel goes through
+/// all its buckets for this, which takes milliseconds.
+pub fn closing_connections() -> Vec<Route> {
     use TcpState::{Closing, FinWait1, FinWait2, LastAck};
     let table = [procfs::net::tcp, procfs::net::tcp6].into_iter().flat_map(|read| read().unwrap_or_default());
     let orphans =
