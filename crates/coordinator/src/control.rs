@@ -47,6 +47,7 @@ impl Shutdown {
 /// What a command wants to know that only the hosts do.
 #[derive(Clone, Copy)]
 pub(crate) enum Question {
+    Steps,
     Ranks,
     Stacks,
 }
@@ -111,7 +112,9 @@ fn way(spec: &Spec, rank: Rank) -> Way {
     let (daemon, host) = (spec.daemon_of(rank), spec.machine(spec.job.placement.host_of(rank)));
     let slurm_job = spec.job.environment.iter().find(|(name, _)| name == "SLURM_JOB_ID");
     match (spec.step_node(daemon), slurm_job) {
-        _ if spec.is_guest(daemon) => Way::Unknown,
+        _ if spec.is_guest(daemon) || spec.attempt.starter == Starter::Agent && spec.is_remote(daemon) => {
+            Way::Unknown
+        }
         (Some(node), job) => {
             Way::Slurm(node, job.map(|(_, id)| id.display().to_string()).unwrap_or_default())
         }
@@ -390,6 +393,8 @@ impl Control {
                 ));
             }
             ControlRequest::Ranks => return Some((caller, Question::Ranks)),
+            ControlRequest::Steps if spec.job.is_script => return Some((caller, Question::Steps)),
+            ControlRequest::Steps => caller.tell(Response::Done),
             ControlRequest::Way(rank) if rank < spec.job.placement.size() => {
                 caller.tell(Response::Way(way(&spec, Rank(rank))))
             }

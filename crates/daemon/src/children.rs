@@ -1,10 +1,14 @@
 //! Starts the daemons below this one, and those that others ask the root to start.
 
+use std::io;
 use std::rc::Rc;
 use std::time::Duration;
 
 use link::start::{self, Binary, Shell};
+use proto::text::reason;
 use proto::{Bootstrap, Error, Kind, Report, Spec, StartRequest};
+use tokio::io::AsyncWriteExt;
+use tokio::net::UnixStream;
 use tokio::sync::{Semaphore, mpsc};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
@@ -61,6 +65,14 @@ impl Children {
             proto::Starter::Join if is_root => return starter.report(Report::StartByFollower(request)),
             proto::Starter::Slurm if is_root && starter.spec.step_node(daemon).is_some() => {
                 return self.start_in_step(request.parent);
+            }
+            proto::Starter::Agent if is_root && starter.spec.is_remote(daemon) => {
+                return drop(self.shells.spawn_local(async move {
+                    if let Err(error) = starter.ask_agent(request).await {
+                        let why = format!("the script's agent cannot be reached: {}", reason(&error));
+                        starter.report(Report::Unreachable(daemon, Error::cannot_start_daemon(why)));
+                    }
+                }));
             }
             // Only the root can start a daemon on the launcher's machine.
             proto::Starter::Ssh if starter.spec.is_remote(daemon) => {}
@@ -134,6 +146,31 @@ impl Starter {
             Ok(()) => shell.ended().await,
             Err(error) => error,
         })
+    }
+
+    async fn ask_agent(&self, StartRequest { daemon, parent }: StartRequest) -> io::Result<()> {
+        let host =
+            self.spec.host_of(daemon).and_then(|host| self.spec.attempt.pool_hosts.get(host.0 as usize));
+        let (&host, (directory, _)) = host.zip(pool::Directory::current()).ok_or(io::ErrorKind::NotFound)?;
+        let (identity, spec) = (Identity { daemon, ..self.me.clone() }, Spec::clone(&self.spec));
+        let request = pool::DaemonRequest::encode(host, Bootstrap { identity, parent: Some(parent), spec });
+        let _turn = self.logins.acquire().await;
+        loop {
+            match UnixStream::connect(directory.agent()).await {
+                // The agent starts with the script, and may have a long queue. The launcher limits the wait.
+                Err(error)
+                    if matches!(
+                        error.kind(),
+                        io::ErrorKind::NotFound
+                            | io::ErrorKind::ConnectionRefused
+                            | io::ErrorKind::WouldBlock
+                    ) =>
+                {
+                    sleep(Duration::from_millis(1)).await
+                }
+                agent => return agent?.write_all(&request).await,
+            }
+        }
     }
 
     /// Logs in, trying again for as long as the host may just be late.

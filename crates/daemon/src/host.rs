@@ -42,6 +42,7 @@ pub(crate) enum Work {
     Library,
     Recording(recording::Event),
     Lingered,
+    Introduced,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -82,6 +83,8 @@ pub(crate) struct Host {
     has_census: bool,
     /// The last round in which progress was asked about, and how much had been heard from the ranks by then.
     heard: (u64, u64),
+    /// Puts off the snapshots of the script whose step this is.
+    gate: Option<pool::Gate>,
 }
 
 impl Host {
@@ -108,6 +111,7 @@ impl Host {
             has_begun: false,
             has_census: false,
             heard: (0, 0),
+            gate: None,
             is_paused: false,
             restored_ends: Default::default(),
             spec,
@@ -124,6 +128,7 @@ impl Host {
 
     pub async fn next(&mut self) -> Work {
         let linger = if let Stage::Lingering(deadline, _) = self.stage { Some(deadline) } else { None };
+        let introduced = self.gate.as_ref().and(self.wire_up.as_ref()).and_then(WireUp::introducing_until);
         tokio::select! {
             notice = self.keeper.next() => Work::Notice(notice),
             () = self.outputs.ready(), if !self.is_paused => Work::Output,
@@ -132,6 +137,7 @@ impl Host {
             () = self.library.ready() => Work::Library,
             event = self.recording.next() => Work::Recording(event),
             () = wait::until(linger) => Work::Lingered,
+            () = wait::until(introduced) => Work::Introduced,
         }
     }
 
@@ -143,6 +149,7 @@ impl Host {
                 self.swept();
                 return Err(Error::failed("lost the ranks", "the process that kept them was killed", ""));
             }
+            Work::Introduced => {}
             Work::Output => self.outputs.work(),
             Work::Input => self.inputs.work(),
             Work::WireUp => self.wire_up.iter_mut().for_each(|wire_up| wire_up.work(mesh)),
@@ -261,6 +268,9 @@ impl Host {
             _ => {}
         }
         self.serve_rank_requests(mesh)?;
+        let is_delicate = matches!(self.stage, Stage::Lingering(..)) && !self.outputs.is_held_up()
+            || self.stage == Stage::Serving && self.wire_up.as_ref().is_some_and(WireUp::is_introducing);
+        self.gate = is_delicate.then(|| self.gate.take().or_else(pool::Gate::close)).flatten();
         let summary = self.library.flush(mesh).map_err(cannot_wire_up)?;
         summary
             .into_iter()

@@ -16,6 +16,7 @@ mod record;
 mod restore;
 mod save;
 mod saved_files;
+mod script;
 mod session;
 mod shared_files;
 mod spawn;
@@ -47,6 +48,7 @@ pub(crate) use self::preflight::Preflight;
 use self::reaper::Reaper;
 use self::restore::Restorer;
 use self::save::Saver;
+pub(crate) use self::script::is_in_saved_script;
 use self::session::{Session, out_of_turn};
 pub(crate) use self::shared_files::{RESTORED, SAVING};
 use self::spawn::Spawner;
@@ -195,7 +197,7 @@ impl Keeper {
                 let is_alias =
                     session.host().is_ok_and(|host| session.spec().attempt.aliases.contains(&host));
                 match go.has_fabric.then(|| self.fabric.install(session, interface.as_deref())).transpose() {
-                    Ok(layer) => spawner.layer = layer.map(Into::into),
+                    Ok(layer) => spawner.layer = layer.map(Into::into).or_else(script::layer_of_script),
                     Err(error) => return session.tell(&Notice::Failed(error)),
                 }
                 spawner.begin(go, interface, is_alias.then(|| session.directory().into()));
@@ -211,7 +213,10 @@ impl Keeper {
                 Err(error) => session.tell(&Notice::Failed(error)),
             },
             (Command::Remove(path), _) => session.cleanup().add(path),
-            (Command::Signal(signal), _) => self.reaper.signal(signal),
+            // A script's agents get no signal that is meant for it.
+            (Command::Signal(signal), _) => {
+                self.reaper.signal(signal, session.spec().job.is_script.then_some(Rank(0)))
+            }
             (Command::Descriptors(labels), _) => {
                 self.saver.add_descriptors(labels.into_iter().zip(descriptors))
             }
@@ -243,7 +248,7 @@ impl Keeper {
         let saving = |error| Error::of_engine(save::WHAT, error);
         let restoring = |error| Error::of_engine(restore::WHAT, error);
         let unexpected = || Error::cannot("serve a request")(out_of_turn());
-        let is_tracing = self.is_tracing();
+        let (is_tracing, pool) = (self.is_tracing(), self.pool());
         let Self { session, spawner, reaper, saver, restorer, undo, fabric, .. } = self;
         Ok(Some(match request {
             Request::Ship(it) => {
@@ -255,11 +260,15 @@ impl Keeper {
             }
             Request::Stacks(_) => Reply::Stacks(self.stacks()),
             Request::MeasureUsage(_) => Reply::MeasureUsage(reaper.usage()),
+            Request::ListSteps(_) => Reply::ListSteps(pool.map(|it| it.list_steps()).unwrap_or_default()),
             // Ranks that a snapshot holds show nothing either way.
             Request::FindProgress(_) if is_tracing => Reply::FindProgress(None),
             Request::FindProgress(it) => Reply::FindProgress(reaper.find_progress(it.round, it.witness)),
             Request::Diagnose(_) if is_tracing => Reply::Diagnose(proto::request::Diagnosis::Unknown),
-            Request::Diagnose(it) => Reply::Diagnose(reaper.diagnose(it.time)),
+            Request::Diagnose(it) => {
+                let _gate = pool::Gate::close();
+                Reply::Diagnose(reaper.diagnose(it.time))
+            }
             Request::Census(_) => {
                 reaper.report_census(to);
                 return Ok(None);
@@ -287,7 +296,10 @@ impl Keeper {
                 shared_files::take(session, false).map(drop).map_err(|it| saving(it.into()))?,
             ),
             Request::SaveFiles(_) => Reply::SaveFiles(saver.save_files(session, to).map_err(saving)?),
-            Request::FinishPart(_) => return saver.finish_part(to).map_err(saving),
+            Request::FinishPart(_) => {
+                pool.iter().for_each(|pool| pool.set_hold(false));
+                return saver.finish_part(to).map_err(saving);
+            }
             Request::Upload(it) => Reply::Upload(saver.upload(it.length).map_err(saving)?),
             Request::Wake(_) => {
                 saver.thaw(session);
@@ -351,6 +363,7 @@ impl Keeper {
 
     /// The sampler has to trace the threads itself, so the shield is lowered for it.
     fn stacks(&mut self) -> Vec<(Rank, Result<Vec<proto::Thread>, String>)> {
+        let _gate = pool::Gate::close();
         let is_shielded = self.waits.shield().is_up() && !self.is_tracing();
         let Some(Ok(frozen)) = is_shielded.then(|| self.stop_ranks()) else { return self.reaper.stacks() };
         self.waits.shield().set(false);
@@ -362,10 +375,18 @@ impl Keeper {
     }
 
     fn freeze(&mut self) -> Result<(), freeze::Error> {
+        // Before too, since a step's keeper may be tracing its ranks.
+        self.pool().as_ref().map_or(Ok(()), script::require_open_gate)?;
         let frozen = self.stop_ranks()?;
         self.saver.hold(frozen);
         self.reaper.watch.note_snapshot();
-        Ok(())
+        self.pool().as_ref().map_or(Ok(()), script::require_open_gate)
+    }
+
+    /// Where a script's steps meet on this host.
+    fn pool(&self) -> Option<pool::Directory> {
+        let session = self.restorer.restored().map_or(self.session.directory(), |(_, known)| known);
+        self.session.spec().job.is_script.then(|| pool::Directory::within(session))
     }
 
     fn stop_ranks(&mut self) -> Result<Frozen, freeze::Error> {

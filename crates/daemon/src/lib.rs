@@ -56,6 +56,14 @@ pub fn run() -> u8 {
         .map_or(Kind::Launcher.status(), |()| 0)
 }
 
+/// Serves a step of a script, in a process that the script's agent has forked. Returns the exit status.
+pub fn run_for_step(bootstrap: Bootstrap) -> u8 {
+    let (name, host) = (bootstrap.spec.job.name.clone(), bootstrap.spec.host_name(bootstrap.identity.daemon));
+    // Without a link, the step's launcher cannot be told.
+    let report = |error: Error| drop(writeln!(io::stderr(), "rankrun: step {name}: {}", error.on(&host)));
+    start(bootstrap, None).map_err(report).map_or(Kind::Launcher.status(), |()| 0)
+}
+
 /// Which daemon this process is to be. `None` in a [`proxy`], once its work is done.
 fn find_role() -> io::Result<Option<(Bootstrap, Option<Lifeline>)>> {
     let mut stdin = Stdin {
@@ -93,7 +101,10 @@ fn start(bootstrap: Bootstrap, lifeline: Option<Lifeline>) -> Result<(), Error> 
     let keeper = KeeperHandle::fork(spec, me, file_limit, enrolment)?;
     let recording = Recording::new(&bootstrap, keeper.session(), enrolments).map_err(failed)?;
     let mirror = spec.attempt.object_store.as_ref().and_then(|store| store.mirror.clone());
+    let ledger = spec.attempt.ledger.clone().filter(|_| me == DaemonId::ROOT);
     let outcome = wait::block_on(serve(bootstrap, keeper, recording, lifeline));
+    // In case the launcher was killed.
+    ledger.iter().flat_map(|path| pool::Ledger::open(path)).for_each(pool::Ledger::remove);
     mirror.filter(|_| me == DaemonId::ROOT).inspect(|mirror| checkpoints::remove_if_orphaned(mirror));
     outcome.map_err(failed)?
 }
@@ -173,6 +184,7 @@ async fn serve(
             mesh.report(&Report::Failed(error));
         }
     }
+    let _gate = pool::Gate::close();
     // The daemons below clear up while this one does.
     let children = mesh.leave();
     let (keeper, recording) = host.into_parts();

@@ -37,6 +37,10 @@ fn describe(program: &proto::Program) -> pmi::Program {
     pmi::Program { argv: argv.collect(), wdir: program.directory.display().to_string() }
 }
 
+fn user_namespace(process: impl std::fmt::Display) -> Option<u64> {
+    Some(std::fs::metadata(format!("/proc/{process}/ns/user")).ok()?.ino())
+}
+
 /// What the ranks ask of the host.
 pub(crate) enum RankRequest {
     Abort(Rank, i32, String),
@@ -73,6 +77,8 @@ pub(crate) struct WireUp {
     introductions: Option<Instant>,
     /// Whether the ranks have joined their first fence, and no other.
     is_at_first_fence: bool,
+    /// This process's user namespace at its start, in a script that is saved.
+    first_namespace: Option<u64>,
 }
 
 impl WireUp {
@@ -122,6 +128,7 @@ impl WireUp {
             exited: BTreeSet::new(),
             introductions: None,
             is_at_first_fence: false,
+            first_namespace: crate::keeper::is_in_saved_script().then(|| user_namespace("self")).flatten(),
         }
     }
 
@@ -136,15 +143,23 @@ impl WireUp {
     /// Whether neighbours may be comparing the ids of their namespaces, which a restart changes. Those that
     /// disagree take a slower path to each other, on which they can hang.
     pub fn is_introducing(&self) -> bool {
+        self.introducing_until().is_some()
+    }
+
+    pub fn introducing_until(&self) -> Option<Instant> {
         let limit = if self.is_at_first_fence { FIRST_INTRODUCTIONS } else { INTRODUCTIONS };
-        self.introductions.is_some_and(|start| start.elapsed() < limit)
+        Some(self.introductions? + limit).filter(|&end| Instant::now() < end)
     }
 
     /// Notes where this host's ranks were restored. `pid` is that of any one.
     pub fn restored_as(&mut self, pid: u32) {
-        if let Ok(namespace) = std::fs::metadata(format!("/proc/{pid}/ns/user")) {
-            self.server.set_user_namespace(namespace.ino());
-        }
+        user_namespace(pid).into_iter().for_each(|id| self.server.set_user_namespace(id));
+    }
+
+    /// The daemon of a script's step is restored together with its ranks, and nobody tells it.
+    fn notice_restart(&mut self) {
+        let now = self.first_namespace.and_then(|first| user_namespace("self").filter(|&now| now != first));
+        now.into_iter().for_each(|id| self.server.set_user_namespace(id));
     }
 
     pub fn save(&self) -> Saved {
@@ -230,6 +245,7 @@ impl WireUp {
     }
 
     pub fn work(&mut self, mesh: &mut Mesh) {
+        self.notice_restart();
         self.clients.work(&mut self.server);
         let now = Instant::now();
         self.fetches.expire(now);
@@ -287,6 +303,7 @@ impl WireUp {
 
     /// Passes on what the server, the fences and the fetches have to say, until there is something for the host.
     pub fn poll(&mut self, mesh: &mut Mesh) -> Result<Option<RankRequest>, overlay::Error> {
+        self.notice_restart();
         self.clients.leavers.drain(..).for_each(|rank| mesh.report(&Report::Left(rank)));
         loop {
             if self.server.has_sent_user_namespace() {

@@ -32,7 +32,7 @@ const DEFAULTS_LIST: &str = "RANKRUN_DEFAULTS";
 
 /// What a launcher tells a rank about its job. Inherited, it would tie the new job to the old one.
 const WIRE_UP: &str = "RANKRUN_JOB RANKRUN_RANK RANKRUN_SIZE RANKRUN_LOCAL_* RANKRUN_HOST RANKRUN_DEFAULTS RANKRUN_SECRET \
-    RANKRUN_HUB PMI_* PMIX_NAMESPACE PMIX_RANK PMIX_ID PMIX_SERVER_* PMIX_SYSTEM_TMPDIR PMIX_SECURITY_MODE PMIX_PTL_MODULE \
+    RANKRUN_POOL RANKRUN_HUB PMI_* PMIX_NAMESPACE PMIX_RANK PMIX_ID PMIX_SERVER_* PMIX_SYSTEM_TMPDIR PMIX_SECURITY_MODE PMIX_PTL_MODULE \
     PMIX_GDS_MODULE PMIX_BFROP_* PMIX_DSTORE_* PMIX_VERSION PMIX_HOSTNAME PMIX_LAUNCHER_* PRTE_LAUNCHED \
     PRTE_SHARED_FS OMPI_COMM_WORLD_* OMPI_WORLD_* OMPI_UNIVERSE_SIZE OMPI_APP_CTX_NUM_PROCS OMPI_NUM_APP_CTX \
     OMPI_FIRST_RANKS OMPI_COMMAND OMPI_ARGV OMPI_FILE_LOCATION OMPI_PARENT_PORT OMPI_MCA_orte_* OMPI_MCA_ess* \
@@ -146,6 +146,12 @@ fn merge(mut host: Environment, forwarded: &Variables) -> Environment {
         }
     }
     host
+}
+
+/// Takes out of a script's `variables` what tells of its daemon's Slurm step. A batch script is in none.
+pub fn leave_slurm_step(variables: &mut Environment, spec: &Spec) {
+    let is_callers = |name: &OsString| spec.job.environment.iter().any(|(its, _)| its == name);
+    variables.retain(|name, _| !listed("SLURM_STEP* SLURM_SRUN_* SLURM_PMI*", name) || is_callers(name));
 }
 
 /// Adds `defaults`, which a [`Site`] chose among the variables that are not set.

@@ -22,10 +22,12 @@ pub fn read_input(path: &Path, what: &str) -> Result<Vec<u8>, Error> {
     }
 }
 
-/// The hosts of the allocation that this process is in. A rank of another job has only its own host to use.
+/// The hosts of the script or the allocation that this process is in. A rank of another job has only its own host to use.
 pub fn allocation() -> Result<Option<HostList>, Error> {
     let variable = |name: &str| std::env::var(name).ok();
-    if variable("RANKRUN_JOB").is_some() {
+    if let Some((_, pool)) = pool::Directory::current() {
+        return Ok(Some(HostList::of(pool.list())?));
+    } else if variable("RANKRUN_JOB").is_some() {
         return Ok(None);
     }
     Ok(match Allocation::find(variable)? {

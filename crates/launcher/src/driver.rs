@@ -57,6 +57,8 @@ pub(crate) struct Driver {
     marking: Marking,
     has_lost_output: bool,
     is_suspending: bool,
+    /// Puts off the snapshots of the script whose step this is, until the ranks run.
+    gate: Option<pool::Gate>,
 }
 
 /// One attempt's tree of daemons.
@@ -104,6 +106,7 @@ pub(crate) async fn drive<T>(
         tasks: VecDeque::new(),
         has_lost_output: false,
         is_suspending: false,
+        gate: None,
         plan,
     };
     driver.obey();
@@ -115,6 +118,7 @@ pub(crate) async fn drive<T>(
         }
     };
 
+    driver.gate = None;
     let Driver { mut frontend, followers, store, calls, reporter, summary, .. } = driver;
     let status = result.as_ref().map(drop).map_err(Error::clone);
     drop(reporter);
@@ -178,7 +182,10 @@ impl Driver {
 
     fn note(&mut self, event: Event) {
         match event {
-            Event::StateChanged(state) => self.state = state,
+            Event::StateChanged(state) => {
+                self.state = state;
+                self.gate.take_if(|_| state != JobState::Starting);
+            }
             Event::Snapshot { cost, .. } => self.walltime.note_snapshot(cost.duration),
             Event::SnapshotFailed { .. } => self.walltime.try_again(),
             _ => {}

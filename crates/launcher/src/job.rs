@@ -1,5 +1,7 @@
 //! The one description of a job that every command line is parsed into, and the plan made from it.
 
+mod script;
+
 use std::ffi::OsString;
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -14,6 +16,7 @@ use proto::{
 use rustix::fs::Mode;
 
 use crate::locate::{locate, this_host};
+use crate::step::Claim;
 
 /// The longest name of a job, in bytes. It has to fit the address of the job's control socket.
 const MAX_NAME: usize = 56;
@@ -43,6 +46,8 @@ pub struct Job {
     pub policy: CheckpointPolicy,
     /// How it is saved, if it has a checkpoint directory. A job that is resumed stays as it was.
     pub mode: CheckpointMode,
+    /// Whether its one program is a job script, whose steps get the hosts.
+    pub is_script: bool,
 }
 
 /// One of a job's programs.
@@ -63,6 +68,27 @@ pub struct Program {
 impl Job {
     /// Places the job, and takes down what its ranks inherit from the caller. Starts nothing.
     pub fn plan(self) -> Result<Plan, Error> {
+        let (mut plan, _) = self.place()?;
+        locate(&mut plan.spec).map(|()| plan)
+    }
+
+    /// Likewise, on slots that no other step of the same script or allocation has. Keep them until the job has ended.
+    pub fn plan_on_free_slots(self) -> Result<(Plan, Claim), Error> {
+        let (mut plan, request) = self.place()?;
+        // A step that can never run does not wait first.
+        locate(&mut plan.spec)?;
+        let alone = plan.spec.job.placement.clone();
+        let claim = Claim::take(&mut plan.spec, &request)?;
+        if plan.spec.job.placement != alone {
+            locate(&mut plan.spec)?;
+        }
+        Ok((plan, claim))
+    }
+
+    fn place(mut self) -> Result<(Plan, Request), Error> {
+        if self.is_script {
+            script::lay_out(&mut self)?;
+        }
         let Self {
             name,
             hosts,
@@ -75,6 +101,7 @@ impl Job {
             limits,
             policy,
             mode,
+            is_script,
         } = self;
         presentation.output = presentation
             .output
@@ -89,7 +116,8 @@ impl Job {
             .map_or_else(crate::batch::allocation, |hosts| Ok(Some(hosts)))?
             .unwrap_or_else(|| HostList::single(&this_host()));
         let map_by = if cycles { MapBy::Cycle } else { settings.binding.map_by };
-        let placement = Placement::new(&Request { hosts, programs: requests, ppn, map_by })?;
+        let request = Request { hosts, programs: requests, ppn, map_by };
+        let placement = Placement::new(&request)?;
         if let Readers::One(rank) = settings.readers
             && rank.0 >= placement.size()
         {
@@ -105,6 +133,7 @@ impl Job {
             name: name_of(name, programs.first())?,
             placement,
             mode: policy.directory.as_ref().map(|_| mode),
+            is_script,
             elastic,
             programs: programs
                 .into_iter()
@@ -115,9 +144,8 @@ impl Job {
             terminals: [sys::terminal::size(io::stdout()), sys::terminal::size(io::stderr())]
                 .map(|size| size.filter(|_| shown)),
         };
-        let mut spec = Spec { job, attempt: AttemptSpec::default(), settings };
-        locate(&mut spec)?;
-        Ok(Plan { spec, limits, policy, presentation, scripts: Vec::new() })
+        let spec = Spec { job, attempt: AttemptSpec::default(), settings };
+        Ok((Plan { spec, limits, policy, presentation, scripts: Vec::new() }, request))
     }
 }
 

@@ -27,6 +27,7 @@ mod scratch;
 mod shared_files;
 mod stderr;
 mod stdin;
+mod step;
 mod store_tasks;
 mod walltime;
 
@@ -44,6 +45,7 @@ pub use location::is_location;
 pub use probe::{examine, time};
 pub use scratch::{Scratch, Speed};
 pub use stderr::warn;
+pub use step::Claim;
 
 /// Bytes that nobody can guess.
 fn random<const N: usize>() -> Result<[u8; N], proto::Error> {

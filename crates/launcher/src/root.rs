@@ -38,7 +38,9 @@ impl Root {
         let (ours, theirs) = UnixStream::pair()?;
         // Room for several pieces of output. The kernel may grant less.
         let _ = rustix::net::sockopt::set_socket_send_buffer_size(&theirs, 4 * flow::PIECE_BYTES);
-        let mut command = Command::new(start::SELF);
+        // A step that was restored is no longer the executable that the kernel knows it by.
+        let program = pool::Directory::current().map_or(start::SELF.into(), |(it, _)| it.program());
+        let mut command = Command::new(program);
         command.arg0("rankrun").arg(DAEMON_FLAG).stdin(OwnedFd::from(theirs)).stdout(Stdio::piped());
         Setup { new_session: true, ..Setup::default() }.apply(&mut command);
         let mut child = command.spawn()?;

@@ -135,6 +135,17 @@ impl Topology {
         Self { machine, nodes, allowed }
     }
 
+    /// The CPUs that go with some `slots` of a host that has `total`. Slots have equal shares of the allowed cores.
+    pub fn cpus_of_slots(&self, slots: &[u32], total: u32) -> CpuSet {
+        let (cores, total) = (self.allowed_cores(), total as usize);
+        let of_slot = |slot: usize| match cores.len() >= total {
+            true => slot * cores.len() / total..(slot + 1) * cores.len() / total,
+            false => slot % cores.len().max(1)..slot % cores.len().max(1) + 1,
+        };
+        let own = slots.iter().flat_map(|&slot| cores.get(of_slot(slot as usize))).flatten();
+        own.flat_map(CpuSet::iter).collect()
+    }
+
     /// How many cores have a thread that the job may use.
     pub fn cores(&self) -> usize {
         self.allowed_cores().len()

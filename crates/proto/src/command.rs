@@ -33,7 +33,9 @@ impl CommandLine {
             ranks: job.placement.program_ranks(index).len(),
             variables: program.environment.iter().filter(|(name, _)| lasts(name)).cloned().collect(),
         };
-        Self(job.programs.iter().enumerate().map(program).collect())
+        // A script's agents are as many as the hosts that it began on.
+        let count = if job.is_script { 1 } else { job.programs.len() };
+        Self(job.programs.iter().enumerate().take(count).map(program).collect())
     }
 
     /// The same, with as many ranks for each program as `other` has.

@@ -54,6 +54,31 @@ pub struct RankStatus {
     pub usage: Option<Usage>,
 }
 
+/// One step of a script, as `rankrun ps JOB` shows it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct StepStatus {
+    /// Tells it from all other jobs.
+    pub id: String,
+    /// What people call it.
+    pub name: String,
+    /// How it is.
+    pub state: StepState,
+    /// How many ranks it has.
+    pub ranks: u32,
+    /// The names of its hosts, once it has any.
+    pub hosts: Option<String>,
+}
+
+/// Where a step is in its life.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum StepState {
+    /// Too few slots are free.
+    Waiting,
+    /// It has its slots.
+    Running,
+}
+
 /// Ranks that have the same threads, or the same reason why theirs cannot be read.
 pub type StackGroup = (RankSet, Result<Vec<Thread>, String>);
 
@@ -66,6 +91,8 @@ pub enum ControlRequest {
     Ranks,
     /// Gets [`Response::Stacks`].
     Stacks,
+    /// Gets [`Response::Steps`], or [`Response::Done`] from a job that is no script.
+    Steps,
     /// Gets [`Response::Settings`].
     Settings,
     /// Gets [`Response::Way`] to the machine of this rank.
@@ -111,6 +138,8 @@ pub enum Response {
     Ranks(Vec<RankStatus>),
     /// Every running rank's threads.
     Stacks(Vec<StackGroup>),
+    /// The steps that run or wait.
+    Steps(Vec<StepStatus>),
 }
 
 /// How to get from the launcher's machine to a rank's.
@@ -122,7 +151,7 @@ pub enum Way {
     Shell(Option<Vec<String>>, String),
     /// By a step on this node of the Slurm job with this id.
     Slurm(String, String),
-    /// The machine has joined the job by itself.
+    /// The machine has joined the job by itself, or is known only to the script whose step this is.
     Unknown,
 }
 

@@ -30,6 +30,6 @@ pub use report::{Facts, Loss, Ready, Report, StartRequest, Traffic};
 pub use settings::{Fabric, Network, Readers, Settings};
 pub use spec::{
     AttemptSpec, Bootstrap, Build, CheckpointMode, Elastic, Growth, JobSpec, ObjectStore, OwnNode, PbsJob,
-    Program, SHARED_PREFIX, Spec, Starter, Variables, is_credential,
+    Program, SHARED_PREFIX, Share, Spec, Starter, Variables, is_credential,
 };
 pub use stacks::{Standstill, Wait};

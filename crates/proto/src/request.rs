@@ -18,6 +18,7 @@ use snapshot::{Compression, PartSummary};
 use stacks::Standstill;
 use wire::{DaemonId, Lane};
 
+use crate::control::StepStatus;
 use crate::error::Error;
 use crate::rank::{Thread, Usage};
 use crate::spec::Growth;
@@ -44,6 +45,8 @@ crate::requests! {
     Stacks -> Vec<(Rank, Result<Vec<Thread>, String>)>;
     /// Say what each rank has used so far, those that have ended too.
     MeasureUsage -> Vec<(Rank, Usage)>;
+    /// List the steps of the script on this host.
+    ListSteps -> Vec<StepStatus>;
     /// Name a rank that has made progress since the `round` before. Look at the `witness` alone, if there is one.
     FindProgress { round: u64, witness: Option<Rank> } -> Option<Rank>;
     /// Say where the ranks stand, unless one turns out to make progress within `time`.
@@ -134,7 +137,14 @@ crate::requests! {
 impl Request {
     /// Whether it only asks about ranks that run, and so may come at any time.
     pub fn is_inquiry(&self) -> bool {
-        matches!(self, Self::Stacks(_) | Self::MeasureUsage(_) | Self::FindProgress(_) | Self::Diagnose(_))
+        matches!(
+            self,
+            Self::Stacks(_)
+                | Self::MeasureUsage(_)
+                | Self::ListSteps(_)
+                | Self::FindProgress(_)
+                | Self::Diagnose(_)
+        )
     }
 
     /// The lane of the request and its reply. In the bulk lane a reply follows the output that came before it.

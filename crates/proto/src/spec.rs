@@ -70,6 +70,8 @@ pub struct JobSpec {
     pub elastic: Option<Elastic>,
     /// How it is saved, if at all.
     pub mode: Option<CheckpointMode>,
+    /// Whether rank 0 is a job script, and the other ranks are the agents that start its steps.
+    pub is_script: bool,
 }
 
 /// Where and how one attempt runs a job.
@@ -91,6 +93,13 @@ pub struct AttemptSpec {
     pub home: Option<HostId>,
     /// The launcher's own node, if its ranks run in the Slurm step instead.
     pub own_node: Option<OwnNode>,
+    /// In a step of a script, the place of each machine among the script's hosts.
+    pub pool_hosts: Vec<u32>,
+    /// Its slots on the machines that it shares with other steps, by their names.
+    pub shares: BTreeMap<String, Share>,
+    /// The file in which the steps of an allocation take their slots.
+    #[serde(with = "crate::path::optional")]
+    pub ledger: Option<PathBuf>,
     /// The PBS job that daemons attach themselves to.
     pub pbs_job: Option<PbsJob>,
     /// The hosts that are the launcher's own under another name, and so need no ssh.
@@ -148,6 +157,15 @@ pub struct OwnNode {
     pub name: String,
     /// The caller's lists of GPUs, which Slurm replaces in a step.
     pub devices: Variables,
+}
+
+/// A step's part of a machine.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Share {
+    /// The numbers of its slots, in order.
+    pub slots: Vec<u32>,
+    /// How many slots the machine has.
+    pub of: u32,
 }
 
 /// The PBS job in which the launcher runs.
@@ -265,6 +283,11 @@ impl Spec {
         self.attempt.machines.get(host).unwrap_or_else(|| self.job.placement.host(host))
     }
 
+    /// The job's part of the machine of `host`, unless it has all of that.
+    pub fn share(&self, host: HostId) -> Option<&Share> {
+        self.attempt.shares.get(&self.machine(host).name)
+    }
+
     /// The machine of each host.
     pub fn machines(&self) -> Vec<Host> {
         (0..self.job.placement.hosts().len()).map(|host| self.machine(HostId(host))).collect()
@@ -379,6 +402,8 @@ pub enum Starter {
     Slurm,
     /// Each by a rankrun that the user has started there, with a command line of its own.
     Join,
+    /// All by the root, through the agents of the script whose step this is.
+    Agent,
 }
 
 /// What `torchrun` tells its workers beyond their ranks.

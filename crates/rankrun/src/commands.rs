@@ -13,7 +13,11 @@ pub fn execute(command: Command) -> Result<(), Error> {
         Command::Torchrun { words } => crate::torchrun::translate(words)?.execute(),
         Command::Ps { job: None, json, .. } => render::jobs(&control::list()?, json),
         Command::Ps { job: Some(job), watch: true, .. } => render::ranks::watch(&control::find(&job)?),
-        Command::Ps { job: Some(job), json, .. } => render::ranks::list(&control::find(&job)?.ranks()?, json),
+        Command::Ps { job: Some(job), json, .. } => {
+            let job = control::find(&job)?;
+            job.steps()?
+                .map_or_else(|| render::ranks::list(&job.ranks()?, json), |it| render::steps(&it, json))
+        }
         Command::Debug { job, rank } => crate::debug::attach(&control::find(&job)?, rank),
         Command::Kill { job, signal } => match control::find(&job) {
             Err(_) if launcher::is_location(job.as_ref()) => control::mailbox::kill(job.as_ref(), signal),

@@ -47,7 +47,8 @@ impl Launch {
         };
         let reports = reports.filter(is_ours).map(Path::to_owned);
         let outcome = launcher::with_events(monitoring.events.as_deref(), || {
-            let mut plan = job.plan()?;
+            let (mut plan, _slots) =
+                if join.is_some() { (job.plan()?, Default::default()) } else { job.plan_on_free_slots()? };
             monitoring.amend(&mut plan);
             match join {
                 Some(join) => launcher::join(plan, join),
@@ -149,6 +150,11 @@ impl Run {
     /// What stands before the first program holds for every program that does not say otherwise, but for `-n`.
     fn job(self) -> Result<Job, Error> {
         let Self { first, others, placement, streams, limits, checkpoints, .. } = self;
+        if self.script && (!others.is_empty() || checkpoints.mode() == CheckpointMode::App) {
+            return Err(Error::usage("--script takes one program, and is saved only as memory images").help(
+                "put `--` before the script's name to pass it a `:`, and leave --checkpoint-mode out",
+            ));
+        }
         let (hosts, shared, wdir) = (first.hosts.read()?, variables(&first.variables)?, first.wdir.clone());
         let first =
             Program { hosts: Hosts { hosts: Vec::new(), hostfile: None }, variables: Vec::new(), ..first };
@@ -185,6 +191,7 @@ impl Run {
             },
             mode: checkpoints.mode(),
             policy: self.schedule.amend(checkpoints.policy()),
+            is_script: self.script,
             cycles: false,
             elastic: None,
             presentation: Presentation {

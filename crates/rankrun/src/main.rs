@@ -1,6 +1,7 @@
 //! The `rankrun` command: turns a command line into a job description, and results into text.
 
 mod advice;
+mod agent;
 mod arguments;
 mod bench;
 mod commands;
@@ -37,6 +38,7 @@ fn main() -> ExitCode {
     let mut words: Vec<_> = words.collect();
     let outcome = match &words[..] {
         [flag] if flag == link::start::DAEMON_FLAG => return daemon::run().into(),
+        [flag] if flag == pool::AGENT_FLAG => agent::run(),
         [flag] if flag == link::start::BUILD_ID_FLAG => link::start::build_id()
             .map_err(Error::cannot("read rankrun's own executable"))
             .and_then(|id| render::print(id + "\n")),
@@ -44,6 +46,7 @@ fn main() -> ExitCode {
             render::print(completion::answer(&Vec::from_iter(line.iter().map(|it| it.display().to_string()))))
         }
         _ => {
+            agent::become_the_scripts_own();
             // By the name of a symbolic link, which may have a suffix, as `mpiexec.hydra` does.
             match called.file_stem().and_then(|name| name.to_str()) {
                 Some("mpiexec" | "mpirun") => words.insert(0, "mpiexec".into()),

@@ -25,6 +25,20 @@ const EXAMPLES: &str = "Examples:
 
 pub const TIMES: &str = "T is a time such as 500ms, 90s, 10m, 2h, 1:30:00, or bare seconds.";
 
+/// The options that only a script's steps can have.
+const NOT_FOR_SCRIPTS: [&str; 10] = [
+    "ranks",
+    "ship",
+    "keep_going",
+    "join",
+    "map_by",
+    "bind_to",
+    "cpus_per_rank",
+    "gpus_per_rank",
+    "stdin",
+    "hang_timeout",
+];
+
 const STATUSES: &str = "The exit status is that of the first rank to fail, or:
   0         every rank exited 0
   1         a rank exited 0 while others waited for it
@@ -52,7 +66,7 @@ pub enum Command {
     )]
     #[command(after_help = format!("{TIMES}\n\n{STATUSES}"))]
     Run(Box<Run>),
-    /// List the running jobs, or one job's ranks
+    /// List the running jobs, or one job's ranks, or a script's steps
     Ps {
         /// A name, an id, or the job's checkpoint directory
         job: Option<String>,
@@ -191,6 +205,9 @@ pub struct Run {
     /// Call the job this, in place of its program's name
     #[arg(long, value_name = "JOB")]
     pub name: Option<String>,
+    /// Run PROGRAM once, as a job script; rankrun, mpirun, mpiexec and torchrun in it are steps on the hosts
+    #[arg(long, conflicts_with_all = NOT_FOR_SCRIPTS)]
+    pub script: bool,
     /// Send the program to the hosts
     #[arg(long)]
     pub ship: bool,

@@ -265,9 +265,12 @@ impl Torchrun {
         let inherited = std::env::var("TORCH_ELASTIC_SHUTDOWN_TIMEOUT")
             .ok()
             .and_then(|seconds| values::duration(&seconds).ok());
+        // In a script, one node's workers may have any host, unless they are told where rank 0 is.
+        let is_movable = is_standalone && pool::Directory::current().is_some();
         let job = Job {
             name: self.name.or_else(|| Some(launcher::default_name(&script))),
-            hosts: Some(HostList::single(&launcher::this_host())),
+            hosts: (!is_movable).then(|| HostList::single(&launcher::this_host())),
+            ppn: is_movable.then_some(self.nproc_per_node),
             elastic: Some(elastic),
             programs: vec![program],
             settings: self.links.amend(settings),

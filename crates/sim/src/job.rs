@@ -20,6 +20,7 @@ pub(crate) fn plan(hosts: impl Iterator<Item = Host>, settings: Settings) -> Res
         directory: "/".into(),
     };
     let job = JobSpec {
+        is_script: false,
         id: "simulated".into(),
         name: "solver".into(),
         placement: Placement::new(&Request { hosts, programs, ppn: None, map_by: MapBy::Slot })?,

@@ -69,6 +69,11 @@ impl Headroom {
     }
 }
 
+/// More than this host's CPUs can fault in within 20 ms. What others may need that fast is not safe to hold.
+pub fn burst() -> u64 {
+    (512 << 20) * crate::cpus::all() as u64
+}
+
 fn read(path: &Path) -> String {
     fs::read_to_string(path).unwrap_or_default()
 }

@@ -18,6 +18,7 @@ pub mod namespace;
 pub mod passing;
 pub mod peer;
 pub mod process;
+pub mod range_lock;
 pub mod seccomp;
 pub mod signal;
 pub mod sock_diag;

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use plan::{Rank, RankSet};
 use proto::control::{JobState, Response};
-use proto::request::{MeasureUsage, Reply, Request, Stacks};
+use proto::request::{ListSteps, MeasureUsage, Reply, Request, Stacks};
 use proto::{Ask, Error, RequestId};
 use wire::DaemonId;
 
@@ -23,6 +23,7 @@ pub(crate) const USAGE_TIMEOUT: Duration = Duration::from_secs(2);
 pub(super) struct Inquiries {
     stacks: Option<Inquiry<Stacks>>,
     usage: Option<Inquiry<MeasureUsage>>,
+    steps: Option<Inquiry<ListSteps>>,
 }
 
 struct Inquiry<R: Ask<Request, Reply>> {
@@ -41,30 +42,36 @@ impl Inquiries {
             Question::Ranks if matches!(monitor.state(), JobState::Starting | JobState::Ending) => {
                 caller.tell(Response::Ranks(monitor.processes().statuses(monitor.spec())));
             }
+            Question::Steps if !monitor.is_running() => caller.tell(Response::Steps(Vec::new())),
+            Question::Steps => {
+                Inquiry::join(&mut self.steps, port, monitor, (ListSteps, STACKS_TIMEOUT)).push(caller)
+            }
             Question::Ranks => {
                 Inquiry::join(&mut self.usage, port, monitor, (MeasureUsage, USAGE_TIMEOUT)).push(caller)
             }
         }
     }
 
+    /// The id and the deadline of each that is under way.
+    fn open(&self) -> impl Iterator<Item = (RequestId, Instant)> {
+        let (stacks, usage) = (self.stacks.iter().map(Inquiry::key), self.usage.iter().map(Inquiry::key));
+        stacks.chain(usage).chain(self.steps.iter().map(Inquiry::key))
+    }
+
     pub fn deadline(&self) -> Option<Instant> {
-        self.stacks.iter().map(|it| it.deadline).chain(self.usage.iter().map(|it| it.deadline)).min()
+        self.open().map(|(_, deadline)| deadline).min()
     }
 
     pub fn awaits(&self, id: RequestId) -> bool {
-        self.stacks
-            .iter()
-            .map(|it| it.poll.id())
-            .chain(self.usage.iter().map(|it| it.poll.id()))
-            .any(|it| it == id)
+        self.open().any(|(its, _)| its == id)
     }
 
     pub fn add_reply(&mut self, id: RequestId, daemon: DaemonId, reply: Result<Box<Reply>, Error>) {
-        match (&mut self.stacks, &mut self.usage) {
-            (Some(stacks), _) if stacks.poll.id() == id => stacks.poll.add_reply(daemon, reply),
-            (_, usage) => {
-                usage.iter_mut().zip([reply]).for_each(|(it, reply)| it.poll.add_reply(daemon, reply))
-            }
+        match (&mut self.stacks, &mut self.usage, &mut self.steps) {
+            (Some(it), ..) if it.poll.id() == id => it.poll.add_reply(daemon, reply),
+            (_, Some(it), _) if it.poll.id() == id => it.poll.add_reply(daemon, reply),
+            (.., Some(it)) => it.poll.add_reply(daemon, reply),
+            _ => {}
         }
     }
 
@@ -73,6 +80,10 @@ impl Inquiries {
         if let Some(Inquiry { poll, callers, .. }) = self.stacks.take_if(|it| it.is_over(monitor, now)) {
             let response = stacks(poll, monitor);
             callers.into_iter().for_each(|caller| caller.tell(response.clone()));
+        }
+        if let Some(Inquiry { poll, callers, .. }) = self.steps.take_if(|it| it.is_over(monitor, now)) {
+            let steps = Vec::from_iter(poll.replies.into_iter().flat_map(|(_, it)| it.unwrap_or_default()));
+            callers.into_iter().for_each(|caller| caller.tell(Response::Steps(steps.clone())));
         }
         if let Some(Inquiry { poll, callers, .. }) = self.usage.take_if(|it| it.is_over(monitor, now)) {
             let mut statuses = monitor.processes().statuses(monitor.spec());
@@ -98,6 +109,10 @@ impl<R: Ask<Request, Reply>> Inquiry<R> {
             callers: Vec::new(),
         };
         &mut slot.get_or_insert_with(begin).callers
+    }
+
+    fn key(&self) -> (RequestId, Instant) {
+        (self.poll.id(), self.deadline)
     }
 
     fn is_over(&mut self, monitor: &Monitor, now: Option<Instant>) -> bool {

@@ -198,8 +198,13 @@ fn blame(Exit { rank, ending, unfinalized, last_words, .. }: &Exit, spec: &Spec)
         _ => ("", ""),
     };
     let host = spec.host_name(spec.daemon_of(*rank));
-    Error::new(ending.kind(), format!("rank {rank} on {host} {ending}{more}{}", quoted(last_words)))
-        .help(help)
+    let what = match (spec.job.is_script, rank) {
+        // Its last words are those of its steps, and have just been shown.
+        (true, Rank(0)) => format!("the script {ending}"),
+        (true, _) => format!("the script's agent on {host} {ending}{}", quoted(last_words)),
+        (false, _) => format!("rank {rank} on {host} {ending}{more}{}", quoted(last_words)),
+    };
+    Error::new(ending.kind(), what).help(help)
 }
 
 fn looks_like_a_consequence(ending: &Ending, last_words: &[u8]) -> bool {

@@ -145,6 +145,7 @@ fn give_up_on(
     let check = match spec.attempt.starter {
         Starter::Ssh => "`ssh HOST true` works",
         Starter::Slurm => "`srun --overlap true` works",
+        Starter::Agent => "the script's stderr gives no reason",
         Starter::Join => "the rankrun there still runs",
     };
     let why = format!("it did not come up within {}", period(spec.settings.start_limit()));

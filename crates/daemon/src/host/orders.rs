@@ -78,6 +78,7 @@ impl Host {
             }
             Request::Stacks(_)
             | Request::MeasureUsage(_)
+            | Request::ListSteps(_)
             | Request::FindProgress(_)
             | Request::Diagnose(_)
             | Request::Census(_)

@@ -32,6 +32,8 @@ const SEGMENT_PREFIXES: [&str; 13] = [
 const MAX_REGISTERED: usize = 1 << 16;
 /// Libraries make sockets below the session directory, and a socket's path holds 107 bytes.
 const MAX_PARENT_BYTES: usize = 48;
+/// What a session directory adds to a path.
+const NAME_BYTES: usize = 21;
 
 #[derive(Clone, Debug)]
 pub(crate) struct CleanupList {
@@ -47,15 +49,20 @@ pub(crate) struct CleanupList {
 impl CleanupList {
     /// Makes the job's private directory on this host.
     pub fn begin(spec: &Spec) -> Result<Self, Error> {
-        let mut places = Vec::from_iter(tmpdir(spec));
+        let (mut places, nested) =
+            (Vec::from_iter(tmpdir(spec)), if spec.job.is_script { NAME_BYTES } else { 0 });
         places.retain(|place| {
-            place.is_absolute() && place.as_os_str().len() <= MAX_PARENT_BYTES && place.to_str().is_some()
+            place.is_absolute()
+                && place.as_os_str().len() + nested <= MAX_PARENT_BYTES
+                && place.to_str().is_some()
         });
         let roomy = places.first().filter(|place| place.is_dir()).cloned();
         // Images know the directory by its path, and the next allocation's TMPDIR may be another.
         places.retain(|place| !spec.takes_images() || can_be_made_again(place));
         places.extend(["/tmp", SHARED_MEMORY, "/var/tmp"].map(PathBuf::from));
-        if spec.settings.ship {
+        // A script's snapshot holds what its steps have there.
+        places.splice(..0, pool::Directory::current().map(|(directory, _)| directory.session().to_owned()));
+        if spec.settings.ship || spec.job.is_script {
             places.sort_by_key(|place| {
                 rustix::fs::statvfs(place).is_ok_and(|mount| mount.f_flag.contains(StatVfsMountFlags::NOEXEC))
             });

@@ -16,7 +16,7 @@ use rustix::time::{ClockId, clock_gettime};
 use snapshot::storage::{Directory, Object};
 use snapshot::{PartReader, PartSummary, PartWriter, SharedStorage, Staged, key};
 use sys::arena::Arena;
-use sys::headroom::Headroom;
+use sys::headroom::{Headroom, burst};
 use sys::status::Status;
 use tracing::debug;
 
@@ -27,8 +27,6 @@ use crate::reply::ReplyTo;
 pub(super) const WATCH_INTERVAL: Duration = Duration::from_millis(20);
 /// A copy leaves at least this much free, and as much as it takes.
 const MIN_HEADROOM: u64 = 128 << 20;
-/// More than one CPU can fault in between two looks, and than all of a host's can.
-const BURST: (u64, u64) = (512 << 20, 16 << 30);
 /// Of the threads that write, so that they leave the ranks' CPUs for idle ones, and take a tenth where there are none.
 const WRITERS_NICENESS: i32 = 10;
 
@@ -190,11 +188,6 @@ impl Drop for PendingPart {
             let _ = self.storage.delete(prefix);
         }
     }
-}
-
-/// How much memory the ranks may take between two looks.
-fn burst() -> u64 {
-    (BURST.0 * sys::cpus::all() as u64).min(BURST.1)
 }
 
 /// Room for all that the keeper's descendants have, or as much as can be spared.

@@ -12,8 +12,10 @@ use rustix::fs::{Access, StatVfsMountFlags};
 use rustix::process::{Resource, Rlimit};
 use serde::{Deserialize, Serialize};
 
+use super::script;
 use super::spawn::{Prepared, Spawner};
 
+const SYSFS: &str = "/sys/devices/system";
 /// A daemon holds a rank's stdout, stderr, PMI socket and PMIx connection, and perhaps its stdin.
 const FILES_PER_RANK: u64 = 4;
 /// For links, ssh and the daemon's own needs.
@@ -51,15 +53,24 @@ pub(super) fn check(
     if !spec.attempt.is_restored {
         let shipped_to = (settings.ship && host != spec.own_host()).then_some(session);
         let may_ship = !spec.is_local() && spec.attempt.starter != Starter::Join;
+        spawner.pool =
+            host.filter(|_| spec.job.is_script).map(|_| script::create_pool(spec, session)).transpose()?;
         for index in programs_of(spec, &ranks) {
-            spawner.programs.insert(index, prepare(spec, index, shipped_to, may_ship)?);
+            let prepared = match &spawner.pool {
+                Some(pool) if index > 0 => {
+                    let variables = environment::inherited(spec, &spec.job.programs[index]);
+                    Prepared { path: pool.program(), shipped: false, variables }
+                }
+                _ => prepare(spec, index, shipped_to, may_ship && !spec.job.is_script)?,
+            };
+            spawner.programs.insert(index, prepared);
         }
     }
     check_file_limit(ranks.len(), spec.takes_images())?;
 
     let allowed = sys::process::allowed_cpus()
         .map_err(|error| Error::failed("cannot list the CPUs", reason(&error), ""))?;
-    let topology = Topology::read("/sys/devices/system".as_ref(), &allowed.into_iter().collect());
+    let topology = Topology::read(SYSFS.as_ref(), &allowed.into_iter().collect());
     let mut warnings = Vec::new();
     host.map_or(Ok(()), |_| crate::checkpoints::check(spec))?;
     let can_restore = host.is_none() || check_snapshots(spec, &mut warnings)?;
@@ -68,7 +79,12 @@ pub(super) fn check(
         None => false,
     };
     if let Some(host) = host.filter(|_| settings.binding.binds() && !ranks.is_empty()) {
-        match bind(spec, host, &topology) {
+        // Beside other steps, the cores of this one's slots come first.
+        let own = spec
+            .share(host)
+            .map(|it| Topology::read(SYSFS.as_ref(), &topology.cpus_of_slots(&it.slots, it.of)));
+        match own.and_then(|own| bind(spec, host, &own).ok()).map_or_else(|| bind(spec, host, &topology), Ok)
+        {
             Ok(cpus) => spawner.cpus = cpus,
             Err(error) if spec.attempt.is_restored => {
                 warnings.push(Error::usage("ranks are left unbound").because(error.problem()))
@@ -80,7 +96,11 @@ pub(super) fn check(
         spawner.cpus = environment::cpus_near_gpus(&first.variables, ranks.len())?;
     }
     if let (Some(per_rank), Some(first)) = (settings.gpus_per_rank, spawner.programs.values().next()) {
-        let (variable, visible) = environment::visible_gpus(&first.variables);
+        let (variable, mut visible) = environment::visible_gpus(&first.variables);
+        let first_slot =
+            host.and_then(|host| spec.share(host)?.slots.first()).map_or(0, |&slot| slot as usize);
+        let taken = (first_slot * per_rank as usize).checked_rem(visible.len());
+        visible.rotate_left(taken.unwrap_or(0));
         let shares = plan::assign_gpus(&visible, per_rank, ranks.len())
             .map_err(|error| unplaceable("cannot share out GPUs", error))?;
         spawner.gpus = Some((variable, shares));
@@ -127,7 +147,10 @@ fn programs_of(spec: &Spec, ranks: &RankSet) -> BTreeSet<usize> {
 fn prepare(spec: &Spec, index: usize, shipped_to: Option<&Path>, may_ship: bool) -> Result<Prepared, Error> {
     let program = &spec.job.programs[index];
     check_directory(&program.directory)?;
-    let variables = environment::inherited(spec, program);
+    let mut variables = environment::inherited(spec, program);
+    if spec.job.is_script {
+        environment::leave_slurm_step(&mut variables, spec);
+    }
     let name = Path::new(&program.path).file_name().unwrap_or_default();
     let path = match shipped_to {
         Some(directory) => directory.join(format!("program.{index}")).join(name),

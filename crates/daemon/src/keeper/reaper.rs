@@ -62,9 +62,9 @@ impl Reaper {
         self.ranks.iter().map(|(&pid, &rank)| (rank, pid))
     }
 
-    /// Sends `signal` to each rank's process group, as a terminal would.
-    pub fn signal(&self, signal: i32) {
-        for &pid in self.ranks.keys() {
+    /// Sends `signal` to each rank's process group, as a terminal would, or to `only` one's.
+    pub fn signal(&self, signal: i32, only: Option<Rank>) {
+        for (_, pid) in self.ranks().filter(|&(rank, _)| only.is_none_or(|it| it == rank)) {
             let _ = sys::signal::send_to_group(pid, signal).or_else(|_| sys::signal::send(pid, signal));
         }
     }

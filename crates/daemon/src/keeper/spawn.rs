@@ -20,6 +20,8 @@ use rustix::process::{Pid, Rlimit};
 use sys::process::Setup;
 use sys::seccomp::Enrolment;
 
+use super::script;
+
 /// Where a rank finds its PMI socket: above the numbers that scripts use, below those that bash takes.
 pub(crate) const PMI_FD: RawFd = 50;
 
@@ -71,6 +73,8 @@ pub(super) struct Spawner {
     shared_stdin: Cell<Option<OwnedFd>>,
     /// The directory of the libfabric layer, if ranks get that.
     pub layer: Option<PathBuf>,
+    /// Where the steps meet, if the job is a script.
+    pub pool: Option<pool::Directory>,
 }
 
 impl Spawner {
@@ -87,6 +91,7 @@ impl Spawner {
             supervisor: None,
             shared_stdin: Cell::new(None),
             layer: None,
+            pool: None,
         }
     }
 
@@ -124,7 +129,7 @@ impl Spawner {
             defaults.extend(interface.iter().flat_map(|interface| site.steering(interface, go.steer)));
             defaults.extend(segments.iter().flat_map(|directory| site.private_segments(directory)));
             defaults.extend(site.fault_tolerance().filter(|_| self.spec.settings.keep_going));
-            if self.spec.takes_images() {
+            if self.spec.takes_images() || script::is_in_saved_script() {
                 defaults.extend(site.savable(environment::has_rdma(), self.layer.as_deref(), path));
                 let is_alone = self.spec.job.placement.hosts().len() == 1;
                 defaults.extend(site.without_tcp_rendezvous().filter(|_| is_alone));
@@ -171,7 +176,15 @@ impl Spawner {
             return Err(io::Error::other("this host was not prepared for it"));
         };
         let local = spec.job.placement.local_rank(rank) as usize;
-        let identity = environment::identity(spec, go, rank, &prepared.variables);
+        let (mut identity, mut wire_up) =
+            (environment::identity(spec, go, rank, &prepared.variables), wire_up);
+        if spec.job.is_script && rank == Rank(0) {
+            // What the script runs by itself is no rank of this job.
+            identity.retain(|(name, _)| *name == "RANKRUN_JOB");
+            wire_up.clear();
+        }
+        let for_steps =
+            self.pool.as_ref().map(|it| script::variables(it, rank, &prepared.path, &prepared.variables));
         let elastic = spec
             .job
             .elastic
@@ -193,6 +206,7 @@ impl Spawner {
                 .map(|(name, value)| pair(name, prepared.variables.get(name).unwrap_or(value))),
         );
         variables.extend(gpus.map(|(name, value)| pair(name, value)));
+        variables.extend(for_steps.iter().flatten().map(|(name, value)| pair(name, value)));
         let expanded = spec
             .job
             .elastic

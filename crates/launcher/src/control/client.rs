@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use plan::HostList;
-use proto::control::{ControlRequest, JobState, RankStatus, Response, Saved, StackGroup, Way};
+use proto::control::{ControlRequest, JobState, RankStatus, Response, Saved, StackGroup, StepStatus, Way};
 use proto::text::reason;
 use proto::{Activity, Error, Kind, Settings};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
@@ -146,6 +146,15 @@ impl RunningJob {
             Some(Response::Ranks(ranks)) => Ok(ranks),
             _ => Err(self.failure("it has ended")),
         }
+    }
+
+    /// The steps that run or wait, if it is a script.
+    pub fn steps(&self) -> Result<Option<Vec<StepStatus>>, Error> {
+        Ok(if let Some(Response::Steps(steps)) = self.ask(&ControlRequest::Steps)? {
+            Some(steps)
+        } else {
+            None
+        })
     }
 
     /// Every running rank's threads.

@@ -105,6 +105,7 @@ impl Driver {
             Task::StartDaemons(start) => Reply::StartDaemons(self.start_daemons(start)?),
             Task::StopDaemons(StopDaemons { timeout }) => {
                 if let Some(daemons) = self.daemons.take() {
+                    let _gate = pool::Gate::close();
                     daemons.root.dismiss(timeout).await;
                 }
                 Reply::StopDaemons(())
@@ -131,6 +132,7 @@ impl Driver {
     fn start_daemons(&mut self, StartDaemons { spec, epoch }: StartDaemons) -> Result<[u8; 32], Error> {
         let (identity, secret) =
             (Identity { daemon: DaemonId::ROOT, epoch, key: JobKey(crate::random()?) }, crate::random()?);
+        self.gate = pool::Gate::close();
         let root =
             Root::start(&Bootstrap { identity: identity.clone(), parent: None, spec: Spec::clone(&spec) })?;
         self.frontend.console().begin(&spec);

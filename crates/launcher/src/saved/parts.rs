@@ -84,6 +84,8 @@ stored!(struct Job = proto::JobSpec {
     terminals: [Option<(u16, u16)>; 2],
     elastic: Option<Elastic> as each,
     mode: Option<Mode> as each,
+    #[serde(default)]
+    is_script: bool,
 });
 stored!(struct Program = proto::Program {
     path: OsString,

@@ -114,7 +114,18 @@ impl From<Record> for super::Record {
         let local_hosts = spec.home.map_or(0, |_| spec.aliases.len() as u32 + 1);
         Self {
             was_local: spec.starter != Starter::Join && local_hosts == placement.hosts().len(),
-            job: parts::Job { id, name, placement, programs, environment, umask, terminals, elastic, mode },
+            job: parts::Job {
+                is_script: false,
+                id,
+                name,
+                placement,
+                programs,
+                environment,
+                umask,
+                terminals,
+                elastic,
+                mode,
+            },
             machines: spec.machines,
             generation: spec.lives,
             settings: spec.settings,

@@ -11,7 +11,7 @@ use indicatif::HumanBytes;
 use launcher::control::RunningJob;
 use launcher::{Examination, Inspection};
 use plan::{HostId, Rank};
-use proto::control::Saved;
+use proto::control::{Saved, StepStatus};
 use proto::text::{period, printable};
 use proto::{Error, Plan};
 use serde::{Serialize, Serializer};
@@ -51,6 +51,18 @@ pub fn table<const N: usize>(heading: [&str; N], rows: impl Iterator<Item = [Str
 /// A state, by the word that JSON has for it.
 fn word(state: impl Serialize) -> String {
     serde_json::to_value(state).ok().and_then(|value| Some(value.as_str()?.to_owned())).unwrap_or_default()
+}
+
+pub fn steps(steps: &[StepStatus], json: bool) -> Result<(), Error> {
+    let row = |it: &StepStatus| {
+        let hosts = it.hosts.clone().unwrap_or("-".into());
+        [it.id.clone(), it.name.clone(), word(it.state), it.ranks.to_string(), hosts]
+    };
+    if json {
+        print_json(&steps)
+    } else {
+        print(table(["STEP", "NAME", "STATE", "RANKS", "HOSTS"], steps.iter().map(row)))
+    }
 }
 
 pub fn jobs(jobs: &[RunningJob], json: bool) -> Result<(), Error> {

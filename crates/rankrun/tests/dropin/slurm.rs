@@ -131,6 +131,47 @@ fn the_example_script_takes_a_job_through_a_cancel_a_preemption_and_a_time_limit
 }
 
 #[test]
+fn a_whole_script_outlasts_its_time_limit() {
+    let Some(site) = slurm_with(4, "cgroup") else { return };
+    let Some(()) = site.build(Mpi::OpenMpi4, "workloads/hello.c") else { return };
+    site.write_script(
+        "job.sh",
+        r#"mpirun -np $SLURM_NTASKS ./hello >>results
+        ./hello >>results
+        rankrun sh -c 'until [ -e enough ]; do sleep 0.1; done; hostname' | sort >>results
+        mpirun ./hello >>results"#,
+    );
+    let line = "--wrap 'rankrun --script --checkpoint-dir snaps --resume $MARGIN ./job.sh'";
+    submit(
+        &site,
+        &format!(
+            "-n4 --ntasks-per-node 2 -w node[1-2] -o out --time 1 --export 'ALL,MARGIN=--checkpoint-margin 54' {line}"
+        ),
+    );
+    await_text(&site, "out", "saved the job", 1);
+    site.write("enough", "");
+    site.shell(&format!("sbatch -Q --wait -n4 -w node[3-4] -o out {line}")).run().assert_ok();
+    let expected = "ranks=4 sum=6\nranks=1 sum=0\nnode1\nnode1\nnode2\nnode2\nranks=4 sum=6\n";
+    assert_eq!(site.read("results"), expected, "{}", site.read("out"));
+    site.assert_nothing_left();
+}
+
+#[test]
+fn jobs_that_run_at_once_in_an_allocation_spread_over_its_nodes() {
+    let Some(site) = slurm(2) else { return };
+    // Each stays until all have begun.
+    site.write_script(
+        "rank",
+        "hostname >$1.$RANK; until [ $(cat [a-c].? | wc -l) = 6 ]; do sleep 0.05; done",
+    );
+    let jobs = "for job in a b c; do rankrun -n 2 ./rank $job & done; wait; for job in a b c; do cat $job.? | xargs; done";
+    site.write_script("jobs", jobs);
+    let placed = site.shell("salloc -Q -N2 --ntasks-per-node 2 ./jobs").run();
+    placed.assert_ok().assert_lines(["node1 node1", "node1 node1", "node2 node2"]);
+    site.assert_nothing_left();
+}
+
+#[test]
 fn a_signal_for_the_steps_takes_one_snapshot() {
     let Some(site) = slurm(3) else { return };
     let wrap = "rankrun --checkpoint-dir snaps --checkpoint-signal USR1 sh -c \"echo up; sleep 999\"";

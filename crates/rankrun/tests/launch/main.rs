@@ -12,6 +12,7 @@ mod inspection;
 mod libraries;
 mod placement;
 mod remote_start;
+mod scripts;
 mod settings;
 mod shared_machines;
 mod streams;

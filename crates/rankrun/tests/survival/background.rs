@@ -1,8 +1,11 @@
 //! What happens while a snapshot is written in the background. A gate before an S3 server holds the write.
 
+use std::fs;
+use std::path::{Path, PathBuf};
+
 use testkit::{Job, S3Server, Site};
 
-use crate::{WRITER, WRITER_END, complete, conclude, count, kill};
+use crate::{Named, WRITER, WRITER_END, complete, conclude, count, kill};
 
 const PARTS: &str = "PUT .*/part-";
 
@@ -25,14 +28,14 @@ pub fn begin_snapshot(server: &S3Server) -> Job {
     request
 }
 
-/// Makes node1 believe that it has so many MiB to spare. A real shortage would endanger whatever else runs here.
-fn set_free_memory(site: &Site, mebibytes: u32) {
+/// Makes a host believe that it has so many MiB to spare.
+fn set_free_memory(site: &Site, host: &str, mebibytes: u32) {
     let write = format!(
         "printf 'MemTotal: 99999999 kB\\nMemAvailable: %8d kB\\n' {} 1<>/run/meminfo",
         mebibytes << 10
     );
     site.prepare(
-        "node1",
+        host,
         &format!("{write}; mountpoint -q /proc/meminfo || mount --bind /run/meminfo /proc/meminfo"),
     );
 }
@@ -65,26 +68,58 @@ fn the_job_runs_on_and_a_crash_meanwhile_goes_back_to_the_snapshot_before_with_i
     assert_eq!((site.read("words"), snapshots(&server)), ("word1\nword2\nword3\n".into(), vec![1]));
 }
 
+/// A control group whose processes have so many MiB between them.
+struct MemoryLimit(PathBuf);
+
+impl MemoryLimit {
+    fn new(site: &Site, mebibytes: u64) -> Self {
+        let (mount, file) = match Path::new("/sys/fs/cgroup/memory").exists() {
+            true => ("/sys/fs/cgroup/memory", "memory.limit_in_bytes"),
+            false => ("/sys/fs/cgroup", "memory.max"),
+        };
+        let group = Self(Path::new(mount).join(site.job_name()));
+        fs::create_dir(&group.0).unwrap();
+        fs::write(group.0.join(file), (mebibytes << 20).to_string()).unwrap();
+        group
+    }
+}
+
+impl Drop for MemoryLimit {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir(&self.0);
+    }
+}
+
 #[test]
-fn the_copy_is_given_up_when_memory_runs_short_and_the_snapshot_is_taken_with_a_longer_pause() {
+fn a_rank_that_takes_all_memory_at_once_gets_the_copys_and_the_snapshot_is_taken_again() {
     let Some(site) = Site::cluster(1) else { return };
     let Some(server) = site.s3_server() else { return };
-    set_free_memory(&site, 1000);
-    // More than the transfers have under way.
-    let program = WRITER.replace(
-        "n=0;",
-        "a=1$ballast b=2$ballast c=3$ballast d=4$ballast e=5$ballast f=6$ballast g=7$ballast n=0;",
+    let group = MemoryLimit::new(&site, 800);
+    // The bed's hosts see no control groups.
+    set_free_memory(&site, "head", 500);
+    site.write(
+        "greedy.py",
+        "import mmap, sys
+ballast = b'x' * (250 << 20)
+print('ready', flush=True)
+sys.stdin.readline()
+mmap.mmap(-1, 400 << 20, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
+print('alive', flush=True)
+sys.stdin.read()",
     );
-    let mut job = server.rankrun("-v -H node1 --checkpoint-dir s3://bucket/job").script(&program).start();
+    let line = "echo waiting; read -r; exec rankrun -v --checkpoint-dir s3://bucket/job python3 greedy.py";
+    let mut job = site.shell(line).envs(server.variables()).start();
+    job.await_output("waiting");
+    fs::write(group.0.join("cgroup.procs"), job.process().pid.to_string()).unwrap();
+    job.send("\n");
     job.await_output("ready");
     let request = begin_snapshot(&server);
-    assert_eq!(state(&site), "running");
-    set_free_memory(&site, 10);
-    job.await_message("the copy is given up");
+    job.send("\n");
+    job.await_output("alive");
     server.rule("hold", "");
     job.await_message("running out of memory");
     request.finish().assert_prints("snapshot 1 is durable");
-    conclude(job).assert_status(0).assert_prints(WRITER_END);
+    conclude(job).assert_status(0);
     server.rankrun("inspect s3://bucket/job --verify").run().assert_ok();
 }
 
@@ -92,7 +127,7 @@ fn the_copy_is_given_up_when_memory_runs_short_and_the_snapshot_is_taken_with_a_
 fn without_memory_to_spare_the_job_waits_for_the_write() {
     let Some(site) = Site::cluster(1) else { return };
     let Some(server) = site.s3_server() else { return };
-    set_free_memory(&site, 100);
+    set_free_memory(&site, "node1", 100);
     let job = writer(&server, "-H node1");
     let request = begin_snapshot(&server);
     assert_eq!(state(&site), "saving");

@@ -17,6 +17,7 @@ mod recovery;
 mod refusals;
 mod restarts;
 mod rollback;
+mod scripts;
 mod sharing;
 mod soak;
 mod streams;

@@ -265,6 +265,7 @@ impl Host {
             Request::JoinFabric(_) => Reply::JoinFabric(()),
             Request::ResumeFabric(_) => Reply::ResumeFabric(()),
             Request::Freeze(_) => Reply::Freeze(()),
+            Request::ListSteps(_) => Reply::ListSteps(Vec::new()),
             Request::Settle(_) => Reply::Settle(Default::default()),
             Request::ListClosing(_) => Reply::ListClosing(Vec::new()),
             Request::Count(_) => Reply::Count(()),

@@ -140,10 +140,11 @@ impl PartWriter {
             blobs[window.blob].read(&window.extents, buffer.aligned())?;
             self.store(index, buffer.aligned(), chunk)
         };
-        let mut written = Vec::new();
+        // Beside ranks that run, since the kernel cannot take a worker's buffers back.
+        let (mut written, reserve) = (Vec::new(), if blobs.is_empty() { sys::headroom::burst() } else { 0 });
         in_parallel(
             &Vec::from_iter(windows),
-            affordable(self.storage.transfers(), 0),
+            affordable(self.storage.transfers(), reserve),
             write,
             |&index, chunks| {
                 written.push((self.windows[index].blob, chunks));

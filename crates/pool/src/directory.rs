@@ -1,0 +1,142 @@
+//! A script's directory on one host, within its job's private one.
+//!
+//! | Name | What |
+//! |---|---|
+//! | `pool` | the [`Pool`] |
+//! | `bin/` | rankrun, under the names of the launchers that it stands in for |
+//! | `bash` | read by a script in bash before its first line |
+//! | `agent` | the first host's agent listens here |
+//! | `slots`, `steps/` | the [`Ledger`](crate::Ledger), and a [`Listing`](crate::Listing) for each step |
+//! | `gate`, `hold` | see [`Gate`](crate::Gate) |
+
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, File};
+use std::io;
+use std::ops::RangeInclusive;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use plan::{Host, HostTable};
+use proto::{Network, Spec};
+use serde::{Deserialize, Serialize};
+
+/// Leads a script, its steps' launchers and their daemons to the directory. Ranks of steps do not get it.
+pub const VARIABLE: &str = "RANKRUN_POOL";
+const LAUNCHERS: [&str; 5] = ["mpirun", "mpiexec", "mpiexec.hydra", "mpirun.openmpi", "torchrun"];
+
+/// `module load` puts an MPI's own `mpirun` first on the `PATH`. This puts ours back before the next command.
+const BASH: &str = r#"{ if [[ $RANKRUN_BASH_ENV ]]; then BASH_ENV=$RANKRUN_BASH_ENV; else unset BASH_ENV; fi
+unset RANKRUN_BASH_ENV; } 2>/dev/null
+if [[ -r ${BASH_ENV-} ]]; then . "$BASH_ENV"; fi
+trap '{ [[ ${PATH-} == "${RANKRUN_POOL-}/bin:"* ]] || PATH=${RANKRUN_POOL-}/bin:${PATH-}; } 2>/dev/null' DEBUG
+"#;
+
+/// The path of a script's directory.
+#[derive(Clone, Debug)]
+pub struct Directory(PathBuf);
+
+/// What steps learn of their script's job.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Pool {
+    /// By their names at the script's start, which they keep when the job moves. The script runs on the first.
+    pub hosts: HostTable,
+    /// The network for steps that name none.
+    pub network: Option<Network>,
+    /// Likewise the ports.
+    pub ports: Option<RangeInclusive<u16>>,
+    /// Whether the script's job has snapshots.
+    pub is_saved: bool,
+}
+
+impl Directory {
+    /// That of the script whose private directory is `session`.
+    pub fn within(session: &Path) -> Self {
+        Self(session.join("steps"))
+    }
+
+    /// That of the script which this process belongs to.
+    pub fn current() -> Option<&'static (Self, Pool)> {
+        static CURRENT: LazyLock<Option<(Directory, Pool)>> = LazyLock::new(|| {
+            let directory = Directory(std::env::var_os(VARIABLE)?.into());
+            let pool = wire::decode(&fs::read(directory.0.join("pool")).ok()?).ok()?;
+            Some((directory, pool))
+        });
+        CURRENT.as_ref()
+    }
+
+    /// Makes it, for the script of `spec`.
+    pub fn create(&self, spec: &Spec) -> io::Result<()> {
+        let pool = Pool {
+            hosts: spec.job.placement.hosts().clone(),
+            network: spec.settings.network.clone(),
+            ports: spec.settings.ports.clone(),
+            is_saved: spec.takes_images(),
+        };
+        ["bin", "steps"].iter().try_for_each(|name| fs::create_dir_all(self.0.join(name)))?;
+        fs::write(self.0.join("pool"), wire::encode(&pool))?;
+        fs::write(self.0.join("bash"), BASH)?;
+        File::create(self.gate())?;
+        // Images hold this copy, so that a script goes on with the rankrun that it began with, whichever restarts it.
+        let own = format!("/proc/{}/exe", std::process::id());
+        if pool.is_saved { fs::copy(own, self.program()).map(drop) } else { symlink(own, self.program()) }?;
+        LAUNCHERS.iter().try_for_each(|name| symlink("rankrun", self.0.join("bin").join(name)))
+    }
+
+    /// What the script needs in its environment, given a look-up in the rest of that.
+    pub fn variables<'a>(
+        &self,
+        is_bash: bool,
+        value: impl Fn(&OsStr) -> Option<&'a OsString>,
+    ) -> Vec<(&'static str, OsString)> {
+        let mut path = self.0.join("bin").into_os_string();
+        path.extend([":".as_ref(), value("PATH".as_ref()).map_or(OsStr::new("/usr/bin:/bin"), |it| it)]);
+        let users = value("BASH_ENV".as_ref()).cloned().unwrap_or_default();
+        let for_bash = [("BASH_ENV", self.0.join("bash").into()), ("RANKRUN_BASH_ENV", users)];
+        [("PATH", path)].into_iter().chain(for_bash.into_iter().filter(|_| is_bash)).collect()
+    }
+
+    /// The value of [`VARIABLE`].
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    /// Where steps make their own private directories.
+    pub fn session(&self) -> &Path {
+        self.0.parent().unwrap_or(&self.0)
+    }
+
+    /// The rankrun that all steps run.
+    pub fn program(&self) -> PathBuf {
+        self.0.join("bin/rankrun")
+    }
+
+    /// Takes one [`DaemonRequest`](crate::DaemonRequest) on each connection.
+    pub fn agent(&self) -> PathBuf {
+        self.0.join("agent")
+    }
+
+    /// The file of the [`Ledger`](crate::Ledger).
+    pub fn slots(&self) -> PathBuf {
+        self.0.join("slots")
+    }
+
+    pub(crate) fn steps(&self) -> PathBuf {
+        self.0.join("steps")
+    }
+
+    pub(crate) fn gate(&self) -> PathBuf {
+        self.0.join("gate")
+    }
+
+    pub(crate) fn hold(&self) -> PathBuf {
+        self.0.join("hold")
+    }
+}
+
+impl Pool {
+    /// The hosts, as a list.
+    pub fn list(&self) -> Vec<Host> {
+        self.hosts.iter().collect()
+    }
+}
