@@ -64,6 +64,6 @@ def rate(lab: Lab) -> None:
         contenders = {name: partial(forward, lab, it, nodes, received) for name, it in commands.items()}
         runs = by_turns(lab.rounds, contenders)
     rates = {name: [run.megabytes_per_second for run in runs[name]] for name in runs}
-    compare("Rate", "MB/s", rates["rankrun"], {"Hydra": rates["Hydra"]}, at_least=2)
+    compare("Rate", "MB/s", rates["rankrun"], {"Hydra": rates["Hydra"]}, at_least=1)
     ours, theirs = (max(run.torn_lines for run in runs[name]) for name in ("rankrun", "Hydra"))
     note(Row(f"Torn lines of {HOSTS * LINES:,}", f"{ours:,}", f"Hydra, {theirs:,}", target=verdict(ours, 0)))

@@ -23,6 +23,7 @@ import output
 import rollback
 import scale
 import startup
+import steps
 import survival
 import watching
 from contest import ROWS, TURNS
@@ -32,8 +33,11 @@ SUBJECTS = {
     "hello": startup.hello,
     "ranks": startup.many_ranks,
     "hosts": startup.many_hosts,
+    "sent-copy": startup.sent_copy,
     "slurm": startup.under_slurm,
     "torchrun": startup.first_line,
+    "sweep": steps.sweep,
+    "long-sweep": steps.long_sweep,
     "fence": messaging.fence,
     "algorithms": messaging.algorithms,
     "pingpong": messaging.round_trips,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import shutil
 import subprocess
 import time
 from collections.abc import Callable, Mapping
@@ -65,6 +66,18 @@ def many_hosts(lab: Lab) -> None:
         race(lab.rounds, "32 hosts", "ms", timers(lab, commands), at_most=1.15)
 
 
+def sent_copy(lab: Lab) -> None:
+    """The same, where the hosts lack rankrun and run the copy that it has sent before"""
+    with lab.cluster(32) as nodes:
+        # Each host has its own /run.
+        private = shutil.copy(lab.rankrun, "/run/rankrun")
+        commands: dict[str, Command] = {
+            "rankrun": [private, "-H", ",".join(nodes), "true"],
+            "32 bare ssh at once": bare_ssh(nodes),
+        }
+        race(lab.rounds, "32 hosts", "ms", timers(lab, commands), at_most=1.15)
+
+
 def under_slurm(lab: Lab) -> None:
     """`true` in a Slurm allocation"""
     with lab.cluster(16, "--slurm"), lab.allocation(16) as inside:
@@ -72,7 +85,7 @@ def under_slurm(lab: Lab) -> None:
             "rankrun": [*inside, lab.rankrun, "--ppn", "1", "true"],
             "srun": [*inside, "srun", "true"],
         }
-        race(lab.rounds, "16 hosts", "ms", timers(lab, commands), at_most=1.5)
+        race(lab.rounds, "16 hosts", "ms", timers(lab, commands), at_most=1.25)
 
 
 def first_line(lab: Lab) -> None:

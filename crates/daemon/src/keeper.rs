@@ -120,7 +120,7 @@ impl Keeper {
         loop {
             link::log::take().into_iter().for_each(|line| self.session.tell(&Notice::Log(line)));
             let due = self.waits.deadline().filter(|_| !self.is_tracing()).map_or(tick, |it| it.min(tick));
-            let part = self.saver.part();
+            let part = self.saver.part().filter(|_| !self.saver.is_frozen());
             let due = part.map_or(due, |_| due.min(Instant::now() + part::WATCH_INTERVAL));
             wait(
                 self.session.channel(),

@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::rc::Rc;
@@ -16,7 +16,7 @@ use link::wait::Task;
 use link::{Arrival, Connection, Inbox, Interfaces, Link};
 use overlay::{Change, Liveness, Output, Router, Ticket, Timing, Tree};
 use proto::text::reason;
-use proto::{Error, Loss, Report, Spec, StartRequest};
+use proto::{Error, Loss, Report, Spec, StartRequest, Starter};
 use tokio::sync::mpsc;
 use tokio::time::{Interval, MissedTickBehavior};
 use wire::{Audience, Contact, DaemonId, Frame, Identity, Message, Tag};
@@ -308,11 +308,11 @@ impl Mesh {
         if is_child {
             self.children.linked(peer);
             self.liveness.watch(peer, self.timing.silence_limit);
-            // A caller on this very host shows nothing about the network.
-            let far = connection
-                .socket
-                .peer_addr()
-                .is_ok_and(|far| self.interfaces.name_of(far.ip().to_canonical()).is_none());
+            // A caller on this very host shows nothing about the network. In a script that has moved, a caller's old
+            // address may be this machine's.
+            let is_foreign = |far: SocketAddr| self.interfaces.name_of(far.ip().to_canonical()).is_none();
+            let far = connection.socket.peer_addr().is_ok_and(is_foreign)
+                || self.spec.attempt.starter == Starter::Agent && self.spec.is_remote(peer);
             let near = connection.socket.local_addr().ok().filter(|_| far);
             self.proven = self.proven.or(near.map(|near| near.ip().to_canonical()));
         } else if connection.keep_alive(self.spec.settings.host_timeout).is_err()

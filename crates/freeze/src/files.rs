@@ -1,6 +1,7 @@
 //! The files that a job uses. Each is either kept where it is, or stored in the image.
 
 pub mod collector;
+pub mod hashes;
 pub mod kept;
 pub mod names;
 pub mod private;

@@ -77,6 +77,11 @@ impl Interfaces {
         self.all.iter().find(|address| address.ip == ip).map(|address| &*address.interface)
     }
 
+    /// The same, but for an address that a process has kept through a move, the interface that is likeliest to stand in.
+    pub fn carrier_of(&self, ip: IpAddr) -> Option<&str> {
+        self.name_of(ip).or_else(|| self.name_of(self.chosen.or(self.outward().first().copied())?))
+    }
+
     /// Listens on the chosen address, or else on all.
     pub fn listen(&self, ports: Option<&RangeInclusive<u16>>) -> Result<TcpListener, Error> {
         Self::listen_on(self.chosen, ports)

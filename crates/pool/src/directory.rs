@@ -7,10 +7,12 @@
 //! | `bash` | read by a script in bash before its first line |
 //! | `agent` | the first host's agent listens here |
 //! | `slots`, `steps/` | the [`Ledger`](crate::Ledger), and a [`Listing`](crate::Listing) for each step |
+//! | `known-*` | what one step has found out about the machine, for the next |
 //! | `gate`, `hold` | see [`Gate`](crate::Gate) |
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 use std::ops::RangeInclusive;
 use std::os::unix::fs::symlink;
@@ -19,6 +21,7 @@ use std::sync::LazyLock;
 
 use plan::{Host, HostTable};
 use proto::{Network, Spec};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 /// Leads a script, its steps' launchers and their daemons to the directory. Ranks of steps do not get it.
@@ -119,6 +122,20 @@ impl Directory {
     /// The file of the [`Ledger`](crate::Ledger).
     pub fn slots(&self) -> PathBuf {
         self.0.join("slots")
+    }
+
+    /// What `find` gives, which is the same for each step with this `key` on this boot of a machine.
+    pub fn remember<T: Serialize + DeserializeOwned>(&self, key: impl Hash, find: impl FnOnce() -> T) -> T {
+        let mut hasher = DefaultHasher::new();
+        (key, fs::read("/proc/sys/kernel/random/boot_id").ok()).hash(&mut hasher);
+        let path = self.0.join(format!("known-{:016x}", hasher.finish()));
+        // A file that another step is still writing does not decode.
+        let known = fs::read(&path).ok().and_then(|bytes| wire::decode(&bytes).ok());
+        known.unwrap_or_else(|| {
+            let found = find();
+            let _ = fs::write(path, wire::encode(&found));
+            found
+        })
     }
 
     pub(crate) fn steps(&self) -> PathBuf {

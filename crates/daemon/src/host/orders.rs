@@ -193,7 +193,7 @@ impl Host {
         let is_first = !std::mem::replace(&mut self.has_begun, true) && !self.spec.attempt.is_restored;
         let Some(wire_up) = self.wire_up.as_mut().filter(|_| is_first) else { return Ok(()) };
         let address = if go.master_address.is_loopback() { Some(go.master_address) } else { mesh.address() };
-        let interface = address.and_then(|address| mesh.interfaces().name_of(address)).map(str::to_owned);
+        let interface = address.and_then(|address| mesh.interfaces().carrier_of(address)).map(str::to_owned);
         if go.resumed_without.is_some() {
             self.library.hub_mut().set_restored_from(&self.keeper.session().join(keeper::RESTORED));
         }

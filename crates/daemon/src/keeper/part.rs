@@ -89,6 +89,9 @@ impl PendingPart {
         earlier.into_iter().for_each(|earlier| writer.share_with(earlier));
 
         let (headroom, cpu_before) = (Headroom::find(), cpu_time());
+        if session.spec().takes_images() {
+            freeze::hash_ahead(&sys::family::descendants(rustix::process::getpid()));
+        }
         let wanted = if in_background { copy_size(&headroom) } else { 0 };
         let (is_roomy, threads) = (headroom.bytes() >= wanted + burst(), sys::cpus::for_short_work());
         if is_roomy {

@@ -70,7 +70,9 @@ pub(super) fn check(
 
     let allowed = sys::process::allowed_cpus()
         .map_err(|error| Error::failed("cannot list the CPUs", reason(&error), ""))?;
-    let topology = Topology::read(SYSFS.as_ref(), &allowed.into_iter().collect());
+    // That takes some twenty files for each core, which is most of a short step's time.
+    let read = || Topology::read(SYSFS.as_ref(), &allowed.iter().copied().collect());
+    let topology = pool::Directory::current().map_or_else(read, |(pool, _)| pool.remember(&allowed, read));
     let mut warnings = Vec::new();
     host.map_or(Ok(()), |_| crate::checkpoints::check(spec))?;
     let can_restore = host.is_none() || check_snapshots(spec, &mut warnings)?;

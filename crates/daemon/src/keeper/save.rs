@@ -138,9 +138,10 @@ impl Saver {
         Ok(finished.map(|finished| Reply::FinishPart(self.conclude(finished))))
     }
 
-    /// Looks after the part, if there is one.
+    /// Looks after the part, if there is one and the ranks run.
     pub fn poll(&mut self, session: &mut Session) {
-        if let Some((reply_to, finished)) = self.part.as_mut().and_then(|part| part.poll(session)) {
+        let part = self.part.as_mut().filter(|_| self.frozen.is_none());
+        if let Some((reply_to, finished)) = part.and_then(|part| part.poll(session)) {
             let reply = finished.map(|finished| Reply::FinishPart(self.conclude(finished)).into());
             session.tell(&Notice::Reply(reply_to, reply.map_err(|error| Error::of_engine(WHAT, error))));
         }

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
-use std::io::{self, Read};
+use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
@@ -16,11 +16,10 @@ use serde_bytes::ByteArray;
 use snapshot::path::{As, Raw, Same};
 use sys::stat::Stat;
 
+use super::hashes::{MAX_HASHED, hash_of, hash_of_mapped};
 use crate::error::{During, Error, Result};
 use crate::findings::Findings;
 
-/// Files up to this size are hashed, so that a copy with another date passes. Larger files go by their date.
-const MAX_HASHED: u64 = 32 << 20;
 /// The bits of a mode that let a file's owner read and write.
 const OWNER_ACCESS: u32 = 0o600;
 /// How often a file is unlocked to be opened. Another host may lock it again in between.
@@ -171,7 +170,8 @@ impl Kept {
         }
         let metadata = fs::metadata(path)?;
         let size = metadata.len();
-        let hash = (size <= MAX_HASHED).then(|| hash_of(path, size).ok()).flatten();
+        let hash = || if used == Use::Mapped { hash_of_mapped(path, &metadata) } else { hash_of(path, size) };
+        let hash = (size <= MAX_HASHED).then(|| hash().ok()).flatten();
         Ok(Self {
             used,
             size,
@@ -208,11 +208,6 @@ fn open(path: &Path, flags: OFlags, locked_as: Option<u32>) -> io::Result<File> 
 
 fn is_shell_script(path: &Path) -> bool {
     path.extension().is_some_and(|extension| extension == "sh" || extension == "bash")
-}
-
-fn hash_of(path: &Path, length: u64) -> io::Result<ByteArray<32>> {
-    let hash = blake3::Hasher::new().update_reader(File::open(path)?.take(length))?.finalize();
-    Ok(ByteArray::new(hash.into()))
 }
 
 fn cut_back(path: &Path, size: u64, keep_in: &Path) -> io::Result<Option<Cut>> {

@@ -1,4 +1,4 @@
-# shellcheck shell=sh disable=SC2154,SC3067
+# shellcheck shell=sh disable=SC2154,SC3013,SC3067
 # Becomes a rankrun daemon of the right build, fetching the binary from stdin if this host lacks it.
 # The parent sets the variables that this does not, and sends nothing until a line that `say` prints asks for it.
 
@@ -23,6 +23,15 @@ trusted() {
         [ ! "$foreign" ]
 }
 trusted "$same_path" && runs "$same_path" && exec "$same_path" --daemon
+
+# A copy that was sent before, and has not been written since its sum was checked. This starts no process.
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/rankrun
+stamp=$cache/checked-$build
+if [ -O "$cache" ] && [ ! -L "$cache" ] && [ -O "$stamp" ] && read -r sum <"$stamp"; then
+    file=$cache/rankrun-$sum
+    [ -O "$file" ] && [ -x "$file" ] && [ "$stamp" -nt "$file" ] && exec "$file" --daemon
+fi
+
 installed=$(readlink -f "$(command -v rankrun)") && trusted "$installed" && runs "$installed" && exec "$installed" --daemon
 
 say "lacking $(uname -m)"
@@ -36,22 +45,26 @@ receive() {
     rm -f "$1"
     return 1
 }
+# become FILE [STAMP]
 become() {
-    "$1" --build-id >/dev/null </dev/null && exec "$1" --daemon
+    if "$1" --build-id >/dev/null </dev/null; then
+        # A crash must not leave the stamp beside half a copy.
+        [ ! "$2" ] || { sync "$1" && echo "$sum" >"$2"; } 2>/dev/null
+        exec "$1" --daemon
+    fi
     say unrunnable
     exit 1
 }
 
 # The cache, which hosts may share. A copy that another host is running is not replaced.
-cache=${XDG_CACHE_HOME:-$HOME/.cache}/rankrun
 file=$cache/rankrun-$sum
 if mkdir -p "$cache" 2>/dev/null && [ -O "$cache" ] && [ ! -L "$cache" ] && chmod 700 "$cache"; then
-    [ -x "$file" ] && intact "$file" && become "$file"
+    [ -x "$file" ] && intact "$file" && become "$file" "$stamp"
     if part=$(mktemp "$file.XXXXXX") && receive "$part"; then
         ln "$part" "$file" 2>/dev/null || { [ -x "$file" ] && intact "$file"; } || mv -f "$part" "$file"
         rm -f "$part"
-        find "$cache" -name 'rankrun-*' -atime +30 -mtime +30 -exec rm -f {} + 2>/dev/null
-        become "$file"
+        find "$cache" -type f -atime +30 -mtime +30 -exec rm -f {} + 2>/dev/null
+        become "$file" "$stamp"
     fi
 fi
 

@@ -25,7 +25,9 @@ fn bare_nodes(nodes: u32) -> Option<Site> {
 
 fn cached_copies(site: &Site) -> Vec<std::path::PathBuf> {
     let entries = fs::read_dir(site.bed_file("shared/ada/.cache/rankrun")).into_iter().flatten();
-    entries.map(|entry| entry.unwrap().path()).collect()
+    let is_copy =
+        |path: &std::path::PathBuf| path.file_name().unwrap().to_str().unwrap().starts_with("rankrun-");
+    entries.map(|entry| entry.unwrap().path()).filter(is_copy).collect()
 }
 
 fn edit(site: &Site, file: &str, change: impl Fn(String) -> String) {
@@ -40,6 +42,7 @@ fn rankrun_sends_itself_down_the_tree_once_and_keeps_the_copy_private() {
     assert_eq!(copies.len(), 1, "{copies:?}");
     let mode = std::os::unix::fs::MetadataExt::mode(&copies[0].parent().unwrap().metadata().unwrap());
     assert_eq!(mode & 0o077, 0);
+    site.prepare("node1", "mount --bind /bin/false /usr/bin/sha256sum");
     let again = site.rankrun("-v -H node1 true").run();
     assert!(!again.assert_status(0).stderr().contains("sending"), "{again}");
     site.assert_nothing_left();

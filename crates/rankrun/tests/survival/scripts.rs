@@ -96,3 +96,24 @@ fn after_a_crash_running_and_waiting_steps_go_on_and_finished_ones_stay_so_thoug
     conclude(site.rankrun("restart snaps -H node1,node3").start()).assert_status(0);
     assert_eq!(site.read("log"), "finished\none\nwaited on node2\n");
 }
+
+#[test]
+fn a_step_that_starts_after_a_move_finds_rank_0_though_the_hosts_have_swapped() {
+    let Some(site) = Site::cluster(2).map(Site::unprivileged) else { return };
+    site.write(
+        "meet.py",
+        "import os, socket, time
+master = os.environ['MASTER_ADDR'], int(os.environ['MASTER_PORT'])
+if os.environ['RANK'] == '0':
+    socket.create_server(('', master[1])).accept()
+else:
+    while socket.socket().connect_ex(master):
+        time.sleep(0.01)
+print(os.environ['GLOO_SOCKET_IFNAME'])",
+    );
+    let line = "--script --checkpoint-dir snaps -H node1,node2";
+    let mut job = site.rankrun(line).script("echo ready; cat; rankrun python3 meet.py").start();
+    job.await_output("ready");
+    stop(job);
+    conclude(site.rankrun("restart snaps -H node2,node1").start()).assert_stdout("eth0\neth0\n");
+}
