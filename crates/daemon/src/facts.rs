@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use plan::Level;
 use proto::{Error, Facts};
 use rustix::process::Resource;
 
@@ -16,19 +17,15 @@ const MIN_FILES: u64 = 1024;
 pub(crate) fn gather(preflight: Option<&Preflight>, address: IpAddr, mesh: &Mesh) -> Facts {
     let system = rustix::system::uname();
     let (release, machine) = (system.release().to_string_lossy(), system.machine().to_string_lossy());
-    let (cores, file_limit) = (
-        preflight.map_or(0, |preflight| preflight.cores),
-        rustix::process::getrlimit(Resource::Nofile).maximum,
-    );
+    let shape = preflight.map(|preflight| preflight.shape).unwrap_or_default();
+    let (cores, file_limit) =
+        (shape.count(Level::Core), rustix::process::getrlimit(Resource::Nofile).maximum);
     let problems =
         [old_kernel(&release), few_files(file_limit), little_shared_memory(cores), little_locked_memory()];
     Facts {
         interface: mesh.interfaces().name_of(address).unwrap_or_default().to_owned(),
         kernel: format!("{release} {machine}"),
-        cores,
-        threads: preflight.map_or(0, |preflight| preflight.threads),
-        sockets: preflight.map_or(0, |preflight| preflight.sockets),
-        numa_nodes: preflight.map_or(0, |preflight| preflight.numa_nodes),
+        shape,
         file_limit,
         problems: problems
             .into_iter()
@@ -56,10 +53,10 @@ fn few_files(limit: Option<u64>) -> Option<Error> {
     Some(Error::failed("few files can be open", why, "raise `nofile` in /etc/security/limits.conf"))
 }
 
-fn little_shared_memory(cores: usize) -> Option<Error> {
+fn little_shared_memory(cores: u32) -> Option<Error> {
     let free =
         rustix::fs::statvfs("/dev/shm").map_or(0, |mount| mount.f_bavail.saturating_mul(mount.f_frsize));
-    (free < cores as u64 * SHARED_MEMORY_PER_CORE).then(|| {
+    (free < u64::from(cores) * SHARED_MEMORY_PER_CORE).then(|| {
         let why =
             format!("/dev/shm has {} MiB free, and MPI ranks die of SIGBUS when it is full", free >> 20);
         Error::failed("shared memory is short", why, "clear or enlarge /dev/shm; in Docker, pass --shm-size")

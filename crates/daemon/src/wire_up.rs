@@ -102,7 +102,8 @@ impl WireUp {
             spawned: Vec::new(),
             universe,
             session_dir: session.display().to_string(),
-            oversubscribed: spec.job.placement.ranks_on(host).len() as usize > preflight.cores,
+            oversubscribed: spec.job.placement.ranks_on(host).len()
+                > preflight.shape.count(plan::Level::Core),
             bindings: preflight
                 .bindings
                 .into_iter()

@@ -18,7 +18,7 @@ use proto::{Elastic, Go, OwnNode, Program, Spec, Variables};
 use store::Secret;
 
 pub use gpus::{cpus_near_gpus, gpus, visible_gpus};
-pub use linkage::{interpreter, libraries};
+pub use linkage::{interpreter, libraries, library};
 pub use search::{cannot_start, locate};
 pub use site::{Site, has_accelerated_hardware, has_active_rdma_port, has_rdma};
 

@@ -10,10 +10,27 @@ use elf::{ElfStream, abi};
 
 /// The names of the libraries that a program needs. It is looked for on this process's `PATH`.
 pub fn libraries(program: &OsStr) -> Vec<String> {
+    candidates(program).find_map(|path| dynamic_strings(&path, &[abi::DT_NEEDED])).unwrap_or_default()
+}
+
+/// Where the library `name` is, if a program needs it and it is in one of the usual places.
+pub fn library(program: &OsStr, name: &str) -> Option<PathBuf> {
+    let needs = |path: &PathBuf| dynamic_strings(path, &[abi::DT_NEEDED]).map(|names| (path.clone(), names));
+    let (program, _) =
+        candidates(program).find_map(|path| needs(&path)).filter(|it| it.1.iter().any(|it| it == name))?;
+    let listed = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+    let system =
+        [format!("/usr/lib/{}-linux-gnu", std::env::consts::ARCH), "/usr/lib64".into(), "/usr/lib".into()];
+    let places =
+        run_paths(&program).into_iter().chain(std::env::split_paths(&listed)).chain(system.map(Into::into));
+    places.map(|place| place.join(name)).find(|path| path.is_file())
+}
+
+fn candidates(program: &OsStr) -> impl Iterator<Item = PathBuf> {
     let search =
         std::env::var_os("PATH").filter(|_| !program.as_encoded_bytes().contains(&b'/')).unwrap_or_default();
-    let mut places = std::env::split_paths(&search).chain([PathBuf::new()]);
-    places.find_map(|place| dynamic_strings(&place.join(program), &[abi::DT_NEEDED])).unwrap_or_default()
+    let places = Vec::from_iter(std::env::split_paths(&search).chain([PathBuf::new()]));
+    places.into_iter().map(move |place| place.join(program))
 }
 
 /// The directories in which it says that they are.

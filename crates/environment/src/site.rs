@@ -117,6 +117,14 @@ impl<'a> Site<'a> {
         }
     }
 
+    /// Open MPI's parameters in the user's files, after those on which all installations here agree.
+    pub fn parameters(&self) -> impl Iterator<Item = (&String, &String)> {
+        let is_agreed = |&(name, value): &(&String, &String)| {
+            self.installations.iter().all(|other| other.get(name).is_none_or(|its| its == value))
+        };
+        self.installations.iter().flatten().filter(is_agreed).chain(&self.user)
+    }
+
     /// Spares MPI libraries the search for hardware that this host lacks.
     pub fn tuning(&self) -> Vec<(String, String)> {
         if self.accelerated {

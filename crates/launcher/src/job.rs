@@ -8,7 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use environment::Site;
-use plan::{HostList, MapBy, Placement, ProgramRequest, Request};
+use plan::{Host, HostId, HostList, MapBy, Placement, ProgramRequest, Rank, Request};
 use proto::{
     AttemptSpec, CheckpointMode, CheckpointPolicy, Elastic, Error, JobSpec, Limits, Plan, Presentation,
     Readers, Settings, Spec, Variables,
@@ -32,6 +32,10 @@ pub struct Job {
     pub ppn: Option<u32>,
     /// Whether ranks beyond the slots go round the hosts again, as under Hydra.
     pub cycles: bool,
+    /// Where each rank runs, if that is [settled](Self::settle) already.
+    pub placement: Option<Placement>,
+    /// The only variables that the ranks get from the caller, if not all.
+    pub forwarded: Option<Vec<OsString>>,
     /// What ranks are told if they are started as `torchrun` would.
     pub elastic: Option<Elastic>,
     /// What to run.
@@ -66,6 +70,36 @@ pub struct Program {
 }
 
 impl Job {
+    /// Takes the `placement` that a rankfile or another launcher's rules give on the job's hosts. The other fields then
+    /// say the same as nearly as they can, for a job that is to run elsewhere: in rankrun's own terms if it `may_move`
+    /// and they fit, and otherwise by each program's hosts.
+    pub fn settle(&mut self, placement: Placement, may_move: bool) -> Result<(), Error> {
+        let shares = |placement: &Placement| {
+            let hosts = (0..).map(HostId).zip(placement.hosts().iter());
+            Vec::from_iter(hosts.map(|(id, host)| (host.name, placement.ranks_on(id))))
+        };
+        let sizes = (0..self.programs.len()).map(|index| Some(placement.program_ranks(index).len() as u32));
+        let mut programs = Vec::from_iter(sizes.map(|ranks| ProgramRequest { ranks, hosts: None }));
+        let (wanted, map_by) = (shares(&placement), self.settings.binding.map_by);
+        let fits = |cycles: &bool| {
+            let map_by = if *cycles { MapBy::Cycle } else { map_by };
+            let request = |hosts| Request { hosts, programs: programs.clone(), ppn: self.ppn, map_by };
+            let own = self.hosts.clone().and_then(|hosts| Placement::new(&request(hosts)).ok());
+            own.is_some_and(|own| shares(&own) == wanted)
+        };
+        let cycles = [false, true].into_iter().filter(|_| may_move).find(fits);
+        if cycles.is_none() {
+            self.ppn = None;
+            for (index, program) in programs.iter_mut().enumerate() {
+                let slot = |rank| Host { slots: 1, ..placement.host(placement.host_of(Rank(rank))) };
+                program.hosts = Some(HostList::of(placement.program_ranks(index).map(slot))?);
+            }
+        }
+        self.programs.iter_mut().zip(programs).for_each(|(program, request)| program.placement = request);
+        (self.cycles, self.placement) = (cycles == Some(true), Some(placement));
+        Ok(())
+    }
+
     /// Places the job, and takes down what its ranks inherit from the caller. Starts nothing.
     pub fn plan(self) -> Result<Plan, Error> {
         let (mut plan, _) = self.place()?;
@@ -94,6 +128,8 @@ impl Job {
             hosts,
             ppn,
             cycles,
+            placement,
+            forwarded,
             elastic,
             programs,
             settings,
@@ -117,7 +153,7 @@ impl Job {
             .unwrap_or_else(|| HostList::single(&this_host()));
         let map_by = if cycles { MapBy::Cycle } else { settings.binding.map_by };
         let request = Request { hosts, programs: requests, ppn, map_by };
-        let placement = Placement::new(&request)?;
+        let placement = placement.map_or_else(|| Placement::new(&request), Ok)?;
         if let Readers::One(rank) = settings.readers
             && rank.0 >= placement.size()
         {
@@ -128,6 +164,8 @@ impl Job {
         }
 
         let shown = presentation.output.is_none() && presentation.logs.is_none();
+        let mut inherited = environment::of_caller();
+        inherited.retain(|(name, _)| forwarded.as_ref().is_none_or(|names| names.contains(name)));
         let job = JobSpec {
             id: hex::encode(crate::random::<4>()?),
             name: name_of(name, programs.first())?,
@@ -139,7 +177,7 @@ impl Job {
                 .into_iter()
                 .map(|program| program.settle(settings.ship))
                 .collect::<Result<_, _>>()?,
-            environment: environment::of_caller(),
+            environment: inherited,
             umask: umask(),
             terminals: [sys::terminal::size(io::stdout()), sys::terminal::size(io::stderr())]
                 .map(|size| size.filter(|_| shown)),

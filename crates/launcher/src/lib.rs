@@ -40,7 +40,7 @@ pub use job::{Job, Program, default_name, tuning};
 pub use join::join;
 pub use join_protocol::{Join, Place};
 pub use journal::Action;
-pub use locate::this_host;
+pub use locate::{own_host_test, this_host};
 pub use location::is_location;
 pub use probe::{examine, time};
 pub use scratch::{Scratch, Speed};

@@ -111,6 +111,12 @@ fn local_hosts(hosts: &HostTable, head: &str) -> Vec<HostId> {
     (0..).map(HostId).zip(hosts.iter()).filter(|(_, host)| is_local(host, head)).map(|(id, _)| id).collect()
 }
 
+/// Tells whether a host is this one.
+pub fn own_host_test() -> impl Fn(&Host) -> bool {
+    let head = this_host();
+    move |host| is_local(host, &head)
+}
+
 fn is_local(host: &Host, head: &str) -> bool {
     static ADDRESSES: LazyLock<Vec<Address>> =
         LazyLock::new(|| sys::interface::addresses().unwrap_or_default());

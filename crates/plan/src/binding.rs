@@ -155,6 +155,6 @@ pub fn assign_gpus(visible: &[String], per_rank: u32, local_ranks: u32) -> Resul
     Ok(visible.chunks_exact(per_rank).take(ranks).map(|devices| devices.join(",")).collect())
 }
 
-fn counted(count: usize, noun: &str) -> String {
+pub(crate) fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

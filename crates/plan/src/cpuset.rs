@@ -36,6 +36,36 @@ impl CpuSet {
         self.0.contains(Rank(cpu))
     }
 
+    /// The numbers of a list such as `3,0-1`, in the order that they are written.
+    pub fn in_order(list: &str) -> Result<Vec<u32>, Error> {
+        let runs: Vec<Self> = list.split(',').map(str::parse).collect::<Result<_, _>>()?;
+        let cpus = Vec::from_iter(runs.iter().flat_map(Self::iter).take(MAX_CPUS as usize + 1));
+        if cpus.is_empty() || cpus.len() > MAX_CPUS as usize {
+            let problem = format!("{} does not list from 1 to {MAX_CPUS} CPUs", quoted(list));
+            return Err(Error::new(problem, "write numbers and ranges of them, as in 0-3,8"));
+        }
+        Ok(cpus)
+    }
+
+    /// Reads a hexadecimal mask, whose last bit is CPU 0.
+    pub(crate) fn from_mask(mask: &str) -> Result<Self, Error> {
+        let digits = mask.trim().trim_start_matches("0x").chars().rev().map(|digit| digit.to_digit(16));
+        let digits = digits.collect::<Option<Vec<_>>>().unwrap_or_default();
+        let bits = digits.into_iter().flat_map(|digit| (0..4).map(move |bit| digit >> bit & 1 == 1));
+        let cpus: Self = (0..MAX_CPUS).zip(bits).filter_map(|(cpu, is_set)| is_set.then_some(cpu)).collect();
+        if cpus.is_empty() {
+            return Err(Error::new(
+                format!("{} is not a mask of CPUs", quoted(mask)),
+                "write one such as 0xf0",
+            ));
+        }
+        Ok(cpus)
+    }
+
+    pub(crate) fn union<'a>(sets: impl IntoIterator<Item = &'a Self>) -> Self {
+        Self(RankSet::of_runs(sets.into_iter().flat_map(|set| set.0.runs())))
+    }
+
     pub(crate) fn intersection(&self, other: &Self) -> Self {
         self.iter().filter(|&cpu| other.contains(cpu)).collect()
     }

@@ -26,18 +26,28 @@ pub struct Host {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct HostList(Vec<Host>);
 
+/// One mention of a host, for the launchers to which the order of mentions or a missing count matters.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Mentioned {
+    /// With the slots of this mention alone.
+    pub host: Host,
+    /// Whether it gives a count of slots.
+    pub is_counted: bool,
+    /// Hydra's `binding=`.
+    pub binding: Option<String>,
+}
+
+impl Mentioned {
+    /// Reads a list as [`HostList::parse`] does.
+    pub fn in_list(list: &str) -> Result<Vec<Self>, Error> {
+        Ok(HostListBuilder::recording().read_list(list)?.mentions())
+    }
+}
+
 impl HostList {
     /// Reads a list such as `node[01-16]:4,gpu1,ada@bigmem,[2001:db8::7]:2`.
     pub fn parse(list: &str) -> Result<Self, Error> {
-        let mut builder = HostListBuilder::default();
-        for entry in split_outside_brackets(list, |c| c == ',' || c.is_whitespace()) {
-            Mention::parse(entry)
-                .and_then(|mention| builder.add(&mention))
-                .map_err(|e| e.at(format!("host list, at {}", quoted(entry))))?;
-        }
-        builder
-            .finish()
-            .ok_or_else(|| Error::new("the host list is empty", "name some hosts, as in -H a,b:4"))
+        Ok(HostListBuilder::default().read_list(list)?.finish())
     }
 
     /// One host with one slot. The name is trusted, so it must not be one that ssh will be given.
@@ -71,20 +81,26 @@ pub(crate) struct Mention<'a> {
     pub user: Option<&'a str>,
     pub hosts: &'a str,
     pub slots: Option<u32>,
+    pub binding: Option<String>,
 }
 
 impl<'a> Mention<'a> {
     pub fn parse(entry: &'a str) -> Result<Self, Error> {
         let (user, rest) = entry.split_once('@').map_or((None, entry), |(user, rest)| (Some(user), rest));
         if is_ipv6(rest) {
-            return Ok(Self { user, hosts: rest, slots: None });
+            return Ok(Self { user, hosts: rest, slots: None, binding: None });
         }
         let (hosts, slots) = match rest.rsplit_once(':') {
             Some((hosts, slots)) if !slots.contains(']') => (hosts, Some(parse_slots(slots)?)),
             _ => (rest, None),
         };
         let bracketed = hosts.strip_prefix('[').and_then(|hosts| hosts.strip_suffix(']'));
-        Ok(Self { user, hosts: bracketed.filter(|inside| is_ipv6(inside)).unwrap_or(hosts), slots })
+        Ok(Self {
+            user,
+            hosts: bracketed.filter(|inside| is_ipv6(inside)).unwrap_or(hosts),
+            slots,
+            binding: None,
+        })
     }
 }
 
@@ -106,15 +122,29 @@ pub(crate) struct HostListBuilder {
     index: HashMap<String, usize>,
     /// Names that came from ranges. Repeats count too, or a short input could ask for endless work.
     expanded: u64,
+    /// Kept only if they are asked for.
+    mentions: Option<Vec<Mentioned>>,
 }
 
 impl HostListBuilder {
+    pub fn recording() -> Self {
+        Self { mentions: Some(Vec::new()), ..Self::default() }
+    }
+
+    fn read_list(mut self, list: &str) -> Result<Self, Error> {
+        for entry in split_outside_brackets(list, |c| c == ',' || c.is_whitespace()) {
+            Mention::parse(entry)
+                .and_then(|mention| self.add(&mention))
+                .map_err(|e| e.at(format!("host list, at {}", quoted(entry))))?;
+        }
+        self.unless_empty()
+            .ok_or_else(|| Error::new("the host list is empty", "name some hosts, as in -H a,b:4"))
+    }
+
     pub fn add(&mut self, mention: &Mention<'_>) -> Result<(), Error> {
         mention.user.map_or(Ok(()), check_user)?;
-        let slots = mention.slots.unwrap_or(1);
-        let host = |name| Host { name, user: mention.user.map(str::to_owned), slots };
         if is_ipv6(mention.hosts) {
-            return self.add_host(host(mention.hosts.to_owned()));
+            return self.add_named(mention.hosts.to_owned(), mention);
         }
         let pattern = Pattern::parse(mention.hosts)?;
         if pattern.count() > 1 {
@@ -125,8 +155,17 @@ impl HostListBuilder {
         }
         pattern.names().try_for_each(|name| {
             check_name(&name)?;
-            self.add_host(host(name))
+            self.add_named(name, mention)
         })
+    }
+
+    fn add_named(&mut self, name: String, mention: &Mention<'_>) -> Result<(), Error> {
+        let host = Host { name, user: mention.user.map(str::to_owned), slots: mention.slots.unwrap_or(1) };
+        if let Some(mentions) = &mut self.mentions {
+            let (is_counted, binding) = (mention.slots.is_some(), mention.binding.clone());
+            mentions.push(Mentioned { host: host.clone(), is_counted, binding });
+        }
+        self.add_host(host)
     }
 
     fn add_host(&mut self, host: Host) -> Result<(), Error> {
@@ -157,8 +196,16 @@ impl HostListBuilder {
         Ok(())
     }
 
-    pub fn finish(self) -> Option<HostList> {
-        (!self.hosts.is_empty()).then_some(HostList(self.hosts))
+    pub fn unless_empty(self) -> Option<Self> {
+        (!self.hosts.is_empty()).then_some(self)
+    }
+
+    pub fn finish(self) -> HostList {
+        HostList(self.hosts)
+    }
+
+    pub fn mentions(self) -> Vec<Mentioned> {
+        self.mentions.unwrap_or_default()
     }
 }
 

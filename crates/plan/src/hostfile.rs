@@ -2,7 +2,7 @@
 //! a line names hosts, and each may be followed by a count and by `key=value` settings.
 
 use crate::error::{Error, escaped, quoted};
-use crate::host::{HostList, HostListBuilder, Mention, parse_slots};
+use crate::host::{HostList, HostListBuilder, Mention, Mentioned, parse_slots};
 use crate::pattern::{is_number, split_outside_brackets};
 use crate::text;
 
@@ -14,6 +14,19 @@ const LINE_HELP: &str = "write one host a line, as in `node1 slots=4`, and start
 impl HostList {
     /// Reads a hostfile in any dialect. `name` is only for errors.
     pub fn from_hostfile(name: &str, contents: &[u8]) -> Result<Self, Error> {
+        Ok(HostListBuilder::default().read_hostfile(name, contents)?.finish())
+    }
+}
+
+impl Mentioned {
+    /// Reads a hostfile as [`HostList::from_hostfile`] does.
+    pub fn in_hostfile(name: &str, contents: &[u8]) -> Result<Vec<Self>, Error> {
+        Ok(HostListBuilder::recording().read_hostfile(name, contents)?.mentions())
+    }
+}
+
+impl HostListBuilder {
+    fn read_hostfile(mut self, name: &str, contents: &[u8]) -> Result<Self, Error> {
         let name = escaped(name, 200);
         if contents.len() > MAX_HOSTFILE_BYTES {
             return Err(Error::new(
@@ -24,22 +37,21 @@ impl HostList {
         let text = text::normalize_text(contents);
         let lines = || (1..).zip(text.lines().map(without_comment)).filter(|(_, line)| !line.is_empty());
         let only_line = lines().nth(1).is_none();
-        let mut builder = HostListBuilder::default();
         for (number, line) in lines() {
             text::require_decoded(line, &name, number)?;
-            read_line(&tidy(line), only_line, &mut builder).map_err(|e| e.at(format!("{name}:{number}")))?;
+            read_line(&tidy(line), only_line, &mut self).map_err(|e| e.at(format!("{name}:{number}")))?;
         }
-        builder.finish().ok_or_else(|| Error::new(format!("hostfile {name} names no host"), LINE_HELP))
+        self.unless_empty().ok_or_else(|| Error::new(format!("hostfile {name} names no host"), LINE_HELP))
     }
 }
 
-fn without_comment(line: &str) -> &str {
+pub(crate) fn without_comment(line: &str) -> &str {
     let end = [line.find('#'), line.find("//").filter(|&at| !line[..at].ends_with(':'))];
     line[..end.into_iter().flatten().min().unwrap_or(line.len())].trim()
 }
 
 /// Drops quotes, and the spaces that people put around `=` and around the `:` before a count.
-fn tidy(line: &str) -> String {
+pub(crate) fn tidy(line: &str) -> String {
     let is_name = |c: Option<char>| c.is_some_and(char::is_alphanumeric);
     // One within a name stays, to be refused.
     let unquote = |(at, c): (usize, char)| {
@@ -80,8 +92,9 @@ fn read_line(line: &str, only_line: bool, builder: &mut HostListBuilder) -> Resu
     for word in words {
         if let Some((key, value)) = word.split_once('=') {
             entry.set(key, value)?;
-        } else if entry.in_binding && is_number(word) {
-            // The rest of a list such as `binding=user:0,2,4`.
+        } else if entry.in_binding && is_cpu_list(word) {
+            // The rest of a list such as `binding=user:0,2+3,4-7`.
+            entry.mention.binding.get_or_insert_default().extend([",", word]);
         } else if is_count(word) {
             entry.set("slots", word)?;
         } else {
@@ -90,6 +103,10 @@ fn read_line(line: &str, only_line: bool, builder: &mut HostListBuilder) -> Resu
         }
     }
     add(entry, several)
+}
+
+fn is_cpu_list(word: &str) -> bool {
+    word.split(['+', '-', 'x']).all(is_number)
 }
 
 /// Whether a word was meant as a count, even a bad one such as `-1` or `4.0`. `10.0.0.1` was not.
@@ -116,8 +133,8 @@ enum Setting {
     Slots,
     MaxSlots,
     User,
-    /// Hydra's `binding=` and `ifhn=` say nothing about where ranks go, and are passed over.
     Binding,
+    /// Hydra's `ifhn=` is passed over, since daemons find the address that works.
     Interface,
 }
 
@@ -168,7 +185,8 @@ impl<'a> Entry<'a> {
             Setting::Slots => (self.mention.slots.replace(parse_slots(value)?).is_some(), "counts of slots"),
             Setting::MaxSlots => (self.max_slots.replace(parse_slots(value)?).is_some(), "max_slots"),
             Setting::User => (self.mention.user.replace(value).is_some_and(|old| old != value), "users"),
-            Setting::Binding | Setting::Interface => return Ok(()),
+            Setting::Binding => (self.mention.binding.replace(value.to_owned()).is_some(), "bindings"),
+            Setting::Interface => return Ok(()),
         };
         if repeated {
             return Err(Error::new(format!("{} has two {what}", quoted(self.mention.hosts)), "keep one"));

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::Error;
 use crate::host::{Host, too_many_hosts};
 use crate::rank::{HostId, HostSet, MAX_HOSTS, MAX_RANKS, Rank, RankSet};
-use crate::request::Request;
+use crate::request::{Deal, Request};
 use crate::saved;
 use crate::table::HostTable;
 
@@ -88,15 +88,25 @@ impl From<saved::Placement> for Placement {
 impl Placement {
     /// Places the ranks of `request`.
     pub fn new(request: &Request) -> Result<Self, Error> {
+        Self::of_deals(request.deals()?, |host| request.slots(host))
+    }
+
+    /// Puts each rank on the one of `hosts` that `order` has the index of. `programs` have so many of them.
+    pub fn listed(hosts: &[Host], mut order: &[usize], programs: &[u32]) -> Result<Self, Error> {
+        let orders = programs.iter().filter_map(|&ranks| order.split_off(..ranks as usize));
+        Self::of_deals(orders.map(|order| Deal::find(hosts, order)).collect(), |host| host.slots)
+    }
+
+    fn of_deals(programs: Vec<Vec<Deal<'_>>>, slots: impl Fn(&Host) -> u32) -> Result<Self, Error> {
         let (mut hosts, mut runs, mut program_ends) = (Vec::new(), Vec::<Run>::new(), Vec::new());
         let mut seen: HashMap<String, (HostId, u32)> = HashMap::new();
         let mut next = 0;
-        for deals in request.deals()? {
+        for deals in programs {
             for deal in deals {
                 let stride = deal.hosts.len() as u32;
                 for (lane, host) in (0..).zip(deal.hosts) {
                     let (id, placed) = seen.entry(host.name.to_ascii_lowercase()).or_insert_with(|| {
-                        hosts.push(Host { slots: request.slots(host), ..host.clone() });
+                        hosts.push(Host { slots: slots(host), ..host.clone() });
                         (HostId(hosts.len() as u32 - 1), 0)
                     });
                     if id.0 == MAX_HOSTS {

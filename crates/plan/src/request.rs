@@ -1,6 +1,6 @@
 //! What the user asks for, and the rules that share ranks out among a list's slots.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::fmt;
 use std::str::FromStr;
 
@@ -82,6 +82,27 @@ pub(crate) struct Deal<'a> {
     /// Never more of them than `ranks`.
     pub hosts: Vec<&'a Host>,
     pub ranks: u32,
+}
+
+impl<'a> Deal<'a> {
+    /// Cuts `order`, which has the index of each rank's host, into few deals.
+    pub fn find(hosts: &'a [Host], mut order: &[usize]) -> Vec<Self> {
+        let mut deals = Vec::new();
+        while !order.is_empty() {
+            // A turn ends before a host that it has had, or that begins a block.
+            let mut seen = HashSet::new();
+            let ends = |at: usize| !seen.insert(order[at]) || at > 0 && order.get(at + 1) == Some(&order[at]);
+            let turn = (0..order.len()).position(ends).unwrap_or(order.len());
+            let ranks =
+                turn + order[turn..].iter().zip(order).take_while(|(host, before)| host == before).count();
+            deals.push(Self {
+                hosts: order[..turn].iter().map(|&host| &hosts[host]).collect(),
+                ranks: ranks as u32,
+            });
+            order = &order[ranks..];
+        }
+        deals
+    }
 }
 
 impl Request {

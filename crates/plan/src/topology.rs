@@ -3,6 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use crate::cpuset::CpuSet;
+use crate::error::Error;
+use crate::level::{Level, Shape};
 
 /// A host's packages, NUMA nodes, caches, cores and threads, and which of them the job may use.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -151,19 +153,48 @@ impl Topology {
         self.allowed_cores().len()
     }
 
-    /// How many such threads there are.
-    pub fn threads(&self) -> usize {
-        self.allowed.len()
+    /// How many objects of each level have such a thread.
+    pub fn shape(&self) -> Shape {
+        Shape(Level::ALL.map(|level| self.objects(level).len() as u32))
     }
 
-    /// How many sockets those are in.
-    pub fn sockets(&self) -> usize {
-        self.allowed_packages().len()
+    /// The CPUs that the job may use of each object, in the order of the machine.
+    pub(crate) fn objects(&self, level: Level) -> Vec<CpuSet> {
+        let caches = |level| self.allowed_objects(|kind| kind.is_data_cache(level));
+        match level {
+            Level::Machine => vec![self.allowed.clone()],
+            Level::Socket => self.allowed_packages(),
+            Level::Numa => {
+                let (cores, mut nodes) = (self.allowed_cores(), self.allowed_nodes());
+                nodes.sort_by_cached_key(|node| cores.iter().position(|core| core.overlaps(node)));
+                nodes
+            }
+            Level::L3 => caches(3),
+            Level::L2 => caches(2),
+            Level::L1 => caches(1),
+            Level::Core => self.allowed_cores(),
+            Level::Thread => self.allowed_objects(|kind| kind == Kind::Thread),
+        }
     }
 
-    /// How many NUMA nodes they are in.
-    pub fn numa_nodes(&self) -> usize {
-        self.allowed_nodes().len()
+    /// The same, where ranks are to be bound to them.
+    pub(crate) fn required(&self, level: Level) -> Result<Vec<CpuSet>, Error> {
+        Some(self.objects(level))
+            .filter(|objects| !objects.is_empty())
+            .ok_or_else(|| Error::new(format!("the kernel tells of no {level}"), "bind to something else"))
+    }
+
+    /// Those of `cpus` that the job may use, if there are any.
+    pub(crate) fn usable(&self, cpus: &CpuSet) -> Result<CpuSet, Error> {
+        Some(cpus.intersection(&self.allowed)).filter(|usable| !usable.is_empty()).ok_or_else(|| {
+            let problem = format!("the job may use none of the CPUs that were asked for ({cpus})");
+            Error::new(problem, format!("choose among {}", self.allowed))
+        })
+    }
+
+    /// The same machine, for a job that may use only `cpus`.
+    pub(crate) fn within(&self, cpus: &CpuSet) -> Result<Self, Error> {
+        Ok(Self { allowed: self.usable(cpus)?, ..self.clone() })
     }
 
     /// The objects that `cpus` touch, in the form of PMIx's `pmix.locstr`: `SK0:L30:L20:L10:CR0:HT0-1:NM0`.
@@ -171,11 +202,11 @@ impl Topology {
     pub fn locality(&self, cpus: &CpuSet) -> String {
         let levels = [
             ("SK", self.allowed_packages()),
-            ("L3", self.allowed_objects(|kind| kind.is_data_cache(3))),
-            ("L2", self.allowed_objects(|kind| kind.is_data_cache(2))),
-            ("L1", self.allowed_objects(|kind| kind.is_data_cache(1))),
+            ("L3", self.objects(Level::L3)),
+            ("L2", self.objects(Level::L2)),
+            ("L1", self.objects(Level::L1)),
             ("CR", self.allowed_cores()),
-            ("HT", self.allowed_objects(|kind| kind == Kind::Thread)),
+            ("HT", self.objects(Level::Thread)),
             ("NM", self.allowed_nodes()),
         ];
         let show = |(tag, objects): (&str, Vec<CpuSet>)| {

@@ -23,7 +23,7 @@ pub use ask::{Ask, RequestId};
 pub use command::CommandLine;
 pub use error::{Error, Kind};
 pub use event::{Activity, Event, Hang, Recovery};
-pub use options::{CheckpointPolicy, Cost, Limits, Logs, Period, Plan, Presentation, Script};
+pub use options::{CheckpointPolicy, Cost, FileNames, Limits, Logs, Period, Plan, Presentation, Script};
 pub use order::{Go, JobUpdate, Order};
 pub use rank::{Channel, Ending, Exit, Stream, Thread, Usage};
 pub use report::{Facts, Loss, Ready, Report, StartRequest, Traffic};

@@ -98,10 +98,24 @@ pub struct Presentation {
     pub logs: Option<Logs>,
     /// A directory that takes the output, in a file for each rank and stream.
     pub output: Option<PathBuf>,
+    /// What the files in that directory are called, if not `rank-N.stdout` and `rank-N.stderr`.
+    pub file_names: Option<FileNames>,
+    /// A format of `strftime`, for the time that stands before each label.
+    pub timestamp: Option<String>,
     /// For stdout and stderr: a line that goes both ways is copied to one more file if it has any of these words.
     pub filters: [Vec<String>; 2],
     /// Whether the launcher says at the end what the job has used.
     pub has_summary: bool,
+}
+
+/// The names that another launcher gives the files of the ranks' output.
+#[derive(Clone, Debug)]
+pub struct FileNames {
+    /// For stdout and stderr, unless that has no file. They are filled in as a label is, and `%R` stands for the rank
+    /// with as many digits as the job's size has.
+    pub patterns: [Option<String>; 2],
+    /// Whether what goes to a file is shown too.
+    pub is_shown: bool,
 }
 
 /// Where `torchrun` sends each worker's stdout and stderr.

@@ -142,14 +142,8 @@ pub struct Facts {
     pub interface: String,
     /// The kernel's release and the CPU's architecture.
     pub kernel: String,
-    /// The cores that a job may use.
-    pub cores: usize,
-    /// Their hardware threads.
-    pub threads: usize,
-    /// The sockets that those are in.
-    pub sockets: usize,
-    /// The NUMA nodes that they are in.
-    pub numa_nodes: usize,
+    /// The cores, sockets and so on that a job may use.
+    pub shape: plan::Shape,
     /// The hard limit on open files.
     pub file_limit: Option<u64>,
     /// What would hinder a job there.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 use overlay::FenceAlgorithm;
-use plan::{Binding, Rank};
+use plan::{Binding, Pinning, Rank};
 use serde::{Deserialize, Serialize};
 
 /// The options that daemons act on.
@@ -14,6 +14,12 @@ use serde::{Deserialize, Serialize};
 pub struct Settings {
     /// How ranks are bound to CPUs.
     pub binding: Binding,
+    /// Takes the place of that in a job that imitates another launcher, or has a rankfile.
+    pub pinning: Option<Pinning>,
+    /// Whether each host says which CPUs its ranks have.
+    pub shows_bindings: bool,
+    /// Whether a rank's stderr is its stdout.
+    pub merges_output: bool,
     /// How many GPUs each rank sees, if they are shared out.
     pub gpus_per_rank: Option<u32>,
     /// Whether each rank runs on the NUMA node of the GPU that has its local rank.
@@ -50,6 +56,9 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             binding: Binding::default(),
+            pinning: None,
+            shows_bindings: false,
+            merges_output: false,
             gpus_per_rank: None,
             near_gpu: false,
             readers: Readers::One(Rank(0)),

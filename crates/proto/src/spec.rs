@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::ops::Range;
 use std::path::PathBuf;
 
-use plan::{Host, HostId, HostSet, HostTable, Placement, Rank, RankSet};
+use plan::{CpuSet, Host, HostId, HostSet, HostTable, Placement, Rank, RankSet, Topology};
 use serde::{Deserialize, Serialize};
 use wire::{Contact, DaemonId, DaemonSet, Identity};
 
@@ -291,6 +291,27 @@ impl Spec {
     /// The machine of each host.
     pub fn machines(&self) -> Vec<Host> {
         (0..self.job.placement.hosts().len()).map(|host| self.machine(HostId(host))).collect()
+    }
+
+    /// The CPUs of each rank of `host`, whose machine has `topology`. Empty if they are unbound.
+    pub fn cpus_on(&self, host: HostId, topology: &Topology) -> Result<Vec<CpuSet>, plan::Error> {
+        let (placement, Settings { binding, pinning, .. }) = (&self.job.placement, &self.settings);
+        if pinning.is_none() && !binding.binds() {
+            return Ok(Vec::new());
+        }
+        // After a restart, other hosts of the job may be on this machine too.
+        let all =
+            if self.attempt.machines.is_empty() { host.0..host.0 + 1 } else { 0..placement.hosts().len() };
+        let here = all.map(HostId).filter(|&other| self.machine(other).name == self.machine(host).name);
+        let ranks = Vec::from_iter(here.flat_map(|host| Vec::from_iter(placement.ranks_on(host).iter())));
+        let cpus = match pinning {
+            Some(pinning) => {
+                let programs = Vec::from_iter(ranks.iter().map(|&rank| (rank, placement.program_of(rank))));
+                pinning.assign(topology, &placement.host(host), &programs)?
+            }
+            None => binding.assign(topology, ranks.len() as u32)?,
+        };
+        Ok(ranks.into_iter().zip(cpus).filter(|it| placement.host_of(it.0) == host).map(|it| it.1).collect())
     }
 
     /// Whether `daemon` runs on another machine than the launcher.

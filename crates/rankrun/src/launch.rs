@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::ops::RangeInclusive;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use launcher::{Job, Join, Place};
-use plan::{Binding, HostList, ProgramRequest};
+use plan::{Binding, CpuSet, HostList, Level, Pinning, ProgramRequest, Rankfile, Topology};
 use proto::{CheckpointMode, CheckpointPolicy, Error, Plan, Presentation, Settings};
 use store::Secret;
 
@@ -28,19 +28,35 @@ pub struct Launch {
     pub join: Option<Join>,
     pub dry_run: bool,
     pub json: bool,
+    /// A copy of `/sys/devices/system`, for a dry run.
+    pub topology: Option<PathBuf>,
     pub monitoring: Monitoring,
 }
 
 impl Launch {
+    /// That of this host, unless the user has named another.
+    pub fn topology(&self) -> Result<Topology, Error> {
+        let Some(copy) = &self.topology else {
+            let allowed = sys::process::allowed_cpus().map_err(Error::cannot("list the CPUs"))?;
+            return Ok(Topology::read("/sys/devices/system".as_ref(), &allowed.into_iter().collect()));
+        };
+        if !copy.join("cpu/online").is_file() {
+            return Err(Error::usage(format!("{} has no cpu/online", copy.display()))
+                .help("give --topology a copy of a host's /sys/devices/system"));
+        }
+        Ok(Topology::read(copy, &CpuSet::default()))
+    }
+
     pub fn execute(self) -> Result<(), Error> {
         if self.join.is_some() && self.job.programs.len() > 1 {
             return Err(Error::usage("--join takes one program on each host")
                 .help("give each host its own on its own command line"));
         }
-        let Self { job, join, dry_run, json, monitoring } = self;
-        if dry_run {
-            return render::placement(&job.plan()?, json);
+        if self.dry_run {
+            let topology = self.topology()?;
+            return render::placement(&self.job.plan()?, &topology, self.json);
         }
+        let Self { job, join, monitoring, .. } = self;
         let reports = job.elastic.as_ref().and_then(|elastic| elastic.logs.as_deref()?.parent());
         let is_ours = |base: &&Path| {
             base.file_name().is_some_and(|name| name.as_bytes().starts_with(TORCH_LOGS.as_bytes()))
@@ -130,10 +146,10 @@ impl Checkpoints {
 
 impl Run {
     pub fn launch(mut self) -> Result<Launch, Error> {
-        let monitoring = std::mem::take(&mut self.monitoring);
+        let (monitoring, topology) = (std::mem::take(&mut self.monitoring), self.topology.take());
         let (dry_run, json, joining) = (self.dry_run, self.json, &mut self.joining);
         let Some((place, nodes)) = joining.join.take().zip(joining.nodes.take()) else {
-            return Ok(Launch { job: self.job()?, join: None, dry_run, json, monitoring });
+            return Ok(Launch { job: self.job()?, join: None, dry_run, json, topology, monitoring });
         };
         let join = join(place, nodes, joining.node_rank, &joining.admission)?;
         let (ranks, slots) = (self.first.ranks.take(), self.placement.ppn.unwrap_or(1));
@@ -143,6 +159,7 @@ impl Run {
             join: Some(join),
             dry_run,
             json,
+            topology,
             monitoring,
         })
     }
@@ -171,7 +188,7 @@ impl Run {
                 placement: ProgramRequest { ranks: program.ranks, hosts: program.hosts.read()? },
             })
         };
-        Ok(Job {
+        let job = Job {
             name: self.name,
             hosts,
             ppn: placement.ppn,
@@ -193,6 +210,8 @@ impl Run {
             policy: self.schedule.amend(checkpoints.policy()),
             is_script: self.script,
             cycles: false,
+            placement: None,
+            forwarded: None,
             elastic: None,
             presentation: Presentation {
                 label: streams.label.then(|| "[%r] ".into()),
@@ -200,8 +219,31 @@ impl Run {
                 ..Presentation::default()
             },
             limits: proto::Limits { timeout: limits.timeout, grace: limits.grace, hang_timeout: None },
-        })
+        };
+        match placement.rankfile {
+            Some(path) => place_by_rankfile(job, &path),
+            None => Ok(job),
+        }
     }
+}
+
+fn place_by_rankfile(mut job: Job, path: &Path) -> Result<Job, Error> {
+    if job.programs.iter().any(|program| program.placement.hosts.is_some()) {
+        return Err(
+            Error::usage("the rankfile names the hosts of all programs").help("leave -H out after the `:`")
+        );
+    }
+    let hosts = job.hosts.clone().map_or_else(launcher::allocation, |hosts| Ok(Some(hosts)))?;
+    let ranks = Vec::from_iter(job.programs.iter().map(|program| program.placement.ranks));
+    let (placement, slots) =
+        read_rankfile(path, Some(Level::Core))?.place(&ranks, hosts.as_ref().map_or(&[], HostList::hosts))?;
+    job.hosts = Some(hosts.map_or_else(|| HostList::of(placement.hosts().iter()), Ok)?);
+    job.settings.pinning = Some(Pinning::Ranks(slots));
+    job.settle(placement, false).map(|()| job)
+}
+
+pub fn read_rankfile(path: &Path, unit: Option<Level>) -> Result<Rankfile, Error> {
+    Ok(Rankfile::parse(&path.display().to_string(), &launcher::read_input(path, "rankfile")?, unit)?)
 }
 
 impl Links {

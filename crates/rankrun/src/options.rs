@@ -26,7 +26,7 @@ const EXAMPLES: &str = "Examples:
 pub const TIMES: &str = "T is a time such as 500ms, 90s, 10m, 2h, 1:30:00, or bare seconds.";
 
 /// The options that only a script's steps can have.
-const NOT_FOR_SCRIPTS: [&str; 10] = [
+const NOT_FOR_SCRIPTS: [&str; 11] = [
     "ranks",
     "ship",
     "keep_going",
@@ -34,6 +34,7 @@ const NOT_FOR_SCRIPTS: [&str; 10] = [
     "map_by",
     "bind_to",
     "cpus_per_rank",
+    "rankfile",
     "gpus_per_rank",
     "stdin",
     "hang_timeout",
@@ -223,6 +224,9 @@ pub struct Run {
     /// Print it as JSON
     #[arg(long, requires = "dry_run")]
     pub json: bool,
+    /// Show the CPUs for hosts whose /sys/devices/system is like this copy, and not like this host's
+    #[arg(long, value_name = "DIR", requires = "dry_run")]
+    pub topology: Option<PathBuf>,
     #[command(flatten)]
     pub placement: Placement,
     #[command(flatten)]
@@ -343,6 +347,9 @@ pub struct Placement {
     /// Bind each rank to this many cores
     #[arg(long, value_name = "N", value_parser = values::count)]
     pub cpus_per_rank: Option<u32>,
+    /// Take the host and the cores of each rank from a file with lines such as `rank 0=node1 slot=0-1`
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["ppn", "map_by", "bind_to", "cpus_per_rank", "join"])]
+    pub rankfile: Option<PathBuf>,
     /// Show each rank this many GPUs of its own
     #[arg(long, value_name = "N", value_parser = values::count)]
     pub gpus_per_rank: Option<u32>,

@@ -283,7 +283,14 @@ impl Torchrun {
             policy,
             ..Job::default()
         };
-        Ok(Launch { job, join, dry_run: self.dry_run, json: false, monitoring: self.monitoring })
+        Ok(Launch {
+            job,
+            join,
+            dry_run: self.dry_run,
+            json: false,
+            topology: None,
+            monitoring: self.monitoring,
+        })
     }
 
     fn endpoint(&self, is_static: bool) -> Result<(String, u16), Error> {

@@ -27,6 +27,7 @@ pub mod spawn;
 pub mod stat;
 pub mod status;
 pub mod terminal;
+pub mod time;
 pub mod trace;
 
 use std::io;

@@ -21,8 +21,12 @@ impl Host {
     ) -> Result<(), Error> {
         match notice {
             Notice::Preflight(preflight) => {
-                (self.cores, self.preflight) =
-                    (preflight.as_ref().map_or(0, |preflight| preflight.cores), Some(preflight))
+                (self.cores, self.preflight) = (
+                    preflight
+                        .as_ref()
+                        .map_or(0, |preflight| preflight.shape.count(plan::Level::Core) as usize),
+                    Some(preflight),
+                )
             }
             Notice::Reply(to, reply) => {
                 match reply.as_deref() {

@@ -5,9 +5,9 @@ use std::path::Path;
 use std::rc::Rc;
 
 use environment::{Environment, Site};
-use plan::{CpuSet, HostId, RankSet, Topology};
+use plan::{CpuSet, HostId, Pinning, RankSet, Shape, Topology};
 use proto::text::reason;
-use proto::{Error, Fabric, Growth, Kind, Spec, Starter};
+use proto::{Error, Fabric, Growth, Kind, Share, Spec, Starter};
 use rustix::fs::{Access, StatVfsMountFlags};
 use rustix::process::{Resource, Rlimit};
 use serde::{Deserialize, Serialize};
@@ -24,10 +24,7 @@ const SPARE_FILES: u64 = 32;
 /// What the daemon needs to know of its host.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Preflight {
-    pub cores: usize,
-    pub threads: usize,
-    pub sockets: usize,
-    pub numa_nodes: usize,
+    pub shape: Shape,
     /// Each local rank's CPUs, and what they share. Empty where ranks are not bound.
     pub bindings: Vec<(String, String)>,
     /// The machine in hwloc's XML, and a file that holds it, if libraries are to be spared finding it out.
@@ -80,13 +77,18 @@ pub(super) fn check(
         Some(program) => check_fabric(spec, &program.variables, session, &mut warnings),
         None => false,
     };
-    if let Some(host) = host.filter(|_| settings.binding.binds() && !ranks.is_empty()) {
-        // Beside other steps, the cores of this one's slots come first.
-        let own = spec
-            .share(host)
+    if let Some(host) = host.filter(|_| !ranks.is_empty()) {
+        // Beside other steps, the cores of this one's slots come first. A rankfile counts all cores, and so does another
+        // launcher in a step that no other is ahead of.
+        let is_confined = |share: &&Share| match settings.pinning {
+            Some(Pinning::Ranks(_)) => false,
+            Some(_) => share.slots.first() != Some(&0),
+            None => settings.binding.binds(),
+        };
+        let own = (spec.share(host).filter(is_confined))
             .map(|it| Topology::read(SYSFS.as_ref(), &topology.cpus_of_slots(&it.slots, it.of)));
-        match own.and_then(|own| bind(spec, host, &own).ok()).map_or_else(|| bind(spec, host, &topology), Ok)
-        {
+        let bind = |topology| spec.cpus_on(host, topology);
+        match own.as_ref().and_then(|own| bind(own).ok()).map_or_else(|| bind(&topology), Ok) {
             Ok(cpus) => spawner.cpus = cpus,
             Err(error) if spec.attempt.is_restored => {
                 warnings.push(Error::usage("ranks are left unbound").because(error.problem()))
@@ -96,6 +98,9 @@ pub(super) fn check(
     }
     if let Some(first) = spawner.programs.values().next().filter(|_| settings.near_gpu) {
         spawner.cpus = environment::cpus_near_gpus(&first.variables, ranks.len())?;
+    }
+    if settings.shows_bindings && !ranks.is_empty() {
+        warnings.push(describe_bindings(&ranks, &spawner.cpus));
     }
     if let (Some(per_rank), Some(first)) = (settings.gpus_per_rank, spawner.programs.values().next()) {
         let (variable, mut visible) = environment::visible_gpus(&first.variables);
@@ -115,10 +120,7 @@ pub(super) fn check(
             std::fs::write(&path, &xml).ok().map(|()| (xml, path.display().to_string()))
         });
     let preflight = Preflight {
-        cores: topology.cores(),
-        threads: topology.threads(),
-        sockets: topology.sockets(),
-        numa_nodes: topology.numa_nodes(),
+        shape: topology.shape(),
         bindings: spawner.cpus.iter().map(|cpus| (cpus.to_string(), topology.locality(cpus))).collect(),
         topology: described,
         warnings,
@@ -205,16 +207,9 @@ fn check_fabric(spec: &Spec, variables: &Environment, session: &Path, warnings: 
     false
 }
 
-/// The CPUs of each rank of `host`. After a restart, other hosts of the job may be on this machine too.
-fn bind(spec: &Spec, host: HostId, topology: &Topology) -> Result<Vec<CpuSet>, plan::Error> {
-    let is_here = |other: &HostId| {
-        *other == host
-            || !spec.attempt.machines.is_empty() && spec.machine(*other).name == spec.machine(host).name
-    };
-    let ranks_on = |host| spec.job.placement.ranks_on(host).len();
-    let ranks_before = |end: u32| (0..end).map(HostId).filter(is_here).map(ranks_on).sum::<u32>();
-    let all = spec.settings.binding.assign(topology, ranks_before(spec.job.placement.hosts().len()))?;
-    Ok(all.into_iter().skip(ranks_before(host.0) as usize).take(ranks_on(host) as usize).collect())
+fn describe_bindings(ranks: &RankSet, cpus: &[CpuSet]) -> Error {
+    let start = Error::launcher(if cpus.is_empty() { "no rank is bound" } else { "ranks are bound" });
+    ranks.iter().zip(cpus).fold(start, |text, (rank, cpus)| text.detail(format!("rank {rank}: CPUs {cpus}")))
 }
 
 fn unplaceable(what: &str, error: plan::Error) -> Error {

@@ -215,6 +215,7 @@ impl Spawner {
 
         let ((stdout, its_stdout), (stderr, its_stderr)) =
             (outlet(spec.job.terminals[0])?, outlet(spec.job.terminals[1])?);
+        let its_stderr = if spec.settings.merges_output { its_stdout.try_clone()? } else { its_stderr };
         let (its_stdin, stdin) = (spec.settings.readers.includes(rank) && rank.0 < self.first_spawned)
             .then(io::pipe)
             .transpose()?

@@ -158,6 +158,7 @@ impl Merge {
 
     fn labelled(&self, label: &str, piece: &Piece) -> Bytes {
         let mut out = Vec::with_capacity(piece.bytes.len() + 64);
+        let time = piece.route.timestamp.as_deref().map(sys::time::local_now).unwrap_or_default();
         let mut at_start = self.open_line != Some(piece.stream);
         if at_start && self.open_line.is_some() {
             out.push(b'\n');
@@ -166,6 +167,7 @@ impl Merge {
         let mut start = 0;
         for end in ends {
             if start < end && std::mem::replace(&mut at_start, true) {
+                out.extend_from_slice(&time);
                 out.extend_from_slice(label.as_bytes());
             }
             out.extend_from_slice(&piece.bytes[start..end]);

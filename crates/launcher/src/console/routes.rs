@@ -11,6 +11,8 @@ pub(super) struct Route {
     pub file: Option<Arc<Path>>,
     pub is_shown: bool,
     pub label: Option<Arc<str>>,
+    /// The format of the time before that.
+    pub timestamp: Option<Arc<str>>,
 }
 
 pub(super) struct Routes {
@@ -70,21 +72,34 @@ fn work_out(presentation: &Presentation, Stream(rank, channel): Stream, spec: &S
             is_shown: (is_teed || !is_redirected)
                 && logs.shown.as_ref().is_none_or(|shown| shown.contains(&local)),
             label: is_teed.then(|| format!("[{}{local}]:", logs.role).into()),
+            timestamp: None,
         };
     }
-    let file = presentation
-        .output
-        .as_ref()
-        .map(|directory| directory.join(format!("rank-{rank}.{}", name(channel))));
-    let fill = |label: &String| {
-        label
-            .replace("%r", &rank.to_string())
-            .replace("%s", name(channel))
-            .replace("%h", &spec.host_name(spec.daemon_of(rank)))
-    };
+    let (stream, names) = (Stream(rank, channel), presentation.file_names.as_ref());
+    let pattern = names.map_or(Some("rank-%r.%s"), |names| names.patterns[channel as usize].as_deref());
+    let file = presentation.output.as_ref().zip(pattern);
     Route {
-        is_shown: file.is_none(),
-        file: file.map(Into::into),
-        label: presentation.label.as_ref().map(|label| fill(label).into()),
+        is_shown: file.is_none() || names.is_some_and(|names| names.is_shown),
+        file: file.map(|(directory, pattern)| directory.join(fill(pattern, stream, spec)).into()),
+        label: presentation.label.as_ref().map(|label| fill(label, stream, spec).into()),
+        timestamp: presentation.timestamp.as_deref().map(Into::into),
     }
+}
+
+fn fill(pattern: &str, Stream(rank, channel): Stream, spec: &Spec) -> String {
+    let (placement, mut filled, mut letters) =
+        (&spec.job.placement, String::new(), pattern.chars().peekable());
+    while let Some(letter) = letters.next() {
+        filled += &match letters.next_if(|next| letter == '%' && "rRshpg%".contains(*next)) {
+            Some('r') => rank.to_string(),
+            Some('R') => format!("{:01$}", rank.0, placement.size().to_string().len()),
+            Some('s') => name(channel).into(),
+            Some('h') => spec.host_name(spec.daemon_of(rank)),
+            // Hydra's numbers for a host and for a world.
+            Some('p') => placement.host_of(rank).0.to_string(),
+            Some('g') => "0".into(),
+            _ => letter.into(),
+        };
+    }
+    filled
 }

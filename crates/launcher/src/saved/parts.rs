@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use ipnet::IpNet;
-use plan::{Placement, Rank};
+use plan::{Pinning, Placement, Rank};
 use serde::{Deserialize, Serialize};
 
 type Variables = Vec<(OsString, OsString)>;
@@ -98,6 +98,10 @@ stored!(enum Mode = proto::CheckpointMode { Image, App });
 
 stored!(struct Settings = proto::Settings {
     binding: Binding,
+    #[serde(default)]
+    pinning: Option<Pinning>,
+    #[serde(default)]
+    merges_output: bool,
     gpus_per_rank: Option<u32>,
     readers: Readers,
     fence: Fence,
@@ -111,7 +115,7 @@ stored!(struct Settings = proto::Settings {
     host_timeout: Duration,
     keep_going: bool,
     verbose: bool,
-} unsaved near_gpu, fabric);
+} unsaved near_gpu, fabric, shows_bindings);
 stored!(struct Binding = plan::Binding { map_by: MapBy, bind_to: BindTo, cpus_per_rank: Option<u32> });
 stored!(enum MapBy = plan::MapBy { Slot, Node, Cycle, Socket, Numa });
 stored!(enum BindTo = plan::BindTo { None, Core, Socket, Numa });
@@ -141,6 +145,11 @@ stored!(struct Presentation = proto::Presentation {
     label: Option<String>,
     logs: Option<Logs> as each,
     output: Option<OsString> as each,
+    #[serde(default)]
+    file_names: Option<FileNames> as each,
+    #[serde(default)]
+    timestamp: Option<String>,
 } unsaved filters, has_summary);
+stored!(struct FileNames = proto::FileNames { patterns: [Option<String>; 2], is_shown: bool });
 stored!(struct Logs = proto::Logs { role: String, redirects: Vec<u8>, tee: Vec<u8>, shown: Option<Vec<u32>> });
 stored!(struct Script = proto::Script { path: OsString, hash: [u8; 32] });

@@ -5,6 +5,7 @@ mod host_lists;
 mod hostfiles;
 mod machine;
 mod placement;
+mod rankfiles;
 mod recordings;
 mod topology;
 

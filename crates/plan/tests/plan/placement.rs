@@ -86,6 +86,16 @@ fn the_largest_job_takes_a_few_bytes() {
     }
 }
 
+#[test]
+fn a_regular_order_that_is_listed_rank_by_rank_takes_a_few_bytes_too() {
+    let hosts = HostList::parse("n[1-100]").unwrap();
+    for host_of in [|rank: usize| rank / 100, |rank: usize| rank % 100] {
+        let order = Vec::from_iter((0..10_000).map(host_of));
+        let placement = Placement::listed(hosts.hosts(), &order, &[10_000]).unwrap();
+        assert!(rmp_serde::to_vec_named(&placement).unwrap().len() < 200);
+    }
+}
+
 proptest! {
     #![proptest_config(seeded())]
 
@@ -95,6 +105,18 @@ proptest! {
         let table = HostTable::from_iter(hosts.clone());
         prop_assert_eq!(table.slots(), hosts.iter().map(|host| u64::from(host.slots)).sum::<u64>());
         prop_assert_eq!(Vec::from_iter(table.iter()), hosts);
+    }
+
+    #[test]
+    fn any_order_of_hosts_is_kept(order in prop::collection::vec(0..4usize, 2..24), repeats in 1..4usize) {
+        let (hosts, order) = (HostList::parse("n[0-3]").unwrap(), order.repeat(repeats));
+        let placement = Placement::listed(hosts.hosts(), &order, &[1, order.len() as u32 - 1]).unwrap();
+        for (rank, &index) in (0..).map(Rank).zip(&order) {
+            let host = placement.host_of(rank);
+            prop_assert_eq!(&placement.host(host), &hosts.hosts()[index]);
+            prop_assert_eq!(placement.ranks_on(host).position(rank), Some(placement.local_rank(rank)));
+        }
+        prop_assert_eq!(placement.hosts_of(&RankSet::all(placement.size())).len(), placement.hosts().len());
     }
 
     #[test]

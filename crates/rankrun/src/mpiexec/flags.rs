@@ -1,8 +1,10 @@
 //! The flags of the other launchers: whose each is, and what it means.
 
 use Meaning::*;
+use proto::Error;
 
-use super::Dialect::{self, Hydra, Intel, OpenMpi};
+use super::Dialect::{self, Hydra, Intel, OpenMpi, Pals};
+use crate::values;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Meaning {
@@ -10,7 +12,31 @@ pub enum Meaning {
     /// For one program.
     Host,
     Hosts,
+    /// For one program, under Open MPI.
     Hostfile,
+    GlobalHostfile,
+    DefaultHostfile,
+    DefaultHosts,
+    DefaultSlots,
+    NoLocal,
+    Rankfile,
+    PhysicalSlots,
+    Mapper,
+    Pattern,
+    CpuList,
+    CpuBind,
+    Depth,
+    MemoryBinding,
+    Wrapper,
+    Tools,
+    Forwarded,
+    OutputFile,
+    OutputDirectory,
+    /// Of stdout or of stderr.
+    FilePattern(usize),
+    Display,
+    ShowPlacement,
+    ShowBindings,
     PerHost,
     PerSocket,
     MapBy,
@@ -31,7 +57,7 @@ pub enum Meaning {
     Launcher,
     FaultTolerance,
     Universe,
-    NoOversubscription,
+    Oversubscribe(bool),
     Timeout,
     Agent,
     AgentArguments,
@@ -44,8 +70,14 @@ pub enum Meaning {
     Switch(&'static str),
     /// Short for this flag with this value.
     Short(&'static Meaning, &'static str),
-    /// Changes nothing here. It has so many values.
+    /// A parameter that means this if it is true.
+    If(&'static Meaning),
+    /// Or if it is false.
+    Unless(&'static Meaning),
+    /// Asks for what is so already. It has so many values.
     Idle(usize),
+    /// Has no effect here, and gets a warning. It has so many values.
+    Unheeded(usize),
 }
 
 const FLAGS: &[(&str, Option<Dialect>, Meaning)] = &[
@@ -55,9 +87,19 @@ const FLAGS: &[(&str, Option<Dialect>, Meaning)] = &[
     ("H", Some(OpenMpi), Host),
     ("hosts hostlist", Some(Hydra), Hosts),
     ("hostfile machinefile", None, Hostfile),
-    ("default-hostfile", Some(OpenMpi), Hostfile),
-    ("f", Some(Hydra), Hostfile),
-    ("machine", Some(Intel), Hostfile),
+    ("default-hostfile", Some(OpenMpi), DefaultHostfile),
+    ("f", Some(Hydra), GlobalHostfile),
+    ("machine", Some(Intel), GlobalHostfile),
+    ("nolocal", None, NoLocal),
+    ("skip-launch-node", Some(Hydra), NoLocal),
+    ("rankfile rf", Some(OpenMpi), Rankfile),
+    ("ppr", Some(OpenMpi), Pattern),
+    ("cpu-list cpu-set", Some(OpenMpi), CpuList),
+    ("cpu-bind", Some(Pals), CpuBind),
+    ("depth d", Some(Pals), Depth),
+    ("membind", Some(Hydra), MemoryBinding),
+    ("mem-bind", Some(Pals), MemoryBinding),
+    ("binding", Some(Hydra), BindTo),
     ("ppn", Some(Hydra), PerHost),
     ("perhost grr", Some(Intel), PerHost),
     ("rr", Some(Intel), Short(&PerHost, "1")),
@@ -76,17 +118,27 @@ const FLAGS: &[(&str, Option<Dialect>, Meaning)] = &[
     ("rank-by", Some(OpenMpi), RankBy),
     ("cpus-per-proc cpus-per-rank", Some(OpenMpi), CpusPerRank),
     ("use-hwthread-cpus", Some(OpenMpi), ThreadsAsSlots),
-    ("nooversubscribe", Some(OpenMpi), NoOversubscription),
+    ("oversubscribe", Some(OpenMpi), Oversubscribe(true)),
+    ("nooversubscribe", Some(OpenMpi), Oversubscribe(false)),
     ("mca gmca omca gomca prtemca pmixmca", Some(OpenMpi), Mca),
     ("x", Some(OpenMpi), Export),
     ("env", Some(Hydra), Env),
     ("genv", Some(Hydra), GlobalEnv),
+    ("genvlist envlist", Some(Hydra), Forwarded),
+    ("genvnone envnone", Some(Hydra), Short(&Forwarded, "")),
+    ("gtool", Some(Intel), Tools),
     ("wdir wd", None, Directory),
     ("gwdir", Some(Intel), GlobalDirectory),
     ("path", None, Path),
     ("app", Some(OpenMpi), AppFile),
     ("configfile", Some(Hydra), AppFile),
-    ("tag-output", Some(OpenMpi), Short(&Label, "[1,%r]<%s>:")),
+    ("tag-output", Some(OpenMpi), Short(&Output, "tag")),
+    ("timestamp-output", Some(OpenMpi), Short(&Output, "timestamp")),
+    ("merge-stderr-to-stdout", Some(OpenMpi), Short(&Output, "merge")),
+    ("output-filename", Some(OpenMpi), OutputFile),
+    ("output-directory", Some(OpenMpi), OutputDirectory),
+    ("outfile-pattern outfile", Some(Hydra), FilePattern(0)),
+    ("errfile-pattern errfile", Some(Hydra), FilePattern(1)),
     ("output", Some(OpenMpi), Output),
     ("l prepend-rank", Some(Hydra), Short(&Label, "[%r] ")),
     ("prepend-pattern", Some(Hydra), Label),
@@ -96,6 +148,8 @@ const FLAGS: &[(&str, Option<Dialect>, Meaning)] = &[
     ("launcher-exec bootstrap-exec", Some(Hydra), Agent),
     ("launcher bootstrap", Some(Hydra), Launcher),
     ("preload-binary", Some(OpenMpi), Switch("--ship")),
+    ("transfer", Some(Pals), Switch("--ship")),
+    ("do-not-launch", Some(OpenMpi), Switch("--dry-run")),
     ("disable-auto-cleanup", Some(Hydra), Switch("--keep-going")),
     ("enable-recovery", Some(OpenMpi), Switch("--keep-going")),
     ("with-ft", Some(OpenMpi), FaultTolerance),
@@ -103,12 +157,18 @@ const FLAGS: &[(&str, Option<Dialect>, Meaning)] = &[
     ("v verbose", None, Switch("--verbose")),
     ("h help", None, Help),
     ("V version", None, Version),
-    ("allow-run-as-root oversubscribe noprefix q quiet", Some(OpenMpi), Idle(0)),
-    ("report-bindings display-map display-allocation", Some(OpenMpi), Idle(0)),
-    ("prefix display", Some(OpenMpi), Idle(1)),
-    ("envall genvall print-all-exitcodes", Some(Hydra), Idle(0)),
-    ("print-rank-map", Some(Intel), Idle(0)),
+    ("report-bindings", None, ShowBindings),
+    ("display-map display-devel-map display-allocation", Some(OpenMpi), ShowPlacement),
+    ("display", Some(OpenMpi), Display),
+    ("print-rank-map", Some(Intel), ShowPlacement),
+    ("allow-run-as-root noprefix q quiet", Some(OpenMpi), Idle(0)),
+    ("prefix", Some(OpenMpi), Idle(1)),
+    ("envall genvall disable-x enable-auto-cleanup", Some(Hydra), Idle(0)),
     ("rmk", Some(Hydra), Idle(1)),
+    ("no-transfer line-buffer", Some(Pals), Idle(0)),
+    ("pmi", Some(Pals), Idle(1)),
+    ("print-all-exitcodes", Some(Hydra), Unheeded(0)),
+    ("demux topolib", Some(Hydra), Unheeded(1)),
 ];
 
 /// Every flag, without its dashes.
@@ -124,18 +184,13 @@ pub fn find(name: &str) -> Option<(Option<Dialect>, Meaning)> {
         .map(|&(_, dialect, meaning)| (dialect, meaning))
 }
 
-/// What one of Open MPI's parameters means, where it is its launcher's and not its library's.
-pub fn of_parameter(name: &str) -> Option<Meaning> {
-    Some(match name {
-        "plm_rsh_agent" | "plm_ssh_agent" | "orte_rsh_agent" => Agent,
-        "plm_rsh_args" | "plm_ssh_args" => AgentArguments,
-        "mca_base_env_list" => ExportList,
-        "orte_default_hostfile" | "prte_default_hostfile" => Hostfile,
-        "rmaps_base_mapping_policy" | "rmaps_default_mapping_policy" => MapBy,
-        "hwloc_base_binding_policy" | "hwloc_default_binding_policy" => BindTo,
-        "rmaps_base_ranking_policy" | "rmaps_default_ranking_policy" => RankBy,
-        _ => return None,
-    })
+pub fn count(flag: &str, text: &str) -> Result<u32, Error> {
+    values::count(text).map_err(|help| Error::usage(format!("{flag} cannot be {text:.40}")).help(help))
+}
+
+pub fn unsupported(what: &str) -> Error {
+    Error::usage(format!("mpiexec's {what:.80} is not supported, and ignoring it could change the result"))
+        .help("`rankrun mpiexec --help` lists the flags that are")
 }
 
 /// The flags by their launchers, for `--help`.
@@ -146,6 +201,7 @@ pub fn listing() -> String {
         (Some(OpenMpi), "Open MPI's"),
         (Some(Hydra), "Hydra's"),
         (Some(Intel), "Intel MPI's"),
+        (Some(Pals), "Cray PALS's"),
     ];
     let group = |(dialect, title)| {
         let own = FLAGS.iter().filter(|(_, whose, _)| *whose == dialect);

@@ -4,18 +4,22 @@ use std::collections::VecDeque;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use plan::{BindTo, MapBy};
+use plan::open_mpi::Version;
+use plan::{CpuSet, Level};
 use proto::{Error, Variables};
 
-use super::Dialect;
-use super::flags::{self, Meaning};
-use crate::{grammar, launch, values};
+use super::flags::{self, Meaning, count, unsupported};
+use super::output::Output;
+use super::policies::Policies;
+use super::{Dialect, parameters, wrappers};
+use crate::{grammar, launch};
 
 /// One program, with the flags that stand before it.
 #[derive(Debug, Default)]
 pub struct App {
     pub ranks: Option<u32>,
     pub hosts: Vec<String>,
+    pub hostfile: Option<PathBuf>,
     pub variables: Variables,
     pub directory: Option<PathBuf>,
     pub path: Option<OsString>,
@@ -23,13 +27,11 @@ pub struct App {
     pub words: Vec<OsString>,
 }
 
-/// What a count of ranks is for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Per {
-    Host,
-    Socket,
-    Numa,
-    Core,
+/// The slots of a host that has no count.
+#[derive(Clone, Copy, Debug)]
+pub enum DefaultSlots {
+    Fixed(u32),
+    Objects(Level),
 }
 
 #[derive(Debug, Default)]
@@ -37,21 +39,26 @@ pub struct Line {
     pub apps: Vec<App>,
     /// That of the first flag that only one launcher has.
     pub dialect: Option<Dialect>,
+    /// Likewise, of Open MPI.
+    pub version: Option<Version>,
     pub hosts: Vec<String>,
     pub hostfile: Option<PathBuf>,
-    pub density: Option<(u32, Per)>,
-    pub map_by: Option<MapBy>,
-    /// What the mapping binds to, unless the line says.
-    pub implied_binding: Option<BindTo>,
-    pub bind_to: Option<BindTo>,
-    pub cpus_per_rank: Option<u32>,
-    pub rank_by: Option<String>,
-    pub forbids_oversubscription: bool,
-    /// Whether a host has a slot for each hardware thread, where it would have one for each core.
-    pub counts_threads: bool,
+    pub default_hosts: Vec<String>,
+    pub default_hostfile: Option<PathBuf>,
+    pub default_slots: Option<DefaultSlots>,
+    /// Whether every host stands for this one.
+    pub forks: bool,
+    pub policies: Policies,
     pub variables: Variables,
+    /// The only variables to take from the caller, if not all.
+    pub forwarded: Option<Vec<OsString>>,
     pub directory: Option<PathBuf>,
-    pub label: Option<String>,
+    /// What stands before each program.
+    pub wrapper: Vec<OsString>,
+    pub output: Output,
+    pub shows_placement: bool,
+    pub shows_bindings: bool,
+    pub warnings: Vec<String>,
     /// The remote shell, and what to add to it.
     agent: Option<String>,
     agent_arguments: Option<String>,
@@ -69,9 +76,10 @@ struct Parser {
 }
 
 impl Line {
-    pub fn parse(words: Vec<OsString>) -> Result<Self, Error> {
+    /// `defaults` are flags that give way to the variables, as those do to `words`.
+    pub fn parse(defaults: Vec<OsString>, words: &[OsString]) -> Result<Self, Error> {
         let mut parser = Parser {
-            words: from_environment().into_iter().chain(words).collect(),
+            words: [defaults, from_environment(), words.to_vec()].concat().into(),
             line: Self::default(),
             app: App::default(),
             has_read_file: false,
@@ -113,7 +121,7 @@ fn from_environment() -> Vec<OsString> {
         let name = name
             .to_str()
             .and_then(|name| name.strip_prefix("OMPI_MCA_").or(name.strip_prefix("PRTE_MCA_")))?;
-        flags::of_parameter(name).map(|_| vec!["-mca".into(), name.into(), value])
+        parameters::meaning(name).map(|_| vec!["-mca".into(), name.into(), value])
     });
     let variables = [
         ("HYDRA_HOST_FILE", "-f"),
@@ -123,6 +131,7 @@ fn from_environment() -> Vec<OsString> {
         ("HYDRA_IFACE", "-iface"),
         ("MPIEXEC_TIMEOUT", "-timeout"),
         ("I_MPI_JOB_TIMEOUT", "-timeout"),
+        ("I_MPI_GTOOL", "-gtool"),
     ];
     let is_set =
         |value: &OsString| !["", "0", "-1", "all", "allcores"].iter().any(|default| value == default);
@@ -144,7 +153,58 @@ impl Parser {
             return Ok(());
         };
         self.line.dialect = self.line.dialect.or(dialect);
+        self.note_version(
+            ["prtemca", "display", "output", "output-directory"].contains(&name).then_some(Version::Five),
+        );
         self.apply(spelt, meaning)
+    }
+
+    fn note_version(&mut self, version: Option<Version>) {
+        self.line.version = self.line.version.or(version);
+    }
+
+    /// The value of a flag that all launchers have, whose form may tell whose it is.
+    fn policy(&mut self, flag: &str) -> Result<(String, String), Error> {
+        let policy = self.text(flag)?;
+        let lower = policy.to_lowercase();
+        let has =
+            |words: &str| lower.split([':', ',', '=']).any(|part| words.split(' ').any(|word| word == part));
+        let is_counted = lower.split_once(':').is_some_and(|(_, count)| count.parse::<u32>().is_ok());
+        if has("user rr") || is_counted {
+            self.line.dialect.get_or_insert(Dialect::Hydra);
+        } else if has("slot node ppr seq rankfile pe pe-list span oversubscribe overload-allowed") {
+            self.line.dialect.get_or_insert(Dialect::OpenMpi);
+        }
+        self.note_version(has("package hwtcpus corecpus pe-list rankfile").then_some(Version::Five));
+        Ok((flag.into(), policy))
+    }
+
+    /// Obeys one of Open MPI's parameters, or passes it on to the library.
+    fn parameter(&mut self, flag: &str) -> Result<(), Error> {
+        let name = self.text(flag)?;
+        let spelt = format!("{flag} {name}");
+        self.note_version(parameters::version(&name));
+        if let Some(meaning) = parameters::meaning(&name) {
+            return self.apply(&spelt, meaning);
+        } else if parameters::is_of_launcher(&name) || flag.ends_with("prtemca") {
+            self.line
+                .warnings
+                .push(format!("{spelt} is for Open MPI's own launcher, and has no effect here"));
+        }
+        let (prefix, value) = (if flag.ends_with("pmixmca") { "PMIX" } else { "OMPI" }, self.value(flag)?);
+        self.line.variables.push((format!("{prefix}_MCA_{name}").into(), value));
+        Ok(())
+    }
+
+    fn is_true(&mut self, flag: &str) -> Result<bool, Error> {
+        match self.text(flag)?.to_lowercase().as_str() {
+            "true" | "t" | "yes" | "y" | "enabled" => Ok(true),
+            "false" | "f" | "no" | "n" | "disabled" | "" => Ok(false),
+            number => number
+                .parse::<i64>()
+                .map(|number| number != 0)
+                .map_err(|_| Error::usage(format!("{flag} cannot be {number:.40}")).help("give 1 or 0")),
+        }
     }
 
     fn value(&mut self, flag: &str) -> Result<OsString, Error> {
@@ -164,25 +224,60 @@ impl Parser {
             Meaning::Ranks => self.app.ranks = Some(self.count(flag)?),
             Meaning::Host => self.text(flag).map(|hosts| self.app.hosts.push(hosts))?,
             Meaning::Hosts => self.text(flag).map(|hosts| self.line.hosts.push(hosts))?,
-            Meaning::Hostfile => self.line.hostfile = Some(self.value(flag)?.into()),
-            Meaning::PerHost => self.line.density = Some((self.count(flag)?, Per::Host)),
-            Meaning::PerSocket => self.line.density = Some((self.count(flag)?, Per::Socket)),
-            Meaning::MapBy => self.text(flag).and_then(|policy| self.line.map(flag, &policy))?,
-            Meaning::BindTo => self.text(flag).and_then(|policy| self.line.bind(flag, &policy))?,
-            Meaning::RankBy => self.line.rank_by = Some(self.text(flag)?.to_lowercase()),
-            Meaning::CpusPerRank => self.line.cpus_per_rank = Some(self.count(flag)?),
-            Meaning::ThreadsAsSlots => self.line.counts_threads = true,
-            Meaning::NoOversubscription => self.line.forbids_oversubscription = true,
-            Meaning::Mca => {
-                let name = self.text(flag)?;
-                let prefix = if flag.ends_with("pmixmca") { "PMIX" } else { "OMPI" };
-                match flags::of_parameter(&name) {
-                    Some(meaning) => self.apply(&format!("{flag} {name}"), meaning)?,
-                    None => self.value(flag).map(|value| {
-                        self.line.variables.push((format!("{prefix}_MCA_{name}").into(), value))
-                    })?,
-                }
+            Meaning::Hostfile => self.app.hostfile = Some(self.value(flag)?.into()),
+            Meaning::GlobalHostfile => self.line.hostfile = Some(self.value(flag)?.into()),
+            Meaning::DefaultHostfile => {
+                self.line.default_hostfile = Some(self.value(flag)?).filter(|it| it != "none").map(Into::into)
             }
+            Meaning::DefaultHosts => self.line.default_hosts = vec![self.text(flag)?],
+            Meaning::DefaultSlots => {
+                let text = self.text(flag)?;
+                let objects = text.trim_end_matches('s').parse().map(DefaultSlots::Objects);
+                self.line.default_slots =
+                    Some(objects.or_else(|_| count(flag, &text).map(DefaultSlots::Fixed))?);
+            }
+            Meaning::NoLocal => self.line.policies.avoids_own_host = true,
+            Meaning::Rankfile => self.line.policies.rankfile = Some(self.value(flag)?.into()),
+            Meaning::PhysicalSlots => self.line.policies.is_physical = true,
+            Meaning::PerHost => self.line.policies.per_host = Some(self.count(flag)?),
+            Meaning::PerSocket | Meaning::Pattern => {
+                let object = if meaning == Meaning::PerSocket { ":socket" } else { "" };
+                let policy = format!("ppr:{}{object}", self.text(flag)?);
+                self.line.policies.map_by.push((flag.into(), policy));
+            }
+            Meaning::Mapper => match self.text(flag)?.as_str() {
+                "seq" => self.line.policies.map_by.push((flag.into(), "seq".into())),
+                // These follow from the other flags.
+                "round_robin" | "ppr" | "rank_file" => {}
+                other => return Err(unsupported(&format!("{flag} {other}"))),
+            },
+            Meaning::MapBy => self.policy(flag).map(|policy| self.line.policies.map_by.push(policy))?,
+            Meaning::BindTo => self.line.policies.bind_to = Some(self.policy(flag)?),
+            Meaning::RankBy => self.line.policies.rank_by = Some(self.policy(flag)?),
+            Meaning::CpusPerRank => self.line.policies.options.width = Some(self.count(flag)?),
+            Meaning::CpuList => self.line.policies.options.cpus = CpuSet::in_order(&self.text(flag)?)?,
+            Meaning::ThreadsAsSlots => self.line.policies.options.counts_threads = true,
+            Meaning::Oversubscribe(allowed) => self.line.policies.options.oversubscribes = Some(allowed),
+            Meaning::Depth => self.line.policies.depth = Some(self.count(flag)?),
+            Meaning::CpuBind => {
+                let text = self.text(flag)?.to_lowercase();
+                let binding = text.strip_prefix("verbose").map(|rest| rest.trim_start_matches([',', ':']));
+                self.line.shows_bindings |= binding.is_some();
+                self.line.policies.cpu_bind =
+                    Some(binding.unwrap_or(&text).to_owned()).filter(|it| !it.is_empty());
+            }
+            Meaning::MemoryBinding => match self.text(flag)?.as_str() {
+                // That is how Linux places memory unasked.
+                "none" | "firsttouch" => {}
+                other => return Err(unsupported(&format!("{flag} {other}"))),
+            },
+            Meaning::Wrapper => self.line.wrapper = wrappers::agent(flag, &self.text(flag)?)?,
+            Meaning::Tools => self.line.wrapper = wrappers::tools(flag, &self.text(flag)?)?,
+            Meaning::Forwarded => {
+                let names = self.text(flag)?;
+                self.line.forwarded.get_or_insert_default().extend(names.split(',').map(Into::into));
+            }
+            Meaning::Mca => self.parameter(flag)?,
             Meaning::Export => self.value(flag).map(|setting| self.export(setting))?,
             Meaning::ExportList => self
                 .text(flag)?
@@ -210,14 +305,29 @@ impl Parser {
             Meaning::GlobalDirectory => self.line.directory = Some(self.value(flag)?.into()),
             Meaning::Path => self.app.path = Some(self.value(flag)?),
             Meaning::AppFile => self.value(flag).and_then(|path| self.read_file(flag, path.into()))?,
-            Meaning::Label => self.line.label = Some(self.text(flag)?),
-            Meaning::Output => match self.text(flag)?.to_lowercase().as_str() {
-                "tag" => self.line.label = Some("[1,%r]<%s>: ".into()),
-                other => return Err(unsupported(&format!("{flag} {other}"))),
-            },
+            Meaning::Label => self.line.output.label = Some(self.text(flag)?),
+            Meaning::Output => self.text(flag).and_then(|text| self.line.output.read(flag, &text))?,
+            Meaning::OutputFile | Meaning::OutputDirectory => {
+                let (text, output) = (self.text(flag)?, &mut self.line.output);
+                let path = Some(output.path(&text));
+                *if meaning == Meaning::OutputFile { &mut output.name } else { &mut output.directory } = path;
+            }
+            Meaning::FilePattern(channel) => self.line.output.patterns[channel] = Some(self.text(flag)?),
+            Meaning::ShowPlacement => self.line.shows_placement = true,
+            Meaning::ShowBindings => self.line.shows_bindings = true,
+            Meaning::Display => {
+                for item in self.text(flag)?.to_lowercase().split(',') {
+                    match item.split([':', '=', '-']).next() {
+                        Some("map" | "alloc" | "allocation") => self.line.shows_placement = true,
+                        Some("bind" | "binding" | "bindings") => self.line.shows_bindings = true,
+                        _ => self.line.warnings.push(format!("{flag} {item} has no effect here")),
+                    }
+                }
+            }
             Meaning::Launcher => match self.text(flag)?.as_str() {
                 shell @ ("ssh" | "rsh") => _ = self.line.agent.get_or_insert(shell.into()),
                 "slurm" => {}
+                "fork" => self.line.forks = true,
                 other => return Err(unsupported(&format!("{flag} {other}"))),
             },
             Meaning::FaultTolerance => match self.text(flag)?.as_str() {
@@ -225,9 +335,13 @@ impl Parser {
                 "no" => {}
                 other => return Err(unsupported(&format!("{flag} {other}"))),
             },
-            Meaning::Universe => self.count(flag).map(|size| {
-                self.line.variables.push(("MPIEXEC_UNIVERSE_SIZE".into(), size.to_string().into()))
-            })?,
+            Meaning::Universe => match self.text(flag)?.as_str() {
+                "SYSTEM" | "INFINITE" => {}
+                size => {
+                    let size = count(flag, size)?.to_string();
+                    self.line.variables.push(("MPIEXEC_UNIVERSE_SIZE".into(), size.into()));
+                }
+            },
             Meaning::Help => self.line.wants_help = true,
             Meaning::Version => self.line.wants_version = true,
             Meaning::Native(option) => {
@@ -237,6 +351,15 @@ impl Parser {
             Meaning::Short(meaning, value) => {
                 self.words.push_front(value.into());
                 self.apply(flag, *meaning)?;
+            }
+            Meaning::If(meant) | Meaning::Unless(meant) => {
+                if self.is_true(flag)? == matches!(meaning, Meaning::If(_)) {
+                    self.apply(flag, *meant)?;
+                }
+            }
+            Meaning::Unheeded(values) => {
+                self.line.warnings.push(format!("{flag} has no effect here"));
+                self.apply(flag, Meaning::Idle(values))?;
             }
             Meaning::Idle(values) => (0..values).try_for_each(|_| self.value(flag).map(drop))?,
         }
@@ -248,7 +371,7 @@ impl Parser {
         match launch::variables(&[setting]) {
             Ok(variable) if self.line.apps.is_empty() => self.line.variables.extend(variable),
             Ok(variable) => self.app.variables.extend(variable),
-            Err(failure) => launcher::warn(failure.headline()),
+            Err(failure) => self.line.warnings.push(failure.headline()),
         }
     }
 
@@ -292,61 +415,4 @@ impl Parser {
         }
         Ok(false)
     }
-}
-
-impl Line {
-    /// `node`, `socket:PE=4`, `ppr:2:socket:pe=2` and the like.
-    fn map(&mut self, flag: &str, policy: &str) -> Result<(), Error> {
-        let (lower, refusal) = (policy.to_lowercase(), || unsupported(&format!("{flag} {policy}")));
-        let mut parts = lower.split([':', ',']);
-        match parts.next().unwrap_or_default() {
-            "" => {}
-            "ppr" => {
-                let ranks = count(flag, parts.next().unwrap_or_default())?;
-                let per = match parts.next().unwrap_or_default() {
-                    "node" => Per::Host,
-                    "socket" | "package" => Per::Socket,
-                    "numa" => Per::Numa,
-                    "core" => Per::Core,
-                    _ => return Err(refusal()),
-                };
-                self.density = Some((ranks, per));
-            }
-            object => {
-                self.map_by = Some(object.parse().map_err(|_| refusal())?);
-                self.implied_binding = (object == "core").then_some(BindTo::Core);
-            }
-        }
-        for modifier in parts {
-            match (modifier, modifier.strip_prefix("pe=")) {
-                (_, Some(cores)) => self.cpus_per_rank = Some(count(flag, cores)?),
-                ("oversubscribe" | "corecpus", _) => {}
-                ("hwtcpus", _) => self.counts_threads = true,
-                ("nooversubscribe", _) => self.forbids_oversubscription = true,
-                _ => return Err(refusal()),
-            }
-        }
-        Ok(())
-    }
-
-    /// `core`, `none`, or Hydra's `core:4`.
-    fn bind(&mut self, flag: &str, policy: &str) -> Result<(), Error> {
-        let (lower, refusal) = (policy.to_lowercase(), || unsupported(&format!("{flag} {policy}")));
-        let (object, modifier) = lower.split_once(':').unwrap_or((&lower, ""));
-        self.bind_to = Some(object.parse().map_err(|_| refusal())?);
-        if !matches!(modifier, "" | "if-supported" | "overload-allowed") {
-            self.cpus_per_rank =
-                Some(values::count(modifier).ok().filter(|_| object == "core").ok_or_else(refusal)?);
-        }
-        Ok(())
-    }
-}
-
-fn count(flag: &str, text: &str) -> Result<u32, Error> {
-    values::count(text).map_err(|help| Error::usage(format!("{flag} cannot be {text:.40}")).help(help))
-}
-
-pub fn unsupported(what: &str) -> Error {
-    Error::usage(format!("mpiexec's {what:.80} is not supported, and ignoring it could change the result"))
-        .help("`rankrun mpiexec --help` lists the flags that are")
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use indicatif::HumanBytes;
 use launcher::control::RunningJob;
 use launcher::{Examination, Inspection};
-use plan::{HostId, Rank};
+use plan::{CpuSet, HostId, Level, Rank, Topology};
 use proto::control::{Saved, StepStatus};
 use proto::text::{period, printable};
 use proto::{Error, Plan};
@@ -118,10 +118,22 @@ pub fn snapshots(inspection: &Inspection, json: bool) -> Result<(), Error> {
 }
 
 /// What `--dry-run` shows.
-pub fn placement(plan: &Plan, json: bool) -> Result<(), Error> {
+pub fn placement(plan: &Plan, topology: &Topology, json: bool) -> Result<(), Error> {
     let (placement, tuning) = (&plan.spec.job.placement, launcher::tuning(&plan.spec));
+    let (mut cpus, mut problem) = (Vec::new(), None);
+    for host in (0..placement.hosts().len()).map(HostId) {
+        cpus.push(
+            plan.spec
+                .cpus_on(host, topology)
+                .map_err(|error| problem.get_or_insert(error))
+                .unwrap_or_default(),
+        );
+    }
+    if let Some(problem) = problem {
+        launcher::warn(Error::from(problem).during("a host like this one could not bind its ranks"));
+    }
     if json {
-        return print_json(&DryRun { ranks: placement, tuning: tuning.into_iter().collect() });
+        return print_json(&DryRun { ranks: (placement, &cpus), tuning: tuning.into_iter().collect() });
     }
     let row = |(host, id): (plan::Host, u32)| {
         let ranks = placement.ranks_on(HostId(id));
@@ -132,6 +144,13 @@ pub fn placement(plan: &Plan, json: bool) -> Result<(), Error> {
         [host.name, ranks.to_string(), programs.join(", ")]
     };
     let mut text = table(["HOST", "RANKS", "PROGRAM"], placement.hosts().iter().zip(0..).map(row));
+    if cpus.iter().any(|cpus| !cpus.is_empty()) {
+        let row = |(host, cpus): (plan::Host, &Vec<CpuSet>)| {
+            [host.name, Vec::from_iter(cpus.iter().map(CpuSet::to_string)).join(" ")]
+        };
+        text += "\nOn hosts like this one, the ranks are bound:\n";
+        text += &table(["HOST", "CPUS OF EACH RANK"], placement.hosts().iter().zip(&cpus).map(row));
+    }
     if !tuning.is_empty() {
         text += "\nOn a host like this one, these are set to speed up MPI_Init, unless --no-tune is given:\n";
         text.extend(tuning.iter().map(|(name, value)| format!("  {name}={value}\n")));
@@ -142,21 +161,27 @@ pub fn placement(plan: &Plan, json: bool) -> Result<(), Error> {
 #[derive(Serialize)]
 struct DryRun<'a> {
     #[serde(serialize_with = "each_rank")]
-    ranks: &'a plan::Placement,
+    ranks: Ranks<'a>,
     tuning: std::collections::BTreeMap<String, String>,
 }
 
+/// With the CPUs of each host's ranks, where they are bound.
+type Ranks<'a> = (&'a plan::Placement, &'a [Vec<CpuSet>]);
+
 /// One at a time, since there may be millions.
-fn each_rank<S: Serializer>(placement: &&plan::Placement, serializer: S) -> Result<S::Ok, S::Error> {
+fn each_rank<S: Serializer>(&(placement, cpus): &Ranks, serializer: S) -> Result<S::Ok, S::Error> {
     #[derive(Serialize)]
     struct Placed {
         rank: u32,
         host: String,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        cpus: Option<String>,
     }
-    serializer.collect_seq(
-        (0..placement.size())
-            .map(|rank| Placed { rank, host: placement.host(placement.host_of(Rank(rank))).name }),
-    )
+    serializer.collect_seq((0..placement.size()).map(Rank).map(|rank| {
+        let host = placement.host_of(rank);
+        let cpus = cpus[host.0 as usize].get(placement.local_rank(rank) as usize);
+        Placed { rank: rank.0, host: placement.host(host).name, cpus: cpus.map(CpuSet::to_string) }
+    }))
 }
 
 pub fn examination(examination: &Examination) -> String {
@@ -169,7 +194,7 @@ pub fn examination(examination: &Examination) -> String {
             if facts.problems.is_empty() { "ok" } else { "see below" }.into(),
             format!("{address} ({})", facts.interface),
             round_trip.map_or("-".into(), |time| format!("{:.2}ms", time.as_secs_f64() * 1e3)),
-            facts.cores.to_string(),
+            facts.shape.count(Level::Core).to_string(),
             facts.file_limit.map_or("unlimited".into(), |limit| limit.to_string()),
             facts.kernel.clone(),
         ]

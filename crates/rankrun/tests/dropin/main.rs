@@ -4,6 +4,7 @@ mod dynamic;
 mod elastic;
 mod join;
 mod kubernetes;
+mod mapping;
 mod mpiexec;
 mod secrets;
 mod slurm;

@@ -128,13 +128,12 @@ fn the_library_that_a_program_links_tells_whose_defaults_it_expects() {
 fn a_flag_that_would_change_the_result_is_refused_by_name() {
     let site = Site::local();
     for flag in [
-        "--rankfile f",
-        "-nolocal",
-        "--map-by l3cache",
-        "--bind-to hwthread",
-        "--use-hwthread-cpus --bind-to core",
-        "-genvnone",
-        "--rank-by node",
+        "--map-by dist",
+        "--bind-to gpu",
+        "--rank-by random",
+        "-membind interleave:0",
+        "--output xml",
+        "--mca rmaps mindist",
         "-soft 1:4",
     ] {
         site.rankrun(&format!("mpiexec -n 1 {flag} true"))
@@ -195,4 +194,171 @@ fn the_parameters_that_are_for_the_launcher_are_obeyed() {
             .collect::<Vec<_>>(),
     );
     site.rankrun("mpiexec --app apps").run().assert_ok().assert_lines(["a", "c"]);
+}
+
+/// Prints a rank's host, as a letter, and its CPUs.
+const PLACE: &str =
+    r#"echo "$RANKRUN_RANK $(hostname | tr 123 abc | cut -c5-)$(taskset -cp $$ | sed 's/.*: //')""#;
+
+#[test]
+fn ranks_get_the_hosts_and_cpus_that_their_launcher_gives_them() {
+    let Some(site) = Site::cluster(3) else { return };
+    let cpus = site.shell("taskset -c 0,1 lscpu -p=core | grep -v '#' | head -2").run().stdout().into_owned();
+    let Some(()) = testkit::require("CPUs 0 and 1 to be two cores", cpus == "0\n1\n") else { return };
+    site.write_script("x", PLACE);
+    // Other hosts' daemons get the same two cores, however many this machine has.
+    site.write_script("shell", r#"exec ssh "$1" "taskset -cp 0,1 \$\$ >/dev/null; $2""#);
+    site.write("all", "node1 slots=2\nnode2 slots=2\nnode3 slots=2\n");
+    site.write("bare", "node2\nnode1\nnode3\n");
+    site.write("A", "node1\n");
+    site.write("B", "node2\n");
+    site.write("user", "node1:2 binding=user:1,1\n");
+    site.write("ranks", "rank 0=node2 slot=1\n");
+    let (four, five, hydra, intel) = ("openmpi4", "openmpi5", "hydra", "intel");
+    for (imitated, line, expected) in [
+        (four, "-np 2", "a0 a1"),
+        (five, "-N 1 -H a,b", "a0 b0"),
+        (five, "-np 4 -H a:2,b:2", "a0 a1 b0 b1"),
+        (four, "-np 4 -H a:2,b:2", "a0,1 a0,1 b0,1 b0,1"),
+        (five, "-np 4 -H a:4,b:4", "a0 a1 b0 b1"),
+        (intel, "-n 2", "a0 a1"),
+        (intel, "-n 2 -genv I_MPI_PIN_PROCESSOR_LIST 1,0", "a1 a0"),
+        ("hydra HYDRA_BINDING=core", "-n 2", "a0 a1"),
+        (hydra, "-n 2 -f user", "a1 a1"),
+        (hydra, "-n 2 -map-by core", "a0,1 a0,1"),
+        (hydra, "-n 3 -hosts a,b,a", "a0,1 b0,1 a0,1"),
+        (four, "-np 1 --hostfile A ./x : -np 1 --hostfile B", "a0 b0"),
+        (four, "-np 1 -H b,a", "a0"),
+        (five, "-np 1 -H b,a", "b0"),
+        (four, "--mca rmaps_rank_file_path ranks", "b1"),
+        (four, "--mca rmaps_base_no_schedule_local 1 -np 1 --hostfile all", "b0"),
+        (four, "--mca rmaps_ppr_n_pernode 1 -H a:2,b:2", "a0 b0"),
+        (four, "--mca rmaps_base_bynode 1 -np 2 --hostfile all", "a0 b0"),
+        (four, "--mca orte_set_default_slots 1 -np 2 --hostfile bare", "a0 b0"),
+        (four, "--mca orte_default_dash_host node2", "b0"),
+        (four, "--mca hwloc_base_cpu_list 1 -np 1", "a1"),
+        (four, "--mca hwloc_base_bind_to_core 1 -np 4 -H a:2,b:2", "a0 a1 b0 b1"),
+        (four, "--mca orte_fork_agent 'taskset -c 1' -np 1", "a1"),
+        ("", "--prtemca hwloc_default_cpu_list 1 -np 1", "a1"),
+        ("", "--map-by rankfile:file=ranks", "b1"),
+        (five, "-np 3 --map-by seq --hostfile bare --bind-to core", "b0 a0 c0"),
+        (five, "-H a:2,b:2 --map-by ppr:2:node --rank-by node --bind-to core", "a0 b0 a1 b1"),
+        (four, "-np 2 -H a:2,b:2 --map-by socket:SPAN", "a0,1 b0,1"),
+        (five, "-np 2 -H a,b:2 --nolocal", "b0 b1"),
+        (five, "-np 2 --use-hwthread-cpus --bind-to hwthread", "a0 a1"),
+        (five, "-np 1 --cpu-list 1", "a1"),
+        ("", "-n 2 -bind-to user:1,1", "a1 a1"),
+        (four, "-np 3 --oversubscribe --bind-to core:overload-allowed", "a0 a1 a0"),
+        (five, "-np 3 --oversubscribe --bind-to core:overload-allowed", "a0 a0 a1"),
+        (hydra, "-n 3 -bind-to core -membind firsttouch -usize SYSTEM", "a0 a1 a0"),
+        (hydra, "-hosts b,c -launcher fork -bind-to rr", "a0 a1"),
+        ("", "-n 2 --cpu-bind list:1:0", "a1 a0"),
+        ("", "-n 1 --depth 2 --cpu-bind depth", "a0,1"),
+        (intel, "-n 2 -genv I_MPI_PIN off -gtool 'taskset -c 1:0'", "a1 a0,1"),
+    ] {
+        let named = |word: &str| match word.split([',', ':']).all(|part| part.len() == 1) {
+            true => word.replace('a', "node1").replace('b', "node2").replace('c', "node3"),
+            false => word.into(),
+        };
+        let line = Vec::from_iter(line.split(' ').map(named)).join(" ");
+        let command =
+            format!("RANKRUN_MPIEXEC={imitated} taskset -c 0,1 rankrun mpiexec --ssh $PWD/shell {line} ./x");
+        let places = expected.split(' ').enumerate().map(|(rank, place)| format!("{rank} {place}"));
+        site.shell(&command).on("node1").run().assert_ok().assert_lines(places);
+    }
+    site.rankrun("--rankfile ranks --ssh ./shell ./x").run().assert_ok().assert_stdout("0 b1\n");
+}
+
+#[test]
+fn the_version_of_open_mpi_is_that_of_the_library_that_the_program_links() {
+    let site = Site::local();
+    for (mpi, first) in [(Mpi::OpenMpi4, "localhost"), (Mpi::OpenMpi5, "far")] {
+        let Some(()) = site.build(mpi, "workloads/hello.c") else { return };
+        let placed = site.rankrun("mpiexec --dry-run --json -n 1 -host far,localhost ./hello").run().json();
+        assert_eq!(placed["ranks"][0]["host"], first);
+    }
+}
+
+#[test]
+fn open_mpi_keeps_to_the_allocation_and_to_the_slots_if_it_is_told_to() {
+    let site = Site::local();
+    let in_job = |line: &str| {
+        let allocation = [("SLURM_JOB_NODELIST", "a,b"), ("SLURM_TASKS_PER_NODE", "2(x2)")];
+        site.rankrun(&format!("mpiexec --dry-run --json {line} true")).envs(allocation).run()
+    };
+    in_job("-np 1 -H c").assert_fails(2, &["c is not one of the allocation's hosts"]);
+    in_job("-np 5 --mca rmaps_base_no_oversubscribe 1").assert_fails(2, &["5 ranks do not fit into 4 slots"]);
+    assert_eq!(in_job("-np 1 -H b.example.org").json()["ranks"][0]["host"], "b.example.org");
+}
+
+#[test]
+fn a_parameter_for_the_launcher_is_obeyed_in_a_file_too_or_gets_a_warning() {
+    let site = Site::local();
+    let cpus = |line: &str| {
+        site.rankrun(&format!("mpiexec --dry-run --json -c 1 {line} true")).run().json()["ranks"][0]["cpus"]
+            .clone()
+    };
+    assert!(cpus("").is_string());
+    site.shell("mkdir ~/.openmpi; echo 'hwloc_base_binding_policy = none' >~/.openmpi/mca-params.conf")
+        .run()
+        .assert_ok();
+    assert!(cpus("").is_null() && cpus("--bind-to core").is_string());
+    let outcome = site.rankrun("mpiexec -n 1 --mca plm_rsh_no_tree_spawn 1 --mca btl self true").run();
+    assert!(
+        matches!(&outcome.assert_status(0).messages()[..], [only] if only.contains("plm_rsh_no_tree_spawn")),
+        "{outcome}"
+    );
+    site.rankrun("mpiexec -c 1 true")
+        .env("OMPI_MCA_rmaps_dist_device", "mlx5_0")
+        .run()
+        .assert_says("rmaps_dist_device");
+    site.rankrun("mpiexec -n 1 --report-bindings --bind-to core true").run().assert_says("rank 0: CPUs ");
+}
+
+#[test]
+fn output_is_merged_stamped_or_written_to_files_in_each_launchers_form() {
+    let site = Site::local();
+    let run = |imitated: &str, flags: &str| {
+        let launch = site.rankrun(&format!("mpiexec -n 1 {flags}")).env("RANKRUN_MPIEXEC", imitated);
+        launch.script("echo out; echo err >&2").run()
+    };
+    run("openmpi5", "--merge-stderr-to-stdout").assert_ok().assert_stdout("out\nerr\n");
+    run("openmpi4", "--mca orte_tag_output 1").assert_stdout("[1,0]<stdout>:out\n");
+    let stamped = run("openmpi5", "--timestamp-output").stdout().into_owned();
+    let time = stamped.strip_prefix('[').and_then(|rest| rest.strip_suffix("]<stdout>: out\n")).unwrap();
+    site.shell(&format!("(($(date +%s) - $(date -d '{time}' +%s) < 600))")).run().assert_ok();
+
+    run("openmpi4", "--output-filename 100%r").assert_stdout("out\n");
+    run("openmpi5", "--output-filename logs/100%r").assert_stdout("");
+    assert_eq!(run("hydra", "-outfile-pattern out.%r").assert_stdout("").stderr(), "err\n");
+    let files = ["100%r/1/rank.0/stderr", "logs/100%r.1.0.out", "out.0"];
+    assert_eq!(files.map(|name| site.read(name)), ["err\n", "out\n", "out\n"]);
+    run("hydra", "-outfile all --checkpoint-dir snaps").assert_fails(2, &["several streams share"]);
+}
+
+#[test]
+fn hydra_sends_only_the_variables_that_are_listed() {
+    let Some(site) = Site::cluster(1) else { return };
+    for (flag, expected) in [("-genvlist A,PATH", "1\n"), ("-genvnone", "\n"), ("-genvall", "12\n")] {
+        let launch = site.rankrun(&format!("mpiexec -hosts node1 {flag}")).envs([("A", "1"), ("B", "2")]);
+        launch.script("echo $A$B").run().assert_ok().assert_stdout(expected);
+    }
+}
+
+#[test]
+fn a_restarted_job_is_bound_and_labelled_as_it_was() {
+    let site = Site::local();
+    let show = "taskset -cp $$ | sed 's/.*: //' >&2";
+    let launch = site.rankrun(
+        "mpiexec -n 1 --checkpoint-dir snaps --cpu-list 0 --merge-stderr-to-stdout --output-filename out",
+    );
+    let mut job =
+        launch.env("RANKRUN_MPIEXEC", "openmpi4").script(&format!("{show}; read a; {show}")).start();
+    job.await_output("\n");
+    job.signal(testkit::Signal::TERM);
+    let before = job.finish().assert_status(75).stdout().into_owned();
+    let mut job = site.rankrun("restart snaps").start();
+    job.close_stdin();
+    job.finish().assert_ok().assert_stdout(&before);
+    assert_eq!(site.read("out/1/rank.0/stdout"), before.repeat(2));
 }
