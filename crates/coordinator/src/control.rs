@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use plan::{Host, HostList, Rank};
 use proto::control::{ControlRequest, JobState, Response, Way};
-use proto::text::period;
+use proto::text::{period, typed};
 use proto::{Error, Event, Kind, Limits, Order, Plan, Spec, Starter};
 use wire::{Audience, DaemonId};
 
@@ -448,13 +448,17 @@ impl Control {
         } else if let Some(both) = targets.iter().find(|target| machines::is_among(off.hosts(), target)) {
             Err(Error::launcher(format!("{} is named by both --off and --onto", both.name)))
         } else if spec.attempt.starter == Starter::Join {
-            let help = "stop it with `rankrun checkpoint --term`, and join again with --resume";
-            Err(refusal("its hosts have joined it by themselves", help))
+            let help = format!(
+                "stop it with `rankrun checkpoint {} --term`, and join again with --resume",
+                spec.job.id
+            );
+            Err(refusal("its hosts have joined it by themselves", &help))
         } else if self.queue.is_moving() {
             Err(refusal("it is being moved already", "try again when that is done"))
         } else if !monitor.can_restore() {
             let why = "a current host cannot restore snapshots, so a failed migration would lose the job";
-            Err(refusal(why, "`rankrun doctor` says why it cannot"))
+            let hosts = typed(machines::list(&present));
+            Err(refusal(why, &format!("`rankrun doctor -H {hosts}` says why it cannot")))
         } else {
             let moved = machines::evacuate(spec, off.hosts(), &mut targets);
             moved.ok_or_else(|| refusal("that would leave it no host", "name another with --onto"))

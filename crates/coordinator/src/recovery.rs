@@ -195,13 +195,11 @@ impl Recovery<'_> {
         } else {
             (Kind::Saved, "")
         };
-        let directory = typed(self.directory());
-        Error::new(
-            kind,
-            format!(
-                "saved the job as snapshot {seq} and stopped it{why}; `rankrun restart {directory}` goes on"
-            ),
-        )
+        let next = match self.control.plan().spec.attempt.starter {
+            Starter::Join => "the same command with --resume on each host".into(),
+            _ => format!("`rankrun restart {}`", typed(self.directory())),
+        };
+        Error::new(kind, format!("saved the job as snapshot {seq} and stopped it{why}; {next} goes on"))
     }
 
     /// Chooses the snapshot before the one that has `damage`.

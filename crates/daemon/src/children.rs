@@ -153,7 +153,7 @@ impl Starter {
             self.spec.host_of(daemon).and_then(|host| self.spec.attempt.pool_hosts.get(host.0 as usize));
         let (&host, (directory, _)) = host.zip(pool::Directory::current()).ok_or(io::ErrorKind::NotFound)?;
         let (identity, spec) = (Identity { daemon, ..self.me.clone() }, Spec::clone(&self.spec));
-        let request = pool::DaemonRequest::encode(host, Bootstrap { identity, parent: Some(parent), spec });
+        let request = pool::DaemonRequest::encode(host, &Bootstrap { identity, parent: Some(parent), spec });
         let _turn = self.logins.acquire().await;
         loop {
             match UnixStream::connect(directory.agent()).await {

@@ -81,6 +81,8 @@ pub(crate) struct Host {
     cores: usize,
     has_begun: bool,
     has_census: bool,
+    /// Whether the ranks' grace period has begun.
+    is_terminating: bool,
     /// The last round in which progress was asked about, and how much had been heard from the ranks by then.
     heard: (u64, u64),
     /// Puts off the snapshots of the script whose step this is.
@@ -110,6 +112,7 @@ impl Host {
             cores: 0,
             has_begun: false,
             has_census: false,
+            is_terminating: false,
             heard: (0, 0),
             gate: None,
             is_paused: false,
@@ -268,14 +271,33 @@ impl Host {
             _ => {}
         }
         self.serve_rank_requests(mesh)?;
-        let is_delicate = matches!(self.stage, Stage::Lingering(..)) && !self.outputs.is_held_up()
-            || self.stage == Stage::Serving && self.wire_up.as_ref().is_some_and(WireUp::is_introducing);
-        self.gate = is_delicate.then(|| self.gate.take().or_else(pool::Gate::close)).flatten();
+        self.guard_script(mesh);
         let summary = self.library.flush(mesh).map_err(cannot_wire_up)?;
         summary
             .into_iter()
             .for_each(|(to, summary)| mesh.send_up(to.reply(Ok(Reply::Hook(summary)), self.traffic())));
         Ok(())
+    }
+
+    /// Keeps the snapshots of a script from the moments at which this step of it could not go on after one.
+    fn guard_script(&mut self, mesh: &mut Mesh) {
+        let Some((directory, _)) = pool::Directory::current().filter(|(_, pool)| pool.is_saved) else {
+            return;
+        };
+        let has_hooks = self.library.hub().has_hooks();
+        if has_hooks && self.gate.is_none() && directory.is_first_to("hook") {
+            let what =
+                "the script cannot be saved while this step runs, since its program has a say in snapshots";
+            mesh.report(&Report::Warning(Error::launcher(what).help("run it as a job of its own")));
+        }
+        let is_delicate = match self.stage {
+            Stage::Serving => {
+                has_hooks || self.is_terminating || self.wire_up.as_ref().is_some_and(WireUp::is_introducing)
+            }
+            Stage::Lingering(..) => !self.outputs.is_held_up(),
+            _ => false,
+        };
+        self.gate = is_delicate.then(|| self.gate.take().or_else(pool::Gate::close)).flatten();
     }
 
     /// The reply follows the output so far, so that the launcher has all that is not in a snapshot.

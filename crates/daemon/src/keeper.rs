@@ -48,6 +48,7 @@ pub(crate) use self::preflight::Preflight;
 use self::reaper::Reaper;
 use self::restore::Restorer;
 use self::save::Saver;
+use self::script::Retries;
 pub(crate) use self::script::is_in_saved_script;
 use self::session::{Session, out_of_turn};
 pub(crate) use self::shared_files::{RESTORED, SAVING};
@@ -70,6 +71,7 @@ struct Keeper {
     restorer: Restorer,
     undo: Undo,
     fabric: Fabric,
+    retries: Retries,
     /// The ranks' timeouts that a snapshot has interrupted.
     waits: Waits,
     /// Puts ranks under the supervisor, if their changes to files are recorded.
@@ -78,9 +80,10 @@ struct Keeper {
 
 /// The keeper's life, from the fork on.
 fn run(session: Session, daemon: Pid, file_limit: Rlimit, enrolment: Option<Enrolment>) -> ! {
-    let (spawner, saver, restorer, undo, fabric, waits) = Default::default();
-    let (reaper, enrolment) = (Reaper::new(), enrolment.map(Arc::new));
-    let mut keeper = Keeper { session, spawner, reaper, saver, restorer, undo, fabric, waits, enrolment };
+    let (spawner, saver, restorer, undo, fabric, retries, waits) = Default::default();
+    let (reaper, enrolment) = (Reaper::new(session.spec().job.is_script), enrolment.map(Arc::new));
+    let mut keeper =
+        Keeper { session, spawner, reaper, saver, restorer, undo, fabric, retries, waits, enrolment };
     let was_asked = keeper.serve(daemon, file_limit).is_ok();
     let Keeper { session, saver, restorer, undo, .. } = &mut keeper;
     saver.kill();
@@ -120,6 +123,7 @@ impl Keeper {
         loop {
             link::log::take().into_iter().for_each(|line| self.session.tell(&Notice::Log(line)));
             let due = self.waits.deadline().filter(|_| !self.is_tracing()).map_or(tick, |it| it.min(tick));
+            let due = self.retries.deadline().map_or(due, |it| it.min(due));
             let part = self.saver.part().filter(|_| !self.saver.is_frozen());
             let due = part.map_or(due, |_| due.min(Instant::now() + part::WATCH_INTERVAL));
             wait(
@@ -145,6 +149,7 @@ impl Keeper {
             while sys::signal::receive(&children).is_ok() {}
             self.reap();
             self.saver.poll(&mut self.session);
+            self.retries.expire();
             if Instant::now() >= tick {
                 tick = Instant::now() + timing.interval;
                 if matches!(lease.tick(|()| std::mem::take(&mut heard))[..], [((), Change::Lost(_))]) {
@@ -213,10 +218,7 @@ impl Keeper {
                 Err(error) => session.tell(&Notice::Failed(error)),
             },
             (Command::Remove(path), _) => session.cleanup().add(path),
-            // A script's agents get no signal that is meant for it.
-            (Command::Signal(signal), _) => {
-                self.reaper.signal(signal, session.spec().job.is_script.then_some(Rank(0)))
-            }
+            (Command::Signal(signal), _) => self.reaper.signal(signal),
             (Command::Descriptors(labels), _) => {
                 self.saver.add_descriptors(labels.into_iter().zip(descriptors))
             }
@@ -228,7 +230,10 @@ impl Keeper {
                 self.saver.thaw(session);
                 session.tell(&Notice::Thawed);
             }
-            (Command::DropPart, _) => self.saver.drop_part(),
+            (Command::DropPart, _) => {
+                self.saver.drop_part();
+                self.script().iter().for_each(|directory| self.retries.note_failure(directory));
+            }
             (Command::Release, _) => {
                 self.restorer.release(&self.waits);
                 self.undo.close();
@@ -248,7 +253,7 @@ impl Keeper {
         let saving = |error| Error::of_engine(save::WHAT, error);
         let restoring = |error| Error::of_engine(restore::WHAT, error);
         let unexpected = || Error::cannot("serve a request")(out_of_turn());
-        let (is_tracing, pool) = (self.is_tracing(), self.pool());
+        let (is_tracing, steps) = (self.is_tracing(), self.script());
         let Self { session, spawner, reaper, saver, restorer, undo, fabric, .. } = self;
         Ok(Some(match request {
             Request::Ship(it) => {
@@ -260,7 +265,7 @@ impl Keeper {
             }
             Request::Stacks(_) => Reply::Stacks(self.stacks()),
             Request::MeasureUsage(_) => Reply::MeasureUsage(reaper.usage()),
-            Request::ListSteps(_) => Reply::ListSteps(pool.map(|it| it.list_steps()).unwrap_or_default()),
+            Request::ListSteps(_) => Reply::ListSteps(steps.map(|it| it.list_steps()).unwrap_or_default()),
             // Ranks that a snapshot holds show nothing either way.
             Request::FindProgress(_) if is_tracing => Reply::FindProgress(None),
             Request::FindProgress(it) => Reply::FindProgress(reaper.find_progress(it.round, it.witness)),
@@ -278,7 +283,10 @@ impl Keeper {
                 return Ok(None);
             }
 
-            Request::BeginPart(it) => Reply::BeginPart(saver.begin_part(session, it).map_err(saving)?),
+            Request::BeginPart(it) => {
+                self.retries.note_try();
+                Reply::BeginPart(saver.begin_part(session, it).map_err(saving)?)
+            }
             Request::DrainFabric(_) => Reply::DrainFabric(fabric.drain()?),
             Request::CloseFabric(_) => Reply::CloseFabric(fabric.close()?),
             Request::OpenFabric(it) => Reply::OpenFabric(fabric.open(session, &it)?),
@@ -297,7 +305,7 @@ impl Keeper {
             ),
             Request::SaveFiles(_) => Reply::SaveFiles(saver.save_files(session, to).map_err(saving)?),
             Request::FinishPart(_) => {
-                pool.iter().for_each(|pool| pool.set_hold(false));
+                self.retries = Retries::default();
                 return saver.finish_part(to).map_err(saving);
             }
             Request::Upload(it) => Reply::Upload(saver.upload(it.length).map_err(saving)?),
@@ -376,15 +384,15 @@ impl Keeper {
 
     fn freeze(&mut self) -> Result<(), freeze::Error> {
         // Before too, since a step's keeper may be tracing its ranks.
-        self.pool().as_ref().map_or(Ok(()), script::require_open_gate)?;
+        self.script().as_ref().map_or(Ok(()), script::require_open_gate)?;
         let frozen = self.stop_ranks()?;
         self.saver.hold(frozen);
         self.reaper.watch.note_snapshot();
-        self.pool().as_ref().map_or(Ok(()), script::require_open_gate)
+        self.script().as_ref().map_or(Ok(()), script::require_open_gate)
     }
 
     /// Where a script's steps meet on this host.
-    fn pool(&self) -> Option<pool::Directory> {
+    fn script(&self) -> Option<pool::Directory> {
         let session = self.restorer.restored().map_or(self.session.directory(), |(_, known)| known);
         self.session.spec().job.is_script.then(|| pool::Directory::within(session))
     }

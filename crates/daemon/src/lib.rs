@@ -57,7 +57,7 @@ pub fn run() -> u8 {
 }
 
 /// Serves a step of a script, in a process that the script's agent has forked. Returns the exit status.
-pub fn run_for_step(bootstrap: Bootstrap) -> u8 {
+pub fn run_for_script(bootstrap: Bootstrap) -> u8 {
     let (name, host) = (bootstrap.spec.job.name.clone(), bootstrap.spec.host_name(bootstrap.identity.daemon));
     // Without a link, the step's launcher cannot be told.
     let report = |error: Error| drop(writeln!(io::stderr(), "rankrun: step {name}: {}", error.on(&host)));
@@ -83,7 +83,7 @@ fn find_role() -> io::Result<Option<(Bootstrap, Option<Lifeline>)>> {
             None => return Ok(None),
         }
     };
-    if bootstrap.is_for_step() || bootstrap.spec.attempt.is_in_slurm && bootstrap.spec.is_savable() {
+    if bootstrap.is_for_slurm_step() || bootstrap.spec.attempt.is_in_slurm && bootstrap.spec.is_savable() {
         return Ok(proxy::run(bootstrap, stdin)?.map(|(bootstrap, lifeline)| (bootstrap, Some(lifeline))));
     }
     Ok(Some((bootstrap, None)))

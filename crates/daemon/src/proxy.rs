@@ -88,7 +88,7 @@ pub(crate) fn run(bootstrap: Bootstrap, mut stdin: Stdin) -> io::Result<Option<(
     let tree = Tree::new(spec.daemons(), spec.settings.fanout);
     let (mut unborn, mut lifelines, mut exits) = (Vec::new(), Vec::new(), Vec::new());
     let mut due = vec![(bootstrap.identity.daemon, bootstrap.parent.clone())];
-    if bootstrap.is_for_step() {
+    if bootstrap.is_for_slurm_step() {
         let node = std::env::var("SLURMD_NODENAME").unwrap_or_default();
         unborn.extend(
             (1..spec.daemons()).map(DaemonId).filter(|&daemon| {
@@ -124,7 +124,7 @@ pub(crate) fn run(bootstrap: Bootstrap, mut stdin: Stdin) -> io::Result<Option<(
         }
 
         // Stdin is read to its end even so, or it would hold up the other tasks'.
-        let is_reading = bootstrap.is_for_step() && !stdin.has_ended;
+        let is_reading = bootstrap.is_for_slurm_step() && !stdin.has_ended;
         let watched = [signals.as_fd()].into_iter().chain(is_reading.then(|| stdin.file.as_fd()));
         let ready = wait(watched.chain(lifelines.iter().map(AsFd::as_fd)))?;
         let mut ended = ready.iter().skip(1 + usize::from(is_reading));

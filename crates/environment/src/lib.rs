@@ -11,10 +11,10 @@ mod site;
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use plan::Rank;
-use proto::{Elastic, Go, OwnNode, Program, Spec, Variables};
+use proto::{Elastic, Go, JobSpec, OwnNode, Program, Spec, Starter, Variables};
 use store::Secret;
 
 pub use gpus::{cpus_near_gpus, gpus, visible_gpus};
@@ -80,8 +80,42 @@ fn own(mut variables: Environment) -> Environment {
             !defaults.split(' ').any(|set| set == format!("{}={}", name.display(), value.display()))
         });
     }
+    leave_script(&mut variables);
     variables.retain(|name, _| !listed(WIRE_UP, name));
     variables
+}
+
+/// Takes out what leads to a script's directory. On any other host, and later on this one, another user may have its name.
+fn leave_script(variables: &mut Environment) {
+    let Some(directory) = variables.get(OsStr::new("RANKRUN_POOL")).map(PathBuf::from) else { return };
+    if let Some(path) = variables.get_mut(OsStr::new("PATH")) {
+        let others = std::env::split_paths(path).filter(|place| !place.starts_with(&directory));
+        *path = std::env::join_paths(others).unwrap_or_default();
+    }
+    variables.remove(OsStr::new("_"));
+    let users = variables.remove(OsStr::new("RANKRUN_BASH_ENV")).filter(|file| !file.is_empty());
+    if variables.get(OsStr::new("BASH_ENV")).is_some_and(|file| Path::new(file).starts_with(&directory)) {
+        variables.remove(OsStr::new("BASH_ENV"));
+        variables.extend(users.map(|file| ("BASH_ENV".into(), file)));
+    }
+}
+
+/// This process's variables, as they would be outside any job of rankrun's.
+pub fn outside_jobs() -> Environment {
+    own(std::env::vars_os().collect())
+}
+
+/// Those of `variables` for which each host's own value wins.
+pub fn hosts_own(variables: Environment) -> Variables {
+    variables.into_iter().filter(|(name, _)| host_wins(name)).collect()
+}
+
+/// Lets such variables win on every host of a step if its script has changed them from their `first` values.
+pub fn insist_on_changes(step: &mut JobSpec, first: &Variables) {
+    let changed = step.environment.iter().filter(|it| host_wins(&it.0) && !first.contains(it));
+    step.programs
+        .iter_mut()
+        .for_each(|program| drop(program.environment.splice(..0, changed.clone().cloned())));
 }
 
 /// What this process's environment gives to the ranks on every host.
@@ -117,7 +151,12 @@ pub fn for_spawned(given: Environment) -> Variables {
 
 /// All that the user and this host give to `program`.
 pub fn inherited(spec: &Spec, program: &Program) -> Environment {
-    let mut variables = merge(own(std::env::vars_os().collect()), &spec.job.environment);
+    let mut hosts = outside_jobs();
+    if spec.attempt.starter == Starter::Agent {
+        // The rest is what the script began with, and may have unset since.
+        hosts.retain(|name, _| host_wins(name) || listed(LOGIN, name));
+    }
+    let mut variables = merge(hosts, &spec.job.environment);
     // A script may have narrowed the lists, to run several jobs on its node.
     let is_here = |node: &&OwnNode| std::env::var("SLURMD_NODENAME").is_ok_and(|name| name == node.name);
     variables.extend(spec.attempt.own_node.iter().filter(is_here).flat_map(|node| node.devices.clone()));

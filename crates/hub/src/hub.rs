@@ -491,6 +491,11 @@ impl Hub {
         self.hooks.participants()
     }
 
+    /// Whether any rank here would take part in a snapshot of memory images.
+    pub fn has_hooks(&self) -> bool {
+        !self.endpoints.participants(false).is_empty()
+    }
+
     /// A rank that has added a hook or begun a critical section too late for the snapshot that is under way.
     pub fn late_rank(&self) -> Option<Rank> {
         self.hooks.late_rank()

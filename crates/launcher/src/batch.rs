@@ -27,7 +27,7 @@ pub fn allocation() -> Result<Option<HostList>, Error> {
     let variable = |name: &str| std::env::var(name).ok();
     if let Some((_, pool)) = pool::Directory::current() {
         return Ok(Some(HostList::of(pool.list())?));
-    } else if variable("RANKRUN_JOB").is_some() {
+    } else if variable("RANKRUN_JOB").is_some() && variable(pool::VARIABLE).is_none() {
         return Ok(None);
     }
     Ok(match Allocation::find(variable)? {

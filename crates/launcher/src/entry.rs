@@ -159,7 +159,7 @@ fn machines_for(saved: &Spec, given: &Spec, directory: &CheckpointDir) -> Result
         Ok(named)
     } else {
         let what = format!("{} has the ranks on {count} hosts, in other shares", directory.path().display());
-        Err(Error::launcher(what).help("join with as many hosts, and the same --ppn"))
+        Err(Error::launcher(what).help("join with as many hosts, and the same --ppn or --nproc-per-node"))
     }
 }
 

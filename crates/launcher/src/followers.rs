@@ -94,7 +94,7 @@ impl Followers {
         let missing = self.roster.reseat();
         if missing > 0 {
             let (count, limit, names) = (least - missing, period(self.join.timeout), self.roster.names());
-            let help = "check that the others have started with the same --join, or allow more time with --start-timeout";
+            let help = "check that the others have started with the same --join or --rdzv-endpoint, or allow more time with --start-timeout";
             return Err(Error::launcher(format!(
                 "only {count} of {least} hosts joined within {limit}: {names:.400}"
             ))

@@ -72,6 +72,9 @@ fn locate_in_script(spec: &mut Spec, pool: &Pool) -> Result<(), Error> {
     (attempt.home, attempt.aliases) = (own.next(), own.collect());
     (attempt.starter, attempt.is_in_slurm, attempt.pool_hosts) = (Starter::Agent, false, pool_hosts);
     attempt.build = (!attempt.aliases.is_empty()).then(this_build).transpose()?;
+    attempt.soft_limits = pool::soft_limits();
+    // The script's job is to notice a lost host first, and recover with the step.
+    settings.host_timeout = settings.host_timeout.max(pool.host_timeout.saturating_mul(2));
     settings.network = settings.network.take().or(pool.network.clone());
     settings.ports = settings.ports.take().or(pool.ports.clone());
     Ok(())

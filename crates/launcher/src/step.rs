@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use plan::{Host, HostList, Placement, Request};
 use pool::{Directory, Ledger, Listing, Shares, Wanted};
@@ -11,8 +12,8 @@ use proto::{Error, Spec};
 
 use crate::locate::{Positions, this_host};
 
-/// What batch systems call a job.
-const JOB_IDS: [&str; 4] = ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "JOB_ID"];
+/// After so long, one of the steps that wait says so.
+const LONG_WAIT: Duration = Duration::from_secs(30);
 
 /// The slots that a job has taken. Dropping this frees them.
 #[derive(Debug, Default)]
@@ -25,6 +26,9 @@ pub struct Claim {
 impl Claim {
     /// Moves the job of `spec`, which is placed by `request`, to free slots. A step of a script waits for some.
     pub(crate) fn take(spec: &mut Spec, request: &Request) -> Result<Self, Error> {
+        if let Some((_, pool)) = Directory::current() {
+            environment::insist_on_changes(&mut spec.job, &pool.hosts_own);
+        }
         let Some(hosts) = crate::batch::allocation().ok().flatten().filter(|_| !spec.job.is_script) else {
             return Ok(Self::default());
         };
@@ -39,9 +43,21 @@ impl Claim {
         let failed = Error::cannot("take slots for the step");
         let (id, name, ranks) = (spec.job.id.clone(), spec.job.name.clone(), alone.size());
         let waiting = StepStatus { id, name, state: StepState::Waiting, ranks, hosts: None };
+        let is_long = std::cell::OnceCell::new();
+        let explain = || {
+            let what = format!("step {} is waiting for free slots, and others may be", waiting.name);
+            let help = "`rankrun ps JOB` lists the steps; if they wait for each other, give the script more slots, as with --ppn";
+            directory.is_first_to("wait").then(|| crate::warn(Error::launcher(what).help(help)))
+        };
         let take = || {
             let (listing, ledger) = (Listing::new(directory)?, Ledger::open(&directory.slots())?);
-            ledger.take(&wanted, || listing.show(&waiting)).map(|taken| (taken, listing, ledger))
+            ledger
+                .take(&wanted, |waited| match waited {
+                    Duration::ZERO => listing.show(&waiting),
+                    _ if waited >= LONG_WAIT => _ = is_long.get_or_init(explain),
+                    _ => {}
+                })
+                .map(|taken| (taken, listing, ledger))
         };
         let (taken, listing, ledger) = take().map_err(failed)?;
         settle(spec, wanted.pool, taken);
@@ -81,6 +97,6 @@ fn slots_per_rank(spec: &Spec) -> u32 {
 
 fn ledger_of(allocation: &HostList) -> PathBuf {
     let mut key = DefaultHasher::new();
-    (rustix::process::geteuid(), JOB_IDS.map(std::env::var_os), wire::encode(allocation)).hash(&mut key);
+    (rustix::process::geteuid(), pool::batch_job(), wire::encode(allocation)).hash(&mut key);
     std::env::temp_dir().join(format!("rankrun.slots-{:016x}", key.finish()))
 }

@@ -3,11 +3,11 @@
 //! | Name | What |
 //! |---|---|
 //! | `pool` | the [`Pool`] |
-//! | `bin/` | rankrun, under the names of the launchers that it stands in for |
+//! | `bin/` | rankrun, under the names of the commands that it stands in for |
 //! | `bash` | read by a script in bash before its first line |
 //! | `agent` | the first host's agent listens here |
 //! | `slots`, `steps/` | the [`Ledger`](crate::Ledger), and a [`Listing`](crate::Listing) for each step |
-//! | `known-*` | what one step has found out about the machine, for the next |
+//! | `known-*`, `done-*` | what one step has found out about the machine, or has done, for the next |
 //! | `gate`, `hold` | see [`Gate`](crate::Gate) |
 
 use std::ffi::{OsStr, OsString};
@@ -15,24 +15,32 @@ use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 use std::ops::RangeInclusive;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
+use std::time::Duration;
 
 use plan::{Host, HostTable};
-use proto::{Network, Spec};
+use proto::{Network, Spec, Variables};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 /// Leads a script, its steps' launchers and their daemons to the directory. Ranks of steps do not get it.
 pub const VARIABLE: &str = "RANKRUN_POOL";
 const LAUNCHERS: [&str; 5] = ["mpirun", "mpiexec", "mpiexec.hydra", "mpirun.openmpi", "torchrun"];
+/// These take their caller's environment to other hosts and later jobs. rankrun takes the script's part out of it first.
+pub const SUBMITTERS: [&str; 5] = ["sbatch", "salloc", "srun", "qsub", "bsub"];
+/// What batch systems call a job.
+const JOB_IDS: [&str; 4] = ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "JOB_ID"];
 
-/// `module load` puts an MPI's own `mpirun` first on the `PATH`. This puts ours back before the next command.
-const BASH: &str = r#"{ if [[ $RANKRUN_BASH_ENV ]]; then BASH_ENV=$RANKRUN_BASH_ENV; else unset BASH_ENV; fi
-unset RANKRUN_BASH_ENV; } 2>/dev/null
-if [[ -r ${BASH_ENV-} ]]; then . "$BASH_ENV"; fi
-trap '{ [[ ${PATH-} == "${RANKRUN_POOL-}/bin:"* ]] || PATH=${RANKRUN_POOL-}/bin:${PATH-}; } 2>/dev/null' DEBUG
+/// `module load` puts an MPI's own `mpirun` first on the `PATH`, and this trap puts ours back before the next command.
+/// `-T` lets functions and subshells inherit it, but would do the same for the script's own traps of these two kinds.
+const BASH: &str = r#"if [[ -r ${RANKRUN_BASH_ENV-} ]]; then . "$RANKRUN_BASH_ENV"; fi
+set -T
+trap '{
+    [[ ! ${RANKRUN_POOL-} || ${PATH-} == "$RANKRUN_POOL/bin:"* ]] || PATH=$RANKRUN_POOL/bin:${PATH-}
+    case $BASH_COMMAND in trap*RETURN* | trap*DEBUG*) set +T ;; esac
+} 2>&-' DEBUG
 "#;
 
 /// The path of a script's directory.
@@ -48,8 +56,14 @@ pub struct Pool {
     pub network: Option<Network>,
     /// Likewise the ports.
     pub ports: Option<RangeInclusive<u16>>,
+    /// How long the script's job bears a host's silence.
+    pub host_timeout: Duration,
     /// Whether the script's job has snapshots.
     pub is_saved: bool,
+    /// The script's first values of the variables that each host knows best, such as its list of GPUs.
+    pub hosts_own: Variables,
+    /// See [`batch_job`].
+    batch_job: Option<OsString>,
 }
 
 impl Directory {
@@ -62,28 +76,45 @@ impl Directory {
     pub fn current() -> Option<&'static (Self, Pool)> {
         static CURRENT: LazyLock<Option<(Directory, Pool)>> = LazyLock::new(|| {
             let directory = Directory(std::env::var_os(VARIABLE)?.into());
-            let pool = wire::decode(&fs::read(directory.0.join("pool")).ok()?).ok()?;
-            Some((directory, pool))
+            // The variable may outlive its script, and another user take the name.
+            let found = directory.session().symlink_metadata().ok()?;
+            let is_ours = found.uid() == rustix::process::geteuid().as_raw() && found.mode() & 0o077 == 0;
+            let pool: Pool =
+                wire::decode(&fs::read(is_ours.then(|| directory.0.join("pool"))?).ok()?).ok()?;
+            let is_another_job =
+                batch_job().zip(pool.batch_job.as_ref()).is_some_and(|(own, its)| own != *its);
+            (!is_another_job).then_some((directory, pool))
         });
         CURRENT.as_ref()
     }
 
     /// Makes it, for the script of `spec`.
-    pub fn create(&self, spec: &Spec) -> io::Result<()> {
+    pub fn create(&self, spec: &Spec, hosts_own: Variables) -> io::Result<()> {
+        let callers =
+            |name: &str| spec.job.environment.iter().find(|(its, _)| its == name).map(|(_, it)| it.clone());
         let pool = Pool {
             hosts: spec.job.placement.hosts().clone(),
             network: spec.settings.network.clone(),
             ports: spec.settings.ports.clone(),
+            host_timeout: spec.settings.host_timeout,
             is_saved: spec.takes_images(),
+            hosts_own,
+            batch_job: JOB_IDS.iter().find_map(|name| callers(name)),
         };
         ["bin", "steps"].iter().try_for_each(|name| fs::create_dir_all(self.0.join(name)))?;
         fs::write(self.0.join("pool"), wire::encode(&pool))?;
         fs::write(self.0.join("bash"), BASH)?;
-        File::create(self.gate())?;
+        File::create(self.gate()).and_then(|_| File::create(self.hold()))?;
         // Images hold this copy, so that a script goes on with the rankrun that it began with, whichever restarts it.
         let own = format!("/proc/{}/exe", std::process::id());
         if pool.is_saved { fs::copy(own, self.program()).map(drop) } else { symlink(own, self.program()) }?;
-        LAUNCHERS.iter().try_for_each(|name| symlink("rankrun", self.0.join("bin").join(name)))
+        let path = callers("PATH").unwrap_or_default();
+        let is_installed =
+            |name: &&&str| std::env::split_paths(&path).any(|place| place.join(name).is_file());
+        LAUNCHERS
+            .iter()
+            .chain(SUBMITTERS.iter().filter(is_installed))
+            .try_for_each(|name| symlink("rankrun", self.0.join("bin").join(name)))
     }
 
     /// What the script needs in its environment, given a look-up in the rest of that.
@@ -138,6 +169,11 @@ impl Directory {
         })
     }
 
+    /// Whether no step has asked this before, with this `name`.
+    pub fn is_first_to(&self, name: &str) -> bool {
+        File::create_new(self.0.join(format!("done-{name}"))).is_ok()
+    }
+
     pub(crate) fn steps(&self) -> PathBuf {
         self.0.join("steps")
     }
@@ -149,6 +185,11 @@ impl Directory {
     pub(crate) fn hold(&self) -> PathBuf {
         self.0.join("hold")
     }
+}
+
+/// What the batch system calls the job that this process is in.
+pub fn batch_job() -> Option<OsString> {
+    JOB_IDS.iter().find_map(std::env::var_os)
 }
 
 impl Pool {

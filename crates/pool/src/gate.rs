@@ -2,18 +2,19 @@
 //!
 //! Those are its start and end, whose time limits a long pause would use up, and parts of `MPI_Init`. The step then has a
 //! shared `flock` on its host's `gate`, and the script's keeper, which looks once all is frozen, has the snapshot tried
-//! again. So that a sweep lets a try succeed, each one touches `hold`, and no step starts while that is recent.
+//! again. So that a sweep lets a later try succeed, the keeper then locks `hold`, and no step starts until it lets go.
 //!
 //! Images hold steps that an earlier release runs, so these two files are part of the snapshot format.
 
-use std::fs::{self, File, TryLockError};
-use std::time::Duration;
+use std::fs::{File, TryLockError};
 
 use crate::directory::Directory;
 
-/// Longer than the pause between two tries at a snapshot.
-const HOLD_TIME: Duration = Duration::from_secs(2);
-const POLL_INTERVAL: Duration = Duration::from_millis(5);
+/// No step starts while this lives.
+#[derive(Debug)]
+pub struct Hold {
+    _locked: File,
+}
 
 /// No snapshot is taken while this lives.
 #[derive(Debug)]
@@ -40,26 +41,22 @@ impl Directory {
         !File::open(self.gate()).is_ok_and(|gate| matches!(gate.try_lock(), Err(TryLockError::WouldBlock)))
     }
 
-    /// Keeps further steps from starting for a while, or lets them start again.
-    pub fn set_hold(&self, is_held: bool) {
-        let _ = if is_held { fs::write(self.hold(), "-") } else { fs::remove_file(self.hold()) };
+    /// `None` if a step is just passing.
+    pub fn hold_steps(&self) -> Option<Hold> {
+        let file = File::open(self.hold()).ok()?;
+        file.try_lock().ok().map(|()| Hold { _locked: file })
     }
 
-    fn is_held(&self) -> bool {
-        let age = fs::metadata(self.hold()).ok().and_then(|found| found.modified().ok()?.elapsed().ok());
-        age.is_some_and(|age| age < HOLD_TIME)
-    }
-
-    /// Waits until a step may start.
+    /// Waits until there is no [`Hold`].
     pub fn await_release(&self) {
-        while self.is_held() {
-            std::thread::sleep(POLL_INTERVAL);
-        }
+        let _ = File::open(self.hold()).and_then(|hold| hold.lock_shared());
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     #[test]
@@ -73,11 +70,8 @@ mod tests {
         drop(second);
         assert!(directory.is_gate_open());
 
-        directory.set_hold(true);
-        File::open(path("steps/hold"))
-            .unwrap()
-            .set_modified(std::time::SystemTime::now() - HOLD_TIME)
-            .unwrap();
-        assert!(!directory.is_held());
+        fs::write(path("steps/hold"), "").unwrap();
+        let _hold = directory.hold_steps().unwrap();
+        assert!(File::open(path("steps/hold")).unwrap().try_lock_shared().is_err());
     }
 }

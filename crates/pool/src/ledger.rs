@@ -43,7 +43,8 @@ fn offset(round: u64, host: usize, slot: u32) -> u64 {
 impl Ledger {
     /// Opens the file, and makes it if it is missing. It may be in a directory that all users share.
     pub fn open(path: &Path) -> io::Result<Self> {
-        let no_links = OFlags::NOFOLLOW.bits() as i32;
+        // Another user may have put a link or a FIFO there.
+        let no_links = (OFlags::NOFOLLOW | OFlags::NONBLOCK).bits() as i32;
         loop {
             let file =
                 File::options().write(true).create(true).mode(0o600).custom_flags(no_links).open(path)?;
@@ -58,8 +59,12 @@ impl Ledger {
         }
     }
 
-    /// Takes slots for a step, as soon as there are any. Calls `on_wait` first if that is not at once.
-    pub fn take(&self, wanted: &Wanted, on_wait: impl FnOnce()) -> io::Result<(Placement, Shares)> {
+    /// Takes slots for a step, as soon as there are any. Tells `on_wait` now and then how long it has waited.
+    pub fn take(
+        &self,
+        wanted: &Wanted,
+        mut on_wait: impl FnMut(Duration),
+    ) -> io::Result<(Placement, Shares)> {
         let mut shape = DefaultHasher::new();
         (wire::encode(wanted.request), wanted.width).hash(&mut shape);
         let queue = QUEUES.start + shape.finish() % (QUEUES.end - QUEUES.start);
@@ -69,7 +74,7 @@ impl Ledger {
         let mut taken = if is_first { self.try_take(wanted, 0)? } else { None };
         range_lock::unlock(&self.file, GUARD)?;
         if taken.is_none() {
-            on_wait();
+            on_wait(Duration::ZERO);
             range_lock::lock(&self.file, queue.clone())?;
         }
         loop {
@@ -80,6 +85,7 @@ impl Ledger {
             taken = self.try_take(wanted, 0)?;
             range_lock::unlock(&self.file, GUARD)?;
             if taken.is_none() {
+                on_wait(began.elapsed());
                 std::thread::sleep((began.elapsed() / 8).clamp(POLL_INTERVAL.0, POLL_INTERVAL.1));
             }
         }
@@ -110,7 +116,8 @@ impl Ledger {
                 range_lock::lock(&self.file, start..start + run.len() as u64)?;
             }
             shares.extend(
-                (!held[host].is_empty()).then(|| (host, Share { slots, of: wanted.pool[host].slots })),
+                (!held[host].is_empty())
+                    .then(|| (host, Share { slots, width: wanted.width, of: wanted.pool[host].slots })),
             );
         }
         Ok(Some((placement, shares)))
@@ -178,7 +185,7 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         let take = |ranks, on_wait: &dyn Fn()| {
             let ledger = Ledger::open(&directory.path().join("slots")).unwrap();
-            (describe(with_step(ranks, |it| ledger.take(it, on_wait)).unwrap()), ledger)
+            (describe(with_step(ranks, |it| ledger.take(it, |_| on_wait())).unwrap()), ledger)
         };
         let (first, (waits, is_waiting)) = (take(4, &|| panic!("it waits")), std::sync::mpsc::channel());
         std::thread::scope(|scope| {

@@ -11,9 +11,9 @@ mod ledger;
 mod request;
 mod steps;
 
-pub use directory::{Directory, Pool, VARIABLE};
+pub use directory::{Directory, Pool, SUBMITTERS, VARIABLE, batch_job};
 pub use fit::{Fit, Wanted};
-pub use gate::Gate;
+pub use gate::{Gate, Hold};
 pub use ledger::{Ledger, Shares};
-pub use request::{AGENT_FLAG, DaemonRequest};
+pub use request::{AGENT_FLAG, DaemonRequest, soft_limits};
 pub use steps::Listing;

@@ -245,7 +245,7 @@ impl Error {
 
     /// Every snapshot in `directory` has been passed over. `help` is the remedy for the newest, if it has any.
     pub fn no_good_snapshot(directory: &Path, help: Option<&String>) -> Self {
-        let path = directory.display();
+        let path = typed(directory);
         let help = help.cloned().unwrap_or(format!("`rankrun inspect {path} --verify` shows what is there"));
         Self::launcher(format!("{path} has no good snapshot")).help(help)
     }

@@ -33,7 +33,7 @@ pub struct Bootstrap {
 
 impl Bootstrap {
     /// Whether it is for all the tasks of a Slurm step, which have yet to find out who they are.
-    pub fn is_for_step(&self) -> bool {
+    pub fn is_for_slurm_step(&self) -> bool {
         self.identity.daemon == DaemonId::ROOT && self.parent.is_some()
     }
 }
@@ -95,6 +95,8 @@ pub struct AttemptSpec {
     pub own_node: Option<OwnNode>,
     /// In a step of a script, the place of each machine among the script's hosts.
     pub pool_hosts: Vec<u32>,
+    /// What the script has set with `ulimit`.
+    pub soft_limits: Vec<Option<u64>>,
     /// Its slots on the machines that it shares with other steps, by their names.
     pub shares: BTreeMap<String, Share>,
     /// The file in which the steps of an allocation take their slots.
@@ -164,6 +166,8 @@ pub struct OwnNode {
 pub struct Share {
     /// The numbers of its slots, in order.
     pub slots: Vec<u32>,
+    /// How many of them each rank has.
+    pub width: u32,
     /// How many slots the machine has.
     pub of: u32,
 }

@@ -4,15 +4,17 @@
 //! request on to the agent of the host that it is for. That one forks, so its end of the library, which has a thread, is in
 //! a child. All end when the script does.
 
+use std::ffi::{OsStr, OsString};
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixListener;
 use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
 use std::process::{Command, exit};
 
 use client::Job;
 use pool::{DaemonRequest, Directory};
-use proto::Error;
+use proto::{Error, Kind};
 use rustix::process::WaitOptions;
 
 const SCRIPT: u32 = 0;
@@ -74,7 +76,7 @@ fn fork_daemons(mut requests: PipeReader) -> io::Result<()> {
             Ok(None) => {
                 drop(requests);
                 rustix::process::setsid()?;
-                exit(daemon::run_for_step(DaemonRequest::accept(&request)?).into())
+                exit(daemon::run_for_script(DaemonRequest::accept(&request)?).into())
             }
             Err(error) => launcher::warn(Error::cannot("start a step's daemon")(error)),
         }
@@ -82,13 +84,27 @@ fn fork_daemons(mut requests: PipeReader) -> io::Result<()> {
     Ok(())
 }
 
-/// In a script that is saved, becomes the copy of rankrun that its snapshots hold, if this is another file.
+/// In a script, becomes the rankrun that its agents run and its snapshots hold, if this is another file.
 pub fn become_the_scripts_own() {
-    let Some((directory, _)) = Directory::current().filter(|(_, pool)| pool.is_saved) else { return };
-    let identity = |path: &std::path::Path| path.metadata().map(|found| (found.dev(), found.ino())).ok();
+    let Some((directory, _)) = Directory::current() else { return };
     if identity(link::start::SELF.as_ref()) != identity(&directory.program()) {
         let mut words = std::env::args_os();
         // If that fails, this one will do until rankrun is replaced.
         let _ = Command::new(directory.program()).arg0(words.next().unwrap_or_default()).args(words).exec();
     }
+}
+
+/// Becomes the batch system's own command of this `name`, without the variables that hold only within the script.
+pub fn become_submitter(name: &str, words: &[OsString]) -> Error {
+    let variables = environment::outside_jobs();
+    let path = variables.get(OsStr::new("PATH")).cloned().unwrap_or_default();
+    let is_other = |file: &PathBuf| file.is_file() && identity(file) != identity(link::start::SELF.as_ref());
+    let Some(program) = std::env::split_paths(&path).map(|place| place.join(name)).find(is_other) else {
+        return Error::new(Kind::NotFound, format!("{name} is not on the PATH"));
+    };
+    Error::cannot(format!("run {name}"))(Command::new(program).args(words).env_clear().envs(variables).exec())
+}
+
+fn identity(path: &Path) -> Option<(u64, u64)> {
+    path.metadata().map(|found| (found.dev(), found.ino())).ok()
 }

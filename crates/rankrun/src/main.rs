@@ -51,6 +51,9 @@ fn main() -> ExitCode {
             match called.file_stem().and_then(|name| name.to_str()) {
                 Some("mpiexec" | "mpirun") => words.insert(0, "mpiexec".into()),
                 Some("torchrun") => words.insert(0, "torchrun".into()),
+                Some(name) if pool::SUBMITTERS.contains(&name) => {
+                    return report(agent::become_submitter(name, &words));
+                }
                 _ => {}
             }
             arguments::parse(words).and_then(commands::execute)

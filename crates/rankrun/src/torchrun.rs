@@ -187,8 +187,10 @@ impl Torchrun {
         let mode = self.checkpoints.mode();
         // An image outlasts the directory that its variables name, and the launcher's store.
         let takes_images = self.checkpoints.checkpoint_dir.is_some() && mode == CheckpointMode::Image;
+        // In a script, one node's workers may have any host, unless they are told where rank 0 is.
+        let is_movable = is_standalone && pool::Directory::current().is_some();
         let temporary = std::env::temp_dir().join(format!("{}{unique}", launch::TORCH_LOGS));
-        let base = self.log_dir.clone().or((has_files || !takes_images).then_some(temporary));
+        let base = self.log_dir.clone().or((has_files || !takes_images && !is_movable).then_some(temporary));
         let base = base
             .filter(|base| base != "/dev/null")
             .map(std::path::absolute)
@@ -265,8 +267,6 @@ impl Torchrun {
         let inherited = std::env::var("TORCH_ELASTIC_SHUTDOWN_TIMEOUT")
             .ok()
             .and_then(|seconds| values::duration(&seconds).ok());
-        // In a script, one node's workers may have any host, unless they are told where rank 0 is.
-        let is_movable = is_standalone && pool::Directory::current().is_some();
         let job = Job {
             name: self.name.or_else(|| Some(launcher::default_name(&script))),
             hosts: (!is_movable).then(|| HostList::single(&launcher::this_host())),

@@ -57,23 +57,28 @@ pub enum Error {
     Encode { path: PathBuf, why: String },
 }
 
+/// As it has to be typed into a shell.
+fn typed(path: &Path) -> String {
+    shlex::try_quote(&path.to_string_lossy()).unwrap_or_default().into_owned()
+}
+
 impl Error {
     /// What the user can do about it; may be empty.
     pub fn help(&self) -> String {
         match self {
             Self::Damaged { .. } | Self::Incomplete { .. } => {
-                "`rankrun inspect --verify` on its directory shows which are good".into()
+                "`rankrun inspect DIR --verify`, with the checkpoint directory, shows which are good".into()
             }
             Self::Missing { .. } => "`rankrun inspect DIR` lists the snapshots in a directory".into(),
             Self::NoDirectory { .. } => "give the job's directory, as --checkpoint-dir names it".into(),
             Self::TooNew { .. } => "upgrade rankrun".into(),
             Self::Busy { path } => {
-                format!("end it with `rankrun kill {}`, or use another directory", path.display())
+                format!("end it with `rankrun kill {}`, or use another directory", typed(path))
             }
             Self::LockLost { .. } => "let that job go on".into(),
             Self::Foreign { .. } => "run as that user, or choose a directory of your own".into(),
             Self::Exposed { path } => {
-                format!("choose a directory that is not shared, or run `chmod go-w {}`", path.display())
+                format!("choose a directory that is not shared, or run `chmod go-w {}`", typed(path))
             }
             Self::Public { path, user } => {
                 format!("use a subdirectory of your own, such as {}/snapshots-{user}", path.display())

@@ -92,6 +92,10 @@ impl Host {
             mesh.batch().finish(rank);
         } else {
             self.report_exit(rank, ending, late, unfinalized, mesh);
+            // Agents end with their script, also when the launcher is ending the job and judges nothing.
+            if self.spec.job.is_script && rank == Rank(0) {
+                self.library.hub_mut().rank_finished(rank);
+            }
         }
         if self.wire_up.as_ref().is_some_and(|wire_up| wire_up.exits() == self.ranks.len()) {
             mesh.send_batch();

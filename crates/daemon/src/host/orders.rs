@@ -160,6 +160,7 @@ impl Host {
 
             // The rest is the keeper's, for some of which the daemon has a first part.
             Request::Census(_) => self.has_census = true,
+            Request::Terminate(_) => self.is_terminating = true,
             Request::Grow(Grow { ref growth }) if !self.keeper.is_gone() => {
                 Rc::make_mut(&mut self.spec).job.grow(growth);
                 self.ranks = self.spec.ranks_of(self.me);

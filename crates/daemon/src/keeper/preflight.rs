@@ -103,13 +103,12 @@ pub(super) fn check(
         warnings.push(describe_bindings(&ranks, &spawner.cpus));
     }
     if let (Some(per_rank), Some(first)) = (settings.gpus_per_rank, spawner.programs.values().next()) {
-        let (variable, mut visible) = environment::visible_gpus(&first.variables);
-        let first_slot =
-            host.and_then(|host| spec.share(host)?.slots.first()).map_or(0, |&slot| slot as usize);
-        let taken = (first_slot * per_rank as usize).checked_rem(visible.len());
-        visible.rotate_left(taken.unwrap_or(0));
+        let (variable, visible) = environment::visible_gpus(&first.variables);
         let shares = plan::assign_gpus(&visible, per_rank, ranks.len())
             .map_err(|error| unplaceable("cannot share out GPUs", error))?;
+        let beside_others =
+            host.and_then(|host| script::gpus_of_slots(spec.share(host)?, &visible, per_rank, shares.len()));
+        let shares = beside_others.unwrap_or(shares);
         spawner.gpus = Some((variable, shares));
     }
 
@@ -219,7 +218,7 @@ fn unplaceable(what: &str, error: plan::Error) -> Error {
 fn check_directory(directory: &Path) -> Result<(), Error> {
     rustix::fs::access(directory.join("."), Access::EXEC_OK).map_err(|error| {
         let error = Error::cannot(format!("enter {}", directory.display()))(error);
-        error.of_kind(Kind::CannotRun).help("create it there, or choose another with --wdir")
+        error.of_kind(Kind::CannotRun).help("create it there, or choose another with --wdir of `rankrun run`")
     })
 }
 

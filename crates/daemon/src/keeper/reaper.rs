@@ -20,6 +20,7 @@ use super::messages::Notice;
 use crate::reply::ReplyTo;
 
 pub(super) struct Reaper {
+    is_script: bool,
     ranks: HashMap<Pid, Rank>,
     /// What the ranks that have ended have used.
     used: Vec<(Rank, Usage)>,
@@ -36,8 +37,9 @@ pub(super) struct Reaper {
 }
 
 impl Reaper {
-    pub fn new() -> Self {
+    pub fn new(is_script: bool) -> Self {
         Self {
+            is_script,
             ranks: HashMap::new(),
             used: Vec::new(),
             watch: Watch::default(),
@@ -62,10 +64,20 @@ impl Reaper {
         self.ranks.iter().map(|(&pid, &rank)| (rank, pid))
     }
 
-    /// Sends `signal` to each rank's process group, as a terminal would, or to `only` one's.
-    pub fn signal(&self, signal: i32, only: Option<Rank>) {
-        for (_, pid) in self.ranks().filter(|&(rank, _)| only.is_none_or(|it| it == rank)) {
-            let _ = sys::signal::send_to_group(pid, signal).or_else(|_| sys::signal::send(pid, signal));
+    /// A script's agents end when it does, and its steps pass signals on themselves.
+    fn signalled(&self) -> impl Iterator<Item = Pid> {
+        self.ranks().filter(|&(rank, _)| !self.is_script || rank == Rank(0)).map(|(_, pid)| pid)
+    }
+
+    /// Sends `signal` to each rank's process group, as a terminal would. A script gets all but a terminal's alone, as it
+    /// does from a batch system.
+    pub fn signal(&self, signal: i32) {
+        let is_for_group = !self.is_script
+            || [libc::SIGTSTP, libc::SIGSTOP, libc::SIGCONT, libc::SIGWINCH].contains(&signal);
+        for pid in self.signalled() {
+            if !is_for_group || sys::signal::send_to_group(pid, signal).is_err() {
+                let _ = sys::signal::send(pid, signal);
+            }
         }
     }
 
@@ -75,9 +87,9 @@ impl Reaper {
         strays.retain(|&pid| {
             Stat::of(pid).and_then(|stat| stat.group()).is_some_and(|group| !self.ranks.contains_key(&group))
         });
-        strays.retain(|&pid| Some(pid) != self.init);
+        strays.retain(|&pid| Some(pid) != self.init && !self.is_script);
         for (for_ranks, for_strays) in [(signal, libc::SIGTERM), (libc::SIGCONT, libc::SIGCONT)] {
-            self.ranks.keys().for_each(|&pid| drop(sys::signal::send_to_group(pid, for_ranks)));
+            self.signalled().for_each(|pid| drop(sys::signal::send_to_group(pid, for_ranks)));
             strays.iter().for_each(|&pid| drop(sys::signal::send(pid, for_strays)));
         }
         self.vacancy_due = Some(reply_to);

@@ -1,6 +1,8 @@
 //! The options that a program has set on a socket, found by comparing it with a new one.
 
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Mutex, PoisonError};
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_TCP, SOL_SOCKET};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with, sockopt};
@@ -45,18 +47,31 @@ const KNOWN: [(i32, &[i32]); 4] = [
 ];
 
 /// Level, name and value.
+type Value = (i32, i32, ByteBuf);
+
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Options(Vec<(i32, i32, ByteBuf)>);
+pub struct Options(Vec<Value>);
+
+fn read(socket: BorrowedFd, level: i32, name: i32) -> Option<Value> {
+    Some((level, name, socket_option(socket, level, name).ok()?.into()))
+}
 
 impl Options {
     pub fn capture(socket: BorrowedFd) -> Result<Self> {
-        let fresh = new_socket(sockopt::socket_domain(socket)?, sockopt::socket_type(socket)?)?;
-        let changed = |(level, name)| {
-            let value = socket_option(socket, level, name).ok()?;
-            (value != socket_option(fresh.as_fd(), level, name).ok()?).then(|| (level, name, value.into()))
+        static DEFAULTS: Mutex<BTreeMap<(u16, u32), Vec<Value>>> = Mutex::new(BTreeMap::new());
+        let (family, kind) = (sockopt::socket_domain(socket)?, sockopt::socket_type(socket)?);
+        let mut defaults = DEFAULTS.lock().unwrap_or_else(PoisonError::into_inner);
+        let defaults = match defaults.entry((family.as_raw(), kind.as_raw())) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(entry) => {
+                let known =
+                    KNOWN.iter().flat_map(|&(level, names)| names.iter().map(move |&name| (level, name)));
+                let fresh = new_socket(family, kind)?;
+                entry.insert(known.filter_map(|(level, name)| read(fresh.as_fd(), level, name)).collect())
+            }
         };
-        let known = KNOWN.iter().flat_map(|&(level, names)| names.iter().map(move |&name| (level, name)));
-        Ok(Self(known.filter_map(changed).collect()))
+        let changed = |default: &Value| read(socket, default.0, default.1).filter(|value| value != default);
+        Ok(Self(defaults.iter().filter_map(changed).collect()))
     }
 
     pub fn restore(&self, socket: BorrowedFd) -> Result<()> {

@@ -1,10 +1,13 @@
 //! Gathers the files that a capture meets, whether behind descriptors or mappings.
 
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::fs::Metadata;
 use std::path::{Path, PathBuf};
 
 use rustix::process::Pid;
 
-use super::kept::{KeptFiles, Use};
+use super::kept::{KeptFiles, Use, can_open};
 use super::stored::StoredFiles;
 use super::temporary;
 use crate::error::Result;
@@ -14,11 +17,23 @@ pub struct FileCollector {
     stored: StoredFiles,
     /// The host's directories for temporary files.
     temporary: Vec<PathBuf>,
+    /// A library has several mappings, in each process.
+    looked_up: HashMap<(OsString, bool), (Option<Metadata>, bool)>,
 }
 
 impl FileCollector {
     pub fn new(temporary: Vec<PathBuf>) -> Self {
-        Self { kept: KeptFiles::default(), stored: StoredFiles::new(), temporary }
+        Self { kept: KeptFiles::default(), stored: StoredFiles::new(), temporary, looked_up: HashMap::new() }
+    }
+
+    /// What is at `path`, and whether that is something which a restore could not open.
+    pub fn look_up(&mut self, path: &Path, to_write: bool) -> (Option<Metadata>, bool) {
+        let look = || {
+            let found = path.metadata().ok();
+            let is_closed = found.as_ref().is_some_and(|found| !can_open(path, found, to_write));
+            (found, is_closed)
+        };
+        self.looked_up.entry((path.into(), to_write)).or_insert_with(look).clone()
     }
 
     /// The files whose contents go into the image.

@@ -16,7 +16,7 @@ use serde_bytes::ByteArray;
 use snapshot::path::{As, Raw, Same};
 use sys::stat::Stat;
 
-use super::hashes::{MAX_HASHED, hash_of, hash_of_mapped};
+use super::hashes::{MAX_HASHED, hash_of, known_hash};
 use crate::error::{During, Error, Result};
 use crate::findings::Findings;
 
@@ -170,8 +170,8 @@ impl Kept {
         }
         let metadata = fs::metadata(path)?;
         let size = metadata.len();
-        let hash = || if used == Use::Mapped { hash_of_mapped(path, &metadata) } else { hash_of(path, size) };
-        let hash = (size <= MAX_HASHED).then(|| hash().ok()).flatten();
+        let known = known_hash(&metadata).filter(|_| used == Use::Mapped);
+        let hash = known.or_else(|| (size <= MAX_HASHED).then(|| hash_of(path, size).ok())?);
         Ok(Self {
             used,
             size,

@@ -1,6 +1,5 @@
 //! One mapping: what backs it, which of its pages must be saved, and how to make it again.
 
-use std::fs;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
@@ -15,7 +14,7 @@ use super::{inheritance, pages};
 use crate::error::{During, Error, Result, help_for};
 use crate::files::Identity;
 use crate::files::collector::FileCollector;
-use crate::files::kept::{Use, can_open};
+use crate::files::kept::Use;
 use crate::files::stored::StoredId;
 use crate::remote::Remote;
 use crate::stopped::StoppedProcess;
@@ -246,7 +245,8 @@ fn classify(
         name => return Err(refuse(&String::from_utf8_lossy(name))),
     };
     let name = path.to_string_lossy();
-    let named = fs::metadata(path).ok();
+    let writable = map.is_shared && map.has_flag("mw");
+    let (named, is_closed) = files.look_up(path, writable);
     let is_special = named.as_ref().map_or(!name.ends_with(" (deleted)"), |named| !named.is_file());
     if is_special || has_any(&["io", "pf"]) || name.starts_with("/[aio]") {
         return Err(refuse(&name));
@@ -255,9 +255,8 @@ fn classify(
     let listed = Identity { device: map.source.device, inode: map.source.inode };
     let identity = named.as_ref().map_or(listed, Identity::from);
 
-    let writable = map.is_shared && map.has_flag("mw");
     // It may have come from a daemon, as the databases of nscd do.
-    if named.as_ref().is_some_and(|named| !can_open(path, named, writable)) {
+    if is_closed {
         return match map.is_shared && map.protection & libc::PROT_WRITE != 0 {
             true => Err(refuse(&format!("{name} for writing, and this user may not open it"))),
             false => Ok((Backing::Anonymous, Saved::Everything)),

@@ -41,7 +41,7 @@ impl Holder {
 
     /// Why no other job can have `directory`.
     pub fn refusal(&self, directory: &Path) -> Error {
-        let directory = directory.display();
+        let directory = proto::text::typed(directory);
         Error::launcher(format!("{directory} is in use by another job, which is still running: {self}")).help(format!("save and stop it with `rankrun checkpoint {directory} --term`, end it with `rankrun kill {directory}`, or use another directory"))
     }
 }

@@ -68,7 +68,7 @@ impl Taken {
 }
 
 pub(super) fn unused(path: &Path, verb: &str) -> Error {
-    let path = path.display();
+    let path = proto::text::typed(path);
     Error::launcher(format!("no job {verb} {path}"))
         .help(format!("`rankrun inspect {path}` lists the snapshots that it has"))
 }

@@ -1,6 +1,6 @@
 //! `--script`: the steps of a job script share its hosts.
 
-use testkit::{Job, Mpi, Site, eventually};
+use testkit::{Job, Mpi, Signal, Site, eventually};
 
 fn start(site: &Site, hosts: &str, script: &str) -> Job {
     site.write("job.sh", script);
@@ -29,7 +29,7 @@ fn each_step_has_its_own_streams_status_and_wire_up_and_none_logs_in() {
         rankrun -n 5 sh -c '[ $RANK != 4 ] || exit 7; sleep 999' 2>errors; echo "$? $(cat errors)"
         rankrun -H node9 true 2>&1 | head -1
         ulimit -s 4321; rankrun -H node3 bash -c 'ulimit -s'
-        PATH=/usr/bin:$PATH; mpirun --version | cut -d' ' -f1,2
+        main() { PATH=/usr/bin:$PATH; mpirun --version | cut -d' ' -f1,2; }; main
         torchrun --no-python --nproc-per-node 2 sh -c 'echo worker $LOCAL_WORLD_SIZE'
         exit 3"#,
     );
@@ -92,6 +92,38 @@ fn steps_on_one_host_are_bound_to_different_cores() {
         format!("mkfifo end; {step} <end | (exec 3>end; read -r line; echo \"$line\"; {step} </dev/null)");
     let lines = site.rankrun("--script").script(&script).run().assert_ok().lines();
     assert!(lines.len() == 2 && lines[0] != lines[1], "{lines:?}");
+    site.assert_nothing_left();
+}
+
+#[test]
+fn a_steps_ranks_have_the_scripts_variables_as_they_are_now_and_no_way_to_its_directory() {
+    let Some(site) = Site::cluster(2) else { return };
+    site.write_script("sbatch", "env | grep -c 'RANKRUN\\|/steps'");
+    site.write("profile", "export PROFILE=read");
+    site.write(
+        "job.sh",
+        r#"unset GONE; echo $PROFILE; sbatch
+        CUDA_VISIBLE_DEVICES=3 rankrun sh -c 'echo "${GONE-unset} $CUDA_VISIBLE_DEVICES $BASH_ENV $(env | grep -c /steps)"'"#,
+    );
+    let variables = "PATH=$PWD:$PATH GONE=1 CUDA_VISIBLE_DEVICES=0,1,2,3 BASH_ENV=./profile";
+    let outcome = site.shell(&format!("{variables} rankrun --script -H node1,node2 bash job.sh")).run();
+    outcome.assert_ok().assert_stdout("read\n0\nunset 3 ./profile 0\nunset 3 ./profile 0\n");
+}
+
+#[test]
+fn a_warning_is_for_the_shell_alone_and_at_the_end_ranks_get_one_signal_and_traps_can_run_steps() {
+    let Some(site) = Site::cluster(2) else { return };
+    site.write_script(
+        "rank",
+        "trap 'echo term; exit' TERM; echo ready; while :; do sleep 0.05; done 2>/dev/null",
+    );
+    let script = "trap 'echo warned' USR1; trap 'wait; rankrun hostname; exit' TERM; rankrun ./rank & while :; do wait; done";
+    let mut job = start(&site, "node1,node2 --grace 1h", script);
+    job.await_lines("ready", 2);
+    job.signal(Signal::USR1);
+    job.await_output("warned");
+    job.signal(Signal::TERM);
+    job.finish().assert_lines(["ready", "ready", "warned", "term", "term", "node1", "node2"]);
     site.assert_nothing_left();
 }
 
