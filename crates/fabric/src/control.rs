@@ -3,7 +3,8 @@
 //! Each process listens on a socket there. The keeper connects for one command and reads the reply to its end, so no
 //! connection is in a snapshot.
 //!
-//! A snapshot holds the layer that its job started with. So all of this is part of the snapshot format.
+//! A snapshot holds the layer that its job started with. So all of this is part of the snapshot format, and
+//! `tests/format.rs` pins it.
 
 /// The layer's name as a provider.
 pub const NAME: &str = "rankrun";

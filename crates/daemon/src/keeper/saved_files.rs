@@ -183,4 +183,24 @@ mod tests {
     fn every_stored_list_of_saved_files_is_read_whole() {
         samples::assert_compatible::<Vec<Entry>>(RECORD);
     }
+
+    /// No sample has any of this, so it is spelt out.
+    #[test]
+    fn files_that_ranks_share_are_stored_under_the_names_of_the_format() {
+        let (files, storage) = (tempfile::tempdir().unwrap(), snapshot::storage::Memory::default());
+        let shared = files.path().join("common");
+        fs::create_dir(files.path().join("0")).and_then(|()| fs::create_dir(&shared)).unwrap();
+        fs::write(shared.join("weights"), "1").unwrap();
+        let storage: snapshot::SharedStorage = std::sync::Arc::new(storage);
+        storage.put(&snapshot::key::token(1, 0), &[]).unwrap();
+        let mut part = PartWriter::create(storage.clone(), 1, 0, snapshot::Compression::None).unwrap();
+        pack(files.path(), &[Rank(0)].into_iter().collect(), Some(&shared), &mut part, &mut |_, _| {})
+            .unwrap();
+        let part = PartReader::open(&*storage, 1, &part.finish(&mut |_, _| {}).unwrap()).unwrap();
+
+        assert!(part.get::<bool>("shared-files").unwrap());
+        let paths = part.get::<Vec<Entry>>("saved-files").unwrap().into_iter().map(|entry| entry.path);
+        let wanted = ["0", "shared", "shared/weights"].map(PathBuf::from);
+        assert_eq!(std::collections::BTreeSet::from_iter(paths), wanted.into());
+    }
 }

@@ -62,6 +62,7 @@ impl Completions {
         self.report(notice, ErrorEntry { entry, overflow, error, ..ErrorEntry::default() });
     }
 
+    #[inline(always)]
     pub fn report(&self, notice: Notice, mut result: ErrorEntry) {
         for (counter, _) in self.counters.iter().filter(|(_, bound)| bound & notice.kind != 0) {
             let count = if result.error == 0 { &counter.successes } else { &counter.failures };

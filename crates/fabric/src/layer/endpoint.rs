@@ -33,7 +33,8 @@ use super::name::Table;
 use super::network::Port;
 use super::regions::Regions;
 
-/// An endpoint stops taking in messages that MPI has not asked for when it holds this many bytes of them.
+/// An endpoint takes in no more tagged messages that MPI has not asked for when it holds this many bytes of them. The
+/// same goes for untagged ones.
 const MAX_HELD: usize = 4 << 30;
 /// How many completions are taken from the provider at once.
 const BATCH: usize = 16;
@@ -135,20 +136,44 @@ impl Endpoint {
         call(port, context).map(|()| context).inspect_err(|_| _ = self.operations.remove(context))
     }
 
+    #[inline]
     pub fn progress(&mut self) {
         let Some(port) = &self.port else { return };
         match port.poll(&mut self.entries).map(<[Entry]>::len) {
             Ok(count) => {
                 for index in 0..count {
-                    self.complete(ErrorEntry { entry: self.entries[index], ..ErrorEntry::default() });
+                    let result = ErrorEntry { entry: self.entries[index], ..ErrorEntry::default() };
+                    if !self.complete_message(result) {
+                        self.complete(result);
+                    }
                 }
             }
             Err(failure) => self.complete(failure),
         }
-        self.read_packets();
-        self.retry_transfers();
+        if self.ring.needs_work() {
+            self.read_packets();
+        }
+        if !self.transfers.is_empty() {
+            self.retry_transfers();
+        }
     }
 
+    /// The short way for most successes: those of MPI's own sends and receives. Says whether it was one.
+    #[inline]
+    fn complete_message(&mut self, result: ErrorEntry) -> bool {
+        match self.operations.get(result.entry.context) {
+            Some(Work::Send(notice)) => self.completions.end(*notice, 0),
+            Some(Work::Receive(posted)) if result.entry.tag <= self.tags.mask() => {
+                self.received += 1;
+                self.completions.report(posted.receive.notice, result);
+            }
+            _ => return false,
+        }
+        self.operations.remove(result.entry.context);
+        true
+    }
+
+    #[inline(never)]
     fn complete(&mut self, result: ErrorEntry) {
         let context = result.entry.context;
         let has_arrived = u64::from(matches!(result.error, 0 | abi::ETRUNC));
@@ -178,9 +203,5 @@ impl Endpoint {
 
     pub fn cancel(&mut self, context: Context) -> Result<(), Errno> {
         if self.cancel_plain(context) || self.cancel_tagged(context) { Ok(()) } else { Err(abi::ENOENT) }
-    }
-
-    fn is_full(&self) -> bool {
-        self.held.bytes + self.plain.bytes >= MAX_HELD
     }
 }

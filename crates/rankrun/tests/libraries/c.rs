@@ -43,3 +43,14 @@ fn facts_values_messages_and_losses_work_from_c() {
     let Some(()) = build(&site, "job") else { return };
     site.rankrun("-n 3 --keep-going ./job").run().assert_status(3).assert_lines(["job ok"; 2]);
 }
+
+#[test]
+fn ranks_in_c_save_to_one_directory_and_more_of_them_find_it_all() {
+    let site = Site::local();
+    let Some(()) = build(&site, "shared") else { return };
+    let mut job = site.rankrun("-n 2 --checkpoint-dir snaps --checkpoint-mode app ./shared").start();
+    job.await_lines("up", 2);
+    site.rankrun("checkpoint snaps --term").run().assert_ok();
+    job.finish().assert_status(75);
+    site.rankrun("restart snaps -n 3").run().assert_status(0).assert_lines(["found both"; 3]);
+}

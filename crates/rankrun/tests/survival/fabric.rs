@@ -147,3 +147,15 @@ fn a_rank_that_is_stopped_puts_a_snapshot_off_and_the_job_goes_on() {
     rank.signal(Signal::CONT);
     running.finish().assert_status(0).assert_stdout(&expected);
 }
+
+#[test]
+#[ignore = "needs 13 GiB of memory"]
+fn a_job_goes_on_after_a_snapshot_that_has_filled_a_rank_with_unreceived_messages() {
+    let Some(site) = Site::cluster(2) else { return };
+    let Some(()) = site.build(Mpi::OpenMpi5, "programs/unreceived.c") else { return };
+    let mut job = site.rankrun("--fabric tcp --checkpoint-dir snaps -H node1,node2 ./unreceived").start();
+    job.await_output("sent");
+    site.rankrun("checkpoint snaps").run().assert_ok();
+    site.write("go", "");
+    job.finish().assert_status(0).assert_stdout("sent\nreceived 42\n");
+}

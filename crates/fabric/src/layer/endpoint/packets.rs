@@ -4,9 +4,9 @@ use super::super::abi::{self, Errno, ErrorEntry};
 use super::super::buffer::Buffer;
 use super::super::name::Name;
 use super::super::packet::{HEADER, Header, INLINE, Kind};
-use super::Endpoint;
 use super::operations::Work;
 use super::transfers::Then;
+use super::{Endpoint, MAX_HELD};
 
 const SLOTS: usize = 32;
 const SLOT: usize = HEADER + INLINE;
@@ -39,6 +39,11 @@ impl Ring {
         self.lengths.iter().all(Option::is_none)
     }
 
+    /// Whether a packet is to be read, or a slot to be posted.
+    pub fn needs_work(&self) -> bool {
+        self.lengths[self.read % SLOTS].is_some() || self.posted < self.read + SLOTS
+    }
+
     fn slot(&mut self, slot: usize) -> Buffer {
         Buffer::lent(self.bytes.as_mut_ptr().wrapping_add(slot * SLOT), SLOT)
     }
@@ -52,6 +57,7 @@ impl Endpoint {
     }
 
     /// Tells the peer who sends to it, so that it knows where to look for unexpected messages at a snapshot.
+    #[inline]
     pub(super) fn greet(&mut self, peer: usize) {
         if let (false, Some(port)) = (self.peers.all[peer].is_greeted, &self.port) {
             let mut name = port.name;
@@ -71,10 +77,14 @@ impl Endpoint {
     }
 
     pub(super) fn read_packets(&mut self) {
-        while let Some(length) = self.ring.lengths[self.ring.read % SLOTS].filter(|_| !self.is_full()) {
+        while let Some(length) = self.ring.lengths[self.ring.read % SLOTS] {
             let slot = self.ring.read % SLOTS;
             let packet = self.ring.slot(slot).part(0, length);
             if let Some((header, payload)) = Header::decode(packet.bytes()) {
+                // Nothing else may wait for room: a hello is needed to resume, and an answer for MPI to get on.
+                if header.kind == Kind::Message && self.plain.bytes >= MAX_HELD {
+                    break;
+                }
                 self.obey(header, payload);
             }
             (self.ring.lengths[slot], self.ring.read) = (None, self.ring.read + 1);

@@ -10,10 +10,13 @@ use super::super::network::Pattern;
 use super::super::packet::Stub;
 use super::operations::{Posted, Receive, Work};
 use super::transfers::Then;
-use super::{Endpoint, Send};
+use super::{Endpoint, MAX_HELD, Send};
 
 /// The flags of a send that the provider gets as they are.
 const SEND_FLAGS: u64 = abi::INJECT | abi::INJECT_COMPLETE | abi::TRANSMIT_COMPLETE | abi::DELIVERY_COMPLETE;
+/// The most messages that are taken in from one peer at a go. A peer that has resumed first may send without end, and the
+/// layer's thread has to get back to the keeper's commands.
+const MAX_TAKEN: usize = 256;
 
 /// How many bits the provider's tags have. The layer keeps the highest for bodies, and the next for stubs.
 #[derive(Clone, Copy)]
@@ -60,7 +63,7 @@ struct Held {
 #[derive(Default)]
 pub struct HeldMessages {
     all: BTreeMap<u64, Held>,
-    pub bytes: usize,
+    bytes: usize,
 }
 
 impl Endpoint {
@@ -320,9 +323,11 @@ impl Endpoint {
                 continue;
             };
             let any = Pattern { source, tag: 0, ignore: self.tags.mask() | self.tags.stub() };
-            while !self.is_full()
-                && let Ok(Some((envelope, _))) = self.ask_provider(any, 0)
-            {
+            for _ in 0..MAX_TAKEN {
+                let has_room = self.held.bytes < MAX_HELD;
+                let Some(Ok(Some((envelope, _)))) = has_room.then(|| self.ask_provider(any, 0)) else {
+                    break;
+                };
                 let number = self.hold(Some(peer), envelope, Content::Arriving);
                 let (mut bytes, transfer) =
                     (vec![0; envelope.length], self.begin_transfer(1, Vec::new(), Then::Held(number)));
