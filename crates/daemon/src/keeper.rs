@@ -355,11 +355,7 @@ impl Keeper {
                 undo.keep();
                 Reply::KeepUndo(())
             }
-            Request::CutBack(it) => {
-                let keep_in = undo::cut_off(session, !session.has_scratch())
-                    .or_else(|_| undo::cut_off(session, true))?;
-                Reply::CutBack(restorer.cut_back(&keep_in, &it.exempt).map_err(restoring)?)
-            }
+            Request::CutBack(it) => Reply::CutBack(undo::cut_back(session, it.lengths)?),
 
             Request::Benchmark(_)
             | Request::Hook(_)

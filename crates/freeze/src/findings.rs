@@ -11,8 +11,8 @@ pub struct Findings {
     pub unusable: Vec<(PathBuf, Error)>,
     /// Open files whose old contents have been, or may have been, overwritten. With whether the job only reads them.
     pub changed_in_place: Vec<(PathBuf, bool)>,
-    /// Outputs that have grown, each by so many bytes.
-    pub grown: Vec<(PathBuf, u64)>,
+    /// The files that the job had open for writing, each with the length that this host saw then.
+    pub outputs: Vec<(PathBuf, u64)>,
     /// Names outside the job's private directories under which a restore puts a file from the image.
     pub in_image: Vec<PathBuf>,
     /// Files that are gone, and that a restore makes again from its copies.

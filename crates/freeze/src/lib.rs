@@ -45,7 +45,6 @@ pub use check::check;
 pub use descriptor::closing_connections;
 pub use error::Error;
 pub use files::hashes::hash_ahead;
-pub use files::kept::Cut;
 pub use findings::Findings;
 pub use frozen::Frozen;
 pub use probe::probe;

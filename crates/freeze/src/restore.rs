@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::os::fd::OwnedFd;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use netvirt::Aliases;
 use netvirt::{JobNetwork, Resolver, ResolverInfo};
@@ -16,7 +16,6 @@ use crate::blobs::Loader;
 use crate::descriptor::Opened;
 use crate::descriptor::limit::RaisedLimit;
 use crate::error::{During, Error, Result};
-use crate::files::kept::{Cut, KeptFiles};
 use crate::files::sources::FileSources;
 use crate::files::stored::{Recreated, shared_names};
 use crate::host::HostView;
@@ -51,8 +50,6 @@ pub struct Restored {
     init_handle: InitHandle,
     /// The files that were made from the image, which stay unless the restore fails.
     stored: Vec<PathBuf>,
-    /// Empty once the outputs have been cut back.
-    kept: KeptFiles,
 }
 
 /// Rebuilds the job in `part`, stopped, verifying its data as it is loaded. The job's files must have passed
@@ -77,7 +74,7 @@ pub fn restore(
     let (network, mut loader) = (JobNetwork::new(resolver, resolvers, secret), Loader::new(part, progress));
     match rebuild(&image, network, files, &mut loader, &mut created, &mut stored) {
         Ok(mut restored) => {
-            (restored.created, restored.stored, restored.kept) = (created, stored, image.kept);
+            (restored.created, restored.stored) = (created, stored);
             Ok(restored)
         }
         Err(error) => {
@@ -88,16 +85,8 @@ pub fn restore(
 }
 
 impl Restored {
-    /// Cuts the job's outputs back to their length at the snapshot, keeping their tails in `keep_tails_in`. That is
-    /// the best that can be done without a journal, as for a snapshot of format 1. What is at or below an `exempt` path
-    /// stays. Call it once all hosts are restored, so that a restart which fails changes nothing.
-    pub fn cut_back(&mut self, keep_tails_in: &Path, exempt: &[PathBuf]) -> Result<Vec<Cut>> {
-        std::mem::take(&mut self.kept).cut_back(keep_tails_in, exempt)
-    }
-
-    /// Lets the ranks run. Call it once all hosts have cut back, since they may share files.
+    /// Lets the ranks run. Call it once all hosts have taken their files back, since they may share some.
     pub fn release(&mut self, waits: &Waits) {
-        self.kept = KeptFiles::default();
         self.tree.release();
         for (process, thread, timeout) in self.threads.drain(..).rev() {
             // A thread that has been killed meanwhile is left for the caller to reap.
@@ -226,7 +215,6 @@ fn rebuild(
         tree,
         threads: all_threads,
         init_handle: handle,
-        kept: KeptFiles::default(),
     })
 }
 

@@ -26,3 +26,4 @@ pub use log::Log;
 pub use recorder::{Changes, Interval, LocalNames, Open, Recorder, Rename, Sink, Target, Write};
 pub use sharing::{Sighting, Usage};
 pub use undo::{Action, Conflict, Difference, Options, Plan, Rollback};
+pub use volume::is_on_disk;

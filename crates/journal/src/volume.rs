@@ -41,13 +41,17 @@ pub struct Disk {
     holds_journal: bool,
 }
 
+/// Whether `path` is on a file system that one machine alone mounts.
+pub fn is_on_disk(path: &Path) -> io::Result<bool> {
+    Ok(LOCAL.contains(&(rustix::fs::statfs(path)?.f_type as u32)))
+}
+
 impl Volume {
     /// The one that holds `directory`, and has this device number.
     pub fn around(directory: &Path, device: u64, holds_journal: bool) -> io::Result<Self> {
         let is_inside = |path: &&Path| Stat::cached(path).is_ok_and(|found| found.identity.device == device);
         let root = directory.ancestors().take_while(is_inside).last().unwrap_or(directory).to_owned();
-        let is_local = LOCAL.contains(&(rustix::fs::statfs(&root)?.f_type as u32));
-        Ok(Self { disk: is_local.then(|| Disk::at(&root, holds_journal)).transpose()?, root })
+        Ok(Self { disk: is_on_disk(&root)?.then(|| Disk::at(&root, holds_journal)).transpose()?, root })
     }
 
     /// Whether this host has it. If not, its paths may well lead to files here, but those are others.

@@ -130,8 +130,8 @@ crate::requests! {
     Restore { resolvers: Vec<Bytes>, secret: [u8; 32] } -> ();
     /// Make the undoing final, since the restart can no longer fail.
     KeepUndo -> ();
-    /// Cut the job's open files back to their old lengths, for want of a journal, but for the `exempt` paths.
-    CutBack { exempt: Vec<OsString> } -> Vec<Cut>;
+    /// Cut these files back to these lengths, for want of a journal.
+    CutBack { lengths: Vec<(OsString, u64)> } -> Vec<Cut>;
 }
 
 impl Request {
@@ -239,8 +239,23 @@ pub struct OpenFiles {
     pub linked: BTreeSet<OsString>,
     /// Those that have the right length and other contents, with whether the ranks only read them.
     pub changed_in_place: Vec<(OsString, bool)>,
-    /// The outputs that are longer.
-    pub grown: Vec<OsString>,
+    /// Those that the ranks had open for writing.
+    pub outputs: Vec<OutputFile>,
+}
+
+/// A file that a host's ranks had open for writing.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct OutputFile {
+    /// Which.
+    pub path: OsString,
+    /// Its length at the snapshot, as this host saw it.
+    pub saved_length: u64,
+    /// Its length now.
+    pub length: u64,
+    /// Its number in its file system.
+    pub inode: u64,
+    /// Whether that is one that other machines cannot mount, unless this one exports it.
+    pub is_on_disk: bool,
 }
 
 /// Where the job's files are to go back to.

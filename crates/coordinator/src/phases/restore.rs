@@ -8,6 +8,7 @@
 //!
 //! Until the undoing is kept, a failure makes each host put the files as they were.
 
+mod cuts;
 mod undo;
 mod unpack;
 

@@ -12,7 +12,7 @@ use bytes::Bytes;
 use freeze::{Findings, Restored, Waits};
 use netvirt::{Resolver, ResolverInfo};
 use plan::Rank;
-use proto::request::{Access, Cut, Examined, OpenFiles, Restore, SHARED_FILES, Source};
+use proto::request::{Access, Examined, OpenFiles, OutputFile, Restore, SHARED_FILES, Source};
 use proto::{CommandLine, Error, Kind};
 use snapshot::PartReader;
 use snapshot::storage::Directory;
@@ -179,22 +179,13 @@ impl Restorer {
         Ok(&self.restored.insert((restored, directory)).0)
     }
 
-    pub fn cut_back(&mut self, keep_in: &Path, exempt: &[OsString]) -> Result<Vec<Cut>> {
-        let (restored, _) = self.restored.as_mut().ok_or_else(out_of_turn)?;
-        let cuts = restored.cut_back(keep_in, &Vec::from_iter(exempt.iter().map(Into::into)))?;
-        Ok(cuts
-            .into_iter()
-            .map(|cut| Cut { file: cut.file.into(), bytes: cut.bytes, kept_as: cut.kept_as.into() })
-            .collect())
-    }
-
     pub fn release(&mut self, waits: &Waits) {
         self.restored.iter_mut().for_each(|(restored, _)| restored.release(waits));
         self.is_holding = false;
     }
 }
 
-fn open_files(Findings { unusable, changed_in_place, grown, .. }: Findings) -> OpenFiles {
+fn open_files(Findings { unusable, changed_in_place, outputs, .. }: Findings) -> OpenFiles {
     let is_linked = |path: &&PathBuf| sys::stat::Stat::of(path).is_ok_and(|stat| stat.links > 1);
     let outdated = |error| Error::of_engine(WHAT, error).of_kind(Kind::Outdated);
     OpenFiles {
@@ -204,6 +195,17 @@ fn open_files(Findings { unusable, changed_in_place, grown, .. }: Findings) -> O
             .into_iter()
             .map(|(path, is_input)| (path.into(), is_input))
             .collect(),
-        grown: grown.into_iter().map(|(path, _)| path.into()).collect(),
+        outputs: outputs.into_iter().filter_map(|(path, length)| output_file(path, length).ok()).collect(),
     }
+}
+
+fn output_file(path: PathBuf, saved_length: u64) -> io::Result<OutputFile> {
+    let (now, is_on_disk) = (sys::stat::Stat::fresh(&path)?, journal::is_on_disk(&path)?);
+    Ok(OutputFile {
+        path: path.into(),
+        saved_length,
+        length: now.size,
+        inode: now.identity.inode,
+        is_on_disk,
+    })
 }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use journal::{Journal, Plan, Rollback, Share};
 use proto::Error;
-use proto::request::{Access, JournalPiece, MAX_LISTED, PlanUndo, UndoPlan};
+use proto::request::{Access, Cut, JournalPiece, MAX_LISTED, PlanUndo, UndoPlan};
 use proto::text::reason;
 use snapshot::Workspace;
 
@@ -36,11 +36,29 @@ pub(super) enum Undo {
 }
 
 /// Where this host keeps what going back displaces: in the checkpoint directory if it `shares` that, or else at home.
-pub(super) fn cut_off(session: &Session, shares: bool) -> Result<PathBuf, Error> {
+fn cut_off(session: &Session, shares: bool) -> Result<PathBuf, Error> {
     if shares {
         return checkpoints::directory(session.spec()).map(snapshot::cut_off::within);
     }
     Ok(snapshot::cut_off::at_home())
+}
+
+/// Cuts files back to their `lengths`. Nothing is cut before its tail is safe.
+pub(super) fn cut_back(session: &Session, lengths: Vec<(OsString, u64)>) -> Result<Vec<Cut>, Error> {
+    let keep_in = cut_off(session, !session.has_scratch())?;
+    let cut = |path: &Path, length| {
+        // Another host may have the same disk, and have been quicker.
+        if sys::stat::Stat::fresh(path)?.size <= length {
+            return Ok(None);
+        }
+        let file = File::options().read(true).write(true).open(path)?;
+        let (kept_as, bytes) = snapshot::cut_off::keep_tail(&file, length, path, &keep_in)?;
+        file.set_len(length).map(|()| Some(Cut { file: path.into(), bytes, kept_as: kept_as.into() }))
+    };
+    let cuts = lengths.iter().map(|(path, length)| {
+        cut(path.as_ref(), *length).map_err(Error::cannot(format!("cut {} back", path.display())))
+    });
+    cuts.filter_map(Result::transpose).collect()
 }
 
 /// Adds to this host's copy of the journal.

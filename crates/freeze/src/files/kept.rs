@@ -52,17 +52,6 @@ struct Kept {
     has_copy: bool,
 }
 
-/// The end of a file, written after the snapshot and removed by a restart.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Cut {
-    /// The file that was shortened.
-    pub file: PathBuf,
-    /// How much it lost.
-    pub bytes: u64,
-    /// Where those bytes are now.
-    pub kept_as: PathBuf,
-}
-
 impl KeptFiles {
     pub fn contains(&self, path: &Path) -> bool {
         self.0.contains_key(path)
@@ -115,16 +104,6 @@ impl KeptFiles {
         }
         findings
     }
-
-    /// Cuts outputs back. Nothing is cut before its tail is safe in `keep_in`.
-    pub fn cut_back(&self, keep_in: &Path, exempt: &[PathBuf]) -> Result<Vec<Cut>> {
-        let is_exempt = |path: &Path| exempt.iter().any(|root| path.starts_with(root));
-        let outputs = self.0.iter().filter(|(path, kept)| kept.used >= Use::Appended && !is_exempt(path));
-        let cut = |(path, kept): (&PathBuf, &Kept)| {
-            cut_back(path, kept.size, keep_in).during(format_args!("cut {} back", path.display())).transpose()
-        };
-        outputs.filter_map(cut).collect()
-    }
 }
 
 impl Kept {
@@ -137,6 +116,9 @@ impl Kept {
             }
             now => now.map_err(|error| format!("cannot be found: {error}"))?,
         };
+        if self.used >= Use::Appended {
+            findings.outputs.push((path.to_owned(), self.size));
+        }
         if now.size == self.size && (now.modified.0, now.modified.1.into()) == self.modified {
             return Ok(());
         }
@@ -153,9 +135,6 @@ impl Kept {
         }
         if !intact {
             findings.changed_in_place.push((path.to_owned(), self.used == Use::Read));
-        }
-        if self.used >= Use::Appended && now.size > self.size {
-            findings.grown.push((path.to_owned(), now.size - self.size));
         }
         Ok(())
     }
@@ -208,14 +187,4 @@ fn open(path: &Path, flags: OFlags, locked_as: Option<u32>) -> io::Result<File> 
 
 fn is_shell_script(path: &Path) -> bool {
     path.extension().is_some_and(|extension| extension == "sh" || extension == "bash")
-}
-
-fn cut_back(path: &Path, size: u64, keep_in: &Path) -> io::Result<Option<Cut>> {
-    if Stat::fresh(path)?.size <= size {
-        return Ok(None);
-    }
-    let file = File::options().read(true).write(true).open(path)?;
-    let (kept_as, bytes) = snapshot::cut_off::keep_tail(&file, size, path, keep_in)?;
-    file.set_len(size)?;
-    Ok(Some(Cut { file: path.to_owned(), bytes, kept_as }))
 }

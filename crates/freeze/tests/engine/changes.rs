@@ -10,11 +10,11 @@ use crate::keeper::{Job, compile, has_no_children, part_of};
 use crate::resources::shell;
 
 crate::cases![
-    log_is_cut_back_and_its_tail_is_kept,
+    log_that_has_grown_is_listed_with_its_old_length,
     file_changed_in_place_is_named,
     shortened_or_missing_output_is_refused,
     rebuilt_program_is_refused_but_a_copy_of_it_is_not,
-    flipped_bit_is_found_before_anything_runs_or_is_cut,
+    flipped_bit_is_found_before_anything_runs,
     files_hidden_by_nfs_and_the_name_service_cache_may_be_gone,
 ];
 
@@ -36,17 +36,12 @@ fn is_unfit(snapshot: &Snapshot, why: &str) {
     assert!(has_no_children());
 }
 
-fn log_is_cut_back_and_its_tail_is_kept() {
-    let snapshot = logging();
-    let findings = check(&part_of(&snapshot)).unwrap();
+fn log_that_has_grown_is_listed_with_its_old_length() {
+    let findings = check(&part_of(&logging())).unwrap();
     assert_eq!(
-        (findings.grown, findings.changed_in_place),
-        (vec![(fs::canonicalize("log").unwrap(), 6)], vec![])
+        (findings.outputs, findings.changed_in_place),
+        (vec![(fs::canonicalize("log").unwrap(), 7)], vec![])
     );
-    let (job, cuts) = Job::restore(&snapshot).unwrap();
-    job.finish();
-    assert_eq!(fs::read_to_string("log").unwrap(), "before\nafter\n");
-    assert_eq!(fs::read_to_string(&cuts[0].kept_as).unwrap(), "after\n");
 }
 
 fn file_changed_in_place_is_named() {
@@ -72,10 +67,10 @@ fn rebuilt_program_is_refused_but_a_copy_of_it_is_not() {
     fs::write("eventfd", [&program[..], b"more"].concat()).unwrap();
     is_unfit(&snapshot, "eventfd has changed since the snapshot");
     fs::write("eventfd", program).unwrap();
-    Job::restore(&snapshot).unwrap().0.finish();
+    Job::restore(&snapshot).unwrap().finish();
 }
 
-fn flipped_bit_is_found_before_anything_runs_or_is_cut() {
+fn flipped_bit_is_found_before_anything_runs() {
     let snapshot = logging();
     let part = File::options().read(true).write(true).open(snapshot.path.join("part-0")).unwrap();
     let mut byte = [0];
@@ -89,5 +84,5 @@ fn flipped_bit_is_found_before_anything_runs_or_is_cut() {
 fn files_hidden_by_nfs_and_the_name_service_cache_may_be_gone() {
     let snapshot = Job::start(compile("vanishing_names")).save_and_kill();
     fs::remove_dir_all("gone").unwrap();
-    Job::restore(&snapshot).unwrap().0.restart().finish();
+    Job::restore(&snapshot).unwrap().restart().finish();
 }

@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use netvirt::Resolver;
-use rankrun_freeze::{Cut, Error, Frozen, LocalFiles, Pid, Restored, Waits};
+use rankrun_freeze::{Error, Frozen, LocalFiles, Pid, Restored, Waits};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{WaitOptions, waitpid};
 use snapshot::storage::Directory;
@@ -166,34 +166,30 @@ impl Job {
 
     pub fn restart(self) -> Self {
         let private = self.private.clone();
-        Self { private, ..Self::restore(&self.save_and_kill()).unwrap().0 }
+        Self { private, ..Self::restore(&self.save_and_kill()).unwrap() }
     }
 
-    pub fn restore(snapshot: &Snapshot) -> Result<(Self, Vec<Cut>), Error> {
+    pub fn restore(snapshot: &Snapshot) -> Result<Self, Error> {
         let part = part_of(snapshot);
         rankrun_freeze::check(&part)?.unusable.pop().map_or(Ok(()), |(_, error)| Err(error))?;
         let resolver = Resolver::new(&part, TcpListener::bind((cluster::address(), 0)).unwrap())?;
         let resolvers = gather(resolver.info());
         let mut restored =
             rankrun_freeze::restore(&part, resolver, &resolvers, b"secret", None, &mut |_, _| {})?;
-        let cuts = restored.cut_back(Path::new("cut-off"), &[])?;
         barrier();
         let waits = new_waits();
         restored.release(&waits);
         let (rank, ours) = (restored.ranks[0].1, std::mem::take(&mut restored.ours));
-        Ok((
-            Self {
-                rank,
-                ours,
-                private: Vec::new(),
-                made: restored.made.clone(),
-                restored: Some(restored),
-                resolver: Some(resolvers[host() as usize].address()),
-                waits,
-                outside: RefCell::default(),
-            },
-            cuts,
-        ))
+        Ok(Self {
+            rank,
+            ours,
+            private: Vec::new(),
+            made: restored.made.clone(),
+            restored: Some(restored),
+            resolver: Some(resolvers[host() as usize].address()),
+            waits,
+            outside: RefCell::default(),
+        })
     }
 
     pub fn capture(&self, frozen: &Frozen) -> Result<Snapshot, Error> {

@@ -45,7 +45,7 @@ fn step(job: &mut Job) {
 fn moved(job: Job, how: impl FnOnce()) -> Job {
     let snapshot = job.save_and_kill();
     how();
-    Job::restore(&snapshot).unwrap().0
+    Job::restore(&snapshot).unwrap()
 }
 
 fn ranks_keep_their_addresses_when_moved_swapped_and_put_on_one_machine() {
@@ -102,7 +102,7 @@ fn connections_are_made_right_whenever_signals_and_snapshots_fall() {
             Err(Error::NotNow { .. }) => frozen.resume(),
             snapshot => {
                 kill_frozen(frozen);
-                (job, restarts) = (Job::restore(&snapshot.unwrap()).unwrap().0, restarts + 1);
+                (job, restarts) = (Job::restore(&snapshot.unwrap()).unwrap(), restarts + 1);
             }
         }
     }

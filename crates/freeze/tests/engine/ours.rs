@@ -97,7 +97,7 @@ fn port_stays_taken_for_the_job_though_its_socket_has_really_lost_it() {
     job.expect("ready");
     let snapshot = job.save_and_kill();
     let squatter = TcpListener::bind(("127.0.0.1", port)).unwrap();
-    let (job, _) = Job::restore(&snapshot).unwrap();
+    let job = Job::restore(&snapshot).unwrap();
     drop(squatter);
     job.finish();
 }

@@ -143,7 +143,7 @@ fn private_directory_comes_back_as_it_was() {
     let snapshot = job.save_and_kill();
     fs::remove_dir_all("session/deep").unwrap();
     fs::write("session/later", "").unwrap();
-    let (mut job, _) = Job::restore(&snapshot).unwrap();
+    let mut job = Job::restore(&snapshot).unwrap();
     job.proceed();
     job.expect("kept");
     assert!(!fs::exists("session/later").unwrap());
@@ -259,5 +259,5 @@ fn queue_that_the_job_has_made_and_closed_comes_back() {
     job.made = [&name, "unlinked"].map(|name| Path::new("/dev/mqueue").join(name)).into();
     let snapshot = job.save().unwrap();
     job.finish();
-    Job::restore(&snapshot).unwrap().0.restart().finish();
+    Job::restore(&snapshot).unwrap().restart().finish();
 }

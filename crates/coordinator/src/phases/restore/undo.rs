@@ -11,6 +11,7 @@ use proto::{CheckpointPolicy, Error, Event, Plan};
 use tracing::info;
 use wire::DaemonId;
 
+use super::cuts::{self, Cuts};
 use crate::attempt::{Attempt, PhaseError};
 use crate::barrier::{ask_each, ask_hosts};
 use crate::hang_guard::HangGuard;
@@ -94,10 +95,15 @@ impl Rollback {
 
     /// All that it would change, and how many more changes are not listed.
     pub fn changes(&self, policy: &CheckpointPolicy) -> (Vec<Difference>, usize) {
-        let grown = self.open_files.values().flat_map(|files| &files.grown).filter(|_| self.route.cuts_back);
-        let cuts = grown.map(|path| Difference { path: path.into(), action: Action::Revert });
-        let cuts = cuts.filter(|cut| !is_exempt(&cut.path, policy));
+        let cuts = self.cuts(policy).into_values().flatten();
+        let cuts = cuts.map(|(path, _)| Difference { path: path.into(), action: Action::Revert });
         (self.differences.iter().cloned().chain(cuts).collect(), self.unlisted)
+    }
+
+    fn cuts(&self, policy: &CheckpointPolicy) -> Cuts {
+        let hosts = self.open_files.iter().filter(|_| self.route.cuts_back);
+        let outputs = hosts.flat_map(|(&daemon, files)| files.outputs.iter().map(move |file| (daemon, file)));
+        cuts::share_out(outputs.filter(|(_, file)| !is_exempt(file.path.as_ref(), policy)))
     }
 
     pub fn conflicts(&self) -> Vec<Conflict> {
@@ -149,6 +155,7 @@ impl Rollback {
     /// Makes the rollback final, says what it did, and begins to record again.
     pub async fn keep(self, attempt: &mut Attempt<'_>, guard: &mut HangGuard) -> Result<(), PhaseError> {
         let (plan, port) = (attempt.plan(), attempt.port().clone());
+        let cuts = self.cuts(&plan.policy);
         let Self { snapshot, route, differences, unlisted, open_files, kept_in, .. } = self;
         if !differences.is_empty() {
             ask_hosts(attempt, KeepUndo).await?;
@@ -167,13 +174,12 @@ impl Rollback {
 
         attempt.perform(GoOnFrom { seq: snapshot }).await?;
         guard.return_to(snapshot);
-        if route.cuts_back {
-            let exempt = plan.policy.no_rollback.iter().map(Into::into).collect();
-            let replies = ask_hosts(attempt, CutBack { exempt }).await?.each;
-            let cuts = Vec::from_iter(replies.into_iter().flat_map(|(_, cuts)| cuts));
-            if !cuts.is_empty() {
-                port.emit(Event::FilesCutBack(cuts));
-            }
+        let requests =
+            Vec::from_iter(cuts.into_iter().map(|(daemon, lengths)| (daemon, CutBack { lengths })));
+        let cuts =
+            Vec::from_iter(ask_each(attempt, requests).await?.each.into_iter().flat_map(|(_, cuts)| cuts));
+        if !cuts.is_empty() {
+            port.emit(Event::FilesCutBack(cuts));
         }
         let interval = attempt.perform(RestartJournal { snapshot, previous: route.previous }).await?;
         recording::record(attempt, guard, interval).await

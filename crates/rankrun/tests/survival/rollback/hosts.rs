@@ -48,6 +48,20 @@ fn each_host_takes_back_its_own_disk_and_never_anothers_file_of_that_name() {
 }
 
 #[test]
+fn without_a_journal_a_common_file_and_each_hosts_own_are_cut_back_to_their_lengths() {
+    let Some(site) = cluster(2, &[("log", "")]) else { return };
+    let job = Puppet::start_ranks(&site, "-H node1,node2", 2).run(RANK);
+    let job = job.run("logs = [open(name, 'ab', 0) for name in ('log', '/tmp/own')]");
+    let job = job.run("[log.write(b'old' * (rank + 1)) for log in logs]").save();
+    job.run("[log.write(b'new') for log in logs]").crash();
+    std::fs::remove_dir_all(site.path("snaps/journal")).unwrap();
+    let mut job = site.rankrun("restart snaps --force").start();
+    job.send("9.\tprint(rank, Path('/tmp/own').read_text(), Path('log').read_text())\n");
+    job.await_lines("done 9.", 2);
+    conclude(job).assert_status(0).assert_prints("0 old oldoldold\n").assert_prints("1 oldold oldoldold\n");
+}
+
+#[test]
 fn hosts_that_do_not_see_the_checkpoint_directory_record_and_undo_through_the_launcher() {
     let Some(site) = cluster(2, &[("gone", "gone"), ("log", "")]) else { return };
     site.shell("head -c 9M /dev/urandom >files/big").run().assert_ok();
