@@ -100,7 +100,7 @@ pub fn list(machines: &[Host]) -> String {
 }
 
 /// The machine, as ssh takes it.
-pub(crate) fn login(Host { user, name, .. }: Host) -> String {
+pub fn login(Host { user, name, .. }: Host) -> String {
     user.map_or(name.clone(), |user| format!("{user}@{name}"))
 }
 

@@ -32,6 +32,7 @@ mod store_tasks;
 mod walltime;
 
 pub use batch::{allocation, read_input};
+pub use coordinator::machines::login;
 pub use coordinator::{Examination, Finding, Preview, Subject, Timing};
 pub use entry::{Restart, preview_restart, restart, run};
 pub use events::with_events;

@@ -11,6 +11,7 @@ use crate::location::Location;
 /// The storage is timed with parts of these sizes, until one takes long enough.
 const SIZES: [u64; 3] = [16 << 20, 128 << 20, 512 << 20];
 const LONG_ENOUGH: Duration = Duration::from_millis(500);
+const BLOB: &str = "noise";
 const PREFIX: &str = "rankrun.doctor-";
 /// One that has not changed for so long is no longer in use.
 const ABANDONED: Duration = Duration::from_secs(600);
@@ -53,8 +54,9 @@ impl Scratch {
         &self.path
     }
 
-    /// Writes and reads a part as a host would.
-    pub fn measure(&self) -> Result<Speed, Error> {
+    /// Writes and reads a part as a host would. Fails as soon as it `is_unwanted`.
+    pub fn measure(&self, is_unwanted: impl Fn() -> bool + Sync) -> Result<Speed, Error> {
+        let go_on = || if is_unwanted() { Err(std::io::Error::other("interrupted")) } else { Ok(()) };
         let mut speed = Speed::default();
         for bytes in SIZES {
             self.storage.put(&key::token(1, 0), &[])?;
@@ -63,15 +65,15 @@ impl Scratch {
             // A file system may compress what is regular, or store equal blocks once.
             let noise = |offset: u64, into: &mut [u8]| {
                 blake3::Hasher::new().update(&offset.to_le_bytes()).finalize_xof().fill(into);
-                Ok(())
+                go_on()
             };
-            let (name, extents) = ("noise".into(), Vec::from_iter(Some(0..bytes)));
+            let (name, extents) = (BLOB.into(), Vec::from_iter(Some(0..bytes)));
             part.put_blobs(
                 &[Blob { name, extents, zeros: Zeros::Omit, source: Box::new(noise) }],
                 &mut |_, _| {},
             )?;
             let (summary, writing) = (part.finish(&mut |_, _| {})?, began.elapsed());
-            PartReader::open(&*self.storage, 1, &summary)?.verify()?;
+            PartReader::open(&*self.storage, 1, &summary)?.read_blob(BLOB, |_, _| go_on(), &mut |_| {})?;
             let [write, read] =
                 [writing, began.elapsed() - writing].map(|time| bytes as f64 / time.as_secs_f64());
             speed = Speed { write, read };
