@@ -1,16 +1,14 @@
 //! The job's checkpoint directory, as this host sees it. It may be another than the launcher's, or missing.
 
 use std::fs::{self, File};
-use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
 use journal::Journal;
-use proto::{Bootstrap, Error, Spec};
+use proto::{Error, Spec};
 use s3::Bucket;
 use snapshot::storage::{Directory, is_url};
-use snapshot::{RENEWAL_INTERVAL, SharedStorage, Workspace};
-use wire::DaemonId;
+use snapshot::{SharedStorage, Workspace};
 
 pub(crate) fn directory(spec: &Spec) -> Result<&Path, Error> {
     spec.attempt.checkpoints.as_deref().ok_or_else(Error::unshared_directory)
@@ -49,23 +47,4 @@ pub(crate) fn remove_if_orphaned(mirror: &Path) {
 pub(crate) fn shared_journal(directory: &Path, id: &Option<String>) -> Option<Journal> {
     let journal = Journal::within(directory);
     (!is_url(directory) && directory.is_dir() && journal.id() == *id).then_some(journal)
-}
-
-/// Renews the launcher's lease from a thread, until it is lost. The root daemon does so, since it runs on while its
-/// launcher is stopped.
-pub(crate) fn keep_lease(
-    Bootstrap { spec, identity, .. }: &Bootstrap,
-    on_loss: impl FnOnce(Error) + Send + 'static,
-) -> io::Result<()> {
-    let lease = spec.attempt.lease.filter(|_| identity.daemon == DaemonId::ROOT);
-    let Some((storage, lease)) = lease.and_then(|lease| Some((storage(spec).ok()?, lease))) else {
-        return Ok(());
-    };
-    let keep = move || {
-        while storage.renew_lease(lease) {
-            std::thread::sleep(RENEWAL_INTERVAL);
-        }
-        on_loss(snapshot::Error::LockLost { path: storage.name("") }.into());
-    };
-    sys::signal::spawn_with_signals_blocked("lease", keep).map(drop)
 }

@@ -3,6 +3,7 @@
 //!
 //! All that may wait for a disk is done on other threads, which tell the daemon's one of it by [`Event`]s.
 
+mod lease;
 mod logs;
 
 use std::io;
@@ -21,6 +22,7 @@ use sys::signal::spawn_with_signals_blocked;
 use tokio::sync::mpsc;
 use wire::{DaemonId, Message, Tag};
 
+use self::lease::Lease;
 use self::logs::Logs;
 use crate::reply::ReplyTo;
 use crate::token;
@@ -78,12 +80,11 @@ impl Recording {
         let as_io = |error: Error| io::Error::other(error.to_string());
         let (token, mut inbox, mut answers) = (token::establish(bootstrap).map_err(as_io)?, None, None);
         let sender = events.0.clone();
-        crate::checkpoints::keep_lease(bootstrap, move |lost| {
-            drop(sender.send(Event::Report(Report::LockLost(lost))))
-        })?;
+        let lease =
+            Lease::keep(bootstrap, move |lost| drop(sender.send(Event::Report(Report::LockLost(lost)))))?;
         let is_root = spec.attempt.checkpoints.is_some() && identity.daemon == DaemonId::ROOT;
         let journal = is_root.then(|| crate::checkpoints::own_journal(spec)).transpose().map_err(as_io)?;
-        let logs = journal.map(|journal| Arc::new(Logs::new(journal, events.0.clone())));
+        let logs = journal.map(|journal| Arc::new(Logs::new(journal, lease, events.0.clone())));
         let sink: Arc<dyn Sink> = match logs.clone() {
             Some(logs) => {
                 if spec.takes_images() && spec.daemons() > 1 {

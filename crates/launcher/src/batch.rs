@@ -71,17 +71,27 @@ fn on_path(command: &str) -> Option<PathBuf> {
 /// When Slurm will end this allocation, if it has a limit. An administrator or preemption may move that. If Slurm
 /// does not say within `limit`, the end that was `known` stands.
 pub(crate) async fn slurm_end(known: Option<Instant>, limit: Duration) -> Option<Instant> {
-    match tokio::time::timeout(limit, ask_squeue()).await {
+    // In seconds since the epoch, or a word if it has none.
+    let end = async { ask_squeue(&std::env::var("SLURM_JOB_ID").ok()?, "%e").await };
+    match tokio::time::timeout(limit, end).await {
         Ok(Some(end)) => instant_at(&end),
         _ => known.or_else(|| instant_at(&std::env::var("SLURM_JOB_END_TIME").ok()?)),
     }
 }
 
-/// The job's end in seconds since the epoch, or a word if it has none.
-async fn ask_squeue() -> Option<String> {
-    let job = std::env::var("SLURM_JOB_ID").ok()?;
+/// Whether Slurm says within `limit` that it has stopped the processes of `job`, and may let them go on.
+pub(crate) fn is_suspended(job: &str, limit: Duration) -> bool {
+    let ask = || link::wait::block_on(async { tokio::time::timeout(limit, ask_squeue(job, "%T")).await });
+    // The caller's thread may have an event loop already.
+    let answer = std::thread::scope(|scope| scope.spawn(ask).join());
+    matches!(answer, Ok(Ok(Ok(Some(state)))) if ["SUSPENDED", "STOPPED"].contains(&&*state))
+}
+
+async fn ask_squeue(job: &str, field: &str) -> Option<String> {
     let mut squeue = tokio::process::Command::new("squeue");
-    squeue.args(["--noheader", "--format=%A %e", "--jobs", &job]).env("SLURM_TIME_FORMAT", "%s");
+    squeue
+        .args(["--noheader", &format!("--format=%A {field}"), "--jobs", job])
+        .env("SLURM_TIME_FORMAT", "%s");
     // These filter the answer even where a job is named.
     for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"SQUEUE_")) {
         squeue.env_remove(name);
@@ -90,7 +100,7 @@ async fn ask_squeue() -> Option<String> {
     let answer = squeue.stdin(Stdio::null()).kill_on_drop(true).output().await.ok()?;
     // One job of an array has the array's own number, which lists them all.
     let answer = String::from_utf8_lossy(&answer.stdout);
-    answer.lines().find_map(|line| Some(line.strip_prefix(&job)?.strip_prefix(' ')?.to_owned()))
+    answer.lines().find_map(|line| Some(line.strip_prefix(job)?.strip_prefix(' ')?.to_owned()))
 }
 
 fn instant_at(seconds: &str) -> Option<Instant> {

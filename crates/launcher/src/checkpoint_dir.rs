@@ -53,6 +53,8 @@ impl CheckpointDir {
     pub fn take(catalog: &Location, is_dry_run: bool) -> Result<Self, Error> {
         let (mut watch, deadline, mut has_warned) =
             (LockWatch::new(&**catalog.storage()), Instant::now() + LOCK_TIMEOUT, false);
+        let require_not_suspended =
+            || Holder::last_of(catalog).map_or(Ok(()), |holder| holder.require_not_suspended(catalog.path()));
         loop {
             let busy = match Lock::take(catalog) {
                 Err(busy @ snapshot::Error::Busy { .. }) => busy,
@@ -67,10 +69,14 @@ impl CheckpointDir {
                         format!("{} is locked by a job that gives no sign of life", catalog.path().display());
                     return Err(Error::launcher(what).help("a restart without --dry-run takes the lock over"));
                 }
-                Some(false) => watch.end_expired_lease()?,
+                Some(false) if watch.silence() >= LEASE_TIME => {
+                    require_not_suspended()?;
+                    watch.end_expired_lease()?;
+                }
                 None if watch.silence() > RENEWAL_INTERVAL * 2
                     && !std::mem::replace(&mut has_warned, true) =>
                 {
+                    require_not_suspended()?;
                     let holder =
                         Holder::last_of(catalog).map_or("a job on another host".into(), |it| it.to_string());
                     let (path, limit) = (catalog.path().display(), period(LEASE_TIME));

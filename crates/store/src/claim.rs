@@ -1,5 +1,7 @@
 //! Choosing one process among many, through a store that none of them serves.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -22,27 +24,36 @@ pub trait PersistentStore: Store {
 /// A name that this process alone holds, until this is dropped or the process has been dead for ten seconds.
 pub struct Claim {
     _held: Box<dyn Send + Sync>,
+    is_lost: Arc<AtomicBool>,
 }
 
 impl Claim {
     /// A claim that ends when `held` is dropped.
     pub fn new(held: impl Send + Sync + 'static) -> Self {
-        Self { _held: Box::new(held) }
+        Self { _held: Box::new(held), is_lost: Arc::default() }
     }
 
-    /// A claim that a thread keeps alive through `renew`. The next call, or the expiry, makes up for one that fails.
-    pub(crate) fn renewed(renew: impl Fn(Renewal) + Send + 'static) -> Result<Self, Error> {
+    /// Whether the last renewal came too late, because this process had stalled. Another may hold the name now.
+    pub fn is_lost(&self) -> bool {
+        self.is_lost.load(Ordering::Relaxed)
+    }
+
+    /// A claim that a thread keeps alive through `renew`, which says false if it is lost. The next call, or the expiry,
+    /// makes up for one that fails.
+    pub(crate) fn renewed(renew: impl Fn(Renewal) -> bool + Send + 'static) -> Result<Self, Error> {
         let (stop, stopped) = mpsc::channel();
+        let is_lost = Arc::new(AtomicBool::new(false));
+        let loss = is_lost.clone();
         let keep = move || {
             let period = Duration::from_secs(LEASE_SECONDS / 4);
             while stopped.recv_timeout(period) == Err(RecvTimeoutError::Timeout) {
-                renew(Renewal::Extend);
+                loss.fetch_or(!renew(Renewal::Extend), Ordering::Relaxed);
             }
             renew(Renewal::End);
         };
         let thread = sys::signal::spawn_with_signals_blocked("rankrun-lease", keep);
         let thread = thread.map_err(|error| Error::other(format!("cannot start a thread: {error}")))?;
-        Ok(Self::new(Renewer(Some(ProcessLocal::new((stop, thread))))))
+        Ok(Self { is_lost, ..Self::new(Renewer(Some(ProcessLocal::new((stop, thread))))) })
     }
 }
 

@@ -126,9 +126,12 @@ impl PersistentStore for Directory {
     fn claim(&self, name: &str) -> Result<Option<Claim>, Error> {
         let lease = Lease::take(self, &self.file_of(name), &self.draft()?);
         let Some(lease) = lease.map_err(|error| self.cannot("write to", error))? else { return Ok(None) };
-        let claim = Claim::renewed(move |renewal| match renewal {
-            Renewal::Extend => lease.renew(),
-            Renewal::End => lease.end(),
+        let claim = Claim::renewed(move |renewal| {
+            match renewal {
+                Renewal::Extend => lease.renew(),
+                Renewal::End => lease.end(),
+            }
+            lease.is_newest()
         });
         claim.map(Some)
     }

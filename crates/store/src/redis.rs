@@ -175,7 +175,7 @@ impl PersistentStore for Redis {
             return Ok(None);
         }
         let claim = Claim::renewed(move |renewal| {
-            let _ = renew(if renewal == Renewal::Extend { LEASE_SECONDS } else { 0 });
+            renew(if renewal == Renewal::Extend { LEASE_SECONDS } else { 0 }).unwrap_or(true)
         });
         claim.map(Some)
     }

@@ -1,6 +1,7 @@
 //! The root's end of the recording: it writes all hosts' entries to the logs.
 //!
-//! With an object store, a change waits until its entry is there, since the root's host may vanish with its disk.
+//! With an object store, a change waits until its entry is there, since the root's host may vanish with its disk. It
+//! also waits while another job may have the checkpoint directory, and so the files.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -13,14 +14,17 @@ use proto::text::period;
 use proto::{Error, Report};
 use wire::{DaemonId, Message, Tag};
 
+use super::lease::{Lease, Standing};
 use super::{Event, Events, Note};
 
 /// For how long changes wait for an object store before the job is ended.
 const MAX_OUTAGE: Duration = Duration::from_secs(3600);
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
+const LEASE_POLL: Duration = Duration::from_millis(10);
 
 pub(super) struct Logs {
     journal: Journal,
+    lease: Lease,
     /// The newest two that have been used, since hosts do not all begin an interval at once. `None` if abandoned.
     open: Mutex<BTreeMap<u64, Option<Arc<Log>>>>,
     events: Events,
@@ -29,8 +33,8 @@ pub(super) struct Logs {
 }
 
 impl Logs {
-    pub fn new(journal: Journal, events: Events) -> Self {
-        Self { journal, open: Mutex::default(), events, has_ended: false.into() }
+    pub fn new(journal: Journal, lease: Lease, events: Events) -> Self {
+        Self { journal, lease, open: Mutex::default(), events, has_ended: false.into() }
     }
 
     pub fn end(&self) {
@@ -73,6 +77,12 @@ impl Logs {
     }
 
     fn append_all(&self, interval: u64, batches: &[&Batch]) -> bool {
+        while self.lease.standing() != Standing::Held && !self.has_ended.load(Ordering::Relaxed) {
+            std::thread::sleep(LEASE_POLL);
+        }
+        if self.lease.standing() == Standing::Lost {
+            return false;
+        }
         let outcome = self.log(interval).and_then(|log| log.map(|log| log.append(batches)).transpose());
         let outcome = outcome.map_err(|error| self.abandon(interval, error.to_string()));
         self.push(interval);

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::path::Path;
+use std::time::Duration;
 
 use proto::{Error, JobSpec};
 use serde::{Deserialize, Serialize};
@@ -11,6 +12,7 @@ use snapshot::storage::LockState;
 use super::mailbox;
 
 const KEY: &str = "rankrun.holder";
+const SQUEUE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The job whose launcher last took a checkpoint directory.
 #[derive(Serialize, Deserialize)]
@@ -19,12 +21,15 @@ pub(crate) struct Holder {
     name: String,
     /// Where its launcher runs.
     pub host: String,
+    #[serde(default)]
+    slurm_job: Option<String>,
 }
 
 impl Holder {
     /// A job runs as well without this note, so a full disk does not stop it here.
     pub fn announce(job: &JobSpec, directory: &Catalog) {
-        let holder = Self { id: job.id.clone(), name: job.name.clone(), host: crate::locate::this_host() };
+        let (host, slurm_job) = (crate::locate::this_host(), std::env::var("SLURM_JOB_ID").ok());
+        let holder = Self { id: job.id.clone(), name: job.name.clone(), host, slurm_job };
         if mailbox::post(directory, KEY, &holder).is_err() {
             let _ = directory.storage().delete(KEY);
         }
@@ -37,6 +42,17 @@ impl Holder {
 
     pub fn last_of(directory: &Catalog) -> Option<Self> {
         mailbox::read(directory, KEY)
+    }
+
+    /// Fails if it is silent because Slurm has suspended it. It would wake, and write to its successor's files.
+    pub fn require_not_suspended(&self, directory: &Path) -> Result<(), Error> {
+        let Some(job) = self.slurm_job.as_ref().filter(|job| crate::batch::is_suspended(job, SQUEUE_TIMEOUT))
+        else {
+            return Ok(());
+        };
+        let what =
+            format!("{} is in use by another job, which Slurm has suspended: {self}", directory.display());
+        Err(Error::launcher(what).help(format!("wait for it to go on, or end it with `scancel {job}`")))
     }
 
     /// Why no other job can have `directory`.

@@ -20,9 +20,13 @@ pub(super) async fn lead(
     let listener = tokio::net::TcpListener::from_std(post.listener).map_err(Error::cannot("listen"))?;
     let mut followers = Followers::listen(listener, post.identity, own, join, &plan);
     // Withdrawn when the job has ended.
-    let _advertisement = post.advertisement;
+    let advertisement = post.advertisement;
     let enter = async {
-        followers.gather(&mut plan.spec).await?;
+        let lost = async { Some(advertisement.as_ref()?.lost().await) };
+        tokio::select! {
+            gathered = followers.gather(&mut plan.spec) => gathered?,
+            Some(error) = lost => return Err(error),
+        }
         let (count, most) = (plan.spec.job.placement.hosts().len(), *join.nodes.end());
         if count < most && plan.spec.takes_images() {
             warn(format!(

@@ -37,9 +37,20 @@ pub(super) struct Post {
 /// The leader's address in a store, and its claim to be the one there.
 pub(super) struct Advertisement {
     store: Arc<dyn PersistentStore>,
-    _claim: Option<Claim>,
+    claim: Option<Claim>,
     /// Once it is in the store.
     address: Option<Vec<u8>>,
+}
+
+impl Advertisement {
+    /// Returns if this host has stalled for so long that the others look for a new leader.
+    pub async fn lost(&self) -> Error {
+        while !self.claim.as_ref().is_some_and(Claim::is_lost) {
+            tokio::time::sleep(LONGEST_PAUSE).await;
+        }
+        let why = "this host was their leader and has stalled, so that another may lead now";
+        Error::failed("cannot gather the job's hosts", why, "run the command again")
+    }
 }
 
 impl Drop for Advertisement {
@@ -152,7 +163,7 @@ fn look(place: &Place, node_rank: Option<u32>) -> Result<Finding, store::Error> 
     };
     let claim = if node_rank.is_none() { store.claim(LEADER)? } else { None };
     if node_rank == Some(0) || claim.is_some() {
-        return Ok(Finding::Vacancy(Advertisement { store, _claim: claim, address: None }));
+        return Ok(Finding::Vacancy(Advertisement { store, claim, address: None }));
     }
     let contact = store.get(LEADER)?.and_then(|text| String::from_utf8(text).ok()?.parse().ok());
     Ok(contact

@@ -1,6 +1,6 @@
 //! `--join`: every host starts its own rankrun.
 
-use testkit::{Job, Mpi, Signal, Site, installed};
+use testkit::{Job, Mpi, Signal, Site, eventually, installed};
 
 const NODES: [&str; 4] = ["node1", "node2", "node3", "node4"];
 
@@ -36,6 +36,20 @@ fn without_node_ranks_one_of_them_leads_even_on_one_machine() {
         jobs.into_iter().map(|job| job.finish().assert_ok().stdout().into_owned()).collect::<String>(),
         "ranks=5 sum=10\n"
     );
+}
+
+#[test]
+fn a_leader_that_has_lost_its_claim_stops_gathering_and_says_why() {
+    let site = Site::local();
+    let leader = site.shell("rankrun --join file://$PWD/meet --nodes 2 true").start();
+    let claim = || {
+        let files = std::fs::read_dir(site.path("meet")).into_iter().flatten().flatten();
+        files.map(|file| file.path()).find(|path| path.extension().is_some_and(|number| number == "1"))
+    };
+    // The claim, and then the address.
+    eventually("it leads", || claim().is_some_and(|path| path.with_extension("").exists()));
+    std::fs::write(claim().unwrap().with_extension("2"), "").unwrap();
+    leader.finish().assert_fails(125, &["has stalled"]);
 }
 
 #[test]

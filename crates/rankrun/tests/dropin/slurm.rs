@@ -1,6 +1,6 @@
 //! Inside real Slurm, on hosts where ssh cannot be used.
 
-use testkit::{Launch, Mpi, Site, eventually, installed, require_root, retry};
+use testkit::{Launch, Mpi, Signal, Site, eventually, installed, require_root, retry};
 
 use crate::digest;
 
@@ -59,6 +59,26 @@ fn hosts_and_slots_come_from_the_allocation_and_daemons_start_through_one_srun()
         .assert_ok()
         .assert_lines(["node1", "node2"]);
     site.assert_nothing_left();
+}
+
+#[test]
+fn the_directory_of_a_job_that_slurm_has_suspended_is_not_taken_over() {
+    let Some(site) = slurm(1) else { return };
+    site.write_script("job", "echo ready; until [ -e enough ]; do sleep 0.1; done; echo finished");
+    let job = submit(&site, "-o out --wrap 'rankrun --checkpoint-dir snaps ./job'");
+    await_text(&site, "out", "ready", 1);
+    // The bed's hosts share a kernel, whose flock would settle it.
+    site.write("snaps/rankrun.lease/1", "another boot");
+    site.shell(&format!("scontrol suspend {job}")).run().assert_ok();
+    // This proctrack misses the root daemon, which would renew the lease. The default one freezes everything.
+    let daemons = Vec::from_iter(site.processes().into_iter().filter(|process| process.is_daemon()));
+    daemons.iter().for_each(|daemon| daemon.signal(Signal::STOP));
+    let refusal = site.rankrun("--checkpoint-dir snaps --resume ./job").run();
+    refusal.assert_fails(125, &["Slurm has suspended", &format!("scancel {job}")]);
+    site.write("enough", "");
+    daemons.iter().for_each(|daemon| daemon.signal(Signal::CONT));
+    site.shell(&format!("scontrol resume {job}")).run().assert_ok();
+    await_text(&site, "out", "finished", 1);
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! A snapshot that is called good restarts, on another host and in another allocation, or else an earlier one does.
 
-use testkit::{Job, Mpi, Signal, Site, installed, peer, require_root};
+use testkit::{Job, Mpi, Signal, Site, eventually, installed, peer, require_root};
 
 use crate::hosts::YIELD;
 use crate::{COUNTER, Named, conclude, count, stop, uninterrupted};
@@ -294,8 +294,27 @@ fn doctor_moves_a_job_between_two_hosts_and_leaves_the_directory_as_it_was() {
     let outcome =
         site.rankrun("doctor -H node[1-2] --checkpoint-dir snaps --ssh 'ssh -o LogLevel=ERROR'").run();
     outcome.assert_ok().assert_prints("MB/s").assert_prints("saved on node1, and ran to its end on node2");
+    outcome.assert_prints("Its file there was taken back");
     assert_eq!(std::fs::read_dir(site.path("snaps")).unwrap().count(), 0);
+
+    let options = "--fabric tcp --fence ring --fanout 1";
+    let outcome = site.rankrun(&format!("doctor -H node[1-2] --checkpoint-dir /tmp/snaps {options}")).run();
+    outcome.assert_ok().assert_prints("ran to its end on node2").assert_prints("No file was tried");
+    site.shell("rmdir /tmp/snaps").run().assert_ok();
     site.assert_nothing_left();
+}
+
+#[test]
+fn ctrl_c_ends_the_storage_test_of_doctor_and_leaves_nothing() {
+    let site = Site::local();
+    std::fs::create_dir(site.path("snaps")).unwrap();
+    let entries = || std::fs::read_dir(site.path("snaps")).unwrap().count();
+    let doctor = site.rankrun("doctor --checkpoint-dir snaps").start();
+    eventually("the storage test has begun", || entries() > 0);
+    doctor.signal(Signal::INT);
+    let outcome = doctor.finish();
+    assert!(outcome.status() != Some(0) && !outcome.stdout().contains("ran to its end"), "{outcome}");
+    assert_eq!(entries(), 0);
 }
 
 #[test]
@@ -308,6 +327,43 @@ fn a_job_whose_directory_another_has_taken_over_ends_and_is_not_recovered() {
     let outcome = job.finish();
     outcome.assert_fails(125, &["has taken", "over"]);
     assert_eq!(outcome.stdout().matches("ready").count(), 1);
+}
+
+#[test]
+fn without_flock_a_directory_has_one_job_which_can_be_stopped_and_restarted() {
+    let site = Site::local();
+    site.build_plain("programs/no_flock.c", "-shared -fPIC");
+    let rankrun = |arguments: &str| site.rankrun(arguments).env("LD_PRELOAD", site.path("no_flock"));
+    let mut job = ready(rankrun("--checkpoint-dir snaps").script(COUNTER).start());
+    assert_eq!(site.read("snaps/rankrun.lease/1"), "", "the holder has named a lock");
+    job.send("one\n");
+    job.await_output("1 one");
+    rankrun("--checkpoint-dir snaps --resume")
+        .script(COUNTER)
+        .run()
+        .assert_fails(125, &["in use by another job"]);
+    rankrun("checkpoint snaps --term").run().assert_ok();
+    job.finish().assert_status(75);
+    let mut job = rankrun("restart snaps").start();
+    job.send("two\n");
+    conclude(job).assert_ok().assert_stdout("2 two\nend\n");
+}
+
+#[test]
+fn a_job_that_wakes_after_another_has_taken_its_directory_over_makes_no_file() {
+    let site = Site::local();
+    let script = "echo ready; until [ -e go ]; do sleep 0.1; done; : >late; sleep 600";
+    let mut job = ready(site.rankrun("--checkpoint-dir snaps").script(script).start());
+    let daemon = site.process(|process| process.is_daemon());
+    daemon.signal(Signal::STOP);
+    site.write("snaps/rankrun.lease/2", "another host");
+    site.write("go", "");
+    // This is the suspension itself, and as short as a daemon takes for one.
+    std::thread::sleep(std::time::Duration::from_secs(10));
+    daemon.signal(Signal::CONT);
+    job.await_exit();
+    job.finish().assert_fails(125, &["has taken", "over"]);
+    assert!(!site.path("late").exists());
 }
 
 #[test]

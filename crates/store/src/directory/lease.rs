@@ -15,7 +15,12 @@ use super::Directory;
 use crate::claim::LEASE_SECONDS;
 
 /// The file of a claim that this process holds.
-pub(super) struct Lease(File);
+pub(super) struct Lease {
+    file: File,
+    store: Directory,
+    stem: PathBuf,
+    number: u64,
+}
 
 impl Lease {
     /// `stem` starts the names of the claim's files. `probe` is a free path, for reading the file system's clock.
@@ -39,17 +44,21 @@ impl Lease {
         for earlier in others.into_iter().filter(|&other| other < number) {
             let _ = fs::remove_file(file_of(stem, earlier));
         }
-        Ok(Some(Self(file)))
+        Ok(Some(Self { file, store: store.clone(), stem: stem.into(), number }))
     }
 
     /// An NFS server takes the date from its own clock.
     pub fn renew(&self) {
         let now = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
-        let _ = rustix::fs::futimens(&self.0, &Timestamps { last_access: now, last_modification: now });
+        let _ = rustix::fs::futimens(&self.file, &Timestamps { last_access: now, last_modification: now });
+    }
+
+    pub fn is_newest(&self) -> bool {
+        numbers(&self.store, &self.stem).into_iter().flatten().all(|other| other <= self.number)
     }
 
     pub fn end(&self) {
-        let _ = self.0.set_modified(SystemTime::UNIX_EPOCH);
+        let _ = self.file.set_modified(SystemTime::UNIX_EPOCH);
     }
 }
 
