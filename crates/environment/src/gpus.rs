@@ -84,6 +84,9 @@ fn visible_below(root: &Path, variables: &Environment) -> (&'static str, Vec<Str
     };
     let listed = names.iter().find_map(|&name| {
         let list = variables.get(OsStr::new(name))?.to_string_lossy();
+        // Beside ROCR's list, PyTorch counts by HIP's and overlooks CUDA's.
+        let is_overlooked = name == CUDA && names[0] == HIP && variables.contains_key(OsStr::new(ROCR));
+        let name = if is_overlooked { HIP } else { name };
         Some((name, list.split(',').map(str::trim).filter(|gpu| !gpu.is_empty()).map(String::from).collect()))
     });
     // Each library numbers the devices that it can open from 0, whatever their files are called.
@@ -163,6 +166,8 @@ mod tests {
         let all = format!("{both};CUDA_VISIBLE_DEVICES=2;ZE_AFFINITY_MASK=3");
         assert_eq!(visible(&[], &[], both), "HIP_VISIBLE_DEVICES=0,1");
         assert_eq!(visible(&["kfd"], &[(AMD, "a")], &all), "HIP_VISIBLE_DEVICES=0,1");
+        let slurms = "ROCR_VISIBLE_DEVICES=4,5;CUDA_VISIBLE_DEVICES=0,1";
+        assert_eq!(visible(&["kfd"], &[(AMD, "a")], slurms), "HIP_VISIBLE_DEVICES=0,1");
         assert_eq!(visible(&[], &[(INTEL, "a")], &all), "ZE_AFFINITY_MASK=3");
         assert_eq!(visible(&["nvidia0"], &[], &all), "CUDA_VISIBLE_DEVICES=2");
     }

@@ -170,16 +170,17 @@ pub fn inherited(spec: &Spec, program: &Program) -> Environment {
 }
 
 fn merge(mut host: Environment, forwarded: &Variables) -> Environment {
+    let is_under_pbs = forwarded.iter().any(|(name, _)| name == "PBS_JOBID");
     for (name, value) in forwarded {
-        // PBS names GPUs by their UUIDs, which no other host has. The caller's own host has the list already.
+        // PBS lists the GPUs of the caller's own host, which has that list already: by their UUIDs, or none at all.
         let has_uuids = || {
             value
                 .to_string_lossy()
                 .split(',')
                 .any(|gpu| ["GPU-", "MIG-"].iter().any(|it| gpu.starts_with(it)))
         };
-        let useless =
-            name == "TMPDIR" && !Path::new(value).is_dir() || listed(DEVICE_LISTS, name) && has_uuids();
+        let useless = name == "TMPDIR" && !Path::new(value).is_dir()
+            || listed(DEVICE_LISTS, name) && (has_uuids() || is_under_pbs && value.is_empty());
         if !(useless || host_wins(name) && host.contains_key(name)) {
             host.insert(name.clone(), value.clone());
         }

@@ -44,6 +44,14 @@ impl Root {
         command.arg0("rankrun").arg(DAEMON_FLAG).stdin(OwnedFd::from(theirs)).stdout(Stdio::piped());
         Setup { new_session: true, ..Setup::default() }.apply(&mut command);
         let mut child = command.spawn()?;
+        // On this node PBS sends SIGTERM to every process that it knows, which would end the ranks before their snapshot.
+        let attempt = &bootstrap.spec.attempt;
+        if let (Some(job), None) = (&attempt.pbs_job, &attempt.checkpoints) {
+            let mut attach = Command::new(&job.attach);
+            Setup::default().apply(attach.args(["-j", &job.id, "-p", &child.id().to_string()]));
+            // A host that PBS turns away is used all the same.
+            let _ = attach.output();
+        }
 
         ours.set_nonblocking(true)?;
         let (sender, inbox) = mpsc::channel(INBOX_FRAMES);

@@ -190,6 +190,7 @@ fn check_fabric(spec: &Spec, variables: &Environment, session: &Path, warnings: 
     {
         "no library can be loaded from the directory for temporary files"
     } else if is_named {
+        warnings.extend(site.layer_warning().filter(|_| has_rdma));
         return true;
     } else if spec.settings.fabric == Fabric::Off {
         "--fabric is off"
@@ -200,6 +201,7 @@ fn check_fabric(spec: &Spec, variables: &Environment, session: &Path, warnings: 
     } else if !site.allows_layer() {
         "FI_PROVIDER names another provider than verbs, which only --fabric can choose for a job that is saved"
     } else {
+        warnings.extend(site.layer_warning());
         return true;
     };
     warnings.push(site.rdma_warning(cause));

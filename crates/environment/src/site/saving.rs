@@ -109,17 +109,27 @@ impl Site<'_> {
 
     /// What [`Self::savable`] does on a host with RDMA and without the layer, for the user. `cause` is why that is not used.
     pub fn rdma_warning(&self, cause: &str) -> Error {
-        let mut why = format!("{cause}, so MPI is told to use shared memory and TCP");
-        if let Some(devices) = self.devices_without_tcp() {
-            why += &format!(
-                "\n{NET_DEVICES}={devices} names no interface for TCP, so ranks get {NET_DEVICES}=all"
-            );
-        }
-        for (name, _) in OVER_TCP.iter().chain(&WITHOUT_RDMA[..2]).filter(|(name, _)| self.sets(name)) {
-            why +=
-                &format!("\n{name} stays as you set it; if it allows RDMA, every snapshot will be refused");
-        }
-        Error::failed("RDMA is turned off", why, "")
+        let why = format!("{cause}, so MPI is told to use shared memory and TCP");
+        Error::failed("RDMA is turned off", why + &self.notes(&OVER_TCP), "")
+    }
+
+    /// Names the user's variables that bear on RDMA in a job with the layer, if there are any.
+    pub fn layer_warning(&self) -> Option<Error> {
+        let why = "only what goes through libfabric can be saved".to_owned();
+        let notes = Some(self.notes(&OVER_LAYER[..1])).filter(|notes| !notes.is_empty())?;
+        Some(Error::failed("UCX must stay off RDMA", why + &notes, ""))
+    }
+
+    /// A line for each variable of the user's that is replaced, or that stays in place of UCX's or of these `defaults`.
+    fn notes(&self, defaults: &[(&str, &str)]) -> String {
+        let replaced = self.devices_without_tcp().map(|devices| {
+            format!("\n{NET_DEVICES}={devices} names no interface for TCP, so ranks get {NET_DEVICES}=all")
+        });
+        let kept = defaults.iter().chain(&WITHOUT_RDMA[..2]).filter(|(name, _)| self.sets(name));
+        let kept = kept.map(|(name, _)| {
+            format!("\n{name} stays as you set it; if it asks for RDMA, MPI may not start, or every snapshot will be refused")
+        });
+        replaced.into_iter().chain(kept).collect()
     }
 
     /// The user's list of UCX's devices, if UCX would find none in it once it is kept to TCP, and fail `MPI_Init`.

@@ -227,11 +227,16 @@ impl StoredFile {
         Ok(file)
     }
 
+    /// The one that it was in, or else the nearest above that, if this user may make a file there.
+    fn nearest_directory(&self) -> Option<&Path> {
+        let nearest = self.shown_as.ancestors().skip(1).find(|directory| directory.is_dir());
+        nearest.filter(|directory| rustix::fs::access(*directory, rustix::fs::Access::WRITE_OK).is_ok())
+    }
+
     /// A deleted file goes back to its file system if it can, since it may be too large for memory.
     fn create_unnamed(&self) -> io::Result<File> {
         let in_memory = self.memfd_name().is_some() || self.shown_as == Path::new("/dev/zero (deleted)");
-        let directory = self.shown_as.parent().filter(|_| !in_memory);
-        if let Some(Ok(file)) = directory.map(create_deleted) {
+        if let Some(Ok(file)) = self.nearest_directory().filter(|_| !in_memory).map(create_deleted) {
             return Ok(file);
         }
         let name = self.memfd_name().unwrap_or("rankrun");
@@ -299,7 +304,8 @@ impl<'a> Recreated<'a> {
 /// Whether a file that has a name must come back without one.
 fn counts_as_deleted(path: &Path) -> bool {
     // NFS gives a deleted file a hidden name for as long as it is open or mapped.
-    let is_hidden = path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b".nfs"));
+    let digits = path.file_name().and_then(|name| name.as_encoded_bytes().strip_prefix(b".nfs"));
+    let is_hidden = digits.is_some_and(|it| it.len() >= 8 && it.iter().all(u8::is_ascii_hexdigit));
     // Each host has its own cache. SSSD's clients drop one that has no name, and open the host's.
     is_hidden || path.parent().is_some_and(|directory| directory.ends_with(SSSD_CACHE))
 }
@@ -336,7 +342,8 @@ pub fn replaced_names(files: &[StoredFile]) -> impl Iterator<Item = &PathBuf> {
 pub fn goes_to_disk(files: &[StoredFile], blob: &str) -> bool {
     let file = blob.strip_prefix("file/").and_then(|index| files.get(index.parse::<usize>().ok()?));
     file.is_some_and(|file| {
-        !file.mapped && file.memfd_name().is_none() && !file.shown_as.starts_with(SHARED_MEMORY)
+        let has_place = !file.names.is_empty() || file.nearest_directory().is_some();
+        has_place && !file.mapped && file.memfd_name().is_none() && !file.shown_as.starts_with(SHARED_MEMORY)
     })
 }
 
@@ -363,4 +370,22 @@ fn visible_through(windows: &[Window]) -> Vec<Range<u64>> {
     let mut extents = Vec::new();
     ranges.into_iter().for_each(|range| push_extent(&mut extents, range));
     extents
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_names_that_nfs_gives_count_as_deleted() {
+        let names = [".nfs000000000a1b2c3d00000001", ".nfs_status", ".nfs1", ".nfs00000001.log"];
+        assert_eq!(names.map(|name| counts_as_deleted(name.as_ref())), [true, false, false, false]);
+    }
+
+    #[test]
+    fn a_deleted_file_needs_memory_if_no_directory_takes_it() {
+        let goes = |path: &str| goes_to_disk(&[StoredFile::new(path.as_ref())], "file/0");
+        assert!(goes("/tmp/gone with its job/scratch (deleted)"));
+        assert!(!goes("/proc/sys/gone/scratch (deleted)"));
+    }
 }

@@ -381,10 +381,15 @@ fn under_pbs_each_daemon_attaches_its_session_to_the_job() {
         "pbs/pbs_attach",
         "echo $1 $2 $3 $(ps -o sid= -p $4) >$(dirname $0)/$(hostname); [ $(hostname) = node1 ]",
     );
-    let outcome = site
-        .shell("PATH=pbs:$PATH rankrun sh -c 'echo -j $PBS_JOBID -p $(ps -o sid= -p $$) | cmp - pbs/$(hostname) && hostname'")
-        .envs([("PBS_NODEFILE", "nodes"), ("PBS_JOBID", "12[3].server")]);
-    outcome.run().assert_ok().assert_lines(["node1", "node2"]);
+    let run = |launcher, options| {
+        let check = "echo -j $PBS_JOBID -p $(ps -o sid= -p $$) | cmp -s - pbs/$(hostname) && hostname; true";
+        let job = site.shell(&format!("PATH=pbs:$PATH rankrun {options} sh -c '{check}'")).on(launcher);
+        job.envs([("PBS_NODEFILE", "nodes"), ("PBS_JOBID", "12[3].server")]).run()
+    };
+    run("head", "").assert_ok().assert_lines(["node1", "node2"]);
+    run("node1", "").assert_ok().assert_lines(["node1", "node2"]);
+    // There PBS would end them before they are saved.
+    run("node1", "--checkpoint-dir snaps").assert_ok().assert_lines(["node2"]);
 }
 
 /// Runs rankrun in job 7 of a Slurm whose commands are scripts in the site's directory.

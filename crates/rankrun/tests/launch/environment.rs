@@ -135,6 +135,8 @@ fn gpus_that_are_named_by_uuid_stay_on_the_callers_host() {
         let outcome = job.script("echo $RANK ${CUDA_VISIBLE_DEVICES-unset}").run();
         outcome.assert_ok().assert_lines([format!("0 {list}"), format!("1 {elsewhere}")]);
     }
+    let job = site.rankrun("-H node1").envs([("CUDA_VISIBLE_DEVICES", ""), ("PBS_JOBID", "1.server")]);
+    job.script("echo ${CUDA_VISIBLE_DEVICES-unset}").run().assert_ok().assert_stdout("unset\n");
 }
 
 #[test]

@@ -115,6 +115,14 @@ fn the_libfabric_layer_is_offered_only_where_all_hosts_can_use_it_and_the_user_i
     run("-H node1,node2 -x FI_PROVIDER=cxi", "cxi", "FI_PROVIDER stays");
     run("-H node1,node2 --fabric off", "tcp", "--fabric is off");
     run("-H node1:2", "tcp", "one host");
+    for (variable, note) in
+        [("UCX_TLS=rc", "UCX_TLS stays"), ("UCX_NET_DEVICES=mlx5_0:1", "UCX_NET_DEVICES=all")]
+    {
+        site.shell("rm -rf snaps").run().assert_ok();
+        let outcome =
+            site.rankrun(&format!("--checkpoint-dir snaps -H node1,node2 -x {variable} true")).run();
+        assert!(outcome.assert_status(0).stderr().contains(note), "{outcome}");
+    }
     let mixed =
         site.rankrun("--checkpoint-dir mixed -H node1,node3").script("echo ${FI_PROVIDER:-tcp}").run();
     mixed.assert_fails(0, &["RDMA is turned off", "cannot be used on node3"]).assert_lines(["tcp"; 2]);
