@@ -1,6 +1,6 @@
 //! Jobs whose MPI goes through the libfabric layer, over libfabric's `tcp`. `tests/rdma` has those over verbs.
 //!
-//! `RANKRUN_SOAK=200` gives each job that many moves, and `RANKRUN_SEED` other moments.
+//! `RANKRUN_SOAK=200` gives each job that many snapshots, and `RANKRUN_SEED` other moments.
 
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
@@ -19,12 +19,13 @@ fn cluster(mpi: Mpi, workload: &str) -> Option<(Site, String)> {
     Some((site, format!("{YIELD} ./{workload}")))
 }
 
-/// Saves `workload` at `moves` random moments and moves it each time. Whenever it ends, it is started anew.
-fn roam(mpi: Mpi, ranks: u32, workload: &str, moves: u64) {
+/// Saves `workload` at so many random `moments`. It runs on after `stays` of them, and moves at the next. Whenever it ends,
+/// it is started anew.
+fn roam(mpi: Mpi, ranks: u32, workload: &str, moments: u64, stays: u64) {
     let Some((site, job)) = cluster(mpi, workload) else { return };
     let expected = uninterrupted(&site, &format!("-n {ranks} {job}"));
     let (mut random, mut left) =
-        (SmallRng::seed_from_u64(setting("RANKRUN_SEED", 1)), setting("RANKRUN_SOAK", moves));
+        (SmallRng::seed_from_u64(setting("RANKRUN_SEED", 1)), setting("RANKRUN_SOAK", moments));
     while left > 0 {
         let mut command = format!("-v --fabric tcp --checkpoint-dir snaps -n {ranks} -H {} {job}", PLACES[0]);
         let (mut output, mut messages, is_early) = (String::new(), String::new(), random.random_ratio(1, 3));
@@ -34,6 +35,16 @@ fn roam(mpi: Mpi, ranks: u32, workload: &str, moves: u64) {
             if left > 0 {
                 if output.is_empty() && !is_early {
                     life.await_output("started");
+                }
+                for _ in 0..stays.min(left - 1) {
+                    dawdle(&mut random, 10);
+                    let snapshot = site.rankrun("checkpoint snaps").run();
+                    if snapshot.status() != Some(0) {
+                        // The job may be ending. Only snapshots that succeed count.
+                        assert!(!snapshot.stderr().contains("libfabric"), "{snapshot}");
+                        break;
+                    }
+                    left -= 1;
                 }
                 dawdle(&mut random, 60);
                 if life.is_running() {
@@ -59,28 +70,28 @@ fn roam(mpi: Mpi, ranks: u32, workload: &str, moves: u64) {
 
 #[test]
 fn messages_of_open_mpi_5_survive_moves_at_random_moments() {
-    roam(Mpi::OpenMpi5, 2, "churn 600 1", 25);
+    roam(Mpi::OpenMpi5, 2, "churn 600 1", 100, 3);
 }
 
 #[test]
 fn messages_of_mpich_5_survive_moves_at_random_moments() {
-    roam(Mpi::Mpich5, 2, "churn 600 1", 25);
+    roam(Mpi::Mpich5, 2, "churn 600 1", 100, 3);
 }
 
 #[test]
 fn one_sided_open_mpi_5_survives_moves_at_random_moments() {
-    roam(Mpi::OpenMpi5, 2, "windows 200", 25);
+    roam(Mpi::OpenMpi5, 2, "windows 200", 100, 3);
 }
 
 #[test]
 fn one_sided_mpich_5_survives_moves_at_random_moments() {
-    roam(Mpi::Mpich5, 2, "windows 200", 25);
+    roam(Mpi::Mpich5, 2, "windows 200", 100, 3);
 }
 
 #[test]
 fn wildcards_probes_claims_and_cancels_survive_moves_at_random_moments() {
-    roam(Mpi::OpenMpi5, 3, "matching 100", 8);
-    roam(Mpi::Mpich5, 3, "matching 30", 4);
+    roam(Mpi::OpenMpi5, 3, "matching 100", 8, 0);
+    roam(Mpi::Mpich5, 3, "matching 30", 4, 0);
 }
 
 #[test]
