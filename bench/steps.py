@@ -24,7 +24,7 @@ def timed(lab: Lab, around: Command, step: str, count: int = STEPS) -> tuple[flo
         took = time.perf_counter() - began
         time.sleep(0.2)  # The last steps' daemons leave.
         size = mebibytes(called(("rankrun", "rank-keeper"), on_nodes(lab)), "RssAnon")
-        job.send_signal(signal.SIGINT)
+        job.send_signal(signal.SIGTERM)
         job.wait()
     return took * 1e3, size
 
