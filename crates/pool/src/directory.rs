@@ -145,6 +145,11 @@ impl Directory {
         self.0.join("bin/rankrun")
     }
 
+    /// The same, if it stands in for the command with this `name`.
+    pub fn stand_in(&self, name: &OsStr) -> Option<PathBuf> {
+        (name == "rankrun" || LAUNCHERS.iter().any(|it| name == *it)).then(|| self.0.join("bin").join(name))
+    }
+
     /// Takes one [`DaemonRequest`](crate::DaemonRequest) on each connection.
     pub fn agent(&self) -> PathBuf {
         self.0.join("agent")

@@ -53,12 +53,10 @@ pub(super) fn check(
         spawner.pool =
             host.filter(|_| spec.job.is_script).map(|_| script::create_pool(spec, session)).transpose()?;
         for index in programs_of(spec, &ranks) {
-            let prepared = match &spawner.pool {
-                Some(pool) if index > 0 => {
-                    let variables = environment::inherited(spec, &spec.job.programs[index]);
-                    Prepared { path: pool.program(), shipped: false, variables }
-                }
-                _ => prepare(spec, index, shipped_to, may_ship && !spec.job.is_script)?,
+            let program = &spec.job.programs[index];
+            let prepared = match spawner.pool.as_ref().and_then(|pool| pool.stand_in(&program.path)) {
+                Some(path) => Prepared { path, shipped: false, variables: variables_of(spec, program) },
+                None => prepare(spec, index, shipped_to, may_ship && !spec.job.is_script)?,
             };
             spawner.programs.insert(index, prepared);
         }
@@ -150,16 +148,21 @@ fn programs_of(spec: &Spec, ranks: &RankSet) -> BTreeSet<usize> {
 fn prepare(spec: &Spec, index: usize, shipped_to: Option<&Path>, may_ship: bool) -> Result<Prepared, Error> {
     let program = &spec.job.programs[index];
     check_directory(&program.directory)?;
-    let mut variables = environment::inherited(spec, program);
-    if spec.job.is_script {
-        environment::leave_slurm_step(&mut variables, spec);
-    }
+    let variables = variables_of(spec, program);
     let name = Path::new(&program.path).file_name().unwrap_or_default();
     let path = match shipped_to {
         Some(directory) => directory.join(format!("program.{index}")).join(name),
         None => environment::locate(program, &variables, may_ship)?,
     };
     Ok(Prepared { path, shipped: shipped_to.is_some(), variables })
+}
+
+fn variables_of(spec: &Spec, program: &proto::Program) -> Environment {
+    let mut variables = environment::inherited(spec, program);
+    if spec.job.is_script {
+        environment::leave_slurm_step(&mut variables, spec);
+    }
+    variables
 }
 
 /// Whether this host can restore images. A user who counts on them has to know now, and not when one is needed.

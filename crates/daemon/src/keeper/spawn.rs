@@ -183,6 +183,11 @@ impl Spawner {
             identity.retain(|(name, _)| *name == "RANKRUN_JOB");
             wire_up.clear();
         }
+        let name = prepared.path.file_stem().and_then(OsStr::to_str);
+        if matches!(name, Some("mpirun" | "mpiexec" | "orterun")) {
+            // Open MPI 4's launcher would take it for a recursive call.
+            wire_up.retain(|(name, _)| name != "OMPI_UNIVERSE_SIZE");
+        }
         let for_steps =
             self.pool.as_ref().map(|it| script::variables(it, rank, &prepared.path, &prepared.variables));
         let elastic = spec

@@ -13,6 +13,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{CLOSE_IT, Error, Result, help_for};
 
+const AS_SCRIPT: &str = "start the job with `rankrun --script`, in which mpirun, mpiexec and rankrun can be saved; \
+    write rankrun for srun";
+
 /// Names one open file description within an image.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(transparent)]
@@ -116,6 +119,7 @@ impl Description {
 
     /// Refuses it for being `what`.
     pub fn refused(&self, what: impl Display, help: &'static str) -> Error {
+        let help = if self.is_of_launcher() { AS_SCRIPT } else { help };
         match self.descriptors.first() {
             Some(first) => {
                 Error::refused(&self.holder, format_args!("descriptor {} is {what}", first.number), help)
@@ -127,6 +131,27 @@ impl Description {
     pub fn refused_as_unknown(&self) -> Error {
         let name = self.shown_as.to_string_lossy();
         self.refused(&name, help_for(&name))
+    }
+
+    /// Refuses a connection to the outside if a launcher has it. Its ranks there would be in no image.
+    pub fn require_no_launcher(&self) -> Result<()> {
+        match self.is_of_launcher() {
+            true => Err(Error::refused(
+                &self.holder,
+                "it is a launcher with processes outside the job",
+                AS_SCRIPT,
+            )),
+            false => Ok(()),
+        }
+    }
+
+    fn is_of_launcher(&self) -> bool {
+        const LAUNCHERS: [&str; 6] = ["mpirun", "mpiexec", "orterun", "prterun", "srun", "rankrun"];
+        let name = self
+            .descriptors
+            .first()
+            .and_then(|it| fs::read_to_string(format!("/proc/{}/comm", it.process)).ok());
+        name.is_some_and(|name| name.trim_end().split('.').next().is_some_and(|it| LAUNCHERS.contains(&it)))
     }
 
     /// Describes it as a connection to `peer`, which is no part of the job.

@@ -18,6 +18,7 @@ use snapshot::path::{As, Raw};
 use super::description::{Description, Id, readiness};
 use super::opened::Opened;
 use crate::error::{Error, Result, SAVE_IT_YOURSELF};
+use crate::files::names::free_name;
 use crate::files::reopen;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -90,6 +91,9 @@ fn peek(reader: &Description, capacity: usize) -> Result<Vec<u8>> {
 }
 
 fn open_fifo(path: &Path) -> Result<OwnedFd> {
+    if !path.try_exists()? {
+        free_name(path)?;
+    }
     match rustix::fs::mkfifoat(CWD, path, Mode::RUSR | Mode::WUSR) {
         Ok(()) | Err(Errno::EXIST) => {}
         Err(error) => return Err(error.into()),

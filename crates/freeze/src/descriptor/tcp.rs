@@ -78,6 +78,7 @@ impl Sockets {
                             Far::Closed
                         }
                         (None, None) if pairing.leads_outside(socket.cookie) => {
+                            socket.description.require_no_launcher()?;
                             outside.extend(
                                 socket
                                     .alias

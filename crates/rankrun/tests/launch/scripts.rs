@@ -128,9 +128,10 @@ fn a_warning_is_for_the_shell_alone_and_at_the_end_ranks_get_one_signal_and_trap
 }
 
 #[test]
-fn options_that_only_a_step_can_have_are_refused() {
+fn the_script_may_be_a_launcher_and_options_that_only_a_step_can_have_are_refused() {
     let site = Site::local();
     site.rankrun("--script -n 2 true").run().assert_fails(2, &["--script", "--np"]);
+    site.rankrun("--script mpirun --version").run().assert_prints("(rankrun)");
     site.rankrun("--script true : true").run().assert_fails(2, &["one program"]);
     let nested = site.rankrun("--script --checkpoint-dir outer rankrun --checkpoint-dir inner true").run();
     assert!(nested.assert_status(2).messages()[0].contains("is saved with its script"), "{nested}");

@@ -4,7 +4,7 @@
 
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
-use testkit::{Mpi, Signal, Site, eventually};
+use testkit::{Mpi, Signal, Site, eventually, installed};
 
 use crate::{conclude, dawdle, setting, stop};
 
@@ -116,4 +116,28 @@ print(os.environ['GLOO_SOCKET_IFNAME'])",
     job.await_output("ready");
     stop(job);
     conclude(site.rankrun("restart snaps -H node2,node1").start()).assert_stdout("eth0\neth0\n");
+}
+
+#[test]
+fn without_script_a_launcher_is_saved_with_its_ranks_or_is_refused_by_name() {
+    let Some(site) = Site::cluster(2).map(Site::unprivileged) else { return };
+    let Some(_) = installed("/usr/bin/mpirun.openmpi").and(installed("/usr/bin/mpiexec.mpich")) else {
+        return;
+    };
+    let mut job =
+        site.rankrun("--checkpoint-dir snaps mpirun.openmpi -np 1").script("echo ready; cat").start();
+    job.await_output("ready");
+    stop(job);
+    let mut job = site.rankrun("restart snaps -H node1").start();
+    job.send("back\n");
+    conclude(job).assert_status(0).assert_stdout("back\n");
+
+    for (name, launcher) in [("mpiexec", "mpiexec.mpich -hosts node2"), ("rankrun", "rankrun -H node2")] {
+        let mut job =
+            site.rankrun(&format!("--checkpoint-dir {name} {launcher}")).script("echo ready; cat").start();
+        job.await_output("ready");
+        let refusal = site.rankrun(&format!("checkpoint ./{name}")).run();
+        refusal.assert_fails(125, &["cannot save rank 0", "rankrun --script"]);
+        conclude(job).assert_status(0);
+    }
 }
