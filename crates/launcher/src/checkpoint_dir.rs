@@ -154,12 +154,12 @@ impl CheckpointDir {
     /// The tasks of a Slurm array share a command line, and each would take another's work for its own.
     fn require_same_task(&self, job: &JobSpec, saved: Option<&JobSpec>) -> Result<(), Error> {
         let noted = || String::from_utf8(self.note(ARRAY_TASK)?).ok().filter(|task| !task.is_empty());
-        match saved.map_or_else(noted, array_task).zip(array_task(job)) {
-            Some((saved, given)) if saved != given => {
-                let what = format!(
-                    "{} is for task {saved} of a Slurm array, and this is task {given}",
-                    self.path().display()
-                );
+        let has_job = saved.is_some() || self.storage().has(COMMAND);
+        match (saved.map_or_else(noted, array_task), array_task(job)) {
+            (owner, Some(given)) if has_job && owner.as_ref() != Some(&given) => {
+                let owner = owner.map_or("a job outside any".into(), |task| format!("task {task} of a"));
+                let what =
+                    format!("{} is for {owner} Slurm array, and this is task {given}", self.path().display());
                 Err(Error::launcher(what).help(
                     "put $SLURM_ARRAY_TASK_ID in the directory's name, or unset it if the tasks take turns at one job",
                 ))

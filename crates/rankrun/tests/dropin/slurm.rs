@@ -370,6 +370,25 @@ fn a_task_of_an_array_does_not_take_anothers_work_for_its_own() {
     task("4").assert_ok().assert_stdout("ran\n");
     task("5").assert_fails(125, &["is for task 4 of a Slurm array, and this is task 5"]);
     task("4").assert_fails(0, &["already run to its end"]);
+
+    site.shell("rm -r snaps; rankrun --checkpoint-dir snaps --resume echo ran").run().assert_ok();
+    task("4").assert_fails(125, &["is for a job outside any Slurm array, and this is task 4"]);
+}
+
+#[test]
+fn the_tasks_that_follow_a_cancelled_one_do_their_own_work() {
+    let Some(site) = slurm(2) else { return };
+    site.copy("../examples/slurm-job.sh");
+    let solver = "task=$SLURM_ARRAY_TASK_ID; echo up $task; [ $task != 0 ] || sleep 999; echo result $task";
+    site.write_script("solver", solver);
+    let array = submit(&site, "--array 0-2%1 -o out.%a slurm-job.sh ./solver");
+    await_text(&site, "out.0", "up 0", 1);
+    site.shell(&format!("scancel {array}_0")).run().assert_ok();
+    for task in 1..=2 {
+        await_text(&site, &format!("out.{task}"), "result", 1);
+        assert_eq!(site.read(&format!("out.{task}")), format!("up {task}\nresult {task}\n"));
+    }
+    site.rankrun("inspect snapshots-0").run().assert_ok().assert_prints("complete");
 }
 
 #[test]
