@@ -1,6 +1,7 @@
 /* MPI's dynamic processes.
  *
  *   spawn children [HOST]   two programs, of 1 and 3 ranks, join the parents in a sum; the second may name a host
+ *   spawn many N [KEY VALUE]   N ranks, with that info, join the parent; then as many more, without it, if $AGAIN is set
  *   spawn missing           asks for a program that is not there
  *   spawn names             rank 1 finds rank 0 by a published name, and connects to it
  *   spawn session           makes communicators from process sets, without MPI_Init
@@ -9,6 +10,7 @@
 #include <mpi.h>
 #include <signal.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -34,6 +36,35 @@ static void children(char *self, const char *host) {
     if (host) MPI_Info_create(&infos[1]), MPI_Info_set(infos[1], "host", host);
     MPI_Comm_spawn_multiple(2, programs, arguments, (int[]){1, 3}, infos, 0, MPI_COMM_WORLD, &both, MPI_ERRCODES_IGNORE);
     sum(both, 0, "parent");
+}
+
+static int universe;
+
+static void report(const char *word, MPI_Comm both, int is_child) {
+    MPI_Comm all;
+    char host[64];
+    int rank, one = 1, total;
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Intercomm_merge(both, is_child, &all);
+    MPI_Allreduce(&one, &total, 1, MPI_INT, MPI_SUM, all);
+    gethostname(host, sizeof host);
+    printf("%s %d on %s, with %d of %d\n", word, rank, host, total, universe);
+    MPI_Comm_free(&all);
+}
+
+static void many(char **argv) {
+    MPI_Comm both[2];
+    MPI_Info info;
+    int worlds = getenv("AGAIN") ? 2 : 1;
+    MPI_Info_create(&info);
+    if (argv[3]) MPI_Info_set(info, argv[3], argv[4]);
+    for (int world = 0; world < worlds; world++) {
+        char *words[] = {world ? "later" : "child", NULL};
+        MPI_Comm_spawn(argv[0], words, atoi(argv[2]), world ? MPI_INFO_NULL : info, 0, MPI_COMM_WORLD, &both[world], MPI_ERRCODES_IGNORE);
+        report("parent", both[world], 0);
+    }
+    // The children keep their slots until now.
+    for (int world = 0; world < worlds; world++) MPI_Barrier(both[world]), MPI_Comm_disconnect(&both[world]);
 }
 
 static void names(int rank) {
@@ -78,14 +109,21 @@ static int session(void) {
 
 int main(int argc, char **argv) {
     MPI_Comm both;
-    int rank;
+    int rank, flag, *size;
 #ifdef MPI_SESSION_NULL
     if (!strcmp(argv[1], "session")) return session();
 #endif
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_get_parent(&both);
-    if (both != MPI_COMM_NULL) {
+    MPI_Comm_get_attr(MPI_COMM_WORLD, MPI_UNIVERSE_SIZE, &size, &flag);
+    universe = flag ? *size : 0;
+    if (!strcmp(argv[1], "child") || !strcmp(argv[1], "later")) {
+        report(argv[1], both, 1);
+        MPI_Barrier(both), MPI_Comm_disconnect(&both);
+    } else if (!strcmp(argv[1], "many")) {
+        many(argv);
+    } else if (both != MPI_COMM_NULL) {
         sum(both, 1, argv[1]);
     } else if (!strcmp(argv[1], "children")) {
         children(argv[0], argv[2]);

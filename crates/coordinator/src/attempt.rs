@@ -13,7 +13,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use plan::HostId;
-use proto::{Ask, Error, Event, Order, Plan, Report, Spec};
+use proto::{Ask, Error, Event, Go, Order, Plan, Report, Spec};
 use snapshot::PartSummary;
 use tracing::info;
 use wire::{Audience, DaemonId, Epoch};
@@ -67,6 +67,8 @@ pub(crate) struct Attempt<'a> {
     last_cut: Option<Instant>,
     fabric: FabricState,
     secret: [u8; 32],
+    /// What the daemons were told to start their ranks with, for those that are added later.
+    go: Option<Go>,
 }
 
 impl<'a> Attempt<'a> {
@@ -86,6 +88,7 @@ impl<'a> Attempt<'a> {
             last_cut: None,
             fabric: FabricState::Unused,
             secret,
+            go: None,
         })
     }
 
@@ -143,6 +146,19 @@ impl<'a> Attempt<'a> {
 
     pub fn control_mut(&mut self) -> &mut Control {
         self.control
+    }
+
+    /// Has the daemons start their ranks.
+    pub fn go(&mut self, go: Go) {
+        self.port().order(Audience::ALL, Order::Go(go.clone()));
+        self.go = Some(Go { resumed_without: None, ..go });
+    }
+
+    /// Has `daemons`, which were added since, get ready to start ranks.
+    pub fn repeat_go(&self, daemons: Audience) {
+        if let Some(go) = &self.go {
+            self.port().order(daemons, Order::Go(go.clone()));
+        }
     }
 
     /// Signs the requests between restored hosts' resolvers.

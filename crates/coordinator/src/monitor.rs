@@ -41,6 +41,7 @@ pub(crate) struct Monitor {
     released: Option<(Instant, Duration)>,
     /// Whether every machine could restore the job.
     can_restore: bool,
+    is_adding_hosts: bool,
 }
 
 impl Monitor {
@@ -56,6 +57,7 @@ impl Monitor {
             left_mpi: BTreeSet::new(),
             released: None,
             can_restore: true,
+            is_adding_hosts: false,
             port,
             plan,
             spec,
@@ -108,9 +110,29 @@ impl Monitor {
     }
 
     pub fn grow(&mut self, growth: &Growth) {
-        Rc::make_mut(&mut self.spec).job.grow(growth);
+        let spec = Rc::make_mut(&mut self.spec);
+        spec.job.grow(growth);
+        spec.attempt.spawned.push(growth.world.clone());
         self.processes.grow(growth.placement.size());
         self.port.send(Output::Streams(StreamOrder::Grow(self.spec.clone())));
+    }
+
+    /// Takes a `spec` that has more hosts, whose daemons are being started until [`Self::end_addition`].
+    pub fn add_hosts(&mut self, spec: Spec) {
+        self.processes.add_daemons(&spec);
+        (self.spec, self.is_adding_hosts) = (spec.into(), true);
+        self.port.send(Output::Streams(StreamOrder::Grow(self.spec.clone())));
+    }
+
+    /// Gives up on those that are not up, since they would miss the order to end.
+    pub fn end_addition(&mut self) {
+        self.processes.expected().into_iter().for_each(|daemon| self.processes.lose(daemon));
+        self.is_adding_hosts = false;
+    }
+
+    /// Whether some daemons may miss an order to all, although the ranks run.
+    pub fn is_adding_hosts(&self) -> bool {
+        self.is_adding_hosts
     }
 
     /// For ranks that this attempt never starts.

@@ -249,6 +249,8 @@ impl Recovery<'_> {
             _ => return Err(error),
         };
         self.spec.attempt.restarts += u32::from(!is_substitution);
+        let unused = self.spec.attempt.unused.iter().filter(|host| !machines::is_among(&unfit, host));
+        self.spec.attempt.unused = unused.collect();
         self.is_recovering = self.has_run;
 
         let is_repeat = match age {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use journal::{Share, Usage};
-use plan::RankSet;
+use plan::{HostList, RankSet};
 use proto::control::Saved;
 use proto::request::JournalPiece;
 use proto::{Cost, Error, Spec};
@@ -31,6 +31,8 @@ proto::requests! {
     StopDaemons { timeout: Duration } -> ();
     /// Read up to `length` bytes at `offset` of the program with this `index`. Gives its whole length too.
     ReadProgram { index: usize, offset: u64, length: u64 } -> (Bytes, u64);
+    /// Read the hostfile that a rank has named for the ranks that it spawns.
+    ReadHostfile { path: PathBuf } -> HostList;
 
     /// Note where stdin stands, for the next [`Commit`], once no read of it is under way.
     MarkInput -> ();

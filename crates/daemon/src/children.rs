@@ -57,6 +57,14 @@ impl Children {
         Self { starter: Rc::new(starter), news, shells: JoinSet::new(), step: None, logging_in: Vec::new() }
     }
 
+    /// Takes a `spec` that has more daemons. Under Slurm they get a step of their own.
+    pub fn grow(&mut self, spec: Rc<Spec>) {
+        let Starter { me, binary, news, .. } = &*self.starter;
+        let (me, binary, news) = (me.clone(), binary.clone(), news.clone());
+        self.starter = Rc::new(Starter { spec, me, binary, logins: Semaphore::new(MAX_LOGINS), news });
+        self.step = None;
+    }
+
     pub fn start(&mut self, request: StartRequest) {
         let (starter, daemon) = (self.starter.clone(), request.daemon);
         let is_mine = request.parent.daemon() == starter.me.daemon;
@@ -98,9 +106,8 @@ impl Children {
             self.shells.spawn_local(async move {
                 let failed = |daemon, error| starter.report(Report::Unreachable(daemon, error));
                 let error = start::slurm::carry(bootstrap, parents, failed).await;
-                let daemons = (0..starter.spec.daemons())
-                    .map(DaemonId)
-                    .filter(|&daemon| starter.spec.step_node(daemon).is_some());
+                let daemons =
+                    starter.spec.newest_daemons().filter(|&daemon| starter.spec.step_node(daemon).is_some());
                 daemons.for_each(|daemon| failed(daemon, error.clone()));
             });
             sender

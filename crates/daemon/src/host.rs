@@ -78,11 +78,13 @@ pub(crate) struct Host {
     restored_ends: crate::labels::Labelled,
     /// The pids that the launcher has yet to hear, and how many more are to come.
     started: (Vec<(Rank, u32)>, u32),
-    cores: usize,
+    cores: u32,
     has_begun: bool,
     has_census: bool,
     /// Whether the ranks' grace period has begun.
     is_terminating: bool,
+    /// Whether every rank of the job has ended by itself.
+    is_finished: bool,
     /// The last round in which progress was asked about, and how much had been heard from the ranks by then.
     heard: (u64, u64),
     /// Puts off the snapshots of the script whose step this is.
@@ -113,6 +115,7 @@ impl Host {
             has_begun: false,
             has_census: false,
             is_terminating: false,
+            is_finished: false,
             heard: (0, 0),
             gate: None,
             is_paused: false,
@@ -315,8 +318,10 @@ impl Host {
         if !self.spec.attempt.is_restored || self.ranks.is_empty() {
             self.library.listen()?;
         }
-        let Some(host) =
-            self.spec.host_of(self.me).filter(|_| !self.ranks.is_empty() && !self.spec.attempt.is_restored)
+        let Some(host) = self
+            .spec
+            .host_of(self.me)
+            .filter(|_| !self.spec.job.programs.is_empty() && !self.spec.attempt.is_restored)
         else {
             return Ok(());
         };

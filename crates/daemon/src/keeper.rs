@@ -89,6 +89,10 @@ fn run(session: Session, daemon: Pid, file_limit: Rlimit, enrolment: Option<Enro
     saver.kill();
     saver.drop_part();
     *restorer = Restorer::default();
+    // Restored ranks have sessions of their own.
+    if was_asked && !session.spec().attempt.is_restored {
+        detached().into_iter().for_each(|names| session.tell(&Notice::Detached(names)));
+    }
     let left = sys::family::kill_descendants(&[], KILL_TIMEOUT);
     session.cleanup().remove();
     // Only now, since reversing may put a file back under a name that a failed restore has used.
@@ -99,6 +103,23 @@ fn run(session: Session, daemon: Pid, file_limit: Rlimit, enrolment: Option<Enro
         let _ = session.channel().flush_within(KILL_TIMEOUT);
     }
     std::process::exit(0)
+}
+
+/// Names the orphans that have left the ranks' session, as one does that is meant to outlive them.
+fn detached() -> Option<String> {
+    const MAX_NAMED: usize = 4;
+    let session = rustix::process::getsid(None).ok()?;
+    let describe = |pid: Pid| {
+        let is_running = sys::family::Stat::of(pid).is_some_and(|stat| !stat.is_exiting());
+        (is_running && rustix::process::getsid(Some(pid)).ok()? != session).then_some(())?;
+        let name = std::fs::read_to_string(format!("/proc/{pid}/comm")).ok()?;
+        // A daemon of an inner job may still be clearing up.
+        (name != "rankrun\n").then(|| format!("{} (pid {pid})", name.trim_end()))
+    };
+    let names =
+        Vec::from_iter(sys::family::children(rustix::process::getpid()).into_iter().filter_map(describe));
+    let more = if names.len() > MAX_NAMED { " and more" } else { "" };
+    (!names.is_empty()).then(|| names[..names.len().min(MAX_NAMED)].join(", ") + more)
 }
 
 impl Keeper {
@@ -358,6 +379,7 @@ impl Keeper {
             Request::CutBack(it) => Reply::CutBack(undo::cut_back(session, it.lengths)?),
 
             Request::Benchmark(_)
+            | Request::AddHosts(_)
             | Request::Hook(_)
             | Request::FlushOutput(_)
             | Request::Record(_)

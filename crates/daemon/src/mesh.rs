@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use link::wait::Task;
 use link::{Arrival, Connection, Inbox, Interfaces, Link};
-use overlay::{Change, Liveness, Output, Router, Ticket, Timing, Tree};
+use overlay::{Change, Liveness, Output, Router, Ticket, Timing};
 use proto::text::reason;
 use proto::{Error, Loss, Report, Spec, StartRequest, Starter};
 use tokio::sync::mpsc;
@@ -70,35 +70,36 @@ impl Mesh {
     /// Links to the parent, and begins to start the children.
     pub async fn join(spec: Rc<Spec>, me: Identity, parent: Option<Contact>) -> Result<Self, Error> {
         let settings = &spec.settings;
-        let failed = |error| Error::failed("cannot link to other daemons", reason(&error), "");
         let (interfaces, timing) =
             (Interfaces::find(spec.network().as_ref())?, Timing::new(settings.host_timeout));
         let (inbox, calls) = (mpsc::channel(INBOX_FRAMES), mpsc::channel(INBOX_FRAMES));
-        let (mut tasks, mut port, mut liveness) = (Vec::new(), 0, Liveness::new(timing));
-        if spec.daemons() > 1 {
-            let listener = tokio::net::TcpListener::from_std(interfaces.listen(settings.ports.as_ref())?)
-                .map_err(failed)?;
-            port = listener.local_addr().map_err(failed)?.port();
-            tasks.push(Task::spawn(link::answer_calls(listener, me.clone(), calls.0.clone())));
-        }
+        let mut liveness = Liveness::new(timing);
+        let answering =
+            (spec.daemons() > 1).then(|| listen(&spec, &me, &interfaces, &calls.0)).transpose()?;
+        let (port, task) = answering.unzip();
         let (uplink, link, proven) = match parent {
-            None => (LAUNCHER, Link::new(LAUNCHER, launcher().map_err(failed)?, None, inbox.0.clone()), None),
+            None => {
+                (LAUNCHER, Link::new(LAUNCHER, launcher().map_err(cannot_link)?, None, inbox.0.clone()), None)
+            }
             Some(parent) => {
                 let Connection { peer, socket, cipher } =
                     call_parent(&spec, &me, &interfaces, &parent).await?;
                 liveness.watch(peer, timing.lease);
-                let proven = socket.local_addr().map_err(failed)?.ip().to_canonical();
+                let proven = socket.local_addr().map_err(cannot_link)?.ip().to_canonical();
                 (peer, Link::new(peer, socket, Some(cipher), inbox.0.clone()), Some(proven))
             }
         };
         let mut links = BTreeMap::from([(uplink, link)]);
         if spec.is_guest(me.daemon) {
-            links.insert(LAUNCHER, Link::new(LAUNCHER, launcher().map_err(failed)?, None, inbox.0.clone()));
+            links.insert(
+                LAUNCHER,
+                Link::new(LAUNCHER, launcher().map_err(cannot_link)?, None, inbox.0.clone()),
+            );
         }
         links.values().for_each(Link::listen);
 
-        let contact = interfaces.contact(me.daemon, port, proven);
-        let router = Router::new(contact.clone(), me.epoch, Tree::new(spec.daemons(), settings.fanout));
+        let contact = interfaces.contact(me.daemon, port.unwrap_or(0), proven);
+        let router = Router::new(contact.clone(), me.epoch, spec.tree());
         let mut children = Children::new(spec.clone(), me.clone());
         router.children().for_each(|daemon| children.start(StartRequest { daemon, parent: contact.clone() }));
         let mut ticks = tokio::time::interval(timing.interval);
@@ -116,13 +117,31 @@ impl Mesh {
             uplink,
             inbox,
             calls,
-            tasks,
+            tasks: task.into_iter().collect(),
             children,
             proven,
             timing,
             liveness,
             ticks,
         })
+    }
+
+    /// Takes a `spec` that has more daemons, and begins to start those that are this one's children.
+    pub fn grow(&mut self, spec: Rc<Spec>) -> Result<(), Error> {
+        let (before, mut contact) = (self.spec.daemons(), self.router.contact().clone());
+        if before == 1 {
+            let (port, task) = listen(&spec, &self.me, &self.interfaces, &self.calls.0)?;
+            contact = self.interfaces.contact(self.me.daemon, port, None);
+            self.tasks.push(task);
+        }
+        self.router.grow(contact.clone(), &spec.tree());
+        self.children.grow(spec.clone());
+        self.spec = spec;
+        for daemon in self.router.children().filter(|child| child.0 >= before) {
+            self.expected.insert(daemon);
+            self.children.start(StartRequest { daemon, parent: contact.clone() });
+        }
+        Ok(())
     }
 
     /// This host's address towards the others. The root learns it from its children's calls.
@@ -355,6 +374,23 @@ impl Mesh {
         }
         Event::Tick
     }
+}
+
+fn cannot_link(error: io::Error) -> Error {
+    Error::failed("cannot link to other daemons", reason(&error), "")
+}
+
+/// Returns the port, and the task that answers the other daemons' calls there.
+fn listen(
+    spec: &Spec,
+    me: &Identity,
+    interfaces: &Interfaces,
+    calls: &mpsc::Sender<Connection>,
+) -> Result<(u16, Task), Error> {
+    let listener = interfaces.listen(spec.settings.ports.as_ref())?;
+    let listener = tokio::net::TcpListener::from_std(listener).map_err(cannot_link)?;
+    let port = listener.local_addr().map_err(cannot_link)?.port();
+    Ok((port, Task::spawn(link::answer_calls(listener, me.clone(), calls.clone()))))
 }
 
 /// The root's socket to the launcher.

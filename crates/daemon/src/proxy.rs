@@ -12,12 +12,11 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-use overlay::Tree;
 use proto::{Bootstrap, Spec};
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Pid, PidfdFlags, WaitOptions};
 use tokio::io::AsyncReadExt;
-use wire::{Contact, DaemonId, Identity};
+use wire::{Contact, Identity};
 
 use super::Stdin;
 
@@ -85,13 +84,13 @@ pub(crate) fn run(bootstrap: Bootstrap, mut stdin: Stdin) -> io::Result<Option<(
     let spec = &bootstrap.spec;
     // They stay blocked in the daemons, which would otherwise die of them.
     let signals = sys::signal::descriptor(&[warnings(), vec![libc::SIGTERM]].concat())?;
-    let tree = Tree::new(spec.daemons(), spec.settings.fanout);
+    let tree = spec.tree();
     let (mut unborn, mut lifelines, mut exits) = (Vec::new(), Vec::new(), Vec::new());
     let mut due = vec![(bootstrap.identity.daemon, bootstrap.parent.clone())];
     if bootstrap.is_for_slurm_step() {
         let node = std::env::var("SLURMD_NODENAME").unwrap_or_default();
         unborn.extend(
-            (1..spec.daemons()).map(DaemonId).filter(|&daemon| {
+            spec.newest_daemons().filter(|&daemon| {
                 spec.step_node(daemon).is_some_and(|name| name.eq_ignore_ascii_case(&node))
             }),
         );

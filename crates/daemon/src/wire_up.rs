@@ -65,6 +65,7 @@ pub(crate) struct Saved {
 
 pub(crate) struct WireUp {
     spec: Rc<Spec>,
+    me: DaemonId,
     server: Server,
     clients: Clients,
     fences: Fences,
@@ -83,27 +84,16 @@ pub(crate) struct WireUp {
 
 impl WireUp {
     pub fn new(spec: Rc<Spec>, host: HostId, preflight: Preflight, session: &Path) -> io::Result<Self> {
-        let slots = u32::try_from(spec.job.placement.hosts().slots()).unwrap_or(u32::MAX);
-        let named = spec.job.programs[0]
-            .environment
-            .iter()
-            .rev()
-            .chain(&spec.job.environment)
-            .find(|(name, _)| name == "MPIEXEC_UNIVERSE_SIZE");
-        let universe = named
-            .and_then(|(_, size)| size.to_str()?.parse().ok())
-            .unwrap_or(slots)
-            .max(spec.job.placement.size());
+        let cores = preflight.shape.count(plan::Level::Core);
         let mut server = Server::new(pmi::Job {
             namespace: format!("rankrun-{}@1", spec.job.id),
             placement: spec.job.placement.clone(),
             host,
             programs: spec.job.programs.iter().map(describe).collect(),
-            spawned: Vec::new(),
-            universe,
+            spawned: spec.attempt.spawned.clone(),
+            universe: spec.universe(cores).max(spec.job.placement.size()),
             session_dir: session.display().to_string(),
-            oversubscribed: spec.job.placement.ranks_on(host).len()
-                > preflight.shape.count(plan::Level::Core),
+            oversubscribed: spec.job.placement.ranks_on(host).len() > cores,
             bindings: preflight
                 .bindings
                 .into_iter()
@@ -121,6 +111,7 @@ impl WireUp {
             fences: Fences::new(me, spec.settings.fence, spec.settings.fanout),
             stalls: Stalls::new(me, spec.daemons()),
             spec,
+            me,
             server,
             clients,
             fetches: Fetches::default(),
@@ -217,9 +208,11 @@ impl WireUp {
     }
 
     /// Adds a world, which `spec` has already.
-    pub fn grow(&mut self, spec: &Rc<Spec>, growth: &Growth, is_crowded: bool) {
+    pub fn grow(&mut self, spec: &Rc<Spec>, growth: &Growth, cores: u32) {
         let Growth { world, placement, programs } = growth.clone();
+        let is_crowded = spec.ranks_of(self.me).len() > cores;
         self.spec = spec.clone();
+        self.server.set_universe(spec.universe(cores).max(placement.size()));
         self.server.grow(placement, programs.iter().map(describe).collect(), world, is_crowded);
     }
 

@@ -22,6 +22,11 @@ pub fn read_input(path: &Path, what: &str) -> Result<Vec<u8>, Error> {
     }
 }
 
+/// The hosts in a hostfile of any dialect.
+pub fn read_hostfile(path: &Path) -> Result<HostList, Error> {
+    Ok(HostList::from_hostfile(&path.display().to_string(), &read_input(path, "hostfile")?)?)
+}
+
 /// The hosts of the script or the allocation that this process is in. A rank of another job has only its own host to use.
 pub fn allocation() -> Result<Option<HostList>, Error> {
     let variable = |name: &str| std::env::var(name).ok();
@@ -31,9 +36,7 @@ pub fn allocation() -> Result<Option<HostList>, Error> {
         return Ok(None);
     }
     Ok(match Allocation::find(variable)? {
-        Some(Allocation::File(path)) => {
-            Some(HostList::from_hostfile(&path, &read_input(path.as_ref(), "hostfile")?)?)
-        }
+        Some(Allocation::File(path)) => Some(read_hostfile(path.as_ref())?),
         Some(Allocation::Hosts(hosts)) => Some(hosts),
         None => None,
     })

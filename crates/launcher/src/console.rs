@@ -315,8 +315,9 @@ impl Console {
         self.carry_on();
     }
 
-    /// For a single rank that is no longer alone.
-    pub fn take_turns(&mut self) {
+    /// For a job that has spawned: a single rank is no longer alone, and new daemons start with less credit.
+    pub fn grow(&mut self, spec: &Spec) {
+        self.instalment = flow::output_window(spec) / 4;
         self.screens.iter_mut().for_each(|(merge, _)| merge.take_turns = true);
     }
 

@@ -201,7 +201,7 @@ impl Driver {
             StreamOrder::FeedInput(readers) => self.stdin.begin(readers.into_iter()),
             StreamOrder::DropReader(daemon) => self.stdin.taken(daemon, None),
             StreamOrder::Grow(spec) => {
-                console.take_turns();
+                console.grow(&spec);
                 self.daemons.iter_mut().for_each(|daemons| daemons.spec = spec.clone());
             }
             StreamOrder::ResumeOutput => console.carry_on(),

@@ -2,6 +2,7 @@
 
 mod script;
 
+use std::collections::HashSet;
 use std::ffi::OsString;
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -84,8 +85,8 @@ impl Job {
         let fits = |cycles: &bool| {
             let map_by = if *cycles { MapBy::Cycle } else { map_by };
             let request = |hosts| Request { hosts, programs: programs.clone(), ppn: self.ppn, map_by };
-            let own = self.hosts.clone().and_then(|hosts| Placement::new(&request(hosts)).ok());
-            own.is_some_and(|own| shares(&own) == wanted)
+            let hosts = self.hosts.clone().unwrap_or_else(|| HostList::single(&this_host()));
+            Placement::new(&request(hosts)).is_ok_and(|own| shares(&own) == wanted)
         };
         let cycles = [false, true].into_iter().filter(|_| may_move).find(fits);
         if cycles.is_none() {
@@ -102,18 +103,21 @@ impl Job {
 
     /// Places the job, and takes down what its ranks inherit from the caller. Starts nothing.
     pub fn plan(self) -> Result<Plan, Error> {
-        let (mut plan, _) = self.place()?;
+        let (mut plan, request) = self.place()?;
+        note_unused(&mut plan.spec, &request);
         locate(&mut plan.spec).map(|()| plan)
     }
 
     /// Likewise, on slots that no other step of the same script or allocation has. Keep them until the job has ended.
     pub fn plan_on_free_slots(self) -> Result<(Plan, Claim), Error> {
         let (mut plan, request) = self.place()?;
+        note_unused(&mut plan.spec, &request);
         // A step that can never run does not wait first.
         locate(&mut plan.spec)?;
         let alone = plan.spec.job.placement.clone();
         let claim = Claim::take(&mut plan.spec, &request)?;
         if plan.spec.job.placement != alone {
+            note_unused(&mut plan.spec, &request);
             locate(&mut plan.spec)?;
         }
         Ok((plan, claim))
@@ -148,9 +152,9 @@ impl Job {
         if requests.is_empty() {
             requests.push(ProgramRequest::default());
         }
-        let hosts = hosts
-            .map_or_else(crate::batch::allocation, |hosts| Ok(Some(hosts)))?
-            .unwrap_or_else(|| HostList::single(&this_host()));
+        let hosts = hosts.map_or_else(crate::batch::allocation, |hosts| Ok(Some(hosts)))?;
+        let has_no_list = hosts.is_none() && ppn.is_none() && requests.iter().all(|it| it.hosts.is_none());
+        let hosts = hosts.unwrap_or_else(|| HostList::single(&this_host()));
         let map_by = if cycles { MapBy::Cycle } else { settings.binding.map_by };
         let request = Request { hosts, programs: requests, ppn, map_by };
         let placement = placement.map_or_else(|| Placement::new(&request), Ok)?;
@@ -182,9 +186,21 @@ impl Job {
             terminals: [sys::terminal::size(io::stdout()), sys::terminal::size(io::stderr())]
                 .map(|size| size.filter(|_| shown)),
         };
-        let spec = Spec { job, attempt: AttemptSpec::default(), settings };
+        let spec = Spec { job, attempt: AttemptSpec { has_no_list, ..AttemptSpec::default() }, settings };
         Ok((Plan { spec, limits, policy, presentation, scripts: Vec::new() }, request))
     }
+}
+
+/// Notes the listed hosts that have no rank, for ranks that are spawned. In a job with memory images, a host that came
+/// later would miss the journal of the job's files.
+fn note_unused(spec: &mut Spec, request: &Request) {
+    let used =
+        HashSet::<_>::from_iter(spec.job.placement.hosts().iter().map(|host| host.name.to_lowercase()));
+    let is_unused = |host: &&Host| !used.contains(&host.name.to_lowercase());
+    let listed = request.hosts.hosts().iter().filter(|_| !spec.takes_images()).filter(is_unused);
+    let unused =
+        listed.map(|host| Host { slots: request.ppn.unwrap_or(host.slots), ..host.clone() }).collect();
+    spec.attempt.unused = unused;
 }
 
 impl Program {

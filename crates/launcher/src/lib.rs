@@ -31,7 +31,7 @@ mod step;
 mod store_tasks;
 mod walltime;
 
-pub use batch::{allocation, read_input};
+pub use batch::{allocation, read_hostfile, read_input};
 pub use coordinator::machines::login;
 pub use coordinator::{Examination, Finding, Preview, Subject, Timing};
 pub use entry::{Restart, preview_restart, restart, run};

@@ -74,6 +74,13 @@ impl Router {
         }
     }
 
+    /// Takes the `tree` that the present one has [grown](Tree::grown) into. A daemon that was alone gets its `contact`
+    /// only now.
+    pub fn grow(&mut self, contact: Contact, tree: &Tree) {
+        (self.size, self.branches) = (tree.size(), tree.branches(self.me().0).collect());
+        self.contact = contact;
+    }
+
     /// Where this daemon can be dialled.
     pub fn contact(&self) -> &Contact {
         &self.contact

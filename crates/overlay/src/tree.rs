@@ -5,16 +5,24 @@ use std::ops::Range;
 /// A tree over `0..size`, numbered in preorder, so that every subtree is a run of neighbouring hosts.
 ///
 /// A node splits the rest of its run into at most `fanout` runs of nearly equal length.
-#[derive(Clone, Copy, Debug)]
+/// Nodes that are added later make runs of their own below the root, so that no node's place changes.
+#[derive(Clone, Debug)]
 pub struct Tree {
     size: u32,
+    /// The first node of each later addition.
+    additions: Vec<u32>,
     fanout: u32,
 }
 
 impl Tree {
     /// A tree of `size` nodes, each with at most `fanout` children. Both are at least 1.
     pub fn new(size: u32, fanout: u32) -> Self {
-        Self { size: size.max(1), fanout: fanout.max(1) }
+        Self { size: size.max(1), additions: Vec::new(), fanout: fanout.max(1) }
+    }
+
+    /// The same tree, if it has grown to its size. `additions` has the size that it had each time before it grew.
+    pub fn grown(self, additions: &[u32]) -> Self {
+        Self { additions: additions.to_vec(), ..self }
     }
 
     /// How many nodes it has.
@@ -45,10 +53,15 @@ impl Tree {
     }
 
     fn split(&self, run: Range<u32>) -> impl Iterator<Item = Range<u32>> + use<> {
-        let below = u64::from(run.end.saturating_sub(run.start + 1));
-        let parts = below.min(self.fanout.into());
-        let edge = move |part: u64| run.start + 1 + (below * part / parts) as u32;
-        (0..parts).map(move |part| edge(part)..edge(part + 1))
+        let (additions, fanout) =
+            (if run.start == 0 { self.additions.clone() } else { Vec::new() }, self.fanout);
+        let starts = [run.start + 1].into_iter().chain(additions.clone());
+        starts.zip(additions.into_iter().chain([run.end])).flat_map(move |(start, end)| {
+            let below = u64::from(end.saturating_sub(start));
+            let parts = below.min(fanout.into());
+            let edge = move |part: u64| start + (below * part / parts) as u32;
+            (0..parts).map(move |part| edge(part)..edge(part + 1))
+        })
     }
 }
 
@@ -66,6 +79,17 @@ mod tests {
                 assert!(tree.branches(node).flatten().eq(tree.subtree(node).skip(1)));
                 assert!(tree.branches(node).all(|branch| tree.parent(branch.start) == Some(node)));
             }
+        }
+    }
+
+    #[test]
+    fn a_tree_that_grows_keeps_its_links() {
+        for (first, more) in [(1, 1), (1, 9), (7, 1), (20, 30)] {
+            let (before, size) = (Tree::new(first, 3), first + more + 2);
+            let after = Tree::new(size, 3).grown(&[first, first + more]);
+            assert!((0..first).all(|node| after.parent(node) == before.parent(node)));
+            assert!((1..first).all(|node| after.subtree(node) == before.subtree(node)));
+            assert!((0..size).all(|node| after.branches(node).flatten().eq(after.subtree(node).skip(1))));
         }
     }
 

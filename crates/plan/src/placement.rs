@@ -137,6 +137,16 @@ impl Placement {
         Ok(Self { hosts: hosts.into_iter().collect(), program_ends, runs, by_host })
     }
 
+    /// Adds hosts that have no ranks yet.
+    pub fn add_hosts(&mut self, hosts: impl IntoIterator<Item = Host>) -> Result<(), Error> {
+        let all: HostTable = self.hosts.iter().chain(hosts).collect();
+        match all.get(HostId(MAX_HOSTS)) {
+            Some(host) => return Err(too_many_hosts(&host.name)),
+            None => self.hosts = all,
+        }
+        Ok(())
+    }
+
     /// Adds a program, with so many consecutive ranks on each of some hosts that the job has.
     pub fn append(&mut self, shares: impl IntoIterator<Item = (HostId, u32)>) -> Result<(), Error> {
         let mut next = self.size();

@@ -51,6 +51,12 @@ pub struct App {
     pub directory: Bytes,
     /// A list of hosts; empty for any.
     pub hosts: Bytes,
+    /// A file of them, for when that is empty.
+    #[serde(default, skip_serializing_if = "Bytes::is_empty")]
+    pub hostfile: Bytes,
+    /// Whether those may be hosts that the job does not have.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub adds_hosts: bool,
     /// How many ranks run it.
     pub ranks: u32,
 }

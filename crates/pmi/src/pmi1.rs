@@ -56,6 +56,9 @@ impl Spawn {
             variables: Vec::new(),
             directory: info("wdir").unwrap_or_default(),
             hosts: info("host").or_else(|| info("hosts")).unwrap_or_default(),
+            hostfile: info("hostfile").unwrap_or_default(),
+            // Hydra starts on any host that it is given.
+            adds_hosts: true,
             ranks: number("nprocs"),
         });
         number("spawnssofar") >= number("totspawns")

@@ -115,6 +115,11 @@ impl Server {
         self.service.grow(placement, programs, world, oversubscribed);
     }
 
+    /// Changes `MPI_UNIVERSE_SIZE`, for the ranks that start from now on.
+    pub fn set_universe(&mut self, size: u32) {
+        self.service.set_universe(size);
+    }
+
     /// Adds a PMIx connection. The caller must have checked the peer's uid: PMIx's credential is a mere claim.
     pub fn connect_pmix(&mut self) -> ClientId {
         self.connect(Protocol::PmixHandshake)

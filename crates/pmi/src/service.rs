@@ -133,6 +133,10 @@ impl Service {
         self.job.spawned.push(world);
     }
 
+    pub fn set_universe(&mut self, size: u32) {
+        self.job.universe = size;
+    }
+
     pub fn set_stage(&mut self, rank: Rank, stage: Stage) {
         self.ranks.set_stage(rank, stage);
     }

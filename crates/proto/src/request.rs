@@ -21,7 +21,7 @@ use wire::{DaemonId, Lane};
 use crate::control::StepStatus;
 use crate::error::Error;
 use crate::rank::{Thread, Usage};
-use crate::spec::Growth;
+use crate::spec::{Growth, Spec};
 
 /// The most connections to the outside that are named.
 pub const MAX_OUTSIDE: usize = 16;
@@ -41,6 +41,8 @@ crate::requests! {
     Ship { program: usize, piece: Bytes } -> ();
     /// Take note of a world that is being spawned, and find its programs.
     Grow { growth: Box<Growth> } -> ();
+    /// Take this `spec`, which has more hosts. The root starts their daemons.
+    AddHosts { spec: Box<Spec> } -> ();
     /// Read every rank's call stacks.
     Stacks -> Vec<(Rank, Result<Vec<Thread>, String>)>;
     /// Say what each rank has used so far, those that have ended too.
@@ -151,7 +153,9 @@ impl Request {
     pub fn lane(&self) -> Lane {
         match self {
             _ if self.is_inquiry() => Lane::Control,
-            Self::Grow(_) | Self::Census(_) | Self::Terminate(_) | Self::Benchmark(_) => Lane::Control,
+            Self::Grow(_) | Self::AddHosts(_) | Self::Census(_) | Self::Terminate(_) | Self::Benchmark(_) => {
+                Lane::Control
+            }
             _ => Lane::Bulk,
         }
     }

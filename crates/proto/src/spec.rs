@@ -6,6 +6,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::ops::Range;
 use std::path::PathBuf;
 
+use overlay::Tree;
 use plan::{CpuSet, Host, HostId, HostSet, HostTable, Placement, Rank, RankSet, Topology};
 use serde::{Deserialize, Serialize};
 use wire::{Contact, DaemonId, DaemonSet, Identity};
@@ -79,6 +80,14 @@ pub struct JobSpec {
 pub struct AttemptSpec {
     /// The machine of each host. Empty while the hosts are the machines that the placement names.
     pub machines: HostTable,
+    /// The hosts of the job's list that have no daemon. They get one if ranks are spawned there.
+    pub unused: HostTable,
+    /// Whether the job has this host for want of any list, and so has room for a rank on each core.
+    pub has_no_list: bool,
+    /// How many daemons there were each time before more were added for spawned ranks.
+    pub additions: Vec<u32>,
+    /// The worlds that were spawned before the last of those times.
+    pub spawned: Vec<pmi::Spawned>,
     /// Whether the ranks come from memory images.
     pub is_restored: bool,
     /// How often the ranks have been started or restored before, by any launcher.
@@ -186,6 +195,31 @@ impl Spec {
     /// How many daemons the job has: one for each host, and a root even if its host has no ranks.
     pub fn daemons(&self) -> u32 {
         self.job.placement.hosts().len() + u32::from(self.attempt.home.is_none())
+    }
+
+    /// How they are linked.
+    pub fn tree(&self) -> Tree {
+        Tree::new(self.daemons(), self.settings.fanout).grown(&self.attempt.additions)
+    }
+
+    /// Those that are started together, and last: all but the root, unless some were added.
+    pub fn newest_daemons(&self) -> impl Iterator<Item = DaemonId> + use<> {
+        (self.attempt.additions.last().copied().unwrap_or(1)..self.daemons()).map(DaemonId)
+    }
+
+    /// `MPI_UNIVERSE_SIZE`, as a host with so many `cores` gives it.
+    pub fn universe(&self, cores: u32) -> u32 {
+        let variables = self.job.programs.iter().take(1).flat_map(|first| first.environment.iter().rev());
+        let named = variables.chain(&self.job.environment).find(|(name, _)| name == "MPIEXEC_UNIVERSE_SIZE");
+        let own = if self.attempt.has_no_list {
+            cores.saturating_sub(self.job.placement.host(HostId(0)).slots)
+        } else {
+            0
+        };
+        let slots = self.job.placement.hosts().slots() + self.attempt.unused.slots() + u64::from(own);
+        named
+            .and_then(|(_, size)| size.to_str()?.parse().ok())
+            .unwrap_or(u32::try_from(slots).unwrap_or(u32::MAX))
     }
 
     /// Whether the ranks may be saved from outside.
@@ -355,7 +389,8 @@ impl Spec {
     /// The one network to use, if there is any.
     pub fn network(&self) -> Option<Network> {
         let loopback = Network::Subnet(IpAddr::from(Ipv4Addr::LOCALHOST).into());
-        self.settings.network.clone().or((self.is_local() && self.daemons() > 1).then_some(loopback))
+        let stays_here = self.is_local() && self.attempt.unused.is_empty();
+        self.settings.network.clone().or((stays_here && self.daemons() > 1).then_some(loopback))
     }
 
     /// `node[3-4]`, cut short if the names are many and unlike.

@@ -292,10 +292,7 @@ impl Hosts {
                 .then(|| HostList::parse(&self.hosts.join(",")))
                 .transpose()?);
         };
-        Ok(Some(HostList::from_hostfile(
-            &path.display().to_string(),
-            &launcher::read_input(path, "hostfile")?,
-        )?))
+        launcher::read_hostfile(path).map(Some)
     }
 }
 

@@ -70,7 +70,10 @@ impl Watchdog {
     }
 
     pub fn deadline(&self, monitor: &Monitor) -> Option<Instant> {
-        if let (Step::Idle(due), JobState::Running) = (&self.step, monitor.state()) { *due } else { None }
+        match (&self.step, monitor.state()) {
+            (Step::Idle(due), JobState::Running) if !monitor.is_adding_hosts() => *due,
+            _ => None,
+        }
     }
 
     /// Whether the job is known to have made progress after `moment`.
@@ -108,7 +111,7 @@ impl Watchdog {
 
     /// Takes the next step, if that is due.
     pub fn advance(&mut self, port: &Port, monitor: &mut Monitor) {
-        if monitor.state() != JobState::Running || monitor.cause().has_failed() {
+        if monitor.state() != JobState::Running || monitor.cause().has_failed() || monitor.is_adding_hosts() {
             return;
         }
         self.step = match std::mem::replace(&mut self.step, Step::Off) {

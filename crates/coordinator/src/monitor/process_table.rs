@@ -33,7 +33,7 @@ impl ProcessTable {
     pub fn new(spec: &Spec) -> Self {
         let size = spec.job.placement.size();
         Self {
-            tree: Tree::new(spec.daemons(), spec.settings.fanout),
+            tree: spec.tree(),
             daemons: vec![Presence::Expected; spec.daemons() as usize],
             working: spec.daemons(),
             losses: 0,
@@ -92,6 +92,21 @@ impl ProcessTable {
             self.tree.parent(daemon.0).is_some_and(|parent| daemons.contains(&DaemonId(parent)))
         };
         daemons.iter().copied().filter(|daemon| !waits(daemon)).collect()
+    }
+
+    /// The daemons that have yet to say whether they are ready.
+    pub fn expected(&self) -> BTreeSet<DaemonId> {
+        (0..self.tree.size())
+            .map(DaemonId)
+            .filter(|&daemon| self.presence(daemon) == Presence::Expected)
+            .collect()
+    }
+
+    /// Expects the daemons that `spec` has gained.
+    pub fn add_daemons(&mut self, spec: &Spec) {
+        self.working += spec.daemons() - self.tree.size();
+        self.daemons.resize(spec.daemons() as usize, Presence::Expected);
+        self.tree = spec.tree();
     }
 
     /// Adds ranks that are being spawned, up to `size` in all.

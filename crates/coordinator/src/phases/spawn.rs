@@ -1,31 +1,100 @@
-//! Places and starts the worlds that ranks spawn.
+//! Places and starts the worlds that ranks spawn. A host gets a daemon only when it is to have a rank.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeSet, HashMap};
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
+use std::time::Duration;
 
-use bytes::Bytes;
-use plan::{Host, HostId, HostList, Rank};
+use plan::{Host, HostId, HostList, MapBy, Rank};
 use pmi::{App, JobReply, Refusal};
-use proto::request::Grow;
+use proto::request::{AddHosts, Grow};
 use proto::{Error, Event, Growth, JobUpdate, Order, Program, Spec, Starter};
 use wire::Audience;
 
-use crate::attempt::{Attempt, Spawn};
+use super::start::await_hosts;
+use crate::attempt::{Attempt, PhaseError, Spawn};
 use crate::barrier::Barrier;
+use crate::task::{Locate, ReadHostfile};
 
 /// Every host learns of the new world, and finds its programs, before any of its ranks starts.
-pub(super) async fn spawn_world(attempt: &mut Attempt<'_>, Spawn { asker, parent, apps, keys }: Spawn) {
-    let (spec, processes) = (attempt.spec(), attempt.monitor().processes());
-    let outcome = match plan_growth(&spec, parent, apps, keys, |rank| !processes.has_ended(rank)) {
-        Ok(growth) => grow(attempt, growth).await,
-        Err(error) => Err(error),
+pub(super) async fn spawn_world(attempt: &mut Attempt<'_>, spawn: Spawn) {
+    let (asker, parent) = (spawn.asker, spawn.parent);
+    let answer = match try_spawn(attempt, spawn).await {
+        Ok(first) => JobReply::Spawned(first),
+        // The rank is about to be ended, and the job has its own reason for that.
+        Err(_) if attempt.has_failed() => return,
+        Err(error) => {
+            attempt.port().emit(Event::Warning(error.during(format!("rank {parent} cannot spawn"))));
+            JobReply::Refused(Refusal::Invalid)
+        }
     };
-    let answer = outcome.map(JobReply::Spawned).unwrap_or_else(|error| {
-        attempt.port().emit(Event::Warning(error.during(format!("rank {parent} cannot spawn"))));
-        JobReply::Refused(Refusal::Invalid)
-    });
     asker.answer(attempt.port(), answer);
+}
+
+async fn try_spawn(
+    attempt: &mut Attempt<'_>,
+    Spawn { parent, apps, keys, .. }: Spawn,
+) -> Result<Rank, Error> {
+    let spec = attempt.spec();
+    check(&spec, &apps)?;
+    let inherited = &spec.job.programs[spec.job.placement.program_of(parent)];
+    let mut hosts = Hosts::new(&spec, |rank| !attempt.monitor().processes().has_ended(rank));
+    let mut shares = Vec::new();
+    for app in &apps {
+        let named = if !app.hosts.is_empty() {
+            Some(HostList::parse(&String::from_utf8_lossy(&app.hosts))?)
+        } else if !app.hostfile.is_empty() {
+            let path = inherited.directory.join(OsStr::from_bytes(&app.hostfile));
+            Some(attempt.perform(ReadHostfile { path }).await.map_err(reason)?)
+        } else {
+            None
+        };
+        let candidates = hosts.candidates(named, app.adds_hosts)?;
+        shares.push(hosts.share(&candidates, app.ranks));
+    }
+    let (added, unused) = (hosts.added(), hosts.unused());
+    if !added.is_empty() || unused.len() as u32 != spec.attempt.unused.len() {
+        add_hosts(attempt, added, unused).await?;
+    }
+    let mut placement = attempt.spec().job.placement.clone();
+    shares.into_iter().try_for_each(|shares| placement.append(shares))?;
+    let world = pmi::Spawned { first_program: spec.job.programs.len(), parent, keys };
+    let programs = apps.into_iter().map(|app| program(app, inherited)).collect();
+    grow(attempt, Growth { world, placement, programs }).await
+}
+
+fn reason(failure: PhaseError) -> Error {
+    match failure {
+        PhaseError::Launcher(error) => error,
+        PhaseError::Ending | PhaseError::Hosts(_) => Error::launcher("the job is ending"),
+    }
+}
+
+/// Starts daemons on the `added` hosts. One that does not come up fails the job, as it would have at the start.
+async fn add_hosts(attempt: &mut Attempt<'_>, added: Vec<Host>, unused: Vec<Host>) -> Result<(), Error> {
+    let mut spec = Spec::clone(&attempt.spec());
+    let known = spec.job.placement.hosts().len();
+    spec.attempt.additions.push(spec.daemons());
+    spec.job.placement.add_hosts(added)?;
+    spec.attempt.unused = unused.into_iter().collect();
+    // The daemons keep their numbers and their starter, so a new host that is the launcher's own is an alias.
+    let located = attempt.perform(Locate { spec: spec.clone().into() }).await.map_err(reason)?;
+    let own = located.own_host().into_iter().chain(located.attempt.aliases.iter().copied());
+    spec.attempt.aliases.extend(own.filter(|host| host.0 >= known));
+    spec.attempt.pool_hosts = located.attempt.pool_hosts;
+    spec.attempt.build = spec.attempt.build.or(located.attempt.build);
+
+    let (newest, barrier) =
+        (spec.newest_daemons(), Barrier::daemons(attempt, AddHosts { spec: spec.clone().into() }));
+    attempt.monitor_mut().add_hosts(spec);
+    match barrier.finish(attempt).await {
+        Err(failure @ PhaseError::Hosts(_)) => attempt.fail(failure),
+        _ => drop(await_hosts(attempt, Duration::ZERO).await),
+    }
+    let are_up = attempt.monitor().processes().expected().is_empty() && !attempt.has_failed();
+    attempt.monitor_mut().end_addition();
+    attempt.repeat_go(newest.collect());
+    if are_up { Ok(()) } else { Err(reason(PhaseError::Ending)) }
 }
 
 /// Returns the new world's first rank.
@@ -47,14 +116,7 @@ async fn grow(attempt: &mut Attempt<'_>, growth: Growth) -> Result<Rank, Error> 
     Err(error)
 }
 
-/// Each new rank goes to the host that has the most slots free, among those that its program names.
-fn plan_growth(
-    spec: &Spec,
-    parent: Rank,
-    apps: Vec<App>,
-    keys: Vec<(Bytes, Bytes)>,
-    is_running: impl Fn(Rank) -> bool,
-) -> Result<Growth, Error> {
+fn check(spec: &Spec, apps: &[App]) -> Result<(), Error> {
     if spec.attempt.starter == Starter::Join {
         return Err(Error::launcher("the hosts of a job that is joined run only their own programs"));
     }
@@ -69,45 +131,111 @@ fn plan_growth(
             plan::MAX_RANKS
         )));
     }
-    let (old, inherited) = (&spec.job.placement, &spec.job.programs[spec.job.placement.program_of(parent)]);
-    let load = |(id, host): (HostId, Host)| {
-        old.ranks_on(id).iter().filter(|&rank| is_running(rank)).count() as i64 - i64::from(host.slots)
-    };
-    let mut loads: Vec<_> = (0..).map(HostId).zip(old.hosts().iter()).map(load).collect();
-    let (mut placement, mut programs) = (old.clone(), Vec::new());
-    for app in apps {
-        let mut queue: BTreeSet<_> =
-            candidates(spec, &app.hosts)?.into_iter().map(|host| (loads[host.0 as usize], host)).collect();
-        let mut shares = BTreeMap::<HostId, u32>::new();
-        for _ in 0..app.ranks {
-            let Some((load, host)) = queue.pop_first() else { break };
-            (loads[host.0 as usize], *shares.entry(host).or_default()) =
-                (load + 1, shares.get(&host).unwrap_or(&0) + 1);
-            queue.insert((load + 1, host));
-        }
-        placement.append(shares)?;
-        programs.push(program(app, inherited));
-    }
-    Ok(Growth {
-        world: pmi::Spawned { first_program: spec.job.programs.len(), parent, keys },
-        placement,
-        programs,
-    })
+    Ok(())
 }
 
-fn candidates(spec: &Spec, list: &[u8]) -> Result<Vec<HostId>, Error> {
-    let all = (0..spec.job.placement.hosts().len()).map(HostId);
-    if list.is_empty() {
-        return Ok(all.collect());
+/// The hosts that ranks may be spawned on: first those that have daemons, and then the others.
+struct Hosts<'a> {
+    spec: &'a Spec,
+    all: Vec<Candidate>,
+    /// By their names in lower case.
+    indices: HashMap<String, usize>,
+    /// How many have an id.
+    used: u32,
+}
+
+struct Candidate {
+    host: Host,
+    /// Given with its first rank.
+    id: Option<HostId>,
+    /// Its running ranks, less its slots.
+    excess: i64,
+}
+
+impl<'a> Hosts<'a> {
+    fn new(spec: &'a Spec, is_running: impl Fn(Rank) -> bool) -> Self {
+        let placement = &spec.job.placement;
+        let mut hosts =
+            Self { spec, all: Vec::new(), indices: HashMap::new(), used: placement.hosts().len() };
+        for (id, Host { slots, .. }) in (0..).map(HostId).zip(placement.hosts().iter()) {
+            let index = hosts.add(Host { slots, ..spec.machine(id) });
+            hosts.all[index].id = Some(id);
+            hosts.all[index].excess +=
+                placement.ranks_on(id).iter().filter(|&rank| is_running(rank)).count() as i64;
+        }
+        // One of these may have taken the place of a lost host.
+        for host in spec.attempt.unused.iter() {
+            if !hosts.indices.contains_key(&host.name.to_lowercase()) {
+                hosts.add(host);
+            }
+        }
+        hosts
     }
-    let find = |wanted: &Host| {
-        let is_it = |&host: &HostId| spec.machine(host).name.eq_ignore_ascii_case(&wanted.name);
-        let found = all.clone().find(is_it).or(spec.own_host().filter(|_| wanted.name == "localhost"));
-        found.ok_or_else(|| {
-            Error::launcher(format!("the job has no rank on {}", wanted.name)).help("start it with one there")
-        })
-    };
-    HostList::parse(&String::from_utf8_lossy(list))?.hosts().iter().map(find).collect()
+
+    fn add(&mut self, host: Host) -> usize {
+        self.indices.entry(host.name.to_lowercase()).or_insert(self.all.len());
+        self.all.push(Candidate { excess: -i64::from(host.slots), host, id: None });
+        self.all.len() - 1
+    }
+
+    /// The indices of the `named` hosts, or else of all.
+    fn candidates(&mut self, named: Option<HostList>, may_add: bool) -> Result<Vec<usize>, Error> {
+        let Some(named) = named else { return Ok((0..self.all.len()).collect()) };
+        let spec = self.spec;
+        let find = |host: &Host| {
+            let own = spec.own_host().filter(|_| host.name == "localhost" || host.name == spec.attempt.head);
+            match self.indices.get(&host.name.to_lowercase()).copied().or(own.map(|id| id.0 as usize)) {
+                Some(index) => Ok(index),
+                None if spec.takes_images() => {
+                    Err(Error::launcher(format!("the job has no rank on {}", host.name))
+                        .help("start it with one there: a job with memory images keeps to its hosts"))
+                }
+                None if may_add => Ok(self.add(host.clone())),
+                None => Err(Error::launcher(format!("{} is not one of the job's hosts", host.name))
+                    .help("list it when you start the job, or use the key add-host or add-hostfile")),
+            }
+        };
+        named.hosts().iter().map(find).collect()
+    }
+
+    /// Fills the free slots of the `candidates` in order, unless the job is mapped by node. Every other rank goes to the
+    /// one that has the most slots free, or the fewest ranks beyond them.
+    fn share(&mut self, candidates: &[usize], mut ranks: u32) -> Vec<(HostId, u32)> {
+        let mut shares = vec![0; candidates.len()];
+        if self.spec.settings.binding.map_by != MapBy::Node {
+            for (&index, share) in candidates.iter().zip(&mut shares) {
+                *share = (-self.all[index].excess).clamp(0, ranks.into()) as u32;
+                ranks -= *share;
+            }
+        }
+        let excess = |(at, &index): (usize, &usize)| (self.all[index].excess + i64::from(shares[at]), at);
+        let mut queue = BTreeSet::from_iter(candidates.iter().enumerate().map(excess));
+        for _ in 0..ranks {
+            let Some((excess, at)) = queue.pop_first() else { break };
+            shares[at] += 1;
+            queue.insert((excess + 1, at));
+        }
+        let take = |(&index, share): (&usize, u32)| {
+            let candidate = &mut self.all[index];
+            candidate.excess += i64::from(share);
+            let id = *candidate.id.get_or_insert(HostId(self.used));
+            self.used = self.used.max(id.0 + 1);
+            (id, share)
+        };
+        candidates.iter().zip(shares).filter(|&(_, share)| share > 0).map(take).collect()
+    }
+
+    /// Those that get their first ranks, in the order of their ids.
+    fn added(&self) -> Vec<Host> {
+        let later = &self.all[self.spec.job.placement.hosts().len() as usize..];
+        let mut added = Vec::from_iter(later.iter().filter(|it| it.id.is_some()));
+        added.sort_by_key(|candidate| candidate.id);
+        added.into_iter().map(|candidate| candidate.host.clone()).collect()
+    }
+
+    fn unused(&self) -> Vec<Host> {
+        self.all.iter().filter(|candidate| candidate.id.is_none()).map(|it| it.host.clone()).collect()
+    }
 }
 
 fn program(app: App, parent: &Program) -> Program {

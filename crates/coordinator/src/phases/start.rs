@@ -7,9 +7,9 @@ use plan::{Rank, RankSet};
 use proto::control::Response;
 use proto::request::Ship;
 use proto::text::period;
-use proto::{Activity, Error, Event, Go, Order, Ready, Report, Spec, Starter};
+use proto::{Activity, Error, Event, Go, Ready, Report, Spec, Starter};
 use tracing::info;
-use wire::{Audience, DaemonId};
+use wire::DaemonId;
 
 use super::fabric;
 use super::restore::Restore;
@@ -58,7 +58,7 @@ pub(super) async fn start(
         let Some(go) = go(&spec, &hosts, point.map(|point| point.exited.clone()), has_fabric) else {
             return false;
         };
-        attempt.port().order(Audience::ALL, Order::Go(go));
+        attempt.go(go);
     }
     info!("the ranks run");
     let now = attempt.now();
@@ -79,7 +79,7 @@ fn go(spec: &Spec, hosts: &Hosts, resumed_without: Option<RankSet>, has_fabric: 
         has_fabric,
         master_address: first.address,
         master_port: first.master_port.unwrap_or_default(),
-        steer: spec.job.placement.hosts().len() > 1
+        steer: spec.job.placement.hosts().len() + spec.attempt.unused.len() > 1
             && (spec.network().is_some() || has_false_paths(spec, hosts)),
     })
 }
@@ -96,7 +96,7 @@ pub(crate) async fn await_hosts(attempt: &mut Attempt<'_>, straggler_timeout: Du
     let (spec, mut hosts, mut retried) = (attempt.spec(), Hosts::new(), BTreeMap::new());
     let (limit, total) = (spec.settings.start_limit(), spec.job.placement.hosts().len().into());
     let (mut deadline, mut cut_short) = (attempt.now() + limit, None);
-    let (mut due, mut done) = (attempt.monitor().processes().at_work(), 0);
+    let (mut due, mut done) = (attempt.monitor().processes().expected(), 0);
     while !due.is_empty() && attempt.control().shutdown().is_none() {
         let (now, losses) = (attempt.now(), attempt.monitor().processes().losses());
         if now >= deadline {
@@ -105,7 +105,10 @@ pub(crate) async fn await_hosts(attempt: &mut Attempt<'_>, straggler_timeout: Du
         } else if attempt.has_failed() && now >= *cut_short.get_or_insert(now + straggler_timeout) {
             break;
         }
-        attempt.port().emit(Event::Progress { activity: Activity::StartingHosts, done, total });
+        // A bar would come between the lines of ranks that run.
+        if !attempt.monitor().is_running() {
+            attempt.port().emit(Event::Progress { activity: Activity::StartingHosts, done, total });
+        }
         match attempt.wait(cut_short.into_iter().chain([deadline]).min()).await {
             Some(Input::Report(daemon, Report::Ready(ready))) => {
                 done += u64::from(due.remove(&daemon) && spec.host_of(daemon).is_some());

@@ -22,9 +22,7 @@ impl Host {
         match notice {
             Notice::Preflight(preflight) => {
                 (self.cores, self.preflight) = (
-                    preflight
-                        .as_ref()
-                        .map_or(0, |preflight| preflight.shape.count(plan::Level::Core) as usize),
+                    preflight.as_ref().map_or(0, |preflight| preflight.shape.count(plan::Level::Core)),
                     Some(preflight),
                 )
             }
@@ -57,6 +55,13 @@ impl Host {
             Notice::Thawed => self.set_paused(false),
             Notice::Released => self.resume_restored(mesh)?,
             Notice::Registered(_) | Notice::Created(_) => {}
+            Notice::Detached(names) if self.is_finished => {
+                let warning = Error::launcher(format!("killed {names} on {}", self.spec.host_name(self.me)))
+                    .because("the ranks have ended, and had left it running in the background")
+                    .help("have the rank wait for it, or start it outside the job");
+                mesh.report(&Report::Warning(warning));
+            }
+            Notice::Detached(_) => {}
             Notice::Swept(left) => {
                 if !left.is_empty() {
                     mesh.report(&Report::Unkillable(left));

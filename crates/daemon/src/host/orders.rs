@@ -6,7 +6,9 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use plan::Rank;
-use proto::request::{Examine, FillPool, FindProgress, Grow, Hook, PlanUndo, Reply, Request, Unpack};
+use proto::request::{
+    AddHosts, Examine, FillPool, FindProgress, Grow, Hook, PlanUndo, Reply, Request, Unpack,
+};
 use proto::{Error, Go, JobUpdate, Order, Report, Starter};
 use tracing::debug;
 use wire::{DaemonId, Message};
@@ -55,6 +57,7 @@ impl Host {
             Order::Release => self.keeper.send(&Command::Release),
 
             Order::Finish if self.stage == Stage::Serving => {
+                self.is_finished = true;
                 self.stage = Stage::Lingering(Instant::now() + LINGER, self.outputs.sent() + LINGER_BYTES);
             }
             Order::Finish | Order::Kill | Order::KillSaved { drops_output: false } => self.sweep(),
@@ -73,7 +76,7 @@ impl Host {
     fn admit(&self, request: &Request) -> Result<(), Error> {
         let is_admitted = match request {
             _ if self.spec.attempt.starter != Starter::Join => true,
-            Request::Ship(_) | Request::Grow(_) => {
+            Request::Ship(_) | Request::Grow(_) | Request::AddHosts(_) => {
                 return Err(Error::launcher("the hosts of a job that is joined run only their own programs"));
             }
             Request::Stacks(_)
@@ -148,6 +151,10 @@ impl Host {
                     .map(|()| None)
                     .map_err(cannot_wire_up);
             }
+            Request::AddHosts(AddHosts { spec }) => {
+                self.spec = spec.into();
+                return mesh.grow(self.spec.clone()).map(|()| Some(Reply::AddHosts(())));
+            }
             Request::FlushOutput(_) => {
                 self.flush_output();
                 return Ok(Some(Reply::FlushOutput(())));
@@ -166,8 +173,7 @@ impl Host {
                 self.ranks = self.spec.ranks_of(self.me);
                 self.library.grow(self.spec.clone());
                 self.outputs.cut_at_lines();
-                let is_crowded = self.ranks.len() as usize > self.cores;
-                self.wire_up.iter_mut().for_each(|wire_up| wire_up.grow(&self.spec, growth, is_crowded));
+                self.wire_up.iter_mut().for_each(|wire_up| wire_up.grow(&self.spec, growth, self.cores));
             }
             Request::OpenFabric(ref mut open) => {
                 open.interface =
@@ -214,7 +220,9 @@ impl Host {
             // The launcher beside this daemon may send to it only once it has heard from it.
             mesh.show(&Report::Started(Vec::new()), Bytes::new());
         }
-        wire_up.connect_early(mesh);
+        if !self.ranks.is_empty() {
+            wire_up.connect_early(mesh);
+        }
         Ok(())
     }
 

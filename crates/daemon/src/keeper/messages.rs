@@ -74,4 +74,6 @@ pub(crate) enum Notice {
     Created(OsString),
     /// These processes could not be killed.
     Swept(Vec<u32>),
+    /// Before that: the processes that have left the ranks' session, and are about to be killed.
+    Detached(String),
 }

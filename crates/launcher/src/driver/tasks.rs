@@ -114,6 +114,9 @@ impl Driver {
                 let spec = Spec::clone(&*self.spec()?);
                 Reply::ReadProgram(self.offload(id, move || read_program(&spec, read)).await?)
             }
+            Task::ReadHostfile(ReadHostfile { path }) => {
+                Reply::ReadHostfile(self.offload(id, move || crate::batch::read_hostfile(&path)).await?)
+            }
             Task::MarkInput(_) => {
                 self.turn_while(id, None, |driver| driver.stdin.is_reading()).await?;
                 self.marking.marks.input = self.stdin.mark();

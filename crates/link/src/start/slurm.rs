@@ -91,8 +91,7 @@ pub async fn carry(
 
 /// Starts a task on every node, and waits until all are ready for the bootstrap.
 async fn open(spec: &Spec) -> Result<Shell, Error> {
-    let nodes: BTreeSet<_> =
-        (1..spec.daemons()).filter_map(|daemon| spec.step_node(DaemonId(daemon))).collect();
+    let nodes: BTreeSet<_> = spec.newest_daemons().filter_map(|daemon| spec.step_node(daemon)).collect();
     let name = getrandom::u64().map_err(Error::cannot_start_daemon)?;
     let copy = format!("--bcast={COPY_PREFIX}{name:016x}");
     let (script, path) = (

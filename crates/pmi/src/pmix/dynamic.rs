@@ -71,11 +71,14 @@ pub fn spawn(body: &mut Unpacker<'_>) -> Result<JobRequest> {
             (strings(body, count.into())?, body.string()?, body.number(kind::INT)?);
         let own = (0..body.size()?).map(|_| body.info()).collect::<Result<Vec<_>>>()?;
         let text = |key| find(&own, key).or(find(&shared, key)).and_then(Info::text).map(str::as_bytes);
+        let (added, added_file) = (text("pmix.addhost"), text("pmix.addhostfile"));
         Ok(App {
             words: [command].into_iter().chain(arguments.into_iter().skip(1)).collect(),
             variables,
             directory: Bytes::copy_from_slice(text("pmix.wdir").unwrap_or(directory)),
-            hosts: Bytes::copy_from_slice(text("pmix.host").unwrap_or_default()),
+            hosts: Bytes::copy_from_slice(added.or(text("pmix.host")).unwrap_or_default()),
+            hostfile: Bytes::copy_from_slice(added_file.or(text("pmix.hostfile")).unwrap_or_default()),
+            adds_hosts: added.or(added_file).is_some(),
             ranks: ranks.try_into().unwrap_or(u32::MAX),
         })
     })?;

@@ -156,7 +156,11 @@ pub fn arrange(
     let job = &mut launch.job;
     // The pinning takes its place, but a step takes as many slots for each rank.
     job.settings.binding.cpus_per_rank = width.or(*depth).filter(|_| pinning.is_some());
-    (job.hosts, job.settings.pinning) = (Some(hosts), pinning);
+    let has_list = is_open_mpis
+        || lists.named().is_some()
+        || lists.allocation.is_some()
+        || line.policies.per_host.is_some();
+    (job.hosts, job.settings.pinning) = (has_list.then_some(hosts), pinning);
     job.settle(placement, may_move)
 }
 

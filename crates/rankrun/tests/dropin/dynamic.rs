@@ -22,6 +22,106 @@ fn several_programs_are_spawned_across_hosts_and_joined_to_their_parents() {
     }
 }
 
+/// What `spawn many` prints for a world on these nodes, with a parent on node1.
+fn world(word: &str, nodes: &str, universe: u32) -> Vec<String> {
+    let size = nodes.len() + 1;
+    let child = |(rank, node)| format!("{word} {rank} on node{node}, with {size} of {universe}");
+    nodes.chars().enumerate().map(child).chain([format!("parent 0 on node1, with {size} of 6")]).collect()
+}
+
+fn cluster_with_hostfiles(option: &str) -> Option<Site> {
+    let site = Site::cluster_with(4, option)?;
+    site.write("hosts", "node1 slots=2\nnode2 slots=2\nnode3 slots=2\n");
+    site.write("third", "node3 slots=2\n");
+    site.write("new", "node4 slots=2\n");
+    Some(site)
+}
+
+#[test]
+fn spawned_ranks_fill_the_hosts_that_had_no_rank_or_those_that_a_key_names() {
+    let Some(site) = cluster_with_hostfiles("") else { return };
+    for mpi in SPAWNERS {
+        let Some(()) = site.build(mpi, "programs/spawn.c") else { return };
+        let adding = if mpi == Mpi::Mpich5 { "1 hostfile new" } else { "1 add-hostfile new" };
+        for (head, arguments, nodes, universe) in [
+            ("node1", "5", "12233", 6),
+            ("node3", "2 host node3", "33", 6),
+            ("head", "1 hostfile third", "3", 6),
+            ("node1", adding, "4", 8),
+        ] {
+            let launch = site.rankrun(&format!("-n 1 --hostfile hosts ./spawn many {arguments}")).on(head);
+            launch
+                .env("UCX_LOG_LEVEL", "error")
+                .run()
+                .assert_ok()
+                .assert_lines(world("child", nodes, universe));
+        }
+        site.assert_nothing_left();
+    }
+}
+
+#[test]
+fn hosts_are_added_again_and_again_through_ssh_slurm_and_a_scripts_agents() {
+    let Some(site) = cluster_with_hostfiles("--slurm") else { return };
+    let Some(()) = site.build(Mpi::OpenMpi5, "programs/spawn.c") else { return };
+    for command in [
+        "rankrun -n 1 --fanout 1 --hostfile hosts",
+        "salloc -Q -w node[1-3] --ntasks-per-node 2 rankrun mpiexec -n 1",
+        r#"rankrun --script --hostfile hosts sh -c 'mpirun -n 1 "$@"' sh"#,
+    ] {
+        let outcome = site.shell(&format!("AGAIN=1 {command} ./spawn many 2")).on("node1").run();
+        outcome.assert_ok().assert_lines([world("child", "12", 6), world("later", "23", 6)].concat());
+    }
+}
+
+#[test]
+fn a_host_that_is_down_fails_only_the_job_that_spawns_there() {
+    let Some(site) = cluster_with_hostfiles("") else { return };
+    let Some(()) = site.build(Mpi::OpenMpi5, "programs/spawn.c") else { return };
+    site.testbed("crash node3");
+    let spawn = |words: &str| {
+        site.rankrun(&format!("-n 1 --hostfile hosts --start-timeout 3s ./spawn many {words}")).run()
+    };
+    spawn("2").assert_ok().assert_lines(world("child", "12", 6));
+    spawn("5").assert_fails(125, &["node3"]);
+    let outcome = spawn("1 host node4");
+    assert!(outcome.messages()[0].contains("node4 is not one of the job's hosts"), "{outcome}");
+    site.assert_nothing_left();
+}
+
+#[test]
+fn with_no_list_of_hosts_the_universe_has_a_slot_for_each_core() {
+    let site = Site::local();
+    let cores =
+        site.rankrun("mpiexec --dry-run --json -x A= true").run().json()["ranks"].as_array().unwrap().len();
+    for launcher in ["-n 1", "mpiexec -c 1", "mpiexec -genvall"] {
+        site.rankrun(launcher).script("echo $OMPI_UNIVERSE_SIZE").run().assert_stdout(&format!("{cores}\n"));
+    }
+}
+
+#[test]
+fn mpi4pys_futures_fill_the_cluster() {
+    let Some(site) = cluster_with_hostfiles("") else { return };
+    site.write("pool.py", POOL_OF_HOSTS);
+    for python in ["openmpi5/bin/python", "mpich5/bin/python"].into_iter().filter_map(peer) {
+        let launch = site.rankrun(&format!("mpiexec -np 1 -hostfile hosts {} pool.py", python.display()));
+        launch
+            .env("UCX_LOG_LEVEL", "error")
+            .run()
+            .assert_ok()
+            .assert_lines(["node1", "node2", "node2", "node3", "node3"]);
+    }
+}
+
+const POOL_OF_HOSTS: &str = r#"
+import os
+from mpi4py.futures import MPIPoolExecutor
+def greet():
+    os.write(1, f"{os.uname().nodename}\n".encode())
+if __name__ == "__main__":
+    MPIPoolExecutor(initializer=greet).bootup().shutdown()
+"#;
+
 #[test]
 fn a_program_that_cannot_be_spawned_is_an_error_to_the_caller_and_a_message_to_the_user() {
     let site = Site::local();

@@ -271,6 +271,7 @@ impl<'a> Driver<'a> {
         let reply = match (task, fault) {
             (_, Some(Fault::Fails(kind))) => Err(Error::new(kind, "injected")),
             (_, Some(Fault::WrongReply)) => Ok(LocalReply::ReadProgram(Default::default())),
+            (LocalTask::ReadHostfile(_), _) => unreachable!("no simulated rank spawns"),
             (LocalTask::Locate(mut task), _) => {
                 locate(&mut task.spec);
                 Ok(LocalReply::Locate(task.spec))

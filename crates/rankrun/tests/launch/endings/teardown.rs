@@ -24,9 +24,19 @@ fn kill(site: &Site, host: &str, victim: fn(&Process) -> bool) {
 #[test]
 fn a_ranks_children_neither_survive_nor_hold_the_job_open() {
     let Some(site) = Site::cluster(2).map(Site::unprivileged) else { return };
-    site.rankrun("-H head,node[1-2]").script(BROOD).run().assert_ok();
+    site.rankrun("-H head,node[1-2]").script(BROOD).run().assert_status(0);
     let left = site.processes();
     assert!(left.iter().all(|process| process.name != "sleep"), "rankrun returned before {left:#?} ended");
+    site.assert_nothing_left();
+}
+
+#[test]
+fn the_user_hears_of_a_killed_child_that_was_meant_to_outlive_its_rank() {
+    let site = Site::local();
+    site.write_script("upload", "echo >ready; while :; do sleep 999; done");
+    let script = "mkfifo ready; setsid ./upload </dev/null >/dev/null 2>&1 & read a <ready";
+    site.rankrun("").script(script).run().assert_status(0).assert_says("killed upload (pid ");
+    site.rankrun("").script("sleep 999 >/dev/null 2>&1 &").run().assert_ok();
     site.assert_nothing_left();
 }
 
@@ -34,7 +44,7 @@ fn a_ranks_children_neither_survive_nor_hold_the_job_open() {
 fn a_child_that_floods_or_keeps_forking_does_not_hold_the_job_open() {
     let site = Site::local();
     site.write_script("hop", "[ -e \"$0\" ] && setsid -f \"$0\"");
-    site.shell("rankrun -n 2 sh -c 'setsid yes & ./hop' >/dev/null").run().assert_ok();
+    site.shell("rankrun -n 2 sh -c 'setsid yes & ./hop' >/dev/null").run().assert_status(0);
     site.assert_nothing_left();
 }
 
