@@ -113,8 +113,9 @@ fn detached() -> Option<String> {
         let is_running = sys::family::Stat::of(pid).is_some_and(|stat| !stat.is_exiting());
         (is_running && rustix::process::getsid(Some(pid)).ok()? != session).then_some(())?;
         let name = std::fs::read_to_string(format!("/proc/{pid}/comm")).ok()?;
-        // A daemon of an inner job may still be clearing up.
-        (name != "rankrun\n").then(|| format!("{} (pid {pid})", name.trim_end()))
+        // A daemon of an inner job, or PyTorch's manager of shared memory, may still be clearing up.
+        (!["rankrun", "torch_shm_manag"].contains(&name.trim_end()))
+            .then(|| format!("{} (pid {pid})", name.trim_end()))
     };
     let names =
         Vec::from_iter(sys::family::children(rustix::process::getpid()).into_iter().filter_map(describe));
