@@ -109,7 +109,9 @@ impl Map<'_> {
             if self.mapping != Mapping::Sequence {
                 shares.sort_by_key(|&(node, _)| self.turns[node]);
             }
-            order.extend(self.number(&shares));
+            let later = apps[index + 1..].iter().filter_map(|later| later.ranks);
+            let size = later.fold(order.len() as u32 + ranks as u32, u32::saturating_add);
+            order.extend(self.number(&shares, self.options.mapping(size)));
             sizes.push(ranks as u32);
         }
         let hosts = Vec::from_iter(self.nodes.iter().map(|node| node.host.clone()));
@@ -243,14 +245,14 @@ impl Map<'_> {
     }
 
     /// The node of each rank of a program that has these `shares`.
-    fn number(&self, shares: &[(usize, u32)]) -> Vec<usize> {
-        let turns = |&(node, ranks): &(usize, u32)| match self.options.ranking(self.mapping) {
-            _ if self.mapping == Mapping::Sequence => vec![1],
+    fn number(&self, shares: &[(usize, u32)], mapping: Mapping) -> Vec<usize> {
+        let turns = |&(node, ranks): &(usize, u32)| match self.options.ranking(mapping) {
+            _ if mapping == Mapping::Sequence => vec![1],
             Ranking::Node => vec![1; ranks as usize],
             Ranking::Span(level) => {
                 let shape = self.nodes[node].shape.unwrap_or_default();
-                let objects = shape.objects(self.mapping.level());
-                let place = |index| &objects[object_of(self.mapping, index, objects.len())];
+                let objects = shape.objects(mapping.level());
+                let place = |index| &objects[object_of(mapping, index, objects.len())];
                 let places = Vec::from_iter((0..ranks as usize).map(place));
                 rounds(&shape.objects(level), &places).iter().map(Vec::len).collect()
             }

@@ -78,6 +78,9 @@ impl IntelPinning {
         let topology = &topology.within(&cpus.filter(|&cpu| !self.excluded.contains(cpu)).collect())?;
         let (sockets, threads) = (topology.objects(Level::Socket), topology.objects(Level::Thread));
         let domains = match &self.domain {
+            Domain::Auto if self.is_first_threads && ranks > cores.len() => {
+                automatic(topology, ranks).iter().map(|domain| domain.iter().take(1).collect()).collect()
+            }
             Domain::Auto => automatic(topology, ranks),
             Domain::Object(level) => topology.required(*level)?,
             Domain::FirstOf(level) => {
