@@ -167,10 +167,14 @@ impl Run {
     /// What stands before the first program holds for every program that does not say otherwise, but for `-n`.
     fn job(self) -> Result<Job, Error> {
         let Self { first, others, placement, streams, limits, checkpoints, .. } = self;
-        if self.script && (!others.is_empty() || checkpoints.mode() == CheckpointMode::App) {
-            return Err(Error::usage("--script takes one program, and is saved only as memory images").help(
-                "put `--` before the script's name to pass it a `:`, and leave --checkpoint-mode out",
-            ));
+        if self.script && !others.is_empty() {
+            return Err(Error::usage("--script takes one program")
+                .help("put `--` before the script's name to pass it a `:`"));
+        }
+        if self.script && checkpoints.mode() == CheckpointMode::App {
+            return Err(
+                Error::usage("a --script is saved only as memory images").help("leave --checkpoint-mode out")
+            );
         }
         let (hosts, shared, wdir) = (first.hosts.read()?, variables(&first.variables)?, first.wdir.clone());
         let first =

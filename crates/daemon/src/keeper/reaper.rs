@@ -83,11 +83,14 @@ impl Reaper {
 
     /// Asks every process to end, those that have left their rank's group too.
     pub fn terminate(&mut self, reply_to: ReplyTo, signal: i32) {
-        let mut strays = family::descendants(rustix::process::getpid());
+        let mut strays = match self.is_script {
+            true => self.signalled().flat_map(family::descendants).collect(),
+            false => family::descendants(rustix::process::getpid()),
+        };
         strays.retain(|&pid| {
             Stat::of(pid).and_then(|stat| stat.group()).is_some_and(|group| !self.ranks.contains_key(&group))
         });
-        strays.retain(|&pid| Some(pid) != self.init && !self.is_script);
+        strays.retain(|&pid| Some(pid) != self.init);
         for (for_ranks, for_strays) in [(signal, libc::SIGTERM), (libc::SIGCONT, libc::SIGCONT)] {
             self.signalled().for_each(|pid| drop(sys::signal::send_to_group(pid, for_ranks)));
             strays.iter().for_each(|&pid| drop(sys::signal::send(pid, for_strays)));

@@ -148,6 +148,9 @@ impl Spawner {
             }
             // The file itself was there a moment ago.
             match self.programs.get(&index).and_then(|prepared| environment::interpreter(&prepared.path)) {
+                Some(line) if line.ends_with('\r') => {
+                    error.help("it has Windows line ends; remove them with `sed -i 's/\\r$//' FILE`")
+                }
                 Some(line) => error.help(format!("its interpreter, {line}, is missing")),
                 None => error.help("the loader that its ELF header names is missing"),
             }

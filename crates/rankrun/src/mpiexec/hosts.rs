@@ -286,7 +286,7 @@ impl Pool {
             // An address may well be that of one of its hosts.
             None if host.name.parse::<std::net::IpAddr>().is_ok() => Ok(None),
             None => Err(Error::usage(format!("{} is not one of the allocation's hosts", host.name))
-                .help("name only those, or use `rankrun -H`, which reaches any host")),
+                .help("name only those; outside a --script, `rankrun -H` reaches any host")),
         }
     }
 

@@ -130,6 +130,8 @@ fn a_program_that_is_missing_gives_127_and_one_that_cannot_run_126() {
         site.rankrun(&format!("-n 8 {program}")).run().assert_fails(status, &[program]);
     }
     site.rankrun("-n 8 ./script").run().assert_fails(127, &["./script", "/no/such/python"]);
+    site.shell("printf '#!/bin/sh\\r\\n' >script").run();
+    site.rankrun("./script").run().assert_fails(127, &["./script", "Windows line ends"]);
     site.assert_nothing_left();
 }
 

@@ -117,14 +117,18 @@ fn a_warning_is_for_the_shell_alone_and_at_the_end_ranks_get_one_signal_and_trap
         "rank",
         "trap 'echo term; exit' TERM; echo ready; while :; do sleep 0.05; done 2>/dev/null",
     );
-    let script = "trap 'echo warned' USR1; trap 'wait; rankrun hostname; exit' TERM; rankrun ./rank & while :; do wait; done";
-    let mut job = start(&site, "node1,node2 --grace 1h", script);
-    job.await_lines("ready", 2);
-    job.signal(Signal::USR1);
-    job.await_output("warned");
-    job.signal(Signal::TERM);
-    job.finish().assert_lines(["ready", "ready", "warned", "term", "term", "node1", "node2"]);
-    site.assert_nothing_left();
+    // timeout leaves the script's process group.
+    for wrapper in ["", "timeout 1h"] {
+        let traps = "trap 'echo warned' USR1; trap 'wait; rankrun hostname; exit' TERM";
+        let script = format!("{traps}; {wrapper} rankrun ./rank & while :; do wait; done");
+        let mut job = start(&site, "node1,node2 --grace 1h", &script);
+        job.await_lines("ready", 2);
+        job.signal(Signal::USR1);
+        job.await_output("warned");
+        job.signal(Signal::TERM);
+        job.finish().assert_lines(["ready", "ready", "warned", "term", "term", "node1", "node2"]);
+        site.assert_nothing_left();
+    }
 }
 
 #[test]
