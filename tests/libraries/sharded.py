@@ -4,6 +4,8 @@ Each life checks what the last one left, adds one to it, takes a snapshot, and e
 lives give each rank a directory of its own, and later ones share one.
 """
 
+import os
+import sys
 import time
 from pathlib import Path
 
@@ -39,3 +41,6 @@ if job.rank == 0:
 while not job.safe_point():
     time.sleep(0.01)
 dist.destroy_process_group()
+# Gloo's threads may free their last tensor while Python shuts down, and then abort the process.
+sys.stdout.flush()
+os._exit(0)

@@ -136,3 +136,6 @@ trained = {"transformers": with_transformers, "lightning": with_lightning}[sys.a
 if job.rank == 0:
     digest = hashlib.sha256(b"".join(part.detach().numpy().tobytes() for part in trained.parameters()))
     print(f"digest {digest.hexdigest()}\nthis life took {len(steps_done)} steps")
+# Gloo's threads may free their last tensor while Python shuts down, and then abort the process.
+sys.stdout.flush()
+os._exit(0)
