@@ -66,10 +66,9 @@ impl Volume {
 
 impl Disk {
     fn at(root: &Path, holds_journal: bool) -> io::Result<Self> {
-        let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
         Ok(Self {
             machine: rustix::system::uname().nodename().to_string_lossy().into_owned(),
-            device: (boot.trim_end().to_owned(), Stat::cached(root)?.identity.device),
+            device: (sys::boot::id()?, Stat::cached(root)?.identity.device),
             id: rustix::fs::statvfs(root)?.f_fsid,
             holds_journal,
         })

@@ -163,7 +163,7 @@ impl Directory {
     /// What `find` gives, which is the same for each step with this `key` on this boot of a machine.
     pub fn remember<T: Serialize + DeserializeOwned>(&self, key: impl Hash, find: impl FnOnce() -> T) -> T {
         let mut hasher = DefaultHasher::new();
-        (key, fs::read("/proc/sys/kernel/random/boot_id").ok()).hash(&mut hasher);
+        (key, sys::boot::id().ok()).hash(&mut hasher);
         let path = self.0.join(format!("known-{:016x}", hasher.finish()));
         // A file that another step is still writing does not decode.
         let known = fs::read(&path).ok().and_then(|bytes| wire::decode(&bytes).ok());

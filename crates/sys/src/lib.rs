@@ -1,6 +1,7 @@
 //! Safe wrappers for the parts of Linux that rankrun uses.
 
 pub mod arena;
+pub mod boot;
 #[cfg(target_arch = "x86_64")]
 pub mod call_site;
 pub mod cpus;

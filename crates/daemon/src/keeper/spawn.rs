@@ -172,15 +172,14 @@ impl Spawner {
         &self,
         rank: Rank,
         index: usize,
-        wire_up: Vec<(String, String)>,
+        mut wire_up: Vec<(String, String)>,
     ) -> io::Result<(Pid, RankStreams)> {
         let (spec, program) = (&*self.spec, &self.spec.job.programs[index]);
         let (Some((go, ..)), Some(prepared)) = (&self.go, self.programs.get(&index)) else {
             return Err(io::Error::other("this host was not prepared for it"));
         };
         let local = spec.job.placement.local_rank(rank) as usize;
-        let (mut identity, mut wire_up) =
-            (environment::identity(spec, go, rank, &prepared.variables), wire_up);
+        let mut identity = environment::identity(spec, go, rank, &prepared.variables);
         if spec.job.is_script && rank == Rank(0) {
             // What the script runs by itself is no rank of this job.
             identity.retain(|(name, _)| *name == "RANKRUN_JOB");

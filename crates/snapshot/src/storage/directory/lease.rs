@@ -60,14 +60,8 @@ impl Flock {
     /// What the holder writes into its `lease`: this boot of this kernel, the mount, and the inodes of both files.
     fn scope(&self, lease: &File) -> Option<[String; 4]> {
         let (Self::Taken(lock) | Self::Busy(lock)) = self else { return None };
-        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
         let (lock, lease) = (lock.metadata().ok()?, lease.metadata().ok()?);
-        Some([
-            boot.trim().to_owned(),
-            lock.dev().to_string(),
-            lock.ino().to_string(),
-            lease.ino().to_string(),
-        ])
+        Some([sys::boot::id().ok()?, lock.dev().to_string(), lock.ino().to_string(), lease.ino().to_string()])
     }
 
     /// Whether this `flock` tells the truth about a `lease` that holds the text `holder`. It does on the holder's kernel and
