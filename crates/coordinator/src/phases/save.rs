@@ -42,6 +42,8 @@ use crate::task::{
 const WHAT: &str = "cannot save the job";
 /// How long a snapshot waits for a moment at which the job can be saved.
 const RETRY_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a script's snapshot bears a refusal, which may be about a step that is just coming or going.
+const STEP_TIMEOUT: Duration = Duration::from_secs(5);
 /// The first and the longest pause between tries.
 const RETRY_PAUSE: (Duration, Duration) = (Duration::from_millis(2), Duration::from_millis(500));
 
@@ -147,6 +149,7 @@ fn judge(attempt: &Attempt<'_>, failure: PhaseError) -> Option<(Error, Duration)
         Kind::Stuck if !attempt.control().queue().is_stopping() => {
             attempt.plan().policy.timeout.unwrap_or(RETRY_TIMEOUT)
         }
+        Kind::Launcher if attempt.spec().job.is_script => STEP_TIMEOUT,
         _ => Duration::ZERO,
     };
     match failure {
