@@ -52,7 +52,9 @@ pub enum Change {
     /// The same, but what has the second name gets the first.
     Exchanged(#[serde(with = "As::<Raw>")] PathBuf, #[serde(with = "As::<Raw>")] PathBuf, Inode),
     /// How a file that was there looked before the entries that use this id.
-    Found(FileId, #[serde(with = "As::<Raw>")] PathBuf, Stamp),
+    Found(FileId, #[serde(with = "As::<Raw>")] PathBuf, Inode, Stamp),
+    /// The same, for one that is open under a name that it has lost. The journal may hold a link to it.
+    Unnamed(FileId, Inode, Stamp),
     /// What it held in this range.
     Bytes(FileId, Range<u64>, Data),
     /// Its length may be about to change.
@@ -147,6 +149,10 @@ impl Batch {
 }
 
 impl Inode {
+    pub fn number(self) -> u64 {
+        self.0
+    }
+
     pub fn is(self, other: Self) -> bool {
         self.0 == other.0 && self.1.zip(other.1).is_none_or(|(one, other)| one == other)
     }

@@ -65,7 +65,7 @@ impl Usage {
                         roots.insert((entry.host, entry.volume), volume.root.clone());
                         return usage.volumes.push((interval, entry.host, entry.volume, volume.clone()));
                     }
-                    Change::Found(_, path, _) => Some(path.as_path()),
+                    Change::Found(_, path, ..) => Some(path.as_path()),
                     Change::Created(_, path) | Change::Removed(path, ..) | Change::Renamed(path, ..) => {
                         path.parent()
                     }

@@ -3,6 +3,7 @@
 //! So all conflicts are known before anything is touched, and a file that changed a million times is written once.
 
 mod content;
+mod order;
 mod plan;
 mod replay;
 mod rollback;

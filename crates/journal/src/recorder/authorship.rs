@@ -10,6 +10,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use rangemap::RangeMap;
+use rustix::process::Pid;
 use sys::descriptor::Descriptor;
 use sys::stat::Stat;
 
@@ -37,6 +38,8 @@ pub struct Authorship {
     settled: Option<Stamp>,
     extents: RangeMap<u64, Check>,
     appended: u64,
+    /// The newest write: whose, where, and how the file looked before.
+    newest: Option<(Pid, Range<u64>, Stamp)>,
     /// Descriptors whose writes are not seen, and where those began to add to the end.
     unwatched: Option<(Vec<Descriptor>, u64)>,
     has_unknown_holder: bool,
@@ -88,6 +91,21 @@ impl Authorship {
         self.extents.insert(range, check);
         if self.extents.len() > MAX_EXTENTS {
             self.obscure();
+        }
+    }
+
+    /// Follows [`Self::wrote`]. A write whose thread is killed never runs, and must not then be taken for overwritten.
+    /// A file that looks as it did `before` shows that. Once two threads' writes are under way, nothing does.
+    pub fn await_write(&mut self, thread: Pid, range: Range<u64>, before: Stamp) {
+        let earlier = self.newest.replace((thread, range.clone(), before));
+        if let Some((_, theirs, _)) = earlier.filter(|earlier| earlier.0 != thread && earlier.2 == before) {
+            [theirs, range].into_iter().for_each(|range| self.forget_check(range));
+        }
+    }
+
+    fn forget_check(&mut self, range: Range<u64>) {
+        if !self.is_opaque && !range.is_empty() {
+            self.extents.insert(range, None);
         }
     }
 
@@ -168,6 +186,9 @@ impl Authorship {
             self.claim(start..stamp.size.max(start), path);
         }
         // A write may have failed, or fallen short.
+        if let Some((_, range, _)) = self.newest.take().filter(|newest| newest.2 == stamp) {
+            self.forget_check(range);
+        }
         let beyond = stamp.size..u64::MAX;
         let unwritten =
             self.extents.overlapping(&beyond).map(|(range, _)| range.end - range.start.max(stamp.size));

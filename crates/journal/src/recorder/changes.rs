@@ -69,6 +69,8 @@ pub(super) struct Name {
 #[derive(Default)]
 pub(super) struct Tracked {
     pub path: PathBuf,
+    /// Its name before the last rename, which may never have run.
+    pub former: Option<PathBuf>,
     pub volume: u32,
     /// Unknown at first for a file that the job is creating.
     pub identity: Option<Identity>,
@@ -91,6 +93,12 @@ pub(super) struct Tracked {
 }
 
 impl Tracked {
+    pub fn moves_to(&mut self, path: &Path) {
+        let former = std::mem::replace(&mut self.path, path.to_owned());
+        // An exchange goes by way of a name that is no real one.
+        self.former = Some(former).filter(|former| former.is_absolute()).or(self.former.take());
+    }
+
     pub fn is_being_created(&self) -> bool {
         self.is_new && self.identity.is_none() && self.authorship.is_in_use()
     }
@@ -113,12 +121,13 @@ impl Target<'_> {
         }
     }
 
-    /// Its present name, unless it has lost that.
-    fn name(self, stat: &Stat) -> Option<PathBuf> {
-        let Self::Descriptor(descriptor) = self else { return Some(self.reach()) };
+    /// What the kernel calls it, and whether that name leads to it.
+    fn name(self, stat: &Stat) -> Option<(PathBuf, bool)> {
+        let Self::Descriptor(descriptor) = self else { return Some((self.reach(), true)) };
         let path = fs::read_link(descriptor.link()).ok().filter(|path| path.is_absolute())?;
         let leads_to_it = || Stat::cached(&path).is_ok_and(|named| named.identity == stat.identity);
-        (!path.as_os_str().as_bytes().ends_with(b" (deleted)") || leads_to_it()).then_some(path)
+        let is_named = !path.as_os_str().as_bytes().ends_with(b" (deleted)") || leads_to_it();
+        Some((path, is_named))
     }
 }
 
@@ -203,6 +212,11 @@ impl Changes {
         self.files.entry(key).or_default()
     }
 
+    /// As [`Target::name`]. A file without a name counts only if another host may have linked it into the journal.
+    fn name_of(&self, target: Target, stat: &Stat) -> Option<(PathBuf, bool)> {
+        target.name(stat).filter(|&(_, is_named)| is_named || stat.links > 0 && !self.interval.is_alone)
+    }
+
     /// Finds or begins the record of a file, unless it is exempt or has no name.
     pub(super) fn find(&mut self, target: Target) -> Option<(Key, Stat)> {
         let stat = target.stat(false)?;
@@ -213,10 +227,10 @@ impl Changes {
         if let Some(&key) = self.identities.get(&stat.identity) {
             return Some(key);
         }
-        let path = target.name(stat).filter(|path| !self.places.is_exempt(path))?;
+        let (path, _) = self.name_of(target, stat).filter(|(path, _)| !self.places.is_exempt(path))?;
         let named = self.names.get(path.as_os_str()).and_then(|name| name.file);
         // Another host may have moved an older file to the name at which this one saw a file being created.
-        let is_young = stat.identity.born.is_none_or(|born| born >= self.began);
+        let is_young = stat.identity.born.unwrap_or(stat.modified) >= self.began;
         if let Some(key) = named.filter(|&key| is_young && self.file(key).identity.is_none()) {
             self.file(key).identity = Some(stat.identity);
             self.identities.insert(stat.identity, key);
@@ -232,12 +246,14 @@ impl Changes {
             return Ok(id);
         }
         let Some(stat) = target.stat(true) else { return Ok(None) };
-        let Some(path) = target.name(&stat) else { return Ok(None) };
+        let Some((path, is_named)) = self.name_of(target, &stat) else { return Ok(None) };
         let id = self.next_number();
         let file = self.file(key);
         (file.id, file.old_length) = (Some(id), stat.size);
-        let volume = file.volume;
-        self.push(volume, Change::Found(id, path, (&stat).into()), &[]).map(|()| Some(id))
+        let (volume, inode, stamp) = (file.volume, (&stat).into(), (&stat).into());
+        let change =
+            if is_named { Change::Found(id, path, inode, stamp) } else { Change::Unnamed(id, inode, stamp) };
+        self.push(volume, change, &[]).map(|()| Some(id))
     }
 
     /// Returns whether there may be more.
@@ -267,11 +283,13 @@ impl Changes {
 
     /// The entry that says how the job has left a file.
     pub(super) fn left(&self, file: Tracked) -> Option<Entry> {
-        let Tracked { path, volume, identity, id, has_attributes, mut authorship, .. } = file;
+        let Tracked { path, former, volume, identity, id, has_attributes, mut authorship, .. } = file;
         if !self.interval.is_alone {
             authorship.doubt_closes();
         }
-        let id = id.filter(|_| self.is_complete)?;
+        // If it is still where it was, what is known of it may be taken for that of the file it was to replace.
+        let id =
+            id.filter(|_| self.is_complete && former.is_none_or(|former| look(&former, identity).is_none()))?;
         let left = authorship.leave(&path, has_attributes, || look(&path, identity))?;
         Some(Entry { host: self.interval.host, volume, change: Change::Left(id, left) })
     }

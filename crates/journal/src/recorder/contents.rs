@@ -129,7 +129,9 @@ impl Changes {
         if range.end.max(at_risk.end) > stat.size.min(self.file(key).old_length) {
             self.note_resize(key)?;
         }
-        self.file(key).authorship.wrote(range, stat.size, || (write.tail)(CHECKED_BYTES));
+        let authorship = &mut self.file(key).authorship;
+        authorship.wrote(range.clone(), stat.size, || (write.tail)(CHECKED_BYTES));
+        authorship.await_write(write.descriptor.thread, range, (&stat).into());
         self.batch.is_urgent |= description.flags.intersects(OFlags::DSYNC | OFlags::DIRECT);
         Ok(())
     }

@@ -45,9 +45,11 @@ impl Changes {
     }
 
     pub(super) fn create_file(&mut self, path: &Path) -> Result<Option<Key>> {
-        // Another rank may be creating it at this moment.
+        // Another rank may be creating it at this moment, unless it has, and another host has taken the name away.
         let named = self.names.get(path.as_os_str()).and_then(|name| name.file);
-        if let key @ Some(_) = named.filter(|&key| self.file(key).is_being_created()) {
+        if let key @ Some(_) =
+            named.filter(|&key| self.interval.is_alone && self.file(key).is_being_created())
+        {
             return Ok(key);
         }
         let Some((id, volume)) = self.note_free(path)? else { return Ok(None) };
@@ -173,7 +175,7 @@ impl Changes {
         }
         if let Some(mut file) = key.and_then(|key| self.untrack(key)) {
             self.volume_of(to);
-            file.path = to.to_owned();
+            file.moves_to(to);
             self.track(file);
         }
         if is_dir(&source) {
@@ -190,7 +192,7 @@ impl Changes {
         let aside = Path::new("aside");
         for (from, to) in [(one, aside), (other, one), (aside, other)] {
             if let Some(key) = self.names.remove(from.as_os_str()).and_then(|name| name.file) {
-                self.file(key).path = to.to_owned();
+                self.file(key).moves_to(to);
                 self.names.insert(to.into(), Name { created: None, file: Some(key) });
             }
             self.follow(from, Some(to));
@@ -206,7 +208,7 @@ impl Changes {
                 name.file.and_then(|key| self.untrack(key));
                 continue;
             };
-            name.file.into_iter().for_each(|key| self.file(key).path.clone_from(&path));
+            name.file.into_iter().for_each(|key| self.file(key).moves_to(&path));
             self.names.insert(path.into(), name);
         }
     }

@@ -54,7 +54,7 @@ pub struct Notes {
     pub ids: usize,
     /// Whether its first entry says that its name was free.
     pub is_created: bool,
-    pub found: Option<Stamp>,
+    pub found: Option<(usize, Stamp)>,
     pub old_bytes: Vec<(usize, Range<u64>, Source)>,
     pub is_resized: bool,
     pub attributes: Vec<(usize, Attributes)>,
@@ -80,7 +80,7 @@ impl Notes {
     /// Adds those under another id, whose first entry is older than any so far.
     pub fn absorb(&mut self, older: Self) {
         (self.ids, self.is_created) = (self.ids + 1, older.is_created);
-        self.found = older.found.or(self.found);
+        self.found = self.found.into_iter().chain(older.found).min_by_key(|(index, _)| *index);
         self.is_resized |= older.is_resized;
         self.old_bytes.extend(older.old_bytes);
         self.attributes.extend(older.attributes);
@@ -97,7 +97,7 @@ impl Notes {
     }
 
     fn old_length(&self) -> u64 {
-        self.found.filter(|_| !self.is_created).map_or(0, |found| found.size)
+        self.found.filter(|_| !self.is_created).map_or(0, |(_, found)| found.size)
     }
 }
 
@@ -149,7 +149,7 @@ impl Content {
         let has_new_date = is_changed
             || !notes.attributes.is_empty()
             || notes.lefts.iter().any(|left| left.stamp == self.stamp);
-        if let Some(found) = notes.found.filter(|_| has_new_date) {
+        if let Some((_, found)) = notes.found.filter(|_| has_new_date) {
             self.stamp.modified = found.modified;
         }
 

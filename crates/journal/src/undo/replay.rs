@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use sys::stat::Stat;
 
 use super::content::{Content, Notes, Source, Store};
+use super::order::{self, Turn};
 use super::tree::{ContentId, NodeId, Origin, Slot, Tree};
 use super::{Conflict, Options};
 use crate::Journal;
@@ -43,7 +44,11 @@ struct Gathered {
     unbound: HashMap<(u32, FileId), (Notes, Option<ContentId>)>,
     bound: HashMap<ContentId, Notes>,
     /// What was last taken out of each slot for having been created there.
-    created: HashMap<Slot, ContentId>,
+    created: HashMap<Slot, NodeId>,
+    /// The name that a file had before it got further ones.
+    first_names: HashMap<ContentId, NodeId>,
+    /// What has come to each name later, and by which host.
+    successors: HashMap<PathBuf, Vec<(u32, ContentId)>>,
     /// What has been moved or removed, and by which hosts.
     moved: HashMap<NodeId, BTreeSet<u32>>,
 }
@@ -75,7 +80,9 @@ impl<'a> Replay<'a> {
         let mut gathered = Gathered { directory: self.journal.path_of(interval), ..Gathered::default() };
         let log = Store::Journal(self.stores.len());
         self.stores.push(gathered.directory.join(LOG));
-        for (index, (Entry { host, change, .. }, offset)) in entries.iter().enumerate().rev() {
+        for Turn { index, name } in order::newest_first(entries) {
+            let (Entry { host, change, .. }, offset) = &entries[index];
+            self.note_successors(&mut gathered, *host, change)?;
             let mut note = |id: &FileId, add: &mut dyn FnMut(&mut Notes)| {
                 add(&mut gathered.unbound.entry((*host, *id)).or_default().0)
             };
@@ -83,11 +90,10 @@ impl<'a> Replay<'a> {
                 Change::Volume(_) => {}
                 Change::Linked(path) => {
                     // Only the other name was new.
-                    let content = self.node_at(path)?.map(|node| self.tree.nodes[node].content);
-                    content
-                        .and_then(|it| gathered.bound.get_mut(&it))
-                        .into_iter()
-                        .for_each(|notes| notes.is_created = false);
+                    let Some(node) = self.node_at(path)? else { continue };
+                    let content = self.tree.nodes[node].content;
+                    gathered.first_names.insert(content, node);
+                    gathered.bound.entry(content).and_modify(|notes| notes.is_created = false);
                 }
                 Change::Bytes(id, range, data) => {
                     let source = match data {
@@ -110,7 +116,8 @@ impl<'a> Replay<'a> {
                     note(id, &mut |notes| notes.xattrs.push((index, name.clone(), old.clone())))
                 }
                 Change::Left(id, left) => note(id, &mut |notes| notes.lefts.push(left.clone())),
-                Change::Found(id, path, stamp) => {
+                Change::Found(id, .., stamp) | Change::Unnamed(id, _, stamp) => {
+                    let Some(path) = name else { continue };
                     let (notes, mut remade) = self.take_notes(&mut gathered, (*host, *id), path)?;
                     if remade.is_none() && notes.has_changed_bytes() && self.node_at(path)?.is_none() {
                         remade = self.miss(path)?;
@@ -119,7 +126,7 @@ impl<'a> Replay<'a> {
                     for content in named.into_iter().chain(remade.filter(|&remade| Some(remade) != named)) {
                         // How the job left a file says nothing of the one that is made in its place.
                         let lefts = if Some(content) == remade { Vec::new() } else { notes.lefts.clone() };
-                        let notes = Notes { found: Some(*stamp), lefts, ..notes.clone() };
+                        let notes = Notes { found: Some((index, *stamp)), lefts, ..notes.clone() };
                         gathered.bound.entry(content).or_default().absorb(notes);
                     }
                 }
@@ -128,17 +135,17 @@ impl<'a> Replay<'a> {
                     let (notes, _) = self.take_notes(&mut gathered, (*host, *id), path)?;
                     let Some((slot, node)) = self.find(path)? else { continue };
                     if let Some(node) = node {
-                        gathered.created.insert(slot.clone(), self.tree.nodes[node].content);
+                        gathered.created.insert(slot.clone(), node);
                         self.tree.put(&slot, None);
                         self.made.push((slot.clone(), node));
                     }
                     // Hosts that create one file at the same time have all found its name free.
-                    if let Some(&content) = gathered.created.get(&slot) {
-                        gathered
-                            .bound
-                            .entry(content)
-                            .or_default()
-                            .absorb(Notes { is_created: true, ..notes });
+                    if let Some(&node) = gathered.created.get(&slot) {
+                        let content = self.tree.nodes[node].content;
+                        let bound = gathered.bound.entry(content).or_default();
+                        // The entry for a link's name may be older than the link.
+                        let is_first = gathered.first_names.get(&content).is_none_or(|&first| first == node);
+                        bound.absorb(Notes { is_created: is_first || bound.is_created, ..notes });
                     }
                 }
                 Change::Removed(path, inode, removed) => {
@@ -174,6 +181,27 @@ impl<'a> Replay<'a> {
                 self.spared.insert(id);
                 self.conflict(path, why);
             }
+        }
+        Ok(())
+    }
+
+    /// A host that creates a file learns only later which inode that is. So it may have taken another host's file of
+    /// that name for its own, and changed it unknown to that host: such a file has an id that lacks a `Left`.
+    fn note_successors(&mut self, gathered: &mut Gathered, host: u32, change: &Change) -> Result<()> {
+        let names = match change {
+            Change::Created(_, path) | Change::Renamed(_, path, _) => [Some(path), None],
+            Change::Exchanged(one, other, _) => [Some(one), Some(other)],
+            _ => [None, None],
+        };
+        for name in names.into_iter().flatten() {
+            let Some(node) = self.node_at(name)? else { continue };
+            let successors = gathered.successors.entry(name.clone()).or_default();
+            if let Change::Created(..) = change {
+                for (_, content) in successors.extract_if(.., |(other, _)| *other != host) {
+                    gathered.bound.entry(content).or_default().ids += 1;
+                }
+            }
+            successors.push((host, self.tree.nodes[node].content));
         }
         Ok(())
     }
