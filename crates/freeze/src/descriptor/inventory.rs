@@ -129,8 +129,9 @@ impl Inventory {
             };
             sort().during(format_args!("save {name}, held by {}", description.holder()))?;
         }
-        all.pipes = pipe::capture(&pipes).during("save a pipe")?;
+        // First, since a pipe or a terminal whose other end is on its way through one seems to lead out of the job.
         all.unix = unix::Sockets::capture(&unix, outside).during("save a Unix socket")?;
+        all.pipes = pipe::capture(&pipes).during("save a pipe")?;
         all.tcp = tcp::Sockets::capture(&self.tcp_sockets(aliases)?, pairing, outside)
             .during("save a TCP socket")?;
         let masters;

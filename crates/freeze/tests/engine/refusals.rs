@@ -16,6 +16,7 @@ crate::cases![
     connection_to_the_name_service_comes_back_closed,
     unknown_kernel_objects_and_seccomp_filters_are_refused,
     netlink_socket_is_waited_out,
+    pipe_whose_other_end_is_on_its_way_is_waited_out,
     tcp_connection_to_the_outside_runs_on_and_comes_back_reset,
     unix_connection_to_the_outside_comes_back_closed,
     pipe_to_the_outside_is_refused,
@@ -49,6 +50,12 @@ fn unknown_kernel_objects_and_seccomp_filters_are_refused() {
 fn netlink_socket_is_waited_out() {
     let job = holding("netlink");
     assert!(matches!(job.save(), Err(Error::NotNow { why }) if why.ends_with("has a netlink socket open")));
+    job.finish();
+}
+
+fn pipe_whose_other_end_is_on_its_way_is_waited_out() {
+    let job = holding("passing");
+    assert!(matches!(job.save(), Err(Error::NotNow { why }) if why.ends_with("on their way to it")));
     job.finish();
 }
 
