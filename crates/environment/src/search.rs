@@ -38,7 +38,7 @@ pub fn locate(program: &Program, variables: &Environment, may_ship: bool) -> Res
     let looked =
         format!("looked {}in {}", if searched { "on PATH and " } else { "" }, program.directory.display());
     let help = if may_ship {
-        "check the name, or add --ship to send the program with the job"
+        "check the name, or copy the program there; `rankrun run` does that if it is given --ship"
     } else {
         "check the name"
     };

@@ -79,8 +79,8 @@ impl HostRecord {
         let (names, variable) = (missing.join(", "), CpuMask::variable_for(&missing));
         let why = format!("its CPU lacks {names}, which the job may be using: it started without {variable}");
         let help = "restart on a CPU that has them. A job can move between both kinds if it is built for the older, \
-            and started with -x and that variable. Libraries that ask the CPU themselves need their own settings \
-            too, such as -x OMPI_MCA_op=^avx; see \"Other kernels and CPUs\" in docs/checkpoint-engine.md";
+            and that variable is exported before rankrun starts it. Libraries that ask the CPU themselves need \
+            their own variables too, such as OMPI_MCA_op=^avx";
         Err(Error::unfit(why, help))
     }
 

@@ -23,8 +23,9 @@ use crate::remote::{Remote, SCRATCH_LENGTH, THREAD_FLAGS};
 use crate::stopped::StoppedThread;
 use crate::tree::RestoredTree;
 
-pub const REMEDY: &str = "allow user namespaces. On Ubuntu 24.04 or later, have an administrator install \
-    rankrun's packaging/apparmor/rankrun in /etc/apparmor.d; in Docker, pass --security-opt with each of \
+pub const REMEDY: &str = "allow user namespaces. On Ubuntu 24.04 or later, have an administrator load the \
+    AppArmor profile `abi <abi/4.0>, profile rankrun PATH flags=(unconfined) { userns, }`, where PATH is \
+    rankrun's on that host; in Docker, pass --security-opt with each of \
     seccomp=unconfined and apparmor=unconfined; elsewhere, raise the sysctl user.max_user_namespaces";
 
 /// Namespaces that are being filled.

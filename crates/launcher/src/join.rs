@@ -30,7 +30,18 @@ pub fn join(mut plan: Plan, join: Join) -> Result<(), Error> {
             Role::Follower(connection) => follower::follow(plan, &join, hello, connection, signals).await,
         }
     };
-    wait::block_on(take_part).map_err(Error::cannot("start"))?
+    wait::block_on(take_part).map_err(Error::cannot("start"))?.map_err(explain_restart)
+}
+
+/// Only `rankrun restart` has `--seq` and `--force`, and it reaches hosts in a way that this user may not have set up.
+fn explain_restart(error: Error) -> Error {
+    if !error.helps().iter().any(|help| help.contains("`rankrun restart")) {
+        return error;
+    }
+    error.help(
+        "hosts cannot join `rankrun restart`, so run it once: in a Slurm allocation, with -H and hosts that \
+         ssh reaches, or with `-H localhost` to have all ranks here",
+    )
 }
 
 async fn unless_stopped<T>(

@@ -48,11 +48,11 @@ pub(crate) fn require_resizable(found: &SavedJob, ranks: u32, insists: bool) -> 
     let (why, help) = if ranks == saved {
         return Ok(());
     } else if !point.spec.saves_itself() {
-        ("it has memory images", format!("give -n {saved}"))
+        ("it has memory images", format!("keep the number at {saved}"))
     } else if point.spec.job.programs.len() > 1 {
         ("it has several programs", "leave their numbers as they were".into())
     } else if !point.exited.is_empty() {
-        ("some of them had exited", format!("give -n {saved}"))
+        ("some of them had exited", format!("keep the number at {saved}"))
     } else if insists || is_resizable(found) {
         warn(format!(
             "snapshot {} was taken with -n {saved}, and the job goes on with -n {ranks}",
@@ -62,7 +62,7 @@ pub(crate) fn require_resizable(found: &SavedJob, ranks: u32, insists: bool) -> 
     } else {
         let directory = typed(snapshot.path.parent().unwrap_or(&snapshot.path));
         let help = format!(
-            "give -n {saved}; if the program can go on from other ranks' files, run \
+            "keep the number at {saved}; if the program can go on from other ranks' files, run \
              `rankrun restart {directory} -n {ranks} --force`"
         );
         ("each has saved files of its own", help)

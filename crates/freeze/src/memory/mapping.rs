@@ -231,7 +231,7 @@ fn classify(
         _ if has_any(&["um", "uw", "ui"]) => return Err(refuse("memory served by userfaultfd")),
         // It would come back as plain memory, and the threads without their shadow stack pointers.
         _ if map.has_flag("ss") => {
-            let help = "start the job with -x GLIBC_TUNABLES=glibc.cpu.hwcaps=-SHSTK";
+            let help = "export GLIBC_TUNABLES=glibc.cpu.hwcaps=-SHSTK, and start the job again";
             return Err(Error::refused(process, "it has a shadow stack", help));
         }
         _ if map.is_segment() => {

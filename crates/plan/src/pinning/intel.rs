@@ -41,29 +41,32 @@ enum Order {
 impl IntelPinning {
     /// `None` if `I_MPI_PIN` turns it off.
     pub fn read(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Self>, Error> {
-        let setting = |name: &str| {
+        let setting = |name: &str, values: &str| {
             let value = variable(&format!("I_MPI_PIN{name}")).filter(|value| !value.is_empty())?;
-            let help = "docs/mpiexec.md lists the values that are supported; I_MPI_PIN=off binds no rank";
+            let help = format!("set it to {values}; I_MPI_PIN=off binds no rank");
             let refusal = Error::new(format!("I_MPI_PIN{name} cannot be {}", quoted(&value)), help);
             Some((value.to_ascii_lowercase(), refusal))
         };
-        if setting("").is_some_and(|(value, _)| ["0", "off", "no", "disable"].contains(&&*value)) {
+        if setting("", "off").is_some_and(|(value, _)| ["0", "off", "no", "disable"].contains(&&*value)) {
             return Ok(None);
         }
         let (mut domain, mut order) = (Domain::Auto, Order::Bunch);
-        if let Some((list, refusal)) = setting("_PROCESSOR_LIST").or_else(|| setting("_PROCS")) {
+        let lists = "all, allcores, allsocks or CPUs such as 0,2-3";
+        let domains = "auto, omp, core, socket, numa, node, a number of CPUs, or masks such as [0x3,0xc]";
+        if let Some((list, refusal)) = setting("_PROCESSOR_LIST", lists).or_else(|| setting("_PROCS", lists))
+        {
             (domain, order) = processor_list(&list).ok_or(refusal)?;
-        } else if let Some((text, refusal)) = setting("_DOMAIN") {
+        } else if let Some((text, refusal)) = setting("_DOMAIN", domains) {
             (domain, order) = domain_of(&text, variable("OMP_NUM_THREADS")).ok_or(refusal)?;
         }
-        if let Some((text, refusal)) = setting("_ORDER") {
+        if let Some((text, refusal)) = setting("_ORDER", "bunch, compact, scatter, spread or range") {
             order = order_of(&text).ok_or(refusal)?;
         }
-        let excluded = match setting("_PROCESSOR_EXCLUDE_LIST") {
+        let excluded = match setting("_PROCESSOR_EXCLUDE_LIST", "CPUs such as 0,2-3") {
             Some((list, refusal)) => list.parse().map_err(|_| refusal)?,
             None => CpuSet::default(),
         };
-        let is_first_threads = match setting("_CELL") {
+        let is_first_threads = match setting("_CELL", "unit or core") {
             Some((cell, refusal)) if cell != "unit" => (cell == "core").then_some(true).ok_or(refusal)?,
             _ => false,
         };

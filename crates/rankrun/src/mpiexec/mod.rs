@@ -27,8 +27,7 @@ const HELP: &str = "Takes the flags of Open MPI's mpirun, of Hydra and of Intel 
 one dash or two and their own meanings, and those of `rankrun run` that
 they lack, such as --checkpoint-dir and --dry-run. Where the command
 line does not show whose defaults it expects, RANKRUN_MPIEXEC can say:
-openmpi4, openmpi5, hydra or intel. docs/mpiexec.md says what each flag
-does.
+openmpi4, openmpi5, hydra or intel.
 ";
 
 pub fn help() -> String {

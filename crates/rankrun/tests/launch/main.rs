@@ -1,6 +1,7 @@
 //! Launching, as a user sees it: every test runs the real binary.
 
 mod addresses;
+mod advice;
 mod arguments;
 mod bench;
 mod endings;

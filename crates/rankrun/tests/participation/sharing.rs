@@ -106,7 +106,7 @@ fn memory_images_keep_their_number_of_ranks() {
     job.job.finish().assert_status(75);
     site.rankrun("restart snaps -n 1 --force")
         .run()
-        .assert_fails(125, &["it has memory images", "give -n 2"]);
+        .assert_fails(125, &["it has memory images", "keep the number at 2"]);
 }
 
 #[test]

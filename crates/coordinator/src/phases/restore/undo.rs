@@ -7,7 +7,7 @@ use journal::{Action, Conflict, Difference, Options, Share, Usage};
 use plan::HostId;
 use proto::request::{CutBack, KeepUndo, Look, OpenFiles, PlanUndo, Recheck, Undo, UndoPlan, UndoTarget};
 use proto::text::{list, point, typed};
-use proto::{CheckpointPolicy, Error, Event, Plan};
+use proto::{CheckpointPolicy, Error, Event, Plan, Starter};
 use tracing::info;
 use wire::DaemonId;
 
@@ -116,8 +116,10 @@ impl Rollback {
             (typed(&self.conflicts.first()?.path), plan.spec.attempt.checkpoints.as_ref()?);
         let conflicts = list(self.conflicts.iter().map(|it| format!("{}: {}", it.path.display(), it.why)), 0);
         let command = match self.snapshot {
-            0 => "the job's command with --resume".into(),
-            seq => format!("`rankrun restart {} --seq {seq}`", typed(directory)),
+            seq @ 1.. if plan.spec.attempt.starter != Starter::Join => {
+                format!("`rankrun restart {} --seq {seq}`", typed(directory))
+            }
+            _ => "the job's command with --resume".into(),
         };
         let mut help =
             format!("run {command}, and add `--no-rollback {example}` to leave such a file as it is");
