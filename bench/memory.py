@@ -23,6 +23,11 @@ def mebibytes(pids: list[int], field: str) -> float:
     return sum(int(match[1]) for match in found if match) / 1024
 
 
+def own_mebibytes(pids: list[int]) -> float:
+    """Leaves out the clean pages of the binary and of libc, which a host holds once for all processes."""
+    return mebibytes(pids, "RssAnon") + mebibytes(pids, "RssShmem")
+
+
 def family(pid: int) -> list[int]:
     lists = [path.read_text().split() for path in Path(f"/proc/{pid}/task").glob("*/children")]
     return [pid, *(below for children in lists for child in children for below in family(int(child)))]
@@ -75,6 +80,7 @@ def idle(lab: Lab) -> None:
         before = cpu_seconds(daemon + keeper)
         time.sleep(IDLE_SECONDS)
         share = (cpu_seconds(daemon + keeper) - before) / IDLE_SECONDS
-        show("The daemon's resident size", mebibytes(daemon, "VmRSS"), "MiB", at_most=8)
-        show("The keeper's, less the pages of files", mebibytes(keeper, "RssAnon"), "MiB")
+        show("The daemon's own memory", own_mebibytes(daemon), "MiB", at_most=8)
+        show("The keeper's own", own_mebibytes(keeper), "MiB")
+        show("The daemon's resident size, with shared pages of files", mebibytes(daemon, "VmRSS"), "MiB")
         show("The CPU time of both", 100 * share, "% of a core", at_most=0.1)

@@ -13,6 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import building
 import collectives
 import fabric
 import lost_time
@@ -69,6 +70,7 @@ SUBJECTS = {
     "writing": rollback.writing,
     "journal": rollback.journal_size,
     "rollback": rollback.going_back,
+    "build": building.first_command,
 }
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from contest import by_turns, compare, race, show
 from lab import Command, Lab, built
 from manual import plot
-from memory import called, idling, mebibytes, on_nodes
+from memory import called, idling, on_nodes, own_mebibytes
 from startup import bare_ssh, timers
 
 # A test bed's links are memory, and its hosts' logins wait for nothing but a CPU.
@@ -24,7 +24,7 @@ def job_mebibytes(lab: Lab, ranks: int, *options: str) -> float:
     with idling(lab, ranks, *options):
         links = Path("/proc").glob("[0-9]*/exe")
         pids = [int(link.parent.name) for link in links if is_same_file(link, lab.rankrun)]
-        return mebibytes(pids, "VmHWM")
+        return own_mebibytes(pids)
 
 
 def is_same_file(one: Path, other: Path) -> bool:
@@ -41,7 +41,7 @@ def against_a_tenth(lab: Lab, what: str, ranks: int, *hosts: tuple[str, ...]) ->
     }
     race(min(lab.rounds, 5), f"{what}: time", "ms", timers(lab, commands), at_most=12)
     large, small = (job_mebibytes(lab, count, *options) for count, options in sizes.values())
-    compare(f"{what}: all of rankrun's memory", "MiB", [large], {"a tenth": [small]}, at_most=12)
+    compare(f"{what}: rankrun's own memory", "MiB", [large], {"a tenth": [small]}, at_most=12)
 
 
 def real(lab: Lab) -> None:
@@ -90,7 +90,7 @@ def simulated(lab: Lab) -> None:
     """**Simulated**: 100,000 hosts and 1,000,000 ranks"""
     simulator = built("rankrun-sim")
     with lab.cluster(1) as nodes, idling(lab, 10, "-H", *nodes):
-        idle_mebibytes = mebibytes(called(("rankrun",), on_nodes(lab)), "VmRSS")
+        idle_mebibytes = own_mebibytes(called(("rankrun",), on_nodes(lab)))
 
     def launch(what: str, *options: str, at_most: float | None = None) -> Any:
         outcome = simulate(simulator, *options)
