@@ -159,7 +159,10 @@ impl Host {
             Work::Output => self.outputs.work(),
             Work::Input => self.inputs.work(),
             Work::WireUp => self.wire_up.iter_mut().for_each(|wire_up| wire_up.work(mesh)),
-            Work::Library => self.library.work(),
+            Work::Library => {
+                self.library.work();
+                self.wire_up.iter_mut().for_each(|wire_up| wire_up.connect_early(mesh));
+            }
             Work::Recording(event) => match event {
                 recording::Event::Send(to, message) => {
                     mesh.send(to.into(), message).map_err(cannot_wire_up)?

@@ -80,6 +80,8 @@ pub(crate) struct WireUp {
     is_at_first_fence: bool,
     /// This process's user namespace at its start, in a script that is saved.
     first_namespace: Option<u64>,
+    /// Whether [`Self::connect_early`] has asked for its links.
+    has_partners: bool,
 }
 
 impl WireUp {
@@ -120,6 +122,7 @@ impl WireUp {
             exited: BTreeSet::new(),
             introductions: None,
             is_at_first_fence: false,
+            has_partners: false,
             first_namespace: crate::keeper::is_in_saved_script().then(|| user_namespace("self")).flatten(),
         }
     }
@@ -216,8 +219,12 @@ impl WireUp {
         self.server.grow(placement, programs.iter().map(describe).collect(), world, is_crowded);
     }
 
-    /// Links to the daemons that a fence over the whole job will need, while the ranks start.
-    pub fn connect_early(&self, mesh: &mut Mesh) {
+    /// Links to the daemons that a fence over the whole job will need. That waits for a rank's first word, since the
+    /// handshakes are a large part of a daemon's start, and many programs never fence.
+    pub fn connect_early(&mut self, mesh: &mut Mesh) {
+        if std::mem::replace(&mut self.has_partners, true) {
+            return;
+        }
         let members = self.spec.daemons_of(&RankSet::all(self.spec.job.placement.size()));
         self.fences.partners(&members).into_iter().for_each(|partner| mesh.connect(partner));
     }
@@ -305,7 +312,10 @@ impl WireUp {
             }
             if let Some(output) = self.server.poll() {
                 match output {
-                    Output::Send { client, bytes } => self.clients.send(client, bytes),
+                    Output::Send { client, bytes } => {
+                        self.clients.send(client, bytes);
+                        self.connect_early(mesh);
+                    }
                     Output::Close { client, reason } => {
                         self.clients.close(client);
                         tracing::info!("closed a PMIx or PMI connection: {reason}");

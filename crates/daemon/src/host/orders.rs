@@ -22,7 +22,9 @@ use crate::wire_up::WireUp;
 
 impl Host {
     pub fn obey(&mut self, message: Message, mesh: &mut Mesh) -> Result<(), Error> {
-        match wire::decode(&message.body).map_err(|error| Error::failed("cannot read an order", error, ""))? {
+        match msgpack::decode(&message.body)
+            .map_err(|error| Error::failed("cannot read an order", error, ""))?
+        {
             Order::Request(id, request) => {
                 debug!("request {}: {}", id.0, request.name());
                 let reply_to = ReplyTo::of(id, &request);
@@ -219,9 +221,6 @@ impl Host {
         if self.spec.is_guest(self.me) {
             // The launcher beside this daemon may send to it only once it has heard from it.
             mesh.show(&Report::Started(Vec::new()), Bytes::new());
-        }
-        if !self.ranks.is_empty() {
-            wire_up.connect_early(mesh);
         }
         Ok(())
     }

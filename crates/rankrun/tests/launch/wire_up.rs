@@ -1,6 +1,6 @@
 //! What ranks get from the PMIx and PMI servers.
 
-use testkit::{Mpi, Site, installed, peer};
+use testkit::{Mpi, Site, eventually, installed, peer};
 
 use crate::AWAIT_GO;
 
@@ -136,4 +136,17 @@ fn a_fence_that_waits_long_names_the_missing_ranks() {
     job.await_message("ranks 1,3");
     site.write("go", "");
     job.finish().assert_status(0);
+}
+
+#[test]
+fn partners_in_a_fence_are_linked_once_a_rank_has_spoken_and_not_before() {
+    let Some(site) = Site::cluster(2) else { return };
+    let are_linked = || !site.testbed("on node2 ss -Htn state established dst 10.77.0.1").is_empty();
+    let init = "echo cmd=init pmi_version=1 pmi_subversion=1 >&$PMI_FD";
+    let script = format!("echo up; {AWAIT_GO}; {init}; exec sleep 999");
+    let mut job = site.rankrun("-H node[1-2] bash -c").args([script]).start();
+    job.await_lines("up", 2);
+    assert!(!are_linked());
+    site.write("go", "");
+    eventually("the two daemons are linked", are_linked);
 }
