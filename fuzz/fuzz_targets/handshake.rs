@@ -2,7 +2,6 @@
 
 #![no_main]
 
-use bytes::BytesMut;
 use wire::{DaemonId, Epoch, Identity, JobKey};
 
 /// Spends the start of `damage` on `bytes`, and says whether they are still the same.
@@ -29,8 +28,9 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     }
     let (mut sender, mut records) = (caller.finish(&answer).unwrap(), Vec::new());
     plain.chunks(100).for_each(|piece| sender.seal(piece, &mut records).unwrap());
-    let (is_intact, mut opened) = (intact(2, &mut records), BytesMut::new());
-    let used = receiver.open(&records, &mut opened);
-    assert_eq!(used.is_ok_and(|used| used == records.len()), is_intact);
-    assert!(if is_intact { opened == plain } else { plain.starts_with(&opened) });
+    let is_intact = intact(2, &mut records);
+    let opened = receiver.open(&mut records).ok();
+    assert_eq!(opened.is_some_and(|opened| opened.sealed == records.len()), is_intact);
+    let opened = &records[..opened.map_or(0, |opened| opened.plain)];
+    assert!(if is_intact { opened == plain } else { plain.starts_with(opened) });
 });

@@ -5,7 +5,6 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use bytes::BytesMut;
 use proto::text::{period, reason};
 use rustix::net::sockopt;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -13,7 +12,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
-use wire::{ANSWER_BYTES, Cipher, DaemonId, GREETING_BYTES, Identity, SEAL_BYTES};
+use wire::{ANSWER_BYTES, Cipher, DaemonId, GREETING_BYTES, Identity, Opened, SEAL_BYTES};
 
 use crate::wait::Task;
 
@@ -64,8 +63,8 @@ impl Connection {
     async fn await_confirmation(&mut self) -> io::Result<()> {
         let mut record = [0; SEAL_BYTES];
         self.socket.read_exact(&mut record).await?;
-        match self.cipher.open(&record, &mut BytesMut::new()) {
-            Ok(SEAL_BYTES) => Ok(()),
+        match self.cipher.open(&mut record) {
+            Ok(Opened { sealed: SEAL_BYTES, .. }) => Ok(()),
             _ => Err(io::Error::other(wire::Error::Stranger)),
         }
     }

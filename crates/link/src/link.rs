@@ -12,8 +12,10 @@ use wire::{Cipher, DaemonId, Decoder, Frame, Lane, MAX_RECORD};
 
 use crate::wait::Task;
 
-/// How much is read or written in one system call.
+/// About how much is sealed for one system call.
 const BATCH_BYTES: usize = 256 << 10;
+/// The most that is read beyond a frame's end. If another large frame starts there, this much of it is moved.
+const AHEAD_BYTES: usize = 16 << 10;
 /// A link that has carried nothing large keeps buffers of this size.
 const IDLE_BYTES: usize = 4 << 10;
 
@@ -104,22 +106,17 @@ impl Shared {
         inbox: &Inbox,
     ) -> io::Result<()> {
         self.opened.notified().await;
-        let (mut decoder, mut sealed, mut room) = (Decoder::default(), Vec::new(), IDLE_BYTES);
+        let (mut decoder, mut ahead) = (Decoder::default(), IDLE_BYTES);
         loop {
-            let length = if let Some(cipher) = &self.cipher {
-                sealed.reserve(room);
-                let length = socket.read_buf(&mut sealed).await?;
-                let used = cipher.borrow_mut().open(&sealed, decoder.buffer()).map_err(io::Error::other)?;
-                sealed.drain(..used);
-                length
-            } else {
-                decoder.buffer().reserve(room);
-                socket.read_buf(decoder.buffer()).await?
-            };
+            decoder.make_room(ahead);
+            let length = socket.read_buf(decoder.buffer()).await?;
             if length == 0 {
                 return Ok(());
             }
-            room = (length * 2).clamp(IDLE_BYTES, BATCH_BYTES);
+            if let Some(cipher) = &self.cipher {
+                decoder.open(length, &mut cipher.borrow_mut()).map_err(io::Error::other)?;
+            }
+            ahead = (length * 2).clamp(IDLE_BYTES, AHEAD_BYTES);
             self.heard.set(true);
             while let Some(frame) = decoder.next_frame().map_err(io::Error::other)? {
                 inbox.send((peer, Arrival::Frame(frame))).await.map_err(|_| io::ErrorKind::BrokenPipe)?;

@@ -6,6 +6,7 @@ use bytes::{Buf, BufMut, Bytes, BytesMut};
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
+use crate::cipher::{Cipher, MAX_RECORD, Opened, SEAL_BYTES};
 
 const MAGIC: [u8; 4] = *b"RRUN";
 pub(crate) const VERSION: u16 = 1;
@@ -250,6 +251,10 @@ impl Frame {
 #[derive(Debug, Default)]
 pub struct Decoder {
     buffer: BytesMut,
+    /// How many bytes at the buffer's end are the start of a record, which cannot be opened yet.
+    sealed: usize,
+    /// The length of the next frame, once its header has come.
+    expected: usize,
 }
 
 impl Decoder {
@@ -258,9 +263,33 @@ impl Decoder {
         &mut self.buffer
     }
 
+    /// Makes room in the buffer for the rest of a frame that has begun, and for about `ahead` bytes after it. So a
+    /// large frame is received where it stays.
+    pub fn make_room(&mut self, ahead: usize) {
+        let missing = self.expected.saturating_sub(self.buffer.len() - self.sealed);
+        let missing = (missing + missing.div_ceil(MAX_RECORD) * SEAL_BYTES).saturating_sub(self.sealed);
+        if missing == 0 || self.buffer.capacity() - self.buffer.len() < missing {
+            self.buffer.reserve(missing + ahead);
+        }
+    }
+
+    /// For a stream of records: opens the last `count` bytes that were appended, as far as their records are whole.
+    pub fn open(&mut self, count: usize, cipher: &mut Cipher) -> Result<(), Error> {
+        self.sealed += count;
+        let start = self.buffer.len() - self.sealed;
+        let Opened { sealed, plain } = cipher.open(&mut self.buffer[start..])?;
+        if sealed > 0 {
+            self.sealed -= sealed;
+            self.buffer.copy_within(start + sealed.., start + plain);
+            self.buffer.truncate(start + plain + self.sealed);
+        }
+        Ok(())
+    }
+
     /// The next frame, once all of it is there. A bad header is refused as soon as it is.
     pub fn next_frame(&mut self) -> Result<Option<Frame>, Error> {
-        let Some(mut header) = self.buffer.get(..HEADER_BYTES) else { return Ok(None) };
+        let plain = &self.buffer[..self.buffer.len() - self.sealed];
+        let Some(mut header) = plain.get(..HEADER_BYTES) else { return Ok(None) };
         if header.get_u32().to_be_bytes() != MAGIC {
             return Err(Error::Malformed("frame"));
         }
@@ -276,12 +305,12 @@ impl Decoder {
         if listed > u64::from(plan::MAX_HOSTS) + 1 || body + payload > MAX_PAYLOAD as u64 {
             return Err(Error::Oversized(listed * 4 + body + payload));
         }
-        let length = HEADER_BYTES + (listed * 4 + body + payload) as usize;
-        if self.buffer.len() < length {
+        self.expected = HEADER_BYTES + (listed * 4 + body + payload) as usize;
+        if plain.len() < self.expected {
             return Ok(None);
         }
 
-        let mut rest = self.buffer.split_to(length).freeze();
+        let mut rest = self.buffer.split_to(std::mem::take(&mut self.expected)).freeze();
         rest.advance(HEADER_BYTES);
         let listed: Vec<_> = (0..listed).map(|_| DaemonId(rest.get_u32_le())).collect();
         if !listed.is_sorted_by(|a, b| a < b) {

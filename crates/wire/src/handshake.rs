@@ -1,29 +1,23 @@
-//! The handshake that opens a link, and the cipher that it leaves behind.
+//! The handshake that opens a link, and leaves a [`Cipher`] at each end.
 //!
 //! It is Noise's `NNpsk0` with the job's key. A greeting can be replayed, so an answered link counts
 //! only once the caller's first record opens, which takes the caller's ephemeral key.
 
 use std::fmt;
 
-use bytes::BytesMut;
 use serde::{Deserialize, Serialize};
-use snow::{Builder, HandshakeState, StatelessTransportState};
+use snow::{Builder, HandshakeState};
 
+use crate::cipher::{Cipher, KEY_BYTES, TAG_BYTES};
 use crate::frame::VERSION;
 use crate::{DaemonId, Epoch, Error};
 
 const PATTERN: &str = "Noise_NNpsk0_25519_AESGCM_SHA256";
-const KEY_BYTES: usize = 32;
-const TAG_BYTES: usize = 16;
 
 /// The length of a caller's greeting: its ephemeral key, then both daemons' ids, sealed.
 pub const GREETING_BYTES: usize = KEY_BYTES + 8 + TAG_BYTES;
 /// The length of the answer to it.
 pub const ANSWER_BYTES: usize = KEY_BYTES + TAG_BYTES;
-/// What sealing adds to a record: its length and its tag.
-pub const SEAL_BYTES: usize = 2 + TAG_BYTES;
-/// The most plain bytes in one record.
-pub const MAX_RECORD: usize = u16::MAX as usize - TAG_BYTES;
 
 /// The secret that a job's daemons share.
 #[derive(Clone, Serialize, Deserialize)]
@@ -77,7 +71,8 @@ impl Identity {
         }
         let mut answer = [0; ANSWER_BYTES];
         state.write_message(&[], &mut answer)?;
-        Ok((DaemonId(ids as u32), answer, Cipher::new(state)?))
+        let (callers, ours) = state.dangerously_get_raw_split();
+        Ok((DaemonId(ids as u32), answer, Cipher::new(&ours, &callers)))
     }
 
     fn start(
@@ -96,50 +91,31 @@ impl Caller {
     /// Checks that the daemon that was called made `answer`.
     pub fn finish(mut self, answer: &[u8; ANSWER_BYTES]) -> Result<Cipher, Error> {
         self.0.read_message(answer, &mut [])?;
-        Cipher::new(self.0)
+        let (ours, callees) = self.0.dangerously_get_raw_split();
+        Ok(Cipher::new(&ours, &callees))
     }
 }
 
-/// Seals one link's outgoing records and opens its incoming ones. A record that was changed, dropped,
-/// repeated or moved does not open.
-pub struct Cipher {
-    keys: StatelessTransportState,
-    sealed: u64,
-    opened: u64,
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-impl Cipher {
-    fn new(state: HandshakeState) -> Result<Self, Error> {
-        Ok(Self { keys: state.into_stateless_transport_mode()?, sealed: 0, opened: 0 })
-    }
+    #[test]
+    fn records_are_the_transport_messages_of_noise() {
+        let identity = |id| Identity { daemon: DaemonId(id), epoch: Epoch(0), key: JobKey([7; KEY_BYTES]) };
+        let (greeting, Caller(mut caller)) = identity(2).call(DaemonId(1)).unwrap();
+        let (_, answer, mut cipher) = identity(1).answer(&greeting).unwrap();
+        caller.read_message(&answer, &mut []).unwrap();
+        let (mut noise, mut buffer) = (caller.into_transport_mode().unwrap(), [0; 64]);
+        for plain in [&b"first"[..], b"second"] {
+            let mut record = Vec::new();
+            cipher.seal(plain, &mut record).unwrap();
+            let length = noise.read_message(&record[2..], &mut buffer).unwrap();
+            assert_eq!(&buffer[..length], plain);
 
-    /// Appends one record that holds `plain`, which is at most [`MAX_RECORD`] bytes.
-    pub fn seal(&mut self, plain: &[u8], out: &mut Vec<u8>) -> Result<(), Error> {
-        let length =
-            u16::try_from(plain.len() + TAG_BYTES).map_err(|_| Error::Oversized(plain.len() as u64))?;
-        out.extend(length.to_le_bytes());
-        let start = out.len();
-        out.resize(start + usize::from(length), 0);
-        self.keys.write_message(self.sealed, plain, &mut out[start..])?;
-        self.sealed += 1;
-        Ok(())
-    }
-
-    /// Opens the whole records at the start of `received` onto `plain`. Returns the bytes that they took.
-    pub fn open(&mut self, received: &[u8], plain: &mut BytesMut) -> Result<usize, Error> {
-        let mut rest = received;
-        while let Some((length, after)) = rest.split_first_chunk()
-            && let Some((record, after)) = after.split_at_checked(u16::from_le_bytes(*length).into())
-        {
-            // With room for the tag too, the cipher works in place instead of in a copy.
-            let start = plain.len();
-            plain.resize(start + record.len(), 0);
-            let opened = self.keys.read_message(self.opened, record, &mut plain[start..]);
-            plain.truncate(start + opened.as_ref().map_or(0, |length| *length));
-            opened?;
-            self.opened += 1;
-            rest = after;
+            noise.write_message(plain, &mut record[2..]).unwrap();
+            let opened = cipher.open(&mut record).unwrap();
+            assert_eq!(&record[..opened.plain], plain);
         }
-        Ok(received.len() - rest.len())
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! Nothing here does I/O or reads a clock. `docs/protocol.md` describes the bytes.
 
+mod cipher;
 mod contact;
 mod frame;
 mod handshake;
@@ -10,11 +11,12 @@ use bytes::Bytes;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub use cipher::{Cipher, MAX_RECORD, Opened, SEAL_BYTES};
 pub use contact::Contact;
 pub use frame::{
     Audience, DaemonId, DaemonSet, Decoder, Epoch, Frame, Kind, Lane, MAX_PAYLOAD, Message, Tag,
 };
-pub use handshake::{ANSWER_BYTES, Caller, Cipher, GREETING_BYTES, Identity, JobKey, MAX_RECORD, SEAL_BYTES};
+pub use handshake::{ANSWER_BYTES, Caller, GREETING_BYTES, Identity, JobKey};
 
 /// Why bytes from a peer were refused. The connection that they came on is of no further use.
 #[derive(Debug, thiserror::Error)]

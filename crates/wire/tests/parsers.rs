@@ -1,6 +1,5 @@
 //! Frames, contacts and the handshake, against well-formed and hostile bytes.
 
-use bytes::BytesMut;
 use proptest::collection::{btree_set, vec};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -67,10 +66,27 @@ proptest! {
     #[test]
     fn nothing_of_a_damaged_record_opens(plain: Vec<u8>, at: prop::sample::Index, flips in 1..=u8::MAX) {
         let (mut caller, mut callee) = link();
-        let (mut record, mut opened) = (sealed(&mut caller, &plain), BytesMut::new());
+        let mut record = sealed(&mut caller, &plain);
         *at.get_mut(&mut record) ^= flips;
-        prop_assert_eq!(callee.open(&record, &mut opened).unwrap_or(0), 0);
-        prop_assert!(opened.is_empty());
+        prop_assert_eq!(callee.open(&mut record).unwrap_or_default(), Opened::default());
+    }
+
+    #[test]
+    fn sealed_frames_survive_any_records_and_any_reads(
+        frames in vec(frame(), 0..5),
+        (record, read, ahead) in (1..400usize, 1..600usize, 1..100usize),
+    ) {
+        let ((mut caller, mut callee), mut decoder, mut decoded) = (link(), Decoder::default(), Vec::new());
+        let plain: Vec<u8> = frames.iter().flat_map(Frame::to_vec).collect();
+        let records: Vec<u8> = plain.chunks(record).flat_map(|plain| sealed(&mut caller, plain)).collect();
+        for piece in records.chunks(read) {
+            decoder.make_room(ahead);
+            prop_assert!(decoder.buffer().capacity() > decoder.buffer().len());
+            decoder.buffer().extend_from_slice(piece);
+            decoder.open(piece.len(), &mut callee).unwrap();
+            decoded.extend(std::iter::from_fn(|| decoder.next_frame().unwrap()));
+        }
+        prop_assert_eq!(decoded, frames);
     }
 
     #[test]
@@ -122,13 +138,14 @@ fn sealed(cipher: &mut Cipher, plain: &[u8]) -> Vec<u8> {
 #[test]
 fn a_link_hides_its_bytes_and_opens_whole_records_only() {
     let (mut caller, mut callee) = link();
-    let (first, second) = (sealed(&mut caller, b"a secret"), sealed(&mut caller, &[1; MAX_RECORD]));
+    let (mut first, mut second) = (sealed(&mut caller, b"a secret"), sealed(&mut caller, &[1; MAX_RECORD]));
     assert!(!first.windows(6).any(|window| window == b"secret"));
-    let (bytes, mut plain) = ([&first[..], &second].concat(), BytesMut::new());
-    assert_eq!(callee.open(&bytes[..bytes.len() - 1], &mut plain).unwrap(), first.len());
-    assert_eq!(&plain[..], b"a secret");
-    assert_eq!(callee.open(&second, &mut plain).unwrap(), MAX_RECORD + SEAL_BYTES);
-    assert!(callee.open(&first, &mut plain).is_err(), "a repeated record opened");
+    let mut bytes = [&first[..], &second[..second.len() - 1]].concat();
+    assert_eq!(callee.open(&mut bytes).unwrap(), Opened { sealed: first.len(), plain: 8 });
+    assert!(bytes.starts_with(b"a secret") && second.starts_with(&bytes[first.len()..]));
+    let whole = Opened { sealed: MAX_RECORD + SEAL_BYTES, plain: MAX_RECORD };
+    assert_eq!(callee.open(&mut second).unwrap(), whole);
+    assert!(callee.open(&mut first).is_err(), "a repeated record opened");
 }
 
 #[test]
@@ -143,7 +160,7 @@ fn only_the_called_daemon_of_this_attempt_at_this_job_answers() {
 fn a_replayed_conversation_does_not_open() {
     let (greeting, caller) = identity(2, 0, 7).call(DaemonId(1)).unwrap();
     let (_, answer, _) = identity(1, 0, 7).answer(&greeting).unwrap();
-    let first_record = sealed(&mut caller.finish(&answer).unwrap(), b"");
+    let mut first_record = sealed(&mut caller.finish(&answer).unwrap(), b"");
     let (_, _, mut replayed_to) = identity(1, 0, 7).answer(&greeting).unwrap();
-    assert!(replayed_to.open(&first_record, &mut BytesMut::new()).is_err());
+    assert!(replayed_to.open(&mut first_record).is_err());
 }
