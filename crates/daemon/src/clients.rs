@@ -82,10 +82,9 @@ impl Clients {
     }
 
     pub fn add(&mut self, id: ClientId, socket: OwnedFd) -> io::Result<()> {
-        self.poller.add(&socket, id.0, EventFlags::IN | EventFlags::OUT)?;
         let is_tcp = sockopt::set_tcp_nodelay(&socket, true).is_ok();
-        self.clients
-            .insert(id, Client { connection: Connection { socket, unsent: VecDeque::new() }, is_tcp });
+        let connection = Connection::new(socket, VecDeque::new(), id.0, &mut self.poller)?;
+        self.clients.insert(id, Client { connection, is_tcp });
         Ok(())
     }
 
@@ -135,7 +134,7 @@ impl Clients {
 
     fn serve(&mut self, id: ClientId, server: &mut Server) {
         let Some(client) = self.clients.get_mut(&id) else { return };
-        client.connection.write();
+        client.connection.write(&mut self.poller);
         if client.connection.unsent.len() >= MAX_UNSENT {
             return;
         }
@@ -166,8 +165,8 @@ impl Clients {
 
     /// Closes a connection, after sending what it takes at once.
     pub fn close(&mut self, id: ClientId) {
-        if let Some(mut client) = self.clients.remove(&id) {
-            client.connection.write();
+        if let Some(client) = self.clients.remove(&id) {
+            client.connection.close();
         }
     }
 }

@@ -1,12 +1,15 @@
 //! A rank's socket, with what is still to be written to it.
 
 use std::collections::VecDeque;
-use std::io::IoSlice;
+use std::io::{self, IoSlice};
 use std::os::fd::OwnedFd;
 
 use bytes::{Buf, Bytes};
 use rustix::buffer::spare_capacity;
+use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
+
+use crate::poller::Poller;
 
 /// The most pieces that one system call takes.
 const MAX_PIECES: usize = 1024;
@@ -14,6 +17,9 @@ const MAX_PIECES: usize = 1024;
 pub(crate) struct Connection {
     pub socket: OwnedFd,
     pub unsent: VecDeque<Bytes>,
+    token: u64,
+    /// A Unix socket has more room each time that the rank reads, which would wake the daemon for every message.
+    awaits_room: bool,
 }
 
 /// What a read found.
@@ -24,6 +30,18 @@ pub(crate) enum Heard {
 }
 
 impl Connection {
+    /// Has `poller` give `token` a turn now, and whenever there is something to do.
+    pub fn new(
+        socket: OwnedFd,
+        unsent: VecDeque<Bytes>,
+        token: u64,
+        poller: &mut Poller,
+    ) -> io::Result<Self> {
+        poller.add(&socket, token, EventFlags::IN)?;
+        poller.mark(token);
+        Ok(Self { socket, unsent, token, awaits_room: false })
+    }
+
     /// Replaces what `buffer` holds with as much as has come and fits.
     pub fn read(&self, buffer: &mut Vec<u8>) -> Heard {
         buffer.clear();
@@ -34,8 +52,22 @@ impl Connection {
         }
     }
 
-    /// Writes as much as the socket takes.
-    pub fn write(&mut self) {
+    /// Writes as much as the socket takes. For the rest there is a turn once it has room.
+    pub fn write(&mut self, poller: &mut Poller) {
+        self.fill_socket();
+        let has_rest = !self.unsent.is_empty();
+        let events = if has_rest { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
+        if self.awaits_room != has_rest && poller.change(&self.socket, self.token, events).is_ok() {
+            self.awaits_room = has_rest;
+        }
+    }
+
+    /// Closes the socket, after writing as much as it takes.
+    pub fn close(mut self) {
+        self.fill_socket();
+    }
+
+    fn fill_socket(&mut self) {
         while !self.unsent.is_empty() {
             let slices: Vec<_> =
                 self.unsent.iter().take(MAX_PIECES).map(|bytes| IoSlice::new(bytes)).collect();

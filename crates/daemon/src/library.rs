@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::ops::Range;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener};
 use std::rc::Rc;
@@ -129,7 +129,7 @@ impl Library {
         std::mem::take(&mut self.connections)
             .into_values()
             .filter(|_| !self.is_paused)
-            .for_each(|mut it| it.write());
+            .for_each(Connection::close);
     }
 
     /// What leads a rank here.
@@ -164,14 +164,13 @@ impl Library {
         let mut hub = Hub::restore(hub);
         hub.relocate(job_info(&self.spec, self.knows_hosts), self.spec.host_name(self.me), tools(self.me));
         (self.name, self.hub) = (name, hub);
-        connections.into_iter().try_for_each(|(id, unsent)| {
-            self.add(id, Connection { socket: Role::Library.take(id.0, ends)?, unsent })
-        })
+        connections
+            .into_iter()
+            .try_for_each(|(id, unsent)| self.add(id, Role::Library.take(id.0, ends)?, unsent))
     }
 
-    fn add(&mut self, id: ClientId, connection: Connection) -> io::Result<()> {
-        self.poller.add(&connection.socket, id.0, EventFlags::IN | EventFlags::OUT)?;
-        self.connections.insert(id, connection);
+    fn add(&mut self, id: ClientId, socket: OwnedFd, unsent: VecDeque<Bytes>) -> io::Result<()> {
+        self.connections.insert(id, Connection::new(socket, unsent, id.0, &mut self.poller)?);
         Ok(())
     }
 
@@ -211,7 +210,7 @@ impl Library {
                 if !std::mem::replace(&mut self.knows_hosts, true) {
                     self.grow(self.spec.clone());
                 }
-                if self.add(id, Connection { socket: socket.into(), unsent: VecDeque::new() }).is_err() {
+                if self.add(id, socket.into(), VecDeque::new()).is_err() {
                     self.hub.disconnected(id);
                 }
             }
@@ -221,7 +220,7 @@ impl Library {
 
     fn serve(&mut self, id: ClientId) {
         let Some(connection) = self.connections.get_mut(&id) else { return };
-        connection.write();
+        connection.write(&mut self.poller);
         self.buffer.reserve(READ_BYTES.saturating_sub(self.buffer.len()));
         for _ in 0..TURN {
             match connection.read(&mut self.buffer) {
@@ -268,9 +267,7 @@ impl Library {
                         written.extend(connection.unsent.is_empty().then_some(id));
                         connection.unsent.push_back(bytes);
                     }
-                    Output::Close(id) => {
-                        self.connections.remove(&id).into_iter().for_each(|mut it| it.write())
-                    }
+                    Output::Close(id) => self.connections.remove(&id).into_iter().for_each(Connection::close),
                     Output::Mail(addressees, mail, payload) => {
                         let audience = self.audience(addressees);
                         self.send(audience, Message::new(Tag::HUB, &mail).carrying(payload), mesh)?;
@@ -304,7 +301,7 @@ impl Library {
         }
         for id in written {
             match self.connections.get_mut(&id) {
-                Some(connection) if !self.is_paused => connection.write(),
+                Some(connection) if !self.is_paused => connection.write(&mut self.poller),
                 _ => self.poller.mark(id.0),
             }
         }

@@ -33,6 +33,11 @@ impl Poller {
         Ok(epoll::add(&self.epoll, fd, EventData::new_u64(token), events | EventFlags::ET)?)
     }
 
+    /// Watches `fd`, which has been added, for other `events`.
+    pub fn change(&mut self, fd: impl AsFd, token: u64, events: EventFlags) -> io::Result<()> {
+        Ok(epoll::modify(&self.epoll, fd, EventData::new_u64(token), events | EventFlags::ET)?)
+    }
+
     /// Gives `token` a turn, after those that wait for one.
     pub fn mark(&mut self, token: u64) {
         if self.marked.insert(token) {
