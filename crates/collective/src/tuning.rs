@@ -46,10 +46,6 @@ pub const SPINS: u32 = 48;
 pub const YIELD_FOR: Duration = Duration::from_micros(500);
 /// The same where ranks outnumber cores. They do not spin at all.
 pub const CROWDED_YIELD_FOR: Duration = Duration::from_micros(100);
-/// A yield that lasts this long gave the core to something that keeps it. A sleeper would have got it back.
-pub const SLOW_YIELD: Duration = Duration::from_millis(1);
-/// How long waits go straight to sleep after two of those, at most as far apart.
-pub const SHUN_YIELDS_FOR: Duration = Duration::from_millis(20);
 /// How often a wait looks at every link, polls the interrupt hook, and counts towards its timeout.
 pub const SLICE: Duration = Duration::from_millis(50);
 

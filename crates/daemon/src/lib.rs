@@ -4,6 +4,7 @@
 
 mod batch;
 mod benchmark;
+mod busy_poll;
 mod checkpoints;
 mod children;
 mod clients;
@@ -28,6 +29,7 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 use std::rc::Rc;
+use std::time::Instant;
 
 use link::start::Announcement;
 use link::start::slurm::COPY_PREFIX;
@@ -36,6 +38,7 @@ use proto::text::reason;
 use proto::{Bootstrap, Error, Kind, Report};
 use wire::{DaemonId, Decoder, Frame, Tag};
 
+use self::busy_poll::BusyPoll;
 use self::host::{Host, cannot_serve};
 use self::mesh::{Event, Mesh};
 use self::proxy::{Lifeline, Relay};
@@ -102,7 +105,7 @@ fn start(bootstrap: Bootstrap, lifeline: Option<Lifeline>) -> Result<(), Error> 
     let recording = Recording::new(&bootstrap, keeper.session(), enrolments).map_err(failed)?;
     let mirror = spec.attempt.object_store.as_ref().and_then(|store| store.mirror.clone());
     let ledger = spec.attempt.ledger.clone().filter(|_| me == DaemonId::ROOT);
-    let outcome = wait::block_on(serve(bootstrap, keeper, recording, lifeline));
+    let outcome = wait::block_on_task(serve(bootstrap, keeper, recording, lifeline));
     // In case the launcher was killed.
     ledger.iter().flat_map(|path| pool::Ledger::open(path)).for_each(pool::Ledger::remove);
     mirror.filter(|_| me == DaemonId::ROOT).inspect(|mirror| checkpoints::remove_if_orphaned(mirror));
@@ -151,12 +154,16 @@ async fn serve(
     let mut relay = lifeline.map(|lifeline| Relay::new(lifeline, &spec)).transpose().map_err(cannot_serve)?;
     let mut mesh = Mesh::join(spec.clone(), identity, parent).await?;
     let mut host = Host::new(spec, me, keeper, recording).map_err(cannot_serve)?;
+    let mut busy_poll = BusyPoll::default();
     loop {
         let outcome = tokio::select! {
             event = mesh.next() => match event {
                 Event::Message(from, message) => match message.tag {
                     Tag::ORDER if from == DaemonId::ROOT => host.obey(message, &mut mesh),
-                    _ => host.hear(from, message, &mut mesh),
+                    _ => {
+                        busy_poll.note_message(Instant::now());
+                        host.hear(from, message, &mut mesh)
+                    }
                 },
                 Event::Tick => {
                     host.tick(&mut mesh);
@@ -175,6 +182,7 @@ async fn serve(
                 link::log::take().into_iter().for_each(|line| mesh.report(&Report::Log(line)));
                 Ok(())
             }
+            never = busy_poll.run() => never,
             signal = terminations.next() => {
                 mesh.report(&Report::Signalled(signal));
                 Ok(())

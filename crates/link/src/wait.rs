@@ -13,11 +13,17 @@ use tokio::task::AbortHandle;
 /// Runs `future` on this thread. One thread for each process leaves the cores to the ranks.
 pub fn block_on<T>(future: impl Future<Output = T>) -> io::Result<T> {
     sys::process::recycle_buffers();
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = tokio::task::LocalSet::new().block_on(&runtime, future);
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_all().build_local(Default::default())?;
+    let outcome = runtime.block_on(future);
     // A thread may be waiting for stdin.
     runtime.shutdown_background();
     Ok(outcome)
+}
+
+/// The same, with `future` as a task like the links'. They then wake it, and it them, without a system call.
+pub fn block_on_task<T: 'static>(future: impl Future<Output = T> + 'static) -> io::Result<T> {
+    Ok(block_on(async { tokio::task::spawn_local(future).await })??)
 }
 
 /// Waits for `deadline`, or for ever if there is none.

@@ -30,6 +30,7 @@ pub mod status;
 pub mod terminal;
 pub mod time;
 pub mod trace;
+pub mod yields;
 
 use std::io;
 

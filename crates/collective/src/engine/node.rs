@@ -7,15 +7,16 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
+use sys::yields::Yields;
 
 use super::{Engine, Peer};
 use crate::stopwatch::Stopwatch;
 use crate::transport::{Interest, Link};
-use crate::tuning::{SHUN_YIELDS_FOR, SLICE};
+use crate::tuning::SLICE;
 
 /// How long a rank that is leaving tries to send what it has queued.
 const LINGER: Duration = Duration::from_secs(5);
@@ -45,25 +46,6 @@ impl Bell {
         if watched.pop().is_some_and(|bell| !bell.revents().is_empty()) {
             self.silence();
         }
-    }
-}
-
-/// Whether yielding pays. It does not beside a program that keeps the core for its whole time slice.
-#[derive(Default)]
-pub(super) struct Yields {
-    /// When they were last slow, or when they may be tried again.
-    doubtful_at: Option<Instant>,
-}
-
-impl Yields {
-    pub fn pay_at(&self, now: Instant) -> bool {
-        self.doubtful_at.is_none_or(|then| then <= now)
-    }
-
-    /// One slow yield may be due to a passing daemon, so only a second one stops yielding.
-    pub fn note_slow(&mut self, now: Instant) {
-        let is_again = self.doubtful_at.is_some_and(|then| now < then + SHUN_YIELDS_FOR);
-        self.doubtful_at = Some(if is_again { now + SHUN_YIELDS_FOR } else { now });
     }
 }
 

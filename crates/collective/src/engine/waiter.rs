@@ -7,7 +7,7 @@ use super::node::{Guard, Node};
 use crate::error::{Error, Result};
 use crate::options::Interrupt;
 use crate::stopwatch::Stopwatch;
-use crate::tuning::{CROWDED_YIELD_FOR, SLICE, SLOW_YIELD, SPINS, YIELD_FOR};
+use crate::tuning::{CROWDED_YIELD_FOR, SLICE, SPINS, YIELD_FOR};
 
 /// What a wait does before it sleeps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -101,9 +101,7 @@ impl<'a> Waiter<'a> {
             Guard::bump(engine);
         } else if now - clock.anything_moved < yield_for && engine.threads.yields.pay_at(instant) {
             Guard::unlocked(engine, std::thread::yield_now);
-            if instant.elapsed() > SLOW_YIELD {
-                engine.threads.yields.note_slow(Instant::now());
-            }
+            engine.threads.yields.note(instant, Instant::now());
         } else {
             let limit = clock.next_slice - now;
             if is_greedy {
