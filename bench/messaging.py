@@ -18,7 +18,7 @@ def last_number(lab: Lab, command: Command) -> float:
 
 
 def fence(lab: Lab) -> None:
-    """9 rounds of `fence.c` on 16 hosts, against the fastest of Open MPI 4, Open MPI 5 and srun that works"""
+    """12 rounds of `fence.c` on 16 hosts, against the fastest of Open MPI 4 and 5 and srun that works"""
     pmix = installed(Path(f"/usr/lib/{platform.machine()}-linux-gnu/pmix2"))
     program = lab.compile("fence", f"-I{pmix}/include", f"-L{pmix}/lib", "-lpmix")
     with lab.cluster(16, "--slurm") as nodes:
@@ -30,7 +30,7 @@ def fence(lab: Lab) -> None:
         }
         for what, size in (("64 B", 64), ("32 KiB", 32 << 10)):
             runs = {
-                name: partial(last_number, lab, [*it, program, str(size), "9"])
+                name: partial(last_number, lab, [*it, program, str(size), "12"])
                 for name, it in launchers.items()
             }
             race(min(lab.rounds, 5), what, "µs", runs, at_most=0.5)
@@ -73,7 +73,7 @@ def round_trips(lab: Lab) -> None:
         }
         times = by_turns(lab.rounds, contenders)
     tcp = {"bare TCP": times.pop("bare TCP")}
-    for (what, ours), at_most in zip(times.items(), (1.5, None, 4)):
+    for (what, ours), at_most in zip(times.items(), (1.5, None, 3)):
         compare(what, "µs", ours, tcp, at_most)
 
 
