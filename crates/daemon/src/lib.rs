@@ -160,6 +160,8 @@ async fn serve(
             event = mesh.next() => match event {
                 Event::Message(from, message) => match message.tag {
                     Tag::ORDER if from == DaemonId::ROOT => host.obey(message, &mut mesh),
+                    // The rank that is to answer needs the core.
+                    Tag::HUB => host.hear(from, message, &mut mesh),
                     _ => {
                         busy_poll.note_message(Instant::now());
                         host.hear(from, message, &mut mesh)
