@@ -2,11 +2,10 @@
 
 #![no_main]
 
-use msgpack::decode;
 use proto::{Bootstrap, Order, Report, StartRequest};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use wire::{Contact, encode};
+use wire::{Contact, decode, encode};
 
 fn check<T: Serialize + DeserializeOwned>(body: &[u8]) {
     if let Ok(message) = decode::<T>(body) {

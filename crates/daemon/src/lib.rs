@@ -81,7 +81,7 @@ fn find_role() -> io::Result<Option<(Bootstrap, Option<Lifeline>)>> {
     }
     let bootstrap: Bootstrap = loop {
         match stdin.next_frame()? {
-            Some(frame) => break msgpack::decode(&frame.message.body).map_err(io::Error::other)?,
+            Some(frame) => break wire::decode(&frame.message.body).map_err(io::Error::other)?,
             None if stdin.fill()? => {}
             None => return Ok(None),
         }

@@ -98,7 +98,7 @@ pub(crate) fn run(bootstrap: Bootstrap, mut stdin: Stdin) -> io::Result<Option<(
     }
     loop {
         while let Some(frame) = stdin.next_frame()? {
-            let parent: Contact = msgpack::decode(&frame.message.body).map_err(io::Error::other)?;
+            let parent: Contact = wire::decode(&frame.message.body).map_err(io::Error::other)?;
             let children = unborn.extract_if(.., |daemon| tree.parent(daemon.0) == Some(parent.daemon().0));
             due.extend(children.map(|daemon| (daemon, Some(parent.clone()))));
         }

@@ -155,7 +155,7 @@ impl Recording {
         host: impl FnOnce() -> String,
         message: &Message,
     ) -> Result<(), Error> {
-        let note = msgpack::decode::<Note<Batch>>(&message.body);
+        let note = wire::decode::<Note<Batch>>(&message.body);
         let note = match note
             .map_err(|error| Error::failed("cannot read entries for the journal", error, ""))?
         {

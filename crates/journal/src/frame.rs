@@ -60,7 +60,7 @@ impl Reader {
         } else if crc32fast::hash(&self.buffer) != sum {
             return self.end_or_damage();
         }
-        let body = msgpack::decode(&self.buffer[..length as usize]);
+        let body = rmp_serde::from_slice(&self.buffer[..length as usize]);
         Ok(Some((body.map_err(|_| Error::damaged(&self.path))?, data_offset)))
     }
 

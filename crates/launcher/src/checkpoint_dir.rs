@@ -131,7 +131,7 @@ impl CheckpointDir {
     /// Refuses a job other than the `saved` one, or else the one that the directory was dedicated to.
     pub fn require_same(&self, job: &JobSpec, saved: Option<&JobSpec>) -> Result<(), Error> {
         self.require_same_task(job, saved)?;
-        let noted = || msgpack::decode(&self.note(COMMAND)?).ok();
+        let noted = || wire::decode(&self.note(COMMAND)?).ok();
         let given = CommandLine::of(job);
         // Its snapshot says whether such a job's size may change.
         let line_of = |saved: &JobSpec| match (saved.mode, saved.programs.len()) {

@@ -214,7 +214,7 @@ impl Driver {
     /// Takes what has come from the root daemon.
     fn receive(&mut self, arrival: link::Arrival) {
         let why = match arrival {
-            link::Arrival::Frame(frame) => match msgpack::decode(&frame.message.body) {
+            link::Arrival::Frame(frame) => match wire::decode(&frame.message.body) {
                 Ok(report) => return self.hear(frame.sender, report, frame.message.payload),
                 Err(error) => error.to_string(),
             },

@@ -152,7 +152,7 @@ impl Followers {
                     continue;
                 }
                 Some((link, arrival)) = self.inbox.1.recv() => match arrival {
-                    Arrival::Frame(frame) => (link, msgpack::decode(&frame.message.body).ok()),
+                    Arrival::Frame(frame) => (link, wire::decode(&frame.message.body).ok()),
                     Arrival::Closed(_) => (link, None),
                 }
             };

@@ -78,8 +78,8 @@ impl Record {
     /// Reads the record of a snapshot of any format.
     pub fn read(snapshot: &Snapshot) -> Result<Self, Error> {
         let record = match snapshot.manifest.version {
-            1 => msgpack::decode::<v1::Record>(&snapshot.manifest.launcher).map(Self::from),
-            _ => msgpack::decode(&snapshot.manifest.launcher),
+            1 => wire::decode::<v1::Record>(&snapshot.manifest.launcher).map(Self::from),
+            _ => wire::decode(&snapshot.manifest.launcher),
         };
         let what = || format!("cannot read the job's description in {}", snapshot.path.display());
         record.map_err(|error| Error::launcher(what()).because(error))

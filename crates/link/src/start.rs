@@ -40,7 +40,7 @@ pub enum Announcement<'a> {
 impl Announcement<'_> {
     /// The error in a line, if it announces one.
     pub fn failure(line: &str) -> Option<(DaemonId, Error)> {
-        msgpack::decode(&hex::decode(line.trim_start_matches(MARK).strip_prefix("failed ")?).ok()?).ok()
+        wire::decode(&hex::decode(line.trim_start_matches(MARK).strip_prefix("failed ")?).ok()?).ok()
     }
 
     /// As it is printed.

@@ -55,7 +55,7 @@ impl Key {
     pub fn open<T: DeserializeOwned>(self, context: &[u8], sealed: &Sealed) -> Option<T> {
         let (body, tag) = sealed.split_at(BODY);
         // A hash compares in constant time.
-        (self.tag(context, body) == *tag).then(|| msgpack::decode(body).ok())?
+        (self.tag(context, body) == *tag).then(|| rmp_serde::from_slice(body).ok())?
     }
 
     fn tag(self, context: &[u8], body: &[u8]) -> blake3::Hash {

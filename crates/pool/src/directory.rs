@@ -80,7 +80,7 @@ impl Directory {
             let found = directory.session().symlink_metadata().ok()?;
             let is_ours = found.uid() == rustix::process::geteuid().as_raw() && found.mode() & 0o077 == 0;
             let pool: Pool =
-                msgpack::decode(&fs::read(is_ours.then(|| directory.0.join("pool"))?).ok()?).ok()?;
+                wire::decode(&fs::read(is_ours.then(|| directory.0.join("pool"))?).ok()?).ok()?;
             let is_another_job =
                 batch_job().zip(pool.batch_job.as_ref()).is_some_and(|(own, its)| own != *its);
             (!is_another_job).then_some((directory, pool))
@@ -166,7 +166,7 @@ impl Directory {
         (key, sys::boot::id().ok()).hash(&mut hasher);
         let path = self.0.join(format!("known-{:016x}", hasher.finish()));
         // A file that another step is still writing does not decode.
-        let known = fs::read(&path).ok().and_then(|bytes| msgpack::decode(&bytes).ok());
+        let known = fs::read(&path).ok().and_then(|bytes| wire::decode(&bytes).ok());
         known.unwrap_or_else(|| {
             let found = find();
             let _ = fs::write(path, wire::encode(&found));

@@ -45,7 +45,7 @@ impl DaemonRequest {
 
     /// Gives this process the step's limits, as far as it may, and returns the bootstrap.
     pub fn accept(bytes: &[u8]) -> io::Result<Bootstrap> {
-        let bootstrap: Bootstrap = msgpack::decode(bytes).map_err(io::Error::other)?;
+        let bootstrap: Bootstrap = wire::decode(bytes).map_err(io::Error::other)?;
         for (resource, &wanted) in LIMITS.into_iter().zip(&bootstrap.spec.attempt.soft_limits) {
             let maximum = getrlimit(resource).maximum;
             setrlimit(resource, Rlimit { current: wanted.into_iter().chain(maximum).min(), maximum })?;

@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use crate::parse;
 
 pub fn check<T: DeserializeOwned + Serialize>(stored: &[u8]) -> Result<(), String> {
-    let value: T = msgpack::decode(stored).map_err(|error| format!("it cannot be decoded: {error}"))?;
+    let value: T = rmp_serde::from_slice(stored).map_err(|error| format!("it cannot be decoded: {error}"))?;
     compare(&parse(stored), &parse(&rmp_serde::to_vec_named(&value).unwrap()))
 }
 

@@ -71,6 +71,6 @@ pub(crate) fn read<T: DeserializeOwned>(object: &dyn Object, path: &Path) -> Res
     if version > FORMAT_VERSION {
         return Err(Error::TooNew { path: path.to_owned(), version });
     }
-    let value = msgpack::decode(&bytes[..length as usize]).map_err(|why| Error::damaged(path, why))?;
+    let value = rmp_serde::from_slice(&bytes[..length as usize]).map_err(|why| Error::damaged(path, why))?;
     Ok((value, Digest(digest)))
 }

@@ -115,7 +115,7 @@ impl Host {
         pids: Vec<(Rank, u32)>,
         mesh: &mut Mesh,
     ) -> Result<(), Error> {
-        let record: Record = msgpack::decode(record)
+        let record: Record = wire::decode(record)
             .map_err(|error| Error::failed("cannot read the daemon's state in the snapshot", error, ""))?;
         let mut ends = std::mem::take(&mut self.restored_ends);
         self.set_paused(true);
@@ -154,7 +154,7 @@ mod tests {
     #[test]
     fn the_daemons_record_of_format_1_is_read() {
         let (part, _) = samples::Sample::open("sample-v1").parts().next().unwrap();
-        let record: Record = msgpack::decode(part.bytes("daemon").unwrap()).unwrap();
+        let record: Record = wire::decode(part.bytes("daemon").unwrap()).unwrap();
         assert!(wire::encode(&record).windows(12).any(|bytes| bytes == b"stored-value"));
         assert!(wire::encode(&record).windows(9).any(|bytes| bytes == b"hub-value"));
     }

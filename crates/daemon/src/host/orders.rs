@@ -22,9 +22,7 @@ use crate::wire_up::WireUp;
 
 impl Host {
     pub fn obey(&mut self, message: Message, mesh: &mut Mesh) -> Result<(), Error> {
-        match msgpack::decode(&message.body)
-            .map_err(|error| Error::failed("cannot read an order", error, ""))?
-        {
+        match wire::decode(&message.body).map_err(|error| Error::failed("cannot read an order", error, ""))? {
             Order::Request(id, request) => {
                 debug!("request {}: {}", id.0, request.name());
                 let reply_to = ReplyTo::of(id, &request);

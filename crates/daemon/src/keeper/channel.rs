@@ -100,7 +100,7 @@ impl Channel {
             }
         }
         let (length, count) = (self.received.get_u32_le() as usize, self.received.get_u32_le() as usize);
-        let message = msgpack::decode(&self.received.split_to(length)).map_err(io::Error::other)?;
+        let message = wire::decode(&self.received.split_to(length)).map_err(io::Error::other)?;
         Ok(Some((message, self.descriptors.drain(..count.min(self.descriptors.len())).collect())))
     }
 }

@@ -159,9 +159,8 @@ impl Restorer {
     ) -> Result<&Restored> {
         let (part, resolver) = self.examined.take().ok_or_else(out_of_turn)?;
         self.superseded.drain(..).for_each(|path| drop(std::fs::remove_file(path)));
-        let resolvers = resolvers
-            .iter()
-            .map(|resolver| msgpack::decode::<ResolverInfo>(resolver).map_err(io::Error::other));
+        let resolvers =
+            resolvers.iter().map(|resolver| wire::decode::<ResolverInfo>(resolver).map_err(io::Error::other));
         let resolvers = resolvers.collect::<io::Result<Vec<_>>>()?;
         let Record { session: directory, registered, .. } = part.get(record::KEEPER)?;
         // Known before they exist, in case this process is killed while it makes them.

@@ -116,7 +116,7 @@ fn receive(socket: &mut UnixStream) -> io::Result<Option<Response>> {
         outcome => outcome?,
     }
     socket.take(u64::from_le_bytes(length)).read_to_end(&mut body)?;
-    msgpack::decode(&body).map(Some).map_err(io::Error::other)
+    wire::decode(&body).map(Some).map_err(io::Error::other)
 }
 
 impl RunningJob {

@@ -32,7 +32,7 @@ fn key(id: &str, kind: &str) -> String {
 }
 
 pub(super) fn read<T: serde::de::DeserializeOwned>(directory: &Catalog, key: &str) -> Option<T> {
-    msgpack::decode(&directory.storage().get(key, MAX_BYTES).ok()??).ok()
+    wire::decode(&directory.storage().get(key, MAX_BYTES).ok()??).ok()
 }
 
 pub(super) fn post(

@@ -150,7 +150,7 @@ async fn serve(mut socket: UnixStream, calls: mpsc::Sender<Call>) -> Option<()> 
         .await
         .ok()?
         .ok()?;
-    let (call, mut replies) = Call::new(msgpack::decode(&request).ok()?);
+    let (call, mut replies) = Call::new(wire::decode(&request).ok()?);
     calls.send(call).await.ok()?;
     while let Some(reply) = replies.recv().await {
         let body = wire::encode(&reply);

@@ -120,7 +120,7 @@ impl Follower {
             return;
         };
         *has_spoken = true;
-        let streams = match msgpack::decode(&frame.message.body) {
+        let streams = match wire::decode(&frame.message.body) {
             Ok(Report::Output(stream)) => vec![stream],
             Ok(Report::Closed(streams)) => streams,
             _ => Vec::new(),
@@ -223,7 +223,7 @@ impl Follower {
 
 fn from_leader(arrival: Arrival) -> Result<FromLeader, Error> {
     match arrival {
-        Arrival::Frame(frame) => msgpack::decode(&frame.message.body).map_err(Error::launcher),
+        Arrival::Frame(frame) => wire::decode(&frame.message.body).map_err(Error::launcher),
         Arrival::Closed(why) => Err(Error::launcher("lost the rankrun that leads the job").because(why)),
     }
 }

@@ -132,7 +132,7 @@ impl PartReader {
 
     /// A record stored by [`put`](crate::PartWriter::put).
     pub fn get<T: DeserializeOwned>(&self, name: &str) -> Result<T, Error> {
-        msgpack::decode(self.bytes(name)?)
+        rmp_serde::from_slice(self.bytes(name)?)
             .map_err(|why| Error::damaged(&self.path, format!("its record {name} cannot be decoded: {why}")))
     }
 
