@@ -32,6 +32,18 @@ libc = ctypes.CDLL(None, use_errno=True)
 seen = hashlib.sha256()
 
 
+def steady(question):
+    """Asks until two answers agree. A file that comes back as a copy has another inode after a restart."""
+
+    def ask(*arguments):
+        answer = question(*arguments)
+        while (again := question(*arguments)) != answer:
+            answer = again
+        return answer
+
+    return ask
+
+
 class Area:
     """A directory, with the files in it that this rank holds."""
 
@@ -51,6 +63,7 @@ class Area:
     def data(self):
         return self.random.randbytes(self.random.choice([1, 10, 100, 5000, 70000]))
 
+    @steady
     def names(self, path):
         """How many it has here. The kernel's count includes one that the journal may hold."""
         return [other.lstat().st_ino for other in self.root.rglob("*")].count(path.lstat().st_ino)
@@ -63,6 +76,7 @@ class Area:
 
         return {facts(path) for path in self.root.rglob("*")}
 
+    @steady
     def is_pinned(self, path):
         """A snapshot cannot hold an open file that has lost one name and kept another."""
         held = {os.fstat(file).st_ino for file in [*self.open, *(file for file, _ in self.maps)]}
