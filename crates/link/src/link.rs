@@ -14,7 +14,7 @@ use crate::wait::Task;
 
 /// About how much is sealed for one system call.
 const BATCH_BYTES: usize = 256 << 10;
-/// The most that is read beyond a frame's end. If another large frame starts there, this much of it is moved.
+/// The room that is made beyond a frame's end. If another large frame starts there, what has come of it is moved.
 const AHEAD_BYTES: usize = 16 << 10;
 /// A link that has carried nothing large keeps buffers of this size.
 const IDLE_BYTES: usize = 4 << 10;

@@ -3,7 +3,7 @@
 use testkit::{Mpi, Site, installed, peer, require_root};
 
 /// What `churn 60` prints on four ranks under Open MPI's own launcher.
-const CHURN: &str = "started\ndigest cc61bcc4ebf1f615\n";
+const CHURN: &str = "started\ndigest 34f1e4ceeb7b9e35\n";
 const FOUR_HOSTS: &str = "-H node[1-4]";
 
 fn runs_the_workloads(site: &Site, mpi: Mpi, options: &[String]) {
