@@ -86,8 +86,9 @@ fn a_hang_across_hosts_names_the_host_and_is_an_event() {
 fn a_hung_job_goes_back_to_before_the_snapshots_that_hold_the_hang() {
     let site = Site::local();
     let Some(()) = site.build(Mpi::OpenMpi5, "programs/hang.c") else { return };
+    // The job is silent, so the watchdog has to look twice between two snapshots to know that the first is good.
     let options =
-        "-n 2 --hang-timeout 3 --events events --checkpoint-dir snaps --checkpoint-every 1s --keep 1";
+        "-n 2 --hang-timeout 3 --events events --checkpoint-dir snaps --checkpoint-every 2s --keep 1";
     for restarts in [1, 0] {
         site.shell("rm -rf snaps events end").run().assert_ok();
         let job = site
@@ -95,7 +96,7 @@ fn a_hung_job_goes_back_to_before_the_snapshots_that_hold_the_hang() {
             .start();
         let count =
             |name| crate::events::names(&crate::events::read(&site)).iter().filter(|it| **it == name).count();
-        testkit::eventually("there are snapshots", || count("snapshot") >= 6);
+        testkit::eventually("there are snapshots", || count("snapshot") >= 5);
         site.write("stall", "");
         testkit::eventually("it hangs", || count("hung") == 1);
         site.write("end", "");
