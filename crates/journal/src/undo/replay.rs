@@ -47,8 +47,8 @@ struct Gathered {
     created: HashMap<Slot, NodeId>,
     /// The name that a file had before it got further ones.
     first_names: HashMap<ContentId, NodeId>,
-    /// What has come to each name later, and by which host.
-    successors: HashMap<PathBuf, Vec<(u32, ContentId)>>,
+    /// What has come to each name later, by the host that put it there.
+    successors: HashMap<PathBuf, HashMap<u32, Vec<ContentId>>>,
     /// What has been moved or removed, and by which hosts.
     moved: HashMap<NodeId, BTreeSet<u32>>,
 }
@@ -197,11 +197,12 @@ impl<'a> Replay<'a> {
             let Some(node) = self.node_at(name)? else { continue };
             let successors = gathered.successors.entry(name.clone()).or_default();
             if let Change::Created(..) = change {
-                for (_, content) in successors.extract_if(.., |(other, _)| *other != host) {
+                for content in successors.extract_if(|other, _| *other != host).flat_map(|(_, theirs)| theirs)
+                {
                     gathered.bound.entry(content).or_default().ids += 1;
                 }
             }
-            successors.push((host, self.tree.nodes[node].content));
+            successors.entry(host).or_default().push(self.tree.nodes[node].content);
         }
         Ok(())
     }
